@@ -1,0 +1,73 @@
+"""The settings that shape pipelines. Each field is a flag and a config key."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from baton.common.messages import Role
+
+DtypeName = Literal["auto", "float32", "float16", "bfloat16"]
+Positive = Annotated[int, Field(ge=1)]
+
+
+class Options(BaseModel):
+    """None and "auto" leave the choice to the plan."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    prefill_replicas: int = Field(default=1, ge=0, le=256, description="Prefill pipelines. 0 is colocated mode.")
+    prefill_pp: Positive | None = Field(
+        default=None, description="Stages in each prefill pipeline. Default: 2, or 1 on a single GPU."
+    )
+    prefill_tp: Positive = Field(default=1, description="Tensor-parallel ranks in each prefill stage.")
+    decode_replicas: int = Field(default=1, ge=1, le=256, description="Decode pipelines.")
+    decode_pp: Positive = Field(default=1, description="Stages in each decode pipeline.")
+    decode_tp: Positive = Field(default=1, description="Tensor-parallel ranks in each decode stage.")
+    chunked_prefill_size: Positive | None = Field(
+        default=None, description="The most prompt tokens in one step. Default: 256 on CPU, 2048 on GPU."
+    )
+    local_prefill_tokens: int = Field(
+        default=16, ge=0, description="Decode reads prompts with at most this many uncached tokens itself. 0: never."
+    )
+    page_size: int = Field(default=16, ge=1, le=256, description="Tokens in each KV block.")
+    max_total_tokens: Positive | None = Field(
+        default=None, description="Tokens in each pipeline's KV pool. Default: from the memory plan."
+    )
+    mem_fraction_static: float = Field(
+        default=0.9, gt=0, le=1, description="The part of each device's memory that its stages may divide."
+    )
+    context_length: Positive | None = Field(
+        default=None, description="The most tokens in a prompt and its answer. Default: the model's."
+    )
+    max_running_requests: Positive = Field(default=256, description="The most requests that one pipeline holds.")
+    disable_radix_cache: bool = Field(default=False, description="Turn the prefix cache off.")
+    watchdog_timeout: float = Field(
+        default=30, gt=0, description="Seconds after which a silent stage, a step or a transfer counts as lost."
+    )
+    dtype: DtypeName = Field(default="auto", description="Type of the weights. auto: as stored.")
+    kv_cache_dtype: DtypeName = Field(default="auto", description="Type of the KV pool. auto: 16 bits.")
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto: cuda where there is a GPU.")
+    kernels: Literal["auto", "reference", "native", "triton"] = Field(
+        default="auto", description="auto: triton on GPU; on CPU native, or reference if that was not built."
+    )
+    kv_transport: Literal["auto", "zmq", "torch"] = Field(
+        default="auto", description="How KV and activations travel. auto: torch between distinct GPUs, else zmq."
+    )
+
+    def replicas(self, role: Role) -> int:
+        return self.prefill_replicas if role == "prefill" else self.decode_replicas
+
+    def pp(self, role: Role) -> int:
+        return (self.prefill_pp or 2) if role == "prefill" else self.decode_pp
+
+    def tp(self, role: Role) -> int:
+        return self.prefill_tp if role == "prefill" else self.decode_tp
+
+    def credit_tokens(self, role: Role) -> int:
+        """The most tokens of KV that a pipeline may have sent and not yet seen committed."""
+        assert self.chunked_prefill_size is not None, "options are resolved before they are used"
+        return (self.pp(role) + 2) * self.chunked_prefill_size
+
+    def senders(self, role: Role) -> int:
+        """The most pipelines that send KV to one pipeline of this role at a time. The router sees to it."""
+        return min(max(self.replicas("decode" if role == "prefill" else "prefill"), 2), 8)

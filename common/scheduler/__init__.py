@@ -1,0 +1,1 @@
+"""The scheduler core, the block pool and the ledger: integers only."""

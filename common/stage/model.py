@@ -1,0 +1,46 @@
+"""What a stage needs from the part of the model that it holds. The simulator fakes exactly this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from baton.common.messages import Begin, Logprob, Range, Sample, Work
+
+Payload = Any
+"""Activations or KV: a tensor in production. Stages pass it on without looking inside."""
+
+
+@dataclass(frozen=True, slots=True)
+class Forward:
+    """The outcome of a forward step, which a device may still be working on."""
+
+    hidden: Payload | None = None  # every stage but the last
+    scores: tuple[tuple[Logprob, ...], ...] = ()  # last stage, rank 0: one for each work with targets
+    samples: Callable[[], Sequence[Sample]] = tuple  # likewise, one for each work that samples; waits for them
+
+
+class Model(Protocol):
+    """Layer and head ranges are global. `blocks` always lists a request's blocks from position 0."""
+
+    fingerprint: str
+    """Equal on two shards only if they may exchange KV: protocol, weights and dtypes."""
+
+    def begin(self, begin: Begin, prepared: Callable[[], None]) -> None:
+        """Tell the sampler, if this shard has one. With a grammar, it calls `prepared` later, on any thread."""
+
+    def end(self, request: int) -> None:
+        """Let the sampler forget a request, known or not."""
+
+    def forward(self, works: Sequence[Work], hidden: Payload | None) -> Forward:
+        """Run this shard's layers and write their KV. The first stage gets no `hidden`."""
+
+    def read_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> Payload:
+        """A copy that shares no memory with the pool."""
+
+    def write_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range, kv: Payload) -> None: ...
+
+    def checksum(self, kv: Payload) -> int:
+        """An unsigned 64-bit digest of the payload's shape and bytes."""
+
+    def recover(self, error: Exception) -> bool:
+        """Tidy up after a step raised. False means that the device or the TP group can no longer be trusted."""

@@ -1,0 +1,30 @@
+"""What the last stage of a decode pipeline needs from a sampler."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from baton.common.messages import Begin, Sample
+
+
+class Draw(Protocol):
+    @property
+    def tokens(self) -> Tensor:
+        """int64 [rows] on the logits' device, always inside the vocabulary. Reading this does not wait."""
+
+    def result(self) -> Sequence[Sample]:
+        """Waits for the device, and adds each token to its request's history. Called once, in step order."""
+
+
+class Sampler(Protocol):
+    def begin(self, begin: Begin, prepared: Callable[[], None]) -> None:
+        """Start a request, or start it afresh. A grammar compiles off this thread, which then calls `prepared`."""
+
+    def end(self, request: int) -> None: ...
+
+    def draw(self, logits: Tensor, requests: Sequence[int], positions: Sequence[int]) -> Draw:
+        """Draw the token at `positions[i]` of `requests[i]` from float32 `logits[i]`, which may be overwritten.
+
+        Unless its sampling `reads_history`, a request may be drawn again before the last `result` is read.
+        """

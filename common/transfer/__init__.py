@@ -1,0 +1,1 @@
+"""Links between stages, and between the router and pipelines."""

@@ -1,0 +1,1 @@
+"""The decode role: grants memory, commits chunks and samples."""

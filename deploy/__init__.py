@@ -1,0 +1,1 @@
+"""The command line, the config, and launch and supervision on Ray."""

@@ -1,0 +1,1 @@
+"""Plain torch kernels: the definition that the other sets are tested against."""

@@ -1,0 +1,1 @@
+"""The prefill role: reads prompts in chunks and sends their KV."""

@@ -1,0 +1,1 @@
+"""The fronts, and the placement of requests on pipelines."""

@@ -1,0 +1,1 @@
+"""What operators see: admin routes, metrics and the page."""
