@@ -1,0 +1,145 @@
+"""Every operation in plain torch: the meaning of the interface, and the fallback where nothing faster runs."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.kernels.interface import AwqWeight, Batch, Geometry, Kernels, Layer, Linear, Pool, Weight
+from baton.kernels.reference.awq import dequantize
+
+SLICE = 1 << 21
+"""The most elements of a weight that are widened, or attention scores that are held, at a time."""
+
+
+@dataclass(frozen=True)
+class PlainLinear(Linear):
+    weight: Weight
+    bias: Tensor | None
+
+
+def _normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).mul_(weight).to(x.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.unsqueeze(1).chunk(2, -1)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
+    """Queries [rows, kv_heads, group, size] stand at the last positions of float32 keys [kv_heads, context, size]."""
+    rows, kv_heads, group, size = queries.shape
+    positions = torch.arange(keys.shape[1], device=keys.device)
+    own = positions[-rows:, None]
+    unseen = positions > own
+    if window:
+        unseen |= positions <= own - window
+    scores = queries.float().permute(1, 2, 0, 3).flatten(1, 2) @ keys.mT
+    scores.mul_(size**-0.5).view(kv_heads, group, rows, -1).masked_fill_(unseen, -torch.inf)
+    return (scores.softmax(-1) @ values).view(kv_heads, group, rows, size).permute(2, 0, 1, 3)
+
+
+class ReferenceKernels(Kernels):
+    """A block is [page_size, kv_heads, head_size]."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+
+    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+        if isinstance(weight, AwqWeight):
+            parts = [part.to(self.device) for part in (weight.qweight, weight.qzeros, weight.scales)]
+            inputs, outputs = len(weight.qweight), weight.scales.shape[1]
+            weight = AwqWeight(*parts)
+        else:
+            weight = weight.to(self.device)
+            parts = [weight]
+            outputs, inputs = weight.shape
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype)
+            parts.append(bias)
+        return PlainLinear(inputs, outputs, sum(part.nbytes for part in parts), weight, bias)
+
+    def new_pool(
+        self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> Pool:
+        keys = torch.empty(layers, blocks, page_size, kv_heads, head_size, dtype=dtype, device=self.device)
+        return Pool(keys, torch.empty_like(keys), page_size, kv_heads, head_size)
+
+    def embed(self, table: Linear, tokens: Tensor) -> Tensor:
+        assert isinstance(table, PlainLinear) and isinstance(table.weight, Tensor)
+        return table.weight[tokens].to(self.dtype)
+
+    def linear(self, x: Tensor, weight: Linear) -> Tensor:
+        assert isinstance(weight, PlainLinear)
+        stored = weight.weight
+        if isinstance(stored, Tensor) and stored.dtype == self.dtype:
+            return functional.linear(x, stored, weight.bias)
+        y = x.new_empty(len(x), weight.outputs)
+        width = max(SLICE // weight.inputs // 8, 1) * 8
+        for start in range(0, weight.outputs, width):
+            end = start + width
+            part = dequantize(stored, start, end) if isinstance(stored, AwqWeight) else stored[start:end]
+            y[:, start:end] = functional.linear(x, part.to(self.dtype))
+        return y if weight.bias is None else y.add_(weight.bias)
+
+    def swiglu(self, x: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = self.linear(x, gate_up).chunk(2, -1)
+        return functional.silu(gate).mul_(up)
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:
+        return _normalise(hidden if delta is None else hidden.add_(delta), weight, eps)
+
+    def rope_write(self, qkv: Tensor, layer: Layer, geometry: Geometry, pool: Pool, index: int, batch: Batch) -> Tensor:
+        heads = qkv.unflatten(1, (-1, geometry.head_size))
+        queries, keys, values = torch.split(heads, [geometry.heads, geometry.kv_heads, geometry.kv_heads], 1)
+        if layer.q_norm is not None:
+            queries = _normalise(queries, layer.q_norm, geometry.eps)
+        if layer.k_norm is not None:
+            keys = _normalise(keys, layer.k_norm, geometry.eps)
+        angles = geometry.rope[batch.positions]
+        real = batch.slots >= 0
+        for store, rows in ((pool.keys, _rotate(keys, angles)), (pool.values, values)):
+            store[index].flatten(0, 1)[batch.slots[real]] = rows[real].to(store.dtype)
+        return _rotate(queries, angles).flatten(1)
+
+    def attention(self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch) -> Tensor:
+        grouped = queries.unflatten(1, (pool.kv_heads, -1, pool.head_size))
+        result = torch.zeros_like(grouped)
+        heads = queries.shape[1] // pool.head_size
+        spans = pairwise(batch.query_starts.tolist())
+        for (first, last), context, table in zip(
+            spans, batch.context_lengths.tolist(), batch.block_tables, strict=True
+        ):
+            if not context:
+                continue
+            blocks = table[: -(-context // pool.page_size)]
+            keys, values = (
+                store[index][blocks].flatten(0, 1)[:context].transpose(0, 1).float()
+                for store in (pool.keys, pool.values)
+            )
+            rows = max(SLICE // (heads * context), 1)
+            for start in range(first, last, rows):
+                end = min(start + rows, last)
+                seen = context - (last - end)
+                result[start:end] = _attend(grouped[start:end], keys[:, :seen], values[:, :seen], window)
+        return result.flatten(1)
+
+    def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
+        return torch.stack([view[:, slots] for view in self._views(pool, layers, heads)], 1)
+
+    def scatter(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor, kv: Tensor) -> None:
+        for view, rows in zip(self._views(pool, layers, heads), kv.unbind(1), strict=True):
+            view[:, slots] = rows
+
+    @staticmethod
+    def _views(pool: Pool, layers: tuple[int, int], heads: tuple[int, int]) -> list[Tensor]:
+        """The keys and the values, each as [layers, slots, heads, head_size]."""
+        return [store.flatten(1, 2)[slice(*layers), :, slice(*heads)] for store in (pool.keys, pool.values)]
