@@ -1,0 +1,134 @@
+"""The `baton` command. Each command imports its work when it runs, so that help and mistakes are answered at once."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from baton.common.errors import UserError
+from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.flags import with_config_flags
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_CONTEXT: dict[str, Any] = {
+    "help_option_names": ["-h", "--help"],
+    "token_normalize_func": lambda name: name.replace("_", "-"),
+}
+
+Url = Annotated[str, typer.Option("--url", help="The server's address.")]
+ApiKey = Annotated[str | None, typer.Option("--api-key", envvar=ENVIRONMENT["api_key"], help="The server's API key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the server's whole reply as JSON.")]
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=_CONTEXT)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"baton {version('baton-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def baton(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """A pipeline-parallel LLM server that splits prefill from decode."""
+
+
+@app.command()
+@with_config_flags
+def serve(config: Config) -> None:
+    """Serve a model over HTTP."""
+    from baton.deploy.serve import serve
+
+    serve(config)
+
+
+@app.command()
+@with_config_flags
+def plan(
+    config: Config,
+    device_memory: Annotated[str, typer.Option(metavar="SIZE", help="The memory of one device, such as 24GiB.")],
+    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many GPUs there are.")] = None,
+) -> None:
+    """Show how a layout would use memory, without starting it."""
+    size = parse_size(device_memory)
+    from baton.deploy.plan import show_plan
+
+    show_plan(config.model, config.revision, config.options(), size, gpus)
+
+
+@app.command()
+def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, as_json: AsJson = False) -> None:
+    """Show the pipelines and pools of a running server."""
+    from baton.deploy.remote import Server
+
+    _show(Server(url, api_key).state(), as_json)
+
+
+@app.command()
+def scale(
+    prefill: Annotated[int | None, typer.Option(min=0, metavar="N", help="Prefill pipelines.")] = None,
+    decode: Annotated[int | None, typer.Option(min=1, metavar="M", help="Decode pipelines.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change the number of pipelines of a running server."""
+    if prefill is None and decode is None:
+        raise UserError("Say what to scale to, with --prefill N, --decode M or both.")
+    from baton.deploy.remote import Server
+
+    _show(Server(url, api_key).scale(prefill, decode), as_json)
+
+
+def _show(state: dict[str, Any], as_json: bool) -> None:
+    from baton.deploy.remote import show_state
+
+    if as_json:
+        print(json.dumps(state, indent=2))
+    else:
+        show_state(state)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in a size such as 24GiB or 80GB. A bare number is refused, since it could mean either bytes or GiB."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([kmgt])(i?)b?", text.strip().lower())
+    size = int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)) if match else 0
+    if not size:
+        raise UserError(f"--device-memory should be a size with its unit, such as 24GiB or 80GB, not {text!r}.")
+    return size
+
+
+def parse_serve_args(args: Sequence[str]) -> Config:
+    """The config that `baton serve ARGS` would run with. Raises UserError as the command would."""
+    parser = typer.Typer(add_completion=False)
+    parser.command(context_settings=_CONTEXT)(with_config_flags(lambda config: config))
+    config = _run(parser, args)
+    if not isinstance(config, Config):  # --help
+        raise SystemExit(config)
+    return config
+
+
+def _run(commands: typer.Typer, args: Sequence[str]) -> object:
+    try:
+        return typer.main.get_command(commands).main(list(args), "baton", standalone_mode=False)
+    except typer.TyperException as error:
+        raise UserError(error.format_message()) from None
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
+    try:
+        code = _run(app, args or ["--help"])
+    except UserError as error:
+        sys.exit(f"baton: {error}")
+    sys.exit(code if isinstance(code, int) else 0)
+
+
+if __name__ == "__main__":
+    main()

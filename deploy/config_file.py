@@ -1,0 +1,80 @@
+"""Reads a YAML config file as people save it.
+
+Values stay text until the config's own types read them, exactly as flags do. YAML's guesses would turn the revision
+`1e5` into a float and the key `0123` into 83.
+"""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from baton.common.errors import UserError
+from baton.deploy.config import Setting
+
+MAX_BYTES = 1 << 20
+_NULLS = ("null", "Null", "NULL", "~")
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+
+
+def read_settings(path: Path) -> list[Setting]:
+    root = _compose(path, _read_text(path))
+    if root is None or (isinstance(root, yaml.ScalarNode) and not root.value):
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path} should hold lines of the form 'key: value', with a space after the colon.")
+    return [_setting(path, key, value) for key, value in root.value]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a config file.")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"Line {line} of {path} is not UTF-8; save the file as UTF-8.") from None
+    # Text pasted from a page brings tabs and no-break spaces. No setting can contain either.
+    return re.sub("[\t\u00a0]", " ", text)
+
+
+def _compose(path: Path, text: str) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a secret.
+        mark = error.context_mark or error.problem_mark
+        line = f"line {mark.line + 1}" if mark else "its end"
+        raise UserError(f"{path} is not valid YAML near {line}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError):
+        raise UserError(f"{path} is not YAML text; save the file as UTF-8.") from None
+    return root
+
+
+def _setting(path: Path, key: yaml.Node, value: yaml.Node) -> Setting:
+    place = f"{path}, line {key.start_mark.line + 1}"
+    if not isinstance(key, yaml.ScalarNode):
+        raise UserError(f"A key should be a plain name ({place}).")
+    where = f"{key.value!r} ({place})"
+    if not isinstance(value, yaml.ScalarNode):
+        raise UserError(f"{where} should have one value; a config file has no sections or lists.")
+    text: str = value.value.strip()
+    if value.style is None:
+        if text in _NULLS:
+            return Setting(key.value, None, where)
+        if not text:  # often a template that was not filled in, which must not switch the API key off
+            raise UserError(f"{where} has no value; give one, or write null for the default.")
+        if text[0] in _CURLY_QUOTES:
+            raise UserError(f"{where} is in curly quotes; use straight ones, or none.")
+    if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise UserError(f"{where} is ambiguous; write {text[:-4]} or {text[:-4]}000.")
+    if key.value.replace("-", "_").lstrip("_").lower() == "chat_template":
+        text = str(path.parent / os.path.expanduser(text))
+    return Setting(key.value, text, where)

@@ -1,0 +1,96 @@
+"""What `baton status` and `baton scale` say to a running server, and how they show its answer."""
+
+import http.client
+import json
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from baton.common.errors import UserError
+
+MAX_REPLY_BYTES = 16 << 20
+STATE_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    url: str
+    api_key: str | None = field(default=None, repr=False)
+
+    def state(self) -> dict[str, Any]:
+        return self._call("/admin/state", None, STATE_TIMEOUT)
+
+    def scale(self, prefill: int | None, decode: int | None) -> dict[str, Any]:
+        """Returns the new state. The server bounds the wait: it answers once pipelines are placed, or drained."""
+        return self._call("/admin/scale", {"prefill": prefill, "decode": decode}, None)
+
+    def _call(self, path: str, body: object, timeout: float | None) -> dict[str, Any]:
+        base = self.url if "://" in self.url else f"http://{self.url}"
+        if not base.startswith(("http://", "https://")):
+            raise UserError(f"--url should look like http://HOST:PORT, not {self.url!r}.")
+        # People paste the base URL of their OpenAI client.
+        base = base.rstrip("/").removesuffix("/v1")
+        key = (self.api_key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UserError("The API key should be visible ASCII characters.")
+        try:
+            data = None if body is None else json.dumps(body).encode()
+            request = urllib.request.Request(base + path, data, {"Content-Type": "application/json"})
+            if key:
+                request.add_unredirected_header("Authorization", f"Bearer {key}")
+            with urllib.request.urlopen(request, timeout=timeout) as reply:
+                state = _json_object(reply.read(MAX_REPLY_BYTES))
+        except urllib.error.HTTPError as error:
+            with error:
+                raise UserError(_refusal(base, error)) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            raise UserError(f"No answer from {base} ({reason}); check --url, and that `baton serve` runs.") from None
+        if not {"pipelines", "requests", "chunks"} <= state.keys():
+            raise UserError(f"{base} answers, but not as a Baton server; check --url.")
+        return state
+
+
+def show_state(state: dict[str, Any]) -> None:
+    table = Table("pipeline", "state", "epoch", "kernels", box=None, pad_edge=False)
+    for heading in ("held", "cached", "free"):
+        table.add_column(heading, justify="right")
+    table.add_column("stages", overflow="fold")
+    for pipeline in state["pipelines"]:
+        # A pipeline that is starting has no pool yet.
+        blocks = pipeline.get("blocks") or {}
+        cells = [pipeline.get(name) for name in ("id", "state", "epoch", "kernels")]
+        cells += [blocks.get(name) for name in ("held", "cached", "free")]
+        stages = "\n".join(_stage(stage) for stage in pipeline.get("stages") or [])
+        table.add_row(*("-" if cell is None else str(cell) for cell in cells), stages)
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    for name in ("requests", "chunks"):
+        console.print(f"{name}: " + ", ".join(f"{count} {what}" for what, count in state[name].items()))
+
+
+def _stage(stage: dict[str, Any]) -> str:
+    first, end = stage["layers"]
+    return f"[{first},{end}) {stage['host']}"
+
+
+def _refusal(base: str, error: urllib.error.HTTPError) -> str:
+    if error.code == 401:
+        return f"{base} wants its API key; give the right one with --api-key or BATON_API_KEY."
+    match _json_object(error.read(MAX_REPLY_BYTES)):
+        case {"error": {"message": str(message)}}:
+            return message
+        case _:
+            return f"{base} answered HTTP {error.code}, and not as a Baton server; check --url."
+
+
+def _json_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
