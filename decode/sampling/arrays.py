@@ -1,0 +1,95 @@
+"""The few array operations that the sampler does differently on a GPU and on a CPU. Both give the same answers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+SLICE_LOGITS = 1 << 19
+"""A slice of rows needs under 64 bytes of scratch for each logit, so this many stay within 32 MiB."""
+
+
+class DeviceArrays:
+    """Plain torch, for any device. Nothing here waits for the device, except the function that `fence` returns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def slice_rows(self, rows: int, vocab_size: int) -> int:
+        # Launches cost more than arithmetic here, and a quarter of the rows needs at most 4 times the logits.
+        return max(rows // 4, SLICE_LOGITS // vocab_size, 1)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy in pinned host memory, which may be read once a later `fence` has been waited for."""
+        return tensor.to("cpu", non_blocking=True)
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for all the work queued so far."""
+        if self.device.type != "cuda":
+            return lambda: None
+        event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()
+        return event.synchronize
+
+    def finite(self, rows: Tensor) -> Tensor:
+        low, high = torch.aminmax(rows, dim=1)
+        return low.isfinite() & high.isfinite()
+
+    def argmax(self, rows: Tensor) -> Tensor:
+        """The first of each row's largest values."""
+        return rows.argmax(dim=1)
+
+    def largest(self, rows: Tensor, count: int) -> Tensor:
+        """Each row's `count` largest values, in falling order. Values alone leave no tie to break."""
+        if count == rows.shape[1]:
+            return rows.sort(dim=1, descending=True).values
+        return rows.topk(count, dim=1).values
+
+    def surely(self, conditions: Tensor) -> bool:
+        """Whether all conditions are known to hold, without waiting to find out."""
+        return False
+
+    def first_guess(self, vocab_size: int) -> int:
+        """How many of the likeliest tokens to sort before sorting all of them."""
+        return vocab_size
+
+
+class HostArrays(DeviceArrays):
+    """NumPy's vectorised search and sort, which are several times faster than torch's on a CPU."""
+
+    def slice_rows(self, rows: int, vocab_size: int) -> int:
+        return max(SLICE_LOGITS // vocab_size, 1)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def finite(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(np.isfinite(rows.numpy()).all(axis=1))
+
+    def argmax(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(rows.numpy().argmax(axis=1))
+
+    def largest(self, rows: Tensor, count: int) -> Tensor:
+        negated = -rows.numpy()
+        if count < rows.shape[1]:
+            negated.partition(count - 1, axis=1)
+        head = negated[:, :count]
+        head.sort(axis=1)
+        return torch.from_numpy(-head)
+
+    def surely(self, conditions: Tensor) -> bool:
+        return bool(conditions.all())
+
+    def first_guess(self, vocab_size: int) -> int:
+        return min(vocab_size, 1024)

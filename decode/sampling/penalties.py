@@ -1,0 +1,86 @@
+"""Changes to single logits: penalties, `logit_bias`, and the bar on stop tokens before `min_tokens`."""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton.common.messages import Begin, Sampling
+from baton.decode.sampling.arrays import DeviceArrays
+
+_LARGEST = 1e37  # an extreme penalty must leave differences of logits finite in float32
+
+
+def bars_stops(sampling: Sampling) -> bool:
+    """With a grammar the mask decides, since only it knows whether any other token is left."""
+    return bool(sampling.min_tokens and sampling.stop_token_ids and sampling.grammar is None)
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return bool(
+        sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.repetition_penalty != 1.0
+        or sampling.logit_bias
+        or bars_stops(sampling)
+    )
+
+
+class Penalties:
+    """One request's table of the tokens whose logits change: each is scaled for repetition, then shifted."""
+
+    def __init__(self, begin: Begin) -> None:
+        self._sampling = sampling = begin.sampling
+        self._first_stop = begin.prompt_length + sampling.min_tokens
+        self._bias = dict(sampling.logit_bias)
+        self._counts: Counter[int] = Counter()
+        repeated = dict.fromkeys(begin.tokens[: begin.prompt_length] if sampling.repetition_penalty != 1.0 else ())
+        self._slots = {token: slot for slot, token in enumerate(repeated)}
+        self._tokens = array("q", repeated)
+        self._scales = array("d", [sampling.repetition_penalty]) * len(repeated)
+        self._shifts = array("d", [0.0]) * len(repeated)
+        for token, bias in self._bias.items():
+            self._shifts[self._slot(token)] = bias
+        self._stops = [self._slot(token) for token in sampling.stop_token_ids] if bars_stops(sampling) else []
+        for token in begin.tokens[begin.prompt_length :]:
+            self.add(token)
+
+    def add(self, token: int) -> None:
+        """Count an output token."""
+        sampling = self._sampling
+        if sampling.reads_history:
+            self._counts[token] += 1
+            slot = self._slot(token)
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            self._scales[slot] = sampling.repetition_penalty
+            self._shifts[slot] = self._bias.get(token, 0.0) - penalty
+
+    def table(self, position: int) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:
+        """Distinct tokens, with their scales and their shifts."""
+        shifts = np.array(self._shifts)
+        if self._stops and position < self._first_stop:
+            shifts[self._stops] = -np.inf
+        return np.array(self._tokens), np.array(self._scales), shifts
+
+    def _slot(self, token: int) -> int:
+        slot = self._slots.setdefault(token, len(self._tokens))
+        if slot == len(self._tokens):
+            self._tokens.append(token)
+            self._scales.append(1.0)
+            self._shifts.append(0.0)
+        return slot
+
+
+def apply_penalties(arrays: DeviceArrays, logits: Tensor, entries: Sequence[tuple[int, Penalties, int]]) -> None:
+    """Change `logits` in place. Each entry is a row, its penalties and the position being drawn."""
+    tokens, scales, shifts = zip(*(penalties.table(position) for _, penalties, position in entries), strict=True)
+    rows = np.repeat([row for row, _, _ in entries], [len(some) for some in tokens])
+    index = (arrays.upload(rows), arrays.upload(np.concatenate(tokens)))
+    scale, shift = arrays.upload(np.concatenate(scales)), arrays.upload(np.concatenate(shifts))
+    values = logits[index].double()
+    values = torch.where(values > 0, values / scale, values * scale).clamp_(-_LARGEST, _LARGEST).add_(shift)
+    logits.index_put_(index, values.float())

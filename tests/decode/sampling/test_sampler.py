@@ -1,0 +1,129 @@
+import random
+
+import pytest
+import torch
+from llguidance import LLMatcher
+from torch.profiler import ProfilerActivity, profile
+
+from baton.decode.sampling.arrays import DeviceArrays, HostArrays
+from baton.decode.sampling.sampler import NOT_FINITE
+
+CPU = torch.device("cpu")
+MIX = [
+    {"temperature": 0},
+    {"temperature": 0, "logprobs": 3},
+    {"seed": 1, "logprobs": 0},
+    {"seed": 2, "temperature": 0.7, "top_p": 0.9, "logprobs": 20},
+    {"seed": 3, "top_k": 40, "min_p": 0.05, "logprobs": 3},
+    {"seed": 4, "top_k": 5, "repetition_penalty": 1.3, "frequency_penalty": 0.3, "presence_penalty": 0.1},
+    {"seed": 5, "top_p": 0.5, "logit_bias": ((0, 9.0),), "min_tokens": 3, "stop_token_ids": (0,), "logprobs": 1},
+    {"seed": 6, "grammar": LLMatcher.grammar_from_regex("([a-f][0-9])+"), "frequency_penalty": 1.0, "logprobs": 2},
+]
+REQUESTS = list(range(len(MIX)))
+
+
+def begin_mix(driver):
+    for request, fields in enumerate(MIX):
+        driver.begin(request, prompt=[3, 4, 5], **fields)
+    return driver
+
+
+def tied_logits(*shape):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 12).round() / 6
+
+
+@pytest.mark.parametrize(("size", "steps"), [(257, 8), (1031, 8), (100_003, 1)])
+def test_a_row_has_the_same_bits_whatever_its_batch_mates_and_row_number(driver, size, steps):
+    alone, together = begin_mix(driver(size)), begin_mix(driver(size))
+    order = random.Random(0)
+    for logits in tied_logits(steps, len(MIX), size):
+        rows = order.sample(REQUESTS, len(MIX))
+        assert together.draw(logits[rows], rows) == [alone.one(logits[row], row) for row in rows]
+
+
+def test_the_code_for_gpus_agrees_with_the_code_for_cpus(driver_with):
+    host, device = (begin_mix(driver_with(3001, arrays(CPU))) for arrays in (HostArrays, DeviceArrays))
+    for logits in tied_logits(8, len(MIX), 3001):
+        assert host.draw(logits, REQUESTS) == device.draw(logits, REQUESTS)
+
+
+def test_a_request_begun_afresh_at_any_position_continues_with_the_same_bits(driver):
+    driver = begin_mix(driver(257))
+    steps = tied_logits(1, len(MIX), 257).repeat(8, 1, 1)  # repeated, so that the penalties decide
+    whole = [driver.draw(logits, REQUESTS) for logits in steps]
+    for cut in range(len(steps)):
+        for request, fields in enumerate(MIX):
+            driver.begin(request, prompt=[3, 4, 5], sent=[step[request].token for step in whole[:cut]], **fields)
+        assert [driver.draw(logits, REQUESTS) for logits in steps[cut:]] == whole[cut:]
+
+
+def test_logprobs_are_those_of_the_raw_logits(driver):
+    logits = torch.randn(len(MIX), 257, generator=torch.Generator().manual_seed(0))
+    samples = begin_mix(driver(257)).draw(logits, REQUESTS)
+    for fields, sample, row in zip(MIX, samples, logits.double().log_softmax(1), strict=True):
+        if "logprobs" not in fields:
+            assert sample.logprob is None
+            continue
+        values, tokens = row.topk(fields["logprobs"])
+        assert sample.logprob.value == pytest.approx(float(row[sample.token]), abs=1e-5)
+        assert [token for token, _ in sample.logprob.top] == tokens.tolist()
+        assert [value for _, value in sample.logprob.top] == pytest.approx(values.tolist(), abs=1e-5)
+
+
+def test_a_logprob_equals_its_entry_among_the_alternatives(driver):
+    driver = driver(5)
+    driver.begin(logprobs=20)
+    for logits in tied_logits(10, 5):
+        sample = driver.one(logits)
+        assert len(sample.logprob.top) == 5
+        assert dict(sample.logprob.top)[sample.token] == sample.logprob.value
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_a_row_that_is_not_finite_fails_alone(driver, poison):
+    driver = driver(1031)
+    logits = tied_logits(len(MIX), 1031)
+    clean = begin_mix(driver).draw(logits, REQUESTS)
+    for victim in REQUESTS:
+        poisoned = logits.clone()
+        poisoned[victim, 7 if victim % 2 else slice(None)] = poison
+        samples = begin_mix(driver).draw(poisoned, REQUESTS)
+        assert samples.pop(victim).error == NOT_FINITE
+        assert samples == clean[:victim] + clean[victim + 1 :]
+
+
+def test_a_result_may_be_read_after_its_request_has_ended(driver):
+    driver = begin_mix(driver(257))
+    draw = driver.start(tied_logits(len(MIX), 257), REQUESTS)
+    for request in [*REQUESTS, 99]:
+        driver.sampler.end(request)
+    assert [sample.error for sample in draw.result()] == [None] * len(MIX)
+    with pytest.raises(KeyError):
+        driver.one(torch.zeros(257))
+
+
+class MetaArrays(DeviceArrays):
+    def download(self, tensor):
+        return tensor
+
+
+def test_a_draw_never_reads_the_device(driver_with):
+    """Meta tensors hold no data, so anything that would wait for a GPU raises."""
+    driver = begin_mix(driver_with(100_003, MetaArrays(torch.device("meta"))))
+    draw = driver.start(torch.empty(len(MIX), 100_003, device="meta"), REQUESTS)
+    assert (draw.tokens.shape, draw.tokens.dtype, draw.tokens.is_meta) == ((len(MIX),), torch.int64, True)
+    with pytest.raises(NotImplementedError):
+        draw.result()
+
+
+def test_scratch_stays_within_four_times_the_logits(driver):
+    rows, size = 16, 131_072
+    driver = driver(size)
+    for request in range(rows):
+        driver.begin(request, temperature=min(request % 4, 1), top_k=size - 1, top_p=0.99, min_p=1e-9, logprobs=5)
+    logits = torch.randn(rows, size, generator=torch.Generator().manual_seed(0))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        driver.sampler.draw(logits, range(rows), [1] * rows).result()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    assert 0 < changes.cumsum(0).max() <= 4 * logits.nbytes
