@@ -66,6 +66,9 @@ class Logprob(Record, frozen=True):
     top: tuple[tuple[int, float], ...] = ()  # likeliest first
 
 
+Scores = tuple[Logprob, ...]
+
+
 class Sample(Record, frozen=True):
     token: int
     logprob: Logprob | None = None
@@ -201,7 +204,7 @@ class Committed(Message, frozen=True):
     start: int
     end: int
     source: str  # the pipeline that the KV came from
-    scores: tuple[Logprob, ...] = ()  # of tokens start + 1 to end, inclusive
+    scores: Scores = ()  # of tokens start + 1 to end, inclusive
 
 
 class Generated(Message, frozen=True):
@@ -237,7 +240,8 @@ class Broken(Message, frozen=True):
     detail: str
 
 
-Event = Granted | Admitted | Computed | Committed | Generated | Closed | Answered | Broken
+RequestEvent = Granted | Admitted | Computed | Committed | Generated | Closed
+Event = RequestEvent | Answered | Broken
 
 
 class Blocks(Record, frozen=True):
@@ -343,7 +347,7 @@ class StepDone(Message, frozen=True):
     spans: tuple[tuple[float, float], ...]
     sent_bytes: int
     samples: tuple[Sample, ...] = ()  # one for each work that samples
-    scores: tuple[tuple[Logprob, ...], ...] = ()  # one for each work that has targets
+    scores: tuple[Scores, ...] = ()  # one for each work that has targets
 
 
 class Prepared(Message, frozen=True):
@@ -366,7 +370,7 @@ class Piece(Message, frozen=True):
     layers: Range
     heads: Range
     checksum: int
-    scores: tuple[Logprob, ...] = ()
+    scores: Scores = ()
 
 
 class Arrived(Message, frozen=True):
@@ -375,4 +379,23 @@ class Arrived(Message, frozen=True):
     intact: bool
 
 
-Letter = Relay | StepDone | Prepared | Piece | Arrived
+class Freight(Record, frozen=True):
+    """A tensor that is about to cross a torch.distributed group, and the store where that group meets."""
+
+    host: str
+    port: int
+    group: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Parcel(Message, frozen=True):
+    """A letter between two torch mailboxes, which unwrap it. Its payload, if any, travels apart."""
+
+    sender: str
+    address: str
+    letter: Relay | StepDone | Prepared | Piece | Arrived
+    freight: Freight | None = None
+
+
+Letter = Relay | StepDone | Prepared | Piece | Arrived | Parcel

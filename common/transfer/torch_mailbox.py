@@ -1,0 +1,290 @@
+"""A mailbox whose payloads travel by torch.distributed, while its letters go through an inner mailbox.
+
+    send -> Outbound thread --Parcel, by the inner mailbox--> Inbound thread -> deliver
+                            ==payload, by the link's Wire==>
+
+A link starts with the first payload for a peer. From then on every letter for that peer takes it, to keep
+their order. An error breaks the link's wire and loses the payloads queued behind it; the next payload
+builds a new wire. A piece is lost with its payload. A relay arrives all the same, as a failed step.
+"""
+
+import logging
+import threading
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from baton.common.messages import Freight, Letter, Parcel, Relay, Shard
+from baton.common.stage.model import Payload
+from baton.common.transfer.mailbox import Deliver, Mailbox
+from baton.common.transfer.wire import RECEIVER, SENDER, Rendezvous, Wire
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED = 16384
+"""Letters that may wait at one end of a link. Credit keeps a live link far below this, and bounds the bytes."""
+CLOSE_SECONDS = 2.0
+LOST = "the activations were lost between two stages"
+
+Item = TypeVar("Item")
+
+
+def _without_payload(letter: Letter) -> Relay | None:
+    """What stands in for a letter whose payload is lost. A step must always come back; a piece has a deadline."""
+    return msgspec.structs.replace(letter, error=LOST) if isinstance(letter, Relay) else None
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the links of one mailbox have in common."""
+
+    name: str
+    host: str
+    device: torch.device
+    timeout: float
+
+
+class LinkEnd(ABC, Generic[Item]):
+    """A bounded queue, and the thread and stream that work it off."""
+
+    def __init__(self, site: Site, peer: str, address: str) -> None:
+        self.address = address
+        self._site = site
+        self._peer = peer
+        self._wire: Wire | None = None
+        self._items: deque[Item] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self.thread = threading.Thread(target=self._run, name=f"baton-link-{peer}", daemon=True)
+        self.thread.start()
+
+    def put(self, item: Item) -> None:
+        with self._changed:
+            if len(self._items) >= MAX_QUEUED:
+                log.warning("The link between %s and %s is full, and drops a letter", self._site.name, self._peer)
+                return
+            self._items.append(item)
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Drops what is queued. A transfer under way ends by itself, within the timeout."""
+        with self._changed:
+            self._closed = True
+            self._items.clear()
+            self._changed.notify()
+
+    def _run(self) -> None:
+        if self._site.device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream(self._site.device))  # type: ignore[no-untyped-call]
+        while self._work():
+            pass
+        self._cut()
+
+    def _work(self) -> bool:
+        """One item, in a frame of its own so that an idle link keeps no payload alive."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._items or self._closed)
+            if self._closed:
+                return False
+            item = self._items.popleft()
+        try:
+            self._handle(item)
+        except Exception:
+            log.exception("The link between %s and %s failed on a letter", self._site.name, self._peer)
+        return True
+
+    def _connect(self, freight: Freight, rank: int) -> Wire:
+        if self._wire is None:
+            site, store = self._site, (freight.host, freight.port)
+            self._wire = Wire(store, freight.group, rank, host=site.host, device=site.device, timeout=site.timeout)
+        return self._wire
+
+    def _break(self, error: Exception) -> None:
+        cause = str(error).partition("\n")[0]
+        log.warning("The link between %s and %s broke: %s", self._site.name, self._peer, cause)
+        self._cut()
+
+    def _cut(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire is not None:
+            wire.close()
+
+    @abstractmethod
+    def _handle(self, item: Item) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    letter: Letter
+    payload: Tensor | None
+    ready: torch.cuda.Event | None  # passes once compute has written the payload
+    breaks: int  # how often the link had broken when this was queued
+
+
+class Outbound(LinkEnd[Outgoing]):
+    def __init__(self, site: Site, to: Shard, inner: Mailbox, rendezvous: Rendezvous) -> None:
+        self.breaks = 0
+        self._to = to
+        self._inner = inner
+        self._rendezvous = rendezvous
+        self._group: str | None = None
+        self._posting = threading.Lock()
+        super().__init__(site, to.name, to.address)
+
+    def close(self) -> None:
+        with self._posting:
+            super().close()
+
+    def _handle(self, item: Outgoing) -> None:
+        if item.payload is None:
+            self._post(item.letter)
+            return
+        announced = False
+        try:
+            # What was queued behind a failure fails with it, or each would wait out a dead peer in turn.
+            if item.breaks == self.breaks:
+                if item.ready is not None:
+                    item.ready.synchronize()
+                payload = item.payload.to(self._site.device).contiguous()
+                freight = self._describe(payload)
+                announced = self._post(item.letter, freight)
+                if announced and payload.numel():
+                    self._connect(freight, SENDER).carry(payload)
+        except Exception as error:
+            self.breaks += 1
+            self._break(error)
+        # Once a letter is announced, the receiver answers for it.
+        if not announced and (substitute := _without_payload(item.letter)):
+            self._post(substitute)
+
+    def _describe(self, payload: Tensor) -> Freight:
+        if self._group is None:
+            self._group = uuid.uuid4().hex
+            self._rendezvous.offer(self._group)
+        dtype = str(payload.dtype).removeprefix("torch.")
+        return Freight(self._rendezvous.host, self._rendezvous.port, self._group, dtype, tuple(payload.shape))
+
+    def _post(self, letter: Letter, freight: Freight | None = None) -> bool:
+        assert not isinstance(letter, Parcel)
+        # A closed link must stay silent: its old address would make the inner mailbox drop the new one.
+        with self._posting:
+            if not self._closed:
+                self._inner.send(self._to, Parcel(self._site.name, self._inner.address, letter, freight))
+            return not self._closed
+
+    def _cut(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            self._rendezvous.withdraw(group)
+        super()._cut()
+
+
+class Inbound(LinkEnd[Parcel]):
+    def __init__(self, site: Site, sender: str, address: str, deliver: Deliver) -> None:
+        self._deliver = deliver
+        self._broken: str | None = None  # the group that failed last
+        super().__init__(site, sender, address)
+
+    def _handle(self, item: Parcel) -> None:
+        if item.freight is None:
+            self._deliver(item.letter, None)
+        elif (payload := self._receive(item.freight)) is not None:
+            self._deliver(item.letter, payload)
+        elif substitute := _without_payload(item.letter):
+            self._deliver(substitute, None)
+
+    def _receive(self, freight: Freight) -> Tensor | None:
+        """Takes every announced payload, wanted or not: NCCL has no tags, so a skipped one would shift the rest."""
+        if freight.group == self._broken:
+            return None
+        if self._wire is not None and self._wire.group != freight.group:
+            self._cut()
+        device = self._site.device
+        try:
+            payload = torch.empty(freight.shape, dtype=getattr(torch, freight.dtype), device=device)
+            if payload.numel():
+                self._connect(freight, RECEIVER).carry(payload)
+        except Exception as error:
+            self._broken = freight.group
+            self._break(error)
+            return None
+        if device.type == "cuda":
+            # The memory is this stream's, and must not come back to it while a step still reads the payload.
+            payload.record_stream(torch.cuda.default_stream(device))
+        return payload
+
+
+class TorchMailbox:
+    """Payloads arrive on `device`, complete. Both ends of a link must use the same kind of device."""
+
+    def __init__(
+        self,
+        inner_factory: Callable[[Deliver], Mailbox],
+        deliver: Deliver,
+        *,
+        name: str,
+        host: str,
+        device: torch.device,
+        timeout: float,
+    ) -> None:
+        self._site = Site(name, host, device, timeout)
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._outbound: dict[str, Outbound] = {}
+        self._inbound: dict[str, Inbound] = {}
+        self._rendezvous: Rendezvous | None = Rendezvous(host, timeout)  # None once closed
+        self._inner = inner_factory(self._receive)
+        self.address = self._inner.address
+
+    def send(self, to: Shard, letter: Letter, payload: Payload | None = None) -> None:
+        ready = None
+        if payload is not None and payload.is_cuda:
+            ready = torch.cuda.current_stream(payload.device).record_event()
+        with self._lock:
+            if self._rendezvous is None:
+                return
+            link = self._outbound.get(to.name)
+            if link is not None and link.address != to.address:
+                self._outbound.pop(to.name).close()
+                link = None
+            if link is None and payload is not None:
+                link = self._outbound[to.name] = Outbound(self._site, to, self._inner, self._rendezvous)
+            if link is not None:
+                link.put(Outgoing(letter, payload, ready, link.breaks))
+                return
+        self._inner.send(to, letter)
+
+    def _receive(self, letter: Letter, payload: Payload | None) -> None:
+        if not isinstance(letter, Parcel):
+            self._deliver(letter, payload)
+            return
+        with self._lock:
+            if self._rendezvous is None:
+                return
+            link = self._inbound.get(letter.sender)
+            if link is None or link.address != letter.address:
+                if link is not None:
+                    link.close()
+                link = self._inbound[letter.sender] = Inbound(self._site, letter.sender, letter.address, self._deliver)
+            link.put(letter)
+
+    def close(self) -> None:
+        with self._lock:
+            links: list[Outbound | Inbound] = [*self._outbound.values(), *self._inbound.values()]
+            self._rendezvous = None  # the store stops listening when its last link has ended
+            self._outbound.clear()
+            self._inbound.clear()
+        for link in links:
+            link.close()
+        self._inner.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for link in links:
+            link.thread.join(max(deadline - time.monotonic(), 0))

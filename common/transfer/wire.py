@@ -1,0 +1,112 @@
+"""A two-rank torch.distributed group that carries tensors one way: NCCL between GPUs, gloo between CPUs.
+
+NCCL is safe beside compute and the TP group because of three rules. A wire belongs to one thread. Its
+kernels are launched only when their tensor is ready, so they never spin behind anybody's compute. And
+nothing but the wire's own stream waits for them, so a dead peer stalls no step.
+"""
+
+import logging
+import math
+import os
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+log = logging.getLogger(__name__)
+
+SENDER, RECEIVER = 0, 1
+NCCL_BLOCKS = 8
+"""The most streaming multiprocessors that one wire takes from compute."""
+EAGER_SECONDS = 0.002
+"""How long a wait on a GPU polls closely. torch's own wait sleeps for a millisecond at a time."""
+
+
+class Rendezvous:
+    """The store at which a mailbox's outgoing wires meet their receivers. It listens on one interface."""
+
+    def __init__(self, host: str, timeout: float) -> None:
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.host = host
+        self.port: int = listener.getsockname()[1]
+        self._store = TCPStore(
+            host,
+            self.port,
+            is_master=True,
+            timeout=timedelta(seconds=timeout),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+    def offer(self, group: str) -> None:
+        self._store.set(_offer_key(group), "")
+
+    def withdraw(self, group: str) -> None:
+        """A receiver that comes late then fails at once, instead of holding up the next group for a timeout."""
+        for key in self._store.list_keys():
+            if key.startswith(f"{group}/"):
+                self._store.delete_key(key)
+
+
+def _offer_key(group: str) -> str:
+    return f"{group}/offered"
+
+
+class Wire:
+    """One end of a group. After any error it is good only for `close`."""
+
+    def __init__(
+        self, rendezvous: tuple[str, int], group: str, rank: int, *, host: str, device: torch.device, timeout: float
+    ) -> None:
+        self.group = group
+        self._rank = rank
+        self._device = device
+        self._timeout = timedelta(seconds=timeout)
+        # A connection of its own: a blocked read holds up every other user of a store client.
+        store = TCPStore(*rendezvous, is_master=False, timeout=self._timeout, wait_for_workers=False)
+        if not store.check([_offer_key(group)]):
+            raise ConnectionError("the sender has given this group up")
+        prefixed = PrefixStore(group, store)
+        self._backend = self._nccl(prefixed) if device.type == "cuda" else self._gloo(prefixed, host)
+
+    def _gloo(self, store: Store, host: str) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=host)]
+        options._threads = 1
+        options._timeout = self._timeout
+        return gloo(store, self._rank, 2, options)
+
+    def _nccl(self, store: Store) -> Any:
+        # torch reads these only from the environment. Its default answer to a failed transfer is to end the process.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(self._timeout.total_seconds())))
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options(is_high_priority_stream=True)
+        options._timeout = self._timeout
+        options.config.blocking = 0  # or a peer that dies during the handshake would hold this thread for ever
+        options.config.max_ctas = NCCL_BLOCKS
+        return nccl(store, self._rank, 2, options)
+
+    def carry(self, tensor: Tensor) -> None:
+        """Send or receive a contiguous tensor. Returns when this end is done with it, on the device too."""
+        data = [tensor.view(-1).view(torch.uint8)]
+        work = self._backend.send(data, RECEIVER, 0) if self._rank == SENDER else self._backend.recv(data, SENDER, 0)
+        if self._device.type == "cuda":
+            deadline = time.monotonic() + EAGER_SECONDS
+            while not work.is_completed() and time.monotonic() < deadline:
+                time.sleep(2e-5)
+        work.wait(self._timeout)  # given a timeout, NCCL too blocks the thread, and raises
+
+    def close(self) -> None:
+        try:
+            self._backend.abort()
+        except RuntimeError as error:
+            log.warning("A transfer group did not close cleanly: %s", error)
+        # Not left to the collector: a traceback may still refer to this wire, and the peer must see it go.
+        del self._backend

@@ -1,0 +1,207 @@
+import gc
+import queue
+import threading
+import time
+import weakref
+
+import psutil
+import pytest
+import torch
+
+from baton.common.messages import Prepared, Relay, Step
+from baton.common.transfer import torch_mailbox
+from baton.common.transfer.torch_mailbox import LOST, TorchMailbox
+from tests.support.post import Post, piece, shard
+
+PATIENCE = 60
+SHORT = 2  # the timeout of tests that wait one out
+
+
+class Peer:
+    def __init__(self, post, name, timeout):
+        self.received = queue.SimpleQueue()
+        self.mailbox = TorchMailbox(
+            post.open,
+            lambda letter, payload: self.received.put((letter, payload)),
+            name=name,
+            host="127.0.0.1",
+            device=torch.device("cpu"),
+            timeout=timeout,
+        )
+        self.inner = post.boxes[self.mailbox.address]
+        self.shard = shard(name, self.mailbox.address)
+
+    def send(self, to, letter, payload=None):
+        self.mailbox.send(to.shard, letter, payload)
+
+    def take(self):
+        return self.received.get(timeout=PATIENCE)
+
+    def reaches(self, other, number=99):
+        self.send(other, piece(number), torch.full((3,), number))
+        letter, payload = other.take()
+        return letter == piece(number) and payload.tolist() == [number] * 3
+
+
+@pytest.fixture
+def start():
+    post, peers = Post(), []
+
+    def start(name, timeout=PATIENCE):
+        peers.append(Peer(post, name, timeout))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.mailbox.close()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def breaks(caplog):
+    return sum("broke" in record.message for record in caplog.records)
+
+
+def test_letters_with_and_without_payloads_keep_their_order(start):
+    a, b = start("a"), start("b")
+    shapes = [None, (2, 2, 700, 4, 64), None, None, (0, 8), (1,), (5, 3), None, ()] * 3
+    dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.bfloat16]
+    sent = [None if shape is None else torch.randn(shape).to(dtypes[i % 4]) for i, shape in enumerate(shapes)]
+    sent.append(torch.randn(4, 6).t())
+    for number, payload in enumerate(sent):
+        a.send(b, piece(number), payload)
+    for number, expected in enumerate(sent):
+        letter, payload = b.take()
+        assert letter == piece(number)
+        torch.testing.assert_close(payload, expected, rtol=0, atol=0)
+
+
+def test_links_run_in_both_directions_and_from_several_senders_at_once(start):
+    peers = [start(name) for name in "abc"]
+    for number in range(10):
+        for index, peer in enumerate(peers):
+            for other in set(peers) - {peer}:
+                peer.send(other, Prepared(index, number), torch.full((100_000,), index * 10 + number))
+    for peer in peers:
+        numbers = {}
+        for _ in range(20):
+            letter, payload = peer.take()
+            assert (payload == letter.request * 10 + letter.attempt).all()
+            numbers.setdefault(letter.request, []).append(letter.attempt)
+        assert list(numbers.values()) == [list(range(10))] * 2
+
+
+def test_an_idle_link_neither_times_out_nor_keeps_its_last_payload(start, caplog):
+    a, b = start("a", SHORT), start("b", SHORT)
+    payload = torch.ones(4)
+    a.send(b, piece(0), payload)
+    held = [weakref.ref(payload), weakref.ref(b.take()[1])]
+    del payload
+    time.sleep(SHORT + 0.3)
+    assert [reference() for reference in held] == [None, None]
+    assert a.reaches(b)
+    assert not breaks(caplog)
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_frozen_peer_breaks_only_its_link_which_is_rebuilt_once_it_wakes(start, caplog, connected):
+    a, b, c = start("a", SHORT), start("b"), start("c")
+    assert not connected or a.reaches(b)
+    b.inner.awake.clear()
+    a.send(b, Relay(Step(1)), torch.ones(4))
+    a.send(b, piece(2), torch.ones(4))
+    a.send(b, Prepared(3, 1))
+    a.send(b, Relay(Step(4)), torch.ones(4))
+    assert a.reaches(c)
+    eventually(lambda: b.inner.letters.qsize() == 2)
+    assert breaks(caplog) == 1  # those behind the first did not wait out a timeout each
+    b.inner.awake.set()
+    assert [b.take() for _ in range(3)] == [
+        (Relay(Step(1), LOST), None),
+        (Prepared(3, 1), None),
+        (Relay(Step(4), LOST), None),
+    ]
+    assert a.reaches(b)
+
+
+def test_a_receiver_with_no_room_for_a_payload_loses_only_that_one(start, caplog, monkeypatch):
+    a, b = start("a"), start("b")
+    assert a.reaches(b)
+
+    def full(*args, **kwargs):
+        raise torch.OutOfMemoryError("full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", full)
+        a.send(b, Relay(Step(1)), torch.ones(4))
+        assert b.take() == (Relay(Step(1), LOST), None)
+    eventually(lambda: breaks(caplog) == 2)
+    assert a.reaches(b)
+
+
+def test_a_replacement_does_not_wait_for_the_peer_that_it_replaces(start, caplog):
+    a, old = start("a", SHORT * 2), start("b")
+    assert a.reaches(old)
+    old.inner.awake.clear()
+    a.send(old, piece(1), torch.ones(4))
+    a.send(old, piece(2), torch.ones(4))
+    assert a.reaches(start("b"))
+    assert not breaks(caplog)
+
+
+def test_replaced_peers_leave_no_thread_or_descriptor_behind(start):
+    process, stays = psutil.Process(), start("stays")
+
+    def come_and_go():
+        peer = start("goes")
+        assert stays.reaches(peer)
+        assert peer.reaches(stays)
+        peer.mailbox.close()
+        stays.send(peer, piece(0), torch.ones(4))
+
+    def usage():
+        gc.collect()
+        return process.num_threads(), process.num_fds(), threading.active_count()
+
+    come_and_go()
+    before = usage()
+    for _ in range(6):
+        come_and_go()
+    eventually(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
+
+
+def test_a_full_link_drops_letters_instead_of_growing(start, caplog, monkeypatch):
+    monkeypatch.setattr(torch_mailbox, "MAX_QUEUED", 4)
+    a, b = start("a"), start("b")
+    assert a.reaches(b)
+    b.inner.awake.clear()
+    for number in range(20):
+        a.send(b, piece(number), torch.ones(4))
+    dropped = sum("is full" in record.message for record in caplog.records)
+    assert dropped in (15, 16)  # the link's thread may have taken the first
+    b.inner.awake.set()
+    for _ in range(20 - dropped):
+        b.take()
+    assert a.reaches(b)
+
+
+def test_nothing_listens_beyond_the_given_host(start):
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+
+    before = listening()
+    assert start("a").reaches(start("b"))
+    assert {address.ip for address in listening() - before} == {"127.0.0.1"}
+
+
+def test_a_closed_mailbox_sends_nothing(start):
+    a, b, c = start("a"), start("b"), start("c")
+    a.mailbox.close()
+    a.send(b, piece(0), torch.ones(4))
+    a.send(b, Prepared(0, 0))
+    assert c.reaches(b)
