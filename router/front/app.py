@@ -1,0 +1,148 @@
+"""The HTTP front: its routes, its errors and its OpenAPI description."""
+
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from baton.router.backend import UnavailableError
+from baton.router.front import chat, completions, sglang, tokenizing
+from baton.router.front.errors import REFUSALS, RequestError
+from baton.router.front.guard import Guard
+from baton.router.front.reply import Reply, error_response, json_response
+from baton.router.front.service import Service
+
+# Bodies are read with msgspec, which stops at the first fault, so FastAPI must be told their shapes.
+_BODIES = (
+    completions.CompletionRequest,
+    chat.ChatRequest,
+    sglang.GenerateRequest,
+    tokenizing.TokenizeRequest,
+    tokenizing.DetokenizeRequest,
+)
+_REFERENCE = "#/components/schemas/{name}"
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        spec = super().openapi()
+        _, schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)
+        spec.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return spec
+
+
+def create_app(service: Service) -> FastAPI:
+    app = _App(
+        title="Baton",
+        version=version("baton-serve"),
+        docs_url=None,  # both pages load scripts from other hosts
+        redoc_url=None,
+        telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},
+    )
+    app.add_middleware(Guard, service=service)
+    for kind in (*REFUSALS, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _handle)
+    _add_generation(app, service)
+    _add_information(app, service)
+    return app
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    """Every failure, in a route added later too, has OpenAI's shape."""
+    if isinstance(error, HTTPException):
+        response = error_response(RequestError(str(error.detail), status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        field = ".".join(map(str, fault["loc"][1:] or fault["loc"]))
+        error = RequestError(f"Invalid {field}: {fault['msg']}.", field)
+    elif isinstance(error, ClientDisconnect):
+        error = RequestError("The request body ended early.")
+    return error_response(error)
+
+
+def _takes(kind: type) -> dict[str, Any]:
+    schema = {"$ref": _REFERENCE.format(name=kind.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _add_generation(app: FastAPI, service: Service) -> None:
+    streams: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+    @app.post("/v1/completions", openapi_extra=_takes(completions.CompletionRequest), responses=streams)
+    async def create_completion() -> Response:
+        return Reply(partial(completions.prepare, service))
+
+    @app.post("/v1/chat/completions", openapi_extra=_takes(chat.ChatRequest), responses=streams)
+    async def create_chat_completion() -> Response:
+        return Reply(partial(chat.prepare, service))
+
+    @app.post("/generate", openapi_extra=_takes(sglang.GenerateRequest), responses=streams)
+    async def generate() -> Response:
+        return Reply(partial(sglang.prepare, service))
+
+    @app.post("/tokenize", openapi_extra=_takes(tokenizing.TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        body = await request.body()
+        return json_response(await service.offload(tokenizing.tokenize, service, body, service.backend.context_length))
+
+    @app.post("/detokenize", openapi_extra=_takes(tokenizing.DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        return json_response(await service.offload(tokenizing.detokenize, service, await request.body()))
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    async def flush_cache() -> Response:
+        await service.backend.flush_cache()
+        return json_response({"success": True})
+
+
+def _add_information(app: FastAPI, service: Service) -> None:
+    backend = service.backend
+    names = {"model_path": service.model, "tokenizer_path": service.model, "served_model_name": service.served_name}
+
+    def card() -> dict[str, object]:
+        return {
+            "id": service.served_name,
+            "object": "model",
+            "created": service.started,
+            "owned_by": "baton",
+            "root": service.model,
+            "max_model_len": backend.context_length,
+        }
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "alive"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if not backend.ready:
+            raise UnavailableError("The server cannot serve requests now.")
+        return json_response({"status": "ready"})
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Response:
+        service.check_model(model)
+        return json_response(card())
+
+    @app.get("/model_info")
+    @app.get("/get_model_info")
+    async def model_info() -> Response:
+        return json_response({**names, "is_generation": True})
+
+    @app.get("/server_info")
+    @app.get("/get_server_info")
+    async def server_info() -> Response:
+        sizes = {"context_length": backend.context_length, "max_total_num_tokens": backend.pool_tokens}
+        return json_response({**names, **sizes, "version": app.version, "internal_states": [await backend.state()]})

@@ -1,0 +1,81 @@
+"""From chat messages to the text of a prompt."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton.router.front.body import load_json
+from baton.router.front.errors import RequestError
+from baton.router.front.template import ChatTemplate
+from baton.router.front.tools import Tool, spell_out
+
+_END_MARK = "\U0010fffdcontinue"
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class PastFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastCall(Struct, kw_only=True):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: PastFunction
+
+
+class Message(Struct, omit_defaults=True):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+
+Messages = Annotated[list[Message], Meta(min_length=1)]
+
+
+def render(
+    template: ChatTemplate,
+    messages: list[Message],
+    tools: list[Tool] | None,
+    *,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    variables: dict[str, Any] | None,
+) -> str:
+    turns = [_turn(message) for message in messages]
+    offered = msgspec.to_builtins(tools) if tools else None
+    if not template.knows_tools:
+        turns = spell_out(turns, offered)
+    if not continue_final_message:
+        return template.render(turns, offered, add_generation_prompt, variables)
+    turns[-1]["content"] += _END_MARK
+    text, mark, _ = template.render(turns, offered, False, variables).rpartition(_END_MARK)
+    if not mark:
+        raise RequestError("The chat template drops the final message.", "continue_final_message")
+    return text
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    """A message as templates expect it: its content one string, and the arguments of its calls an object."""
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise RequestError(f"A {message.role} message needs content.", "messages")
+    turn: dict[str, Any] = msgspec.to_builtins(message)
+    turn["content"] = "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+    if message.role == "developer":
+        turn["role"] = "system"
+    if not message.tool_calls:
+        turn.pop("tool_calls", None)  # templates test for the key
+    for call in turn.get("tool_calls", ()):
+        arguments = call["function"]["arguments"] or "{}"
+        if isinstance(arguments, str):
+            call["function"]["arguments"] = load_json(arguments.encode(), "A tool call's arguments field", "messages")
+    return turn

@@ -1,0 +1,35 @@
+"""What a client is told when its request cannot be served."""
+
+from baton.router.backend import OverloadedError, UnavailableError
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_LONGEST_MESSAGE = 1000  # a message may quote the request
+
+
+class RequestError(Exception):
+    """One sentence for the client, with the HTTP status and the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+        self.message = message[:_LONGEST_MESSAGE].encode(errors="replace").decode()
+        self.param = param
+        self.status = status
+        self.code = code
+        super().__init__(self.message)
+
+    def body(self) -> dict[str, object]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+REFUSALS = (RequestError, OverloadedError, UnavailableError)
+
+
+def explain(error: Exception) -> RequestError:
+    """Put any failure in the client's terms. An unexpected one tells nothing of the server's insides."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, OverloadedError):
+        return RequestError(str(error) or "The queue is full; try again shortly.", status=429, code="overloaded")
+    if isinstance(error, UnavailableError):
+        return RequestError(str(error) or "The server is starting or shutting down.", status=503, code="unavailable")
+    return RequestError("The server met an internal error; its log has the details.", status=500)

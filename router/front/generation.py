@@ -1,0 +1,184 @@
+"""A request while it runs: the backend's outputs come in, and deltas of text wait for the front to read them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from uuid import uuid4
+
+from baton.common.messages import Finish, Logprob, Sampling
+from baton.router.backend import Backend, Job, Output
+from baton.router.front import limits
+from baton.router.front.errors import RequestError
+from baton.router.front.params import Ask
+from baton.router.front.text import Characters, StopStrings
+from baton.router.front.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Delta:
+    """One token of one choice. Every front builds both its stream and its whole reply from these alone."""
+
+    index: int  # the prompt's place in the batch times n, plus the choice
+    token: int | None  # None only when the choice ends without one
+    text: str
+    logprob: Logprob | None
+    finish: Finish | None
+    matched: str | int | None = None  # the stop string or token that ended the choice
+
+
+@dataclass(slots=True)
+class Prompt:
+    tokens: list[int]
+    sampling: Sampling
+    cached_tokens: int = 0
+    logprobs: Sequence[Logprob] | None = None  # of tokens[1:]; if asked for, it is here before any delta is read
+    early: list[Delta] = field(default_factory=list)  # deltas that came before the logprobs
+
+
+@dataclass(slots=True)
+class _Choice:
+    characters: Characters
+    stops: StopStrings | None
+    tokens: int = 0
+    ended: bool = False
+
+
+class Generation:
+    """Made on any thread, then used on the event loop: `with generation:` submits it, and leaving aborts the rest."""
+
+    def __init__(self, backend: Backend, tokenizer: Tokenizer, ask: Ask, prompts: list[Prompt], prefix: str) -> None:
+        self.id = f"{prefix}-{uuid4().hex}"
+        self.created = int(time.time())
+        self.ask = ask
+        self.prompts = prompts
+        self.n = ask.params.n
+        self.size = len(prompts) * self.n
+        self.completion_tokens = 0
+        self._backend = backend
+        self._bytes_of = tokenizer.bytes_of
+        self._hidden = tokenizer.special if ask.params.skip_special_tokens else frozenset()
+        stop = ask.params.stop
+        stops = [stop] if isinstance(stop, str) else sorted(set(stop or ()))
+        keep = ask.params.include_stop_str_in_output
+        self._choices = [_Choice(Characters(), StopStrings(stops, keep) if stops else None) for _ in range(self.size)]
+        self._open = self.size
+        self._unread: list[Delta] = []
+        self._most_unread = max(limits.UNREAD // (1 + (ask.logprobs or 0)), 8 * self.size)
+        self._error: RequestError | None = None
+        self._reader: asyncio.Future[None] | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(prompt.cached_tokens for prompt in self.prompts)
+
+    @property
+    def drained(self) -> bool:
+        """Whether every choice has ended and been read."""
+        return not self._open and not self._unread
+
+    def __enter__(self) -> "Generation":
+        self._loop = asyncio.get_running_loop()
+        scores = self.ask.prompt_logprobs
+        self._backend.submit(
+            [
+                Job(self.id, prompt.tokens, prompt.sampling, partial(self._hear, index), self.n, scores, index)
+                for index, prompt in enumerate(self.prompts)
+            ]
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open:
+            self._backend.abort(self.id)
+        outcome = "failed" if self._error else "aborted" if self._open else "finished"
+        log.info("%s %s: %d prompt tokens, %d generated", self.id, outcome, self.prompt_tokens, self.completion_tokens)
+
+    async def read(self) -> list[Delta]:
+        """All the deltas that wait, at least one; none once drained. A failure is raised after those before it."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._open:
+                return []
+            self._reader = self._loop.create_future()
+            await self._reader
+        deltas, self._unread = self._unread, []
+        return deltas
+
+    async def read_all(self) -> list[list[Delta]]:
+        """Each choice's deltas, once all have ended."""
+        choices: list[list[Delta]] = [[] for _ in range(self.size)]
+        while deltas := await self.read():
+            for delta in deltas:
+                choices[delta.index].append(delta)
+            if self.completion_tokens * (1 + (self.ask.logprobs or 0)) > limits.REPLY:
+                raise RequestError(f"The reply has outgrown {limits.REPLY} tokens and logprobs; stream it.", "stream")
+        return choices
+
+    def _hear(self, place: int, output: Output) -> None:
+        index = place * self.n + output.choice
+        choice = self._choices[index]
+        if choice.ended or self._error:
+            return
+        if output.error is not None:
+            self._fail(RequestError(output.error, status=500))
+            return
+        prompt = self.prompts[place]
+        if output.cached_tokens and output.choice == 0:  # the other choices share its blocks, which is no cache hit
+            prompt.cached_tokens = output.cached_tokens
+        delta = self._advance(index, choice, prompt, output)
+        if delta.finish:
+            choice.ended = True
+            self._open -= 1
+            if not output.finish:
+                self._backend.abort(self.id, place, output.choice)
+        if self.ask.prompt_logprobs is None or prompt.logprobs is not None:
+            self._unread.append(delta)
+        elif output.choice == 0:
+            prompt.logprobs = output.prompt_logprobs or ()
+            self._unread += [delta, *prompt.early]
+            prompt.early.clear()
+        else:
+            prompt.early.append(delta)
+        if len(self._unread) > self._most_unread and self._open:
+            self._fail(RequestError("The client fell too far behind in reading its stream.", status=408))
+        self._wake()
+
+    def _advance(self, index: int, choice: _Choice, prompt: Prompt, output: Output) -> Delta:
+        params = self.ask.params
+        if params.max_tokens == 0:  # the backend was asked for one token, so that it would read the prompt
+            return Delta(index, None, "", None, "length")
+        token, finish = output.token, output.finish
+        matched: str | int | None = None
+        raw = b""
+        if token is not None:
+            choice.tokens += 1
+            self.completion_tokens += 1
+            if finish == "stop" and token in prompt.sampling.stop_token_ids:
+                matched = token
+            if token not in self._hidden and (matched is None or params.include_stop_str_in_output):
+                raw = self._bytes_of(token)
+        text = choice.characters.feed(raw, finish is not None)
+        if choice.stops:
+            text = choice.stops.feed(text, finish is not None, choice.tokens > params.min_tokens)
+            if choice.stops.matched is not None:
+                finish, matched = "stop", choice.stops.matched
+        return Delta(index, token, text, output.logprob, finish, matched)
+
+    def _fail(self, error: RequestError) -> None:
+        self._error = error
+        self._backend.abort(self.id)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,53 @@
+"""What every HTTP request meets before any route: the API key and the limit on its body."""
+
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.router.front import limits
+from baton.router.front.errors import RequestError
+from baton.router.front.reply import error_response
+from baton.router.front.service import Service
+
+_OPEN_PATHS = frozenset(("/", "/health", "/ready", "/metrics", "/openapi.json"))
+_TOO_LARGE = f"The request body is larger than {limits.BODY_BYTES} bytes."
+
+
+class Guard:
+    """Closed by default, so that a route added later needs the key too."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+        elif refusal := self._refusal(scope):
+            await error_response(refusal)(scope, receive, send)
+        else:
+            await self._app(scope, _limited(receive), send)
+
+    def _refusal(self, scope: Scope) -> RequestError | None:
+        headers = dict(scope["headers"])
+        is_open = scope["path"] in _OPEN_PATHS or scope["path"].startswith("/static/")
+        if not is_open and not self._service.admits(headers.get(b"authorization", b"")):
+            message = "Send the server's API key in the header 'Authorization: Bearer KEY'."
+            return RequestError(message, status=401, code="invalid_api_key")
+        if int(headers.get(b"content-length", 0)) > limits.BODY_BYTES:
+            return RequestError(_TOO_LARGE, status=413)
+        return None
+
+
+def _limited(receive: Receive) -> Receive:
+    """A chunked body announces no length, so it is counted as it comes."""
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        if received > limits.BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+        return message
+
+    return counting

@@ -1,0 +1,68 @@
+"""The sampling parameters that every front accepts, and the request that each front hands to the service."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from baton.router.front import limits
+from baton.router.front.errors import RequestError
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Alternatives = Annotated[int, Meta(ge=0, le=limits.LOGPROBS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_CHARACTERS)]
+Schema = dict[str, Any]
+
+
+class Defaults(Struct, kw_only=True):
+    """The parameters for which a model's generation config gives the default."""
+
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+
+
+class Params(Defaults, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=limits.N)] = 1
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Seed | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, float], Meta(max_length=limits.TOKEN_LIST)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=limits.TOKEN_LIST)] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A request in no front's dialect. Its types are right; the service checks it against the model."""
+
+    prompts: Sequence[str | list[int]]
+    params: Params
+    prompt_field: str = "prompt"  # what the client called it
+    default_max_tokens: int | None = None  # None: all the room that is left
+    add_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+
+
+def as_batch(prompt: str | Sequence[int | str | list[int]], field: str) -> list[str | list[int]]:
+    """Clients send a text, a list of token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return [prompt]
+    tokens = [item for item in prompt if isinstance(item, int)]
+    if not tokens:
+        return [item for item in prompt if not isinstance(item, int)]
+    if len(tokens) < len(prompt):
+        raise RequestError(f"{field} mixes token ids with whole prompts.", field)
+    return [tokens]

@@ -1,0 +1,195 @@
+"""The one request path. A front translates its dialect into an `Ask`, and the deltas of a `Generation` back."""
+
+import asyncio
+import hmac
+import random
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import msgspec
+
+from baton.common.errors import UserError
+from baton.common.messages import Sampling
+from baton.router.backend import Backend, OverloadedError
+from baton.router.front import limits
+from baton.router.front.errors import RequestError
+from baton.router.front.generation import Generation, Prompt
+from baton.router.front.params import Ask, Defaults, Params
+from baton.router.front.template import ChatTemplate
+from baton.router.front.tokenizer import Tokenizer, export
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
+_STRONGEST_BIAS = 100.0
+
+
+class Service:
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        folder: Path,
+        model: str,
+        served_name: str,
+        vocab_size: int,
+        eos_token_ids: Sequence[int],
+        chat_template: Path | None,
+        api_key: str | None,
+    ) -> None:
+        self.backend = backend
+        self.model = model
+        self.served_name = served_name
+        self.vocab_size = vocab_size
+        self.started = int(time.time())
+        self._api_key = api_key
+        self._defaults = _read_defaults(folder / "generation_config.json")
+        override = {"default": _read_template(chat_template)} if chat_template else None
+        exported = export(folder)
+        self.tokenizer = Tokenizer(exported)
+        self.template = ChatTemplate(override or exported.templates, exported.special_tokens)
+        # Chat models often name the end of a turn only in their tokenizer's config.
+        named = self.tokenizer.encode(exported.special_tokens.get("eos_token", ""), add_special_tokens=False)
+        self._eos = {*eos_token_ids, *(named if len(named) == 1 and named[0] < vocab_size else ())}
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="front")
+        self._preparing = 0
+
+    def admits(self, authorization: bytes) -> bool:
+        """Whether a request with this Authorization header may pass."""
+        if not self._api_key:
+            return True
+        scheme, _, key = authorization.partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._api_key.encode())
+
+    async def offload(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run work whose cost a client chooses on a thread, so that streams keep flowing."""
+        if self._preparing >= limits.PREPARING:
+            raise OverloadedError(f"{limits.PREPARING} requests are already waiting to be tokenized.")
+        self._preparing += 1
+        try:
+            return await asyncio.wrap_future(self._threads.submit(work, *args, **kwargs))
+        finally:
+            self._preparing -= 1
+
+    async def prepare(self, ask: Ask, prefix: str) -> Generation:
+        """Tokenize a request and check it against the model. Nothing is submitted until the result is entered."""
+        return await self.offload(self._prepare, ask, prefix, self.backend.context_length, self.backend.pool_tokens)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in (self.served_name, self.model):
+            message = f"The model {name[:200]!r} is not served here; use {self.served_name!r}."
+            raise RequestError(message, "model", status=404, code="model_not_found")
+
+    def check_tokens(self, tokens: Sequence[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+            raise RequestError(f"{field} has a token id outside the vocabulary, 0 to {self.vocab_size - 1}.", field)
+
+    def encode(self, text: str, field: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > limits.TEXT_CHARACTERS:
+            raise RequestError(f"{field} has more than {limits.TEXT_CHARACTERS} characters.", field)
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _prepare(self, ask: Ask, prefix: str, context: int, pool: int) -> Generation:
+        field, params = ask.prompt_field, ask.params
+        if not ask.prompts or not all(ask.prompts):
+            raise RequestError(f"{field} must not be empty.", field)
+        if len(ask.prompts) * params.n > limits.CHOICES:
+            raise RequestError(f"The number of prompts times n must be at most {limits.CHOICES}.", field)
+        sampling = self._sampling(ask)
+        prompts = []
+        for given in ask.prompts:
+            tokens = self._tokens(given, ask, context)
+            max_tokens = _fit(len(tokens), ask, context, pool)
+            if params.min_tokens > max_tokens:
+                raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
+            seed = random.getrandbits(63) if params.seed is None else params.seed
+            prompts.append(Prompt(tokens, msgspec.structs.replace(sampling, max_tokens=max(max_tokens, 1), seed=seed)))
+        if ask.prompt_logprobs is not None:
+            scored = sum(len(prompt.tokens) for prompt in prompts) * params.n
+            if scored * (1 + ask.prompt_logprobs) > limits.REPLY:
+                raise RequestError(f"The prompts would need more than {limits.REPLY} logprobs; send fewer.", field)
+        return Generation(self.backend, self.tokenizer, ask, prompts, prefix)
+
+    def _tokens(self, prompt: str | list[int], ask: Ask, context: int) -> list[int]:
+        field = ask.prompt_field
+        if isinstance(prompt, str):
+            if len(prompt) > context * self.tokenizer.longest_token:  # hopeless, so spare the work
+                message = f"{field} has {len(prompt)} characters, too many for the context length of {context} tokens."
+                raise RequestError(message, field, code="context_length_exceeded")
+            prompt = self.encode(prompt, field, ask.add_special_tokens)
+            if not prompt:
+                raise RequestError(f"{field} has no tokens.", field)
+        self.check_tokens(prompt, field)
+        return prompt
+
+    def _sampling(self, ask: Ask) -> Sampling:
+        params = ask.params
+
+        def setting(name: str, neutral: float) -> float:
+            values = (getattr(params, name), getattr(self._defaults, name), neutral)
+            return next(value for value in values if value is not None)
+
+        self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
+        stops = set(params.stop_token_ids or ())
+        if ask.grammar is not None or not params.ignore_eos:  # a finished grammar allows nothing but EOS
+            stops |= self._eos
+        if ask.grammar is not None and not stops:
+            raise RequestError("Structured output needs stop_token_ids, as this model has no EOS.", "stop_token_ids")
+        if params.min_tokens and len(stops) >= self.vocab_size:
+            raise RequestError("stop_token_ids leaves no token with which to reach min_tokens.", "stop_token_ids")
+        temperature = setting("temperature", 1.0)
+        return Sampling(
+            max_tokens=1,
+            temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+            top_p=setting("top_p", 1.0),
+            top_k=int(min(max(setting("top_k", 0), 0), self.vocab_size)),
+            min_p=setting("min_p", 0.0),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=setting("repetition_penalty", 1.0),
+            logit_bias=self._bias(params),
+            min_tokens=params.min_tokens,
+            stop_token_ids=tuple(sorted(stops)),
+            logprobs=ask.logprobs,
+            grammar=ask.grammar,
+        )
+
+    def _bias(self, params: Params) -> tuple[tuple[int, float], ...]:
+        try:
+            bias = {int(token): value for token, value in (params.logit_bias or {}).items()}
+        except ValueError:
+            raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
+        self.check_tokens(list(bias), "logit_bias")
+        return tuple((token, min(max(bias[token], -_STRONGEST_BIAS), _STRONGEST_BIAS)) for token in sorted(bias))
+
+
+def _fit(length: int, ask: Ask, context: int, pool: int) -> int:
+    """The request's max_tokens. One that it gave must fit; a default shrinks to the room that is left."""
+    wanted = ask.params.max_tokens
+    for limit, name in ((context, "the context length is"), (pool, "the KV pool holds")):
+        if length + (1 if wanted is None else wanted) > limit:
+            answer = "needs room for an answer" if wanted is None else f"max_tokens is {wanted}"
+            message = f"The prompt has {length} tokens and {answer}, but {name} {limit} tokens."
+            raise RequestError(message, ask.prompt_field, code="context_length_exceeded")
+    if wanted is not None:
+        return wanted
+    room = min(context, pool) - length
+    return min(room, max(ask.default_max_tokens or room, ask.params.min_tokens))
+
+
+def _read_defaults(path: Path) -> Defaults:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Defaults) if path.exists() else Defaults()
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise UserError(f"Cannot use {path}: {error}.") from None
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read the chat template {path}: {error}.") from None

@@ -1,0 +1,100 @@
+"""Text to token ids, and each token id to its bytes."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tokenizers
+
+from baton.common.errors import UserError
+from baton.router.front import export_tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_NEVER_HIDDEN = ("<tool_call>", "</tool_call>")  # some models mark these special, yet the tool parser must see them
+
+
+class Exported(msgspec.Struct):
+    tokenizer: str
+    special_tokens: dict[str, Any]
+    templates: dict[str, str]
+
+
+def export(folder: Path) -> Exported:
+    command = [sys.executable, "-P", export_tokenizer.__file__, str(folder)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise UserError(f"Cannot load the tokenizer in {folder}: {cause or 'the loader was killed'}")
+    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Exported)
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, exported: Exported) -> None:
+        self._inner = tokenizers.Tokenizer.from_str(exported.tokenizer)
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        self._added = self._inner.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+        self._anchor: list[int] = self._inner.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self._inner.decode(self._anchor, skip_special_tokens=False))
+        self._bos = self._inner.token_to_id(exported.special_tokens.get("bos_token", ""))
+        self._adds_bos = self._inner.encode("").ids[:1] == [self._bos]
+        self.longest_token = max(map(len, self._inner.get_vocab()), default=0)
+        if not self.longest_token:
+            raise UserError("The model's folder has no tokenizer files; add its tokenizer.json.")
+        self.special = frozenset(
+            token for token, added in self._added.items() if added.special and added.content not in _NEVER_HIDDEN
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call releases the interpreter lock.
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if add_special_tokens and self._adds_bos and ids[:2] == [self._bos, self._bos]:
+            del ids[0]  # the client rendered a template that has its own
+        return ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of a whole prompt, special tokens included."""
+        text: str = self._inner.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def label(self, token: int) -> str:
+        """A token's name in logprobs. Parts of characters are escaped, so that they stay distinct."""
+        raw = self.bytes_of(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        name = self._inner.id_to_token(token)
+        if name is None:  # embeddings are often padded past the vocabulary
+            return b""
+        # Decoders treat the start of a text specially, so the token is decoded behind another.
+        text: str = self._inner.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
+        if "\ufffd" in text:
+            if match := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_OF for letter in name):
+                return bytes(_BYTE_OF[letter] for letter in name)
+        return text.encode()

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.router.front.fake import make_service, serving, until
+from tests.support.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("front")
+    write_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def running_front(folder):
+    with serving(make_service(folder)) as front:
+        yield front
+
+
+@pytest.fixture
+def front(running_front):
+    """The fronts on a fresh script. No test may leave a request running."""
+    running_front.backend.reset()
+    yield running_front
+    until(lambda: not running_front.backend.live)

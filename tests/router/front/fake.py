@@ -1,0 +1,156 @@
+"""A scripted backend behind the real fronts, on loopback."""
+
+import asyncio
+import functools
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import httpx
+import openai
+import uvicorn
+import uvloop
+
+from baton.common.messages import Logprob
+from baton.router.backend import Output
+from baton.router.front import service as service_module
+from baton.router.front.app import create_app
+from baton.router.front.service import Service
+from baton.router.front.tokenizer import export
+from tests.support.checkpoints import EOS, VOCAB_SIZE
+
+export_once = functools.cache(export)
+
+
+def score(token, top):
+    value = -1 - token / 1000
+    return None if top is None else Logprob(value, tuple((token + rank, value - rank) for rank in range(top)))
+
+
+class FakeBackend:
+    """Plays `script`, a list of token ids, to every choice. A string in it is an error. It then falls silent."""
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.ready, self.context_length, self.pool_tokens = True, 2048, 4096
+        self.script = [40, 41, 42, EOS]
+        self.refusal = None
+        self.cached_tokens = 0
+        self.jobs, self.aborts, self.live, self.flushes = [], [], {}, 0
+
+    def submit(self, jobs):
+        if self.refusal:
+            raise self.refusal
+        self.jobs += jobs
+        for job in jobs:
+            for choice in reversed(range(job.n)):  # choice 0, which brings the prompt's logprobs, speaks last
+                self.live[job.id, job.index, choice] = asyncio.create_task(self._play(job, choice))
+
+    async def _play(self, job, choice):
+        sampling, key = job.sampling, (job.id, job.index, choice)
+        for count, token in enumerate(self.script, 1):
+            if isinstance(token, str):
+                output = Output(choice, error=token)
+            else:
+                finish = "length" if count == sampling.max_tokens else None
+                finish = "stop" if token in sampling.stop_token_ids else finish
+                output = Output(choice, token, score(token, sampling.logprobs), finish, None, self.cached_tokens)
+            if count == 1 and choice == 0 and job.prompt_logprobs is not None:
+                output.prompt_logprobs = [score(token, job.prompt_logprobs) for token in job.prompt[1:]]
+            if output.finish or output.error:
+                del self.live[key]
+            job.sink(output)
+            if key not in self.live:
+                return
+            await asyncio.sleep(0)
+
+    def abort(self, job_id, index=None, choice=None):
+        self.aborts.append((job_id, index, choice))
+        for key in [key for key in self.live if key[0] == job_id and (index is None or key[1:] == (index, choice))]:
+            self.live.pop(key).cancel()
+
+    async def flush_cache(self):
+        self.flushes += 1
+
+    async def state(self):
+        return {"requests": {"queued": 0, "running": len(self.live)}}
+
+
+def make_service(folder, **options):
+    fixed = {"model": "org/tiny", "served_name": "tiny", "vocab_size": VOCAB_SIZE, "eos_token_ids": [EOS]}
+    with mock.patch.object(service_module, "export", export_once):
+        return Service(FakeBackend(), folder=folder, **{**fixed, "chat_template": None, "api_key": None, **options})
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+
+
+def events_of(response):
+    """The events of a stream, which must hold nothing else."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *frames, done, rest = response.content.decode().split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
+    return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+
+
+class Front:
+    def __init__(self, service, app, port, loop):
+        self.service, self.backend, self.app, self.port, self.loop = service, service.backend, app, port, loop
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False, verify=False)
+
+    @functools.cached_property
+    def openai(self):
+        url = f"http://127.0.0.1:{self.port}/v1"
+        return openai.OpenAI(base_url=url, api_key="none", max_retries=0, _strict_response_validation=True)
+
+    def ids(self, text):
+        return self.service.tokenizer.encode(text, add_special_tokens=False)
+
+    def say(self, text):
+        self.backend.script = [*self.ids(text), EOS]
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, path, **body):
+        return events_of(self.http.post(path, json={**body, "stream": True}))
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
+
+    @property
+    def prompt(self):
+        """The text of the last prompt that reached the backend."""
+        return self.service.tokenizer.decode(self.backend.jobs[-1].prompt)
+
+
+@contextmanager
+def serving(service):
+    app = create_app(service)
+    server = uvicorn.Server(uvicorn.Config(app, http="httptools", log_config=None, lifespan="off"))
+    loop = uvloop.new_event_loop()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        front = Front(service, app, listener.getsockname()[1], loop)
+        thread = threading.Thread(target=loop.run_until_complete, args=(server.serve([listener]),))
+        thread.start()
+        try:
+            until(lambda: server.started)
+            yield front
+        finally:
+            front.http.close()
+            server.should_exit = server.force_exit = True
+            thread.join()
+            loop.close()
