@@ -49,10 +49,11 @@ def _compose(path: Path, text: str) -> yaml.Node | None:
     try:
         root: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        # The library's own message quotes the line, which may hold a secret.
+        # The library's own message quotes the line or a word of it, which may be a secret.
         mark = error.context_mark or error.problem_mark
         line = f"line {mark.line + 1}" if mark else "its end"
-        raise UserError(f"{path} is not valid YAML near {line}: {error.problem}.") from None
+        problem = re.sub(r"(?<=alias) '.*", "", str(error.problem))
+        raise UserError(f"{path} is not valid YAML near {line}: {problem}.") from None
     except (yaml.YAMLError, RecursionError):
         raise UserError(f"{path} is not YAML text; save the file as UTF-8.") from None
     return root
@@ -71,6 +72,8 @@ def _setting(path: Path, key: yaml.Node, value: yaml.Node) -> Setting:
             return Setting(key.value, None, where)
         if not text:  # often a template that was not filled in, which must not switch the API key off
             raise UserError(f"{where} has no value; give one, or write null for the default.")
+        if value.end_mark.line > value.start_mark.line:
+            raise UserError(f"{where} runs on into the next line; check that line's indent and colon.")
         if text[0] in _CURLY_QUOTES:
             raise UserError(f"{where} is in curly quotes; use straight ones, or none.")
     if re.fullmatch(r"[1-9]\d{0,2}\.000", text):

@@ -1,0 +1,21 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: baton
+
+resources:
+  - namespace.yaml
+  - ray-cluster.yaml
+  - router.yaml
+  - disruption-budget.yaml
+  - network-policy.yaml
+
+# Point this at the image that you built from ../Dockerfile.
+images:
+  - name: baton
+    newName: registry.example.com/baton
+    newTag: 0.1.0
+
+# The name carries a hash of the file, so a change of config restarts the router.
+configMapGenerator:
+  - name: baton-config
+    files: [baton.yaml]

@@ -1,0 +1,15 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: baton
+
+resources:
+  - ../base
+
+configMapGenerator:
+  - name: baton-config
+    behavior: replace
+    files: [baton.yaml]
+
+patches:
+  - path: workers.yaml
+    target: {kind: RayCluster, name: baton}
