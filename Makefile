@@ -1,0 +1,31 @@
+# Each target works alone on a fresh clone. Pass flags as ARGS: make serve ARGS="--port 9000"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# The install is editable, so only a change to the metadata or to compiled code calls for another.
+BUILD_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py) \
+	$(shell find kernels/cpu -type f ! -name '*.py' ! -name '*.pyc' ! -name '*.so')
+
+.PHONY: install serve test lint
+
+install: $(INSTALLED)
+
+serve: install
+	@exec $(BIN)/baton serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check --constraint constraints.txt --editable '.[test,cuda]'
+	@touch $@
