@@ -63,7 +63,7 @@ class DeviceArrays:
 
 
 class HostArrays(DeviceArrays):
-    """NumPy's vectorised search and sort, which are several times faster than torch's on a CPU."""
+    """On a CPU, NumPy searches and sorts several times faster than torch, and looking at a result costs nothing."""
 
     def slice_rows(self, rows: int, vocab_size: int) -> int:
         return max(SLICE_LOGITS // vocab_size, 1)
@@ -81,15 +81,12 @@ class HostArrays(DeviceArrays):
         return torch.from_numpy(rows.numpy().argmax(axis=1))
 
     def largest(self, rows: Tensor, count: int) -> Tensor:
-        negated = -rows.numpy()
-        if count < rows.shape[1]:
-            negated.partition(count - 1, axis=1)
-        head = negated[:, :count]
-        head.sort(axis=1)
-        return torch.from_numpy(-head)
+        if count <= self.first_guess(rows.shape[1]):
+            return rows.topk(count, dim=1).values
+        return torch.from_numpy(np.sort(rows.numpy(), axis=1)[:, : -count - 1 : -1].copy())
 
     def surely(self, conditions: Tensor) -> bool:
         return bool(conditions.all())
 
     def first_guess(self, vocab_size: int) -> int:
-        return min(vocab_size, 1024)
+        return min(vocab_size, 256)

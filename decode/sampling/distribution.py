@@ -54,7 +54,7 @@ def draw_tokens(arrays: DeviceArrays, logits: Tensor, samplings: Sequence[Sampli
     if any(sampling.min_p for sampling in samplings):
         floors.append(masses.amax(dim=1, keepdim=True) * min_p.float())
     for floor in floors:
-        weights.masked_fill_(masses < floor, 0)
+        weights.mul_(masses >= floor)
 
     running = weights.cumsum_(dim=1)
     target = (running[:, -1:] * fraction).long()
