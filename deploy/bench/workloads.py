@@ -1,0 +1,154 @@
+"""The workloads: which requests are sent when, and which figures come of them."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean, median
+from typing import Annotated
+
+import msgspec
+
+from baton.common.errors import UserError
+from baton.deploy.bench.client import Outcome
+
+FIRST_TOKEN_LIMIT = 8.0
+GAP_LIMIT = 0.25
+
+_TRACE_LONGEST_INPUT = 32_768
+_TRACE_INPUT_SCALE = 16
+_TRACE_OUTPUT_SCALE = 4
+_TRACE_BLOCK = 512 // _TRACE_INPUT_SCALE
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    output_tokens: int
+    arrival: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    requests: list[Request]
+    figures: Callable[[Sequence[Outcome]], Figures] | None = None  # asked only if no request failed
+    concurrency: int | None = None  # None: every request is sent when it arrives
+    rate: float | None = None  # of Poisson arrivals
+
+
+def _prefill_figures(outcomes: Sequence[Outcome]) -> Figures:
+    return {"tokens_per_s": outcomes[0].prompt_tokens / median(outcome.first_token for outcome in outcomes)}
+
+
+def _single_figures(outcomes: Sequence[Outcome]) -> Figures:
+    seconds = median(outcome.events[-1] - outcome.sent for outcome in outcomes)
+    return {"tokens_per_s": outcomes[0].output_tokens / seconds}
+
+
+def _throughput_figures(outcomes: Sequence[Outcome]) -> Figures:
+    seconds = max(outcome.events[-1] for outcome in outcomes)
+    return {"tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds}
+
+
+def _interference_figures(outcomes: Sequence[Outcome]) -> Figures:
+    streams = [outcome for outcome in outcomes if outcome.output_tokens > 1]
+    prompts = [outcome for outcome in outcomes if outcome.output_tokens == 1]
+    streams_end = max(stream.events[-1] for stream in streams)
+    return {
+        "worst_stall_s": max(max(stream.gaps, default=0.0) for stream in streams),
+        "long_first_token_s": mean(prompt.first_token for prompt in prompts),
+        # A fast server may finish its streams before a long prompt comes, and then the stall proves nothing.
+        "overlapping_prompts": sum(prompt.sent < streams_end for prompt in prompts),
+    }
+
+
+class _TraceRow(msgspec.Struct):
+    timestamp: float  # in milliseconds
+    input_length: Annotated[int, msgspec.Meta(ge=1)]
+    output_length: Annotated[int, msgspec.Meta(ge=0)]
+    hash_ids: list[int]
+
+
+def _read_trace(path: Path, count: int) -> list[_TraceRow]:
+    rows = []
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.strip():
+                    continue
+                try:
+                    row = msgspec.json.decode(line, type=_TraceRow)
+                    if len(row.hash_ids) * _TRACE_BLOCK * _TRACE_INPUT_SCALE < row.input_length:
+                        raise ValueError("its hash_ids do not cover its input_length")
+                except ValueError as error:
+                    raise UserError(f"Line {number} of {path} is not a trace row: {error}.") from None
+                if row.input_length <= _TRACE_LONGEST_INPUT:
+                    rows.append(row)
+                if len(rows) == count:
+                    return rows
+    except OSError as error:
+        raise UserError(f"Could not read the trace {path}: {error.strerror}.") from None
+    raise UserError(f"{path} has {len(rows)} rows of up to {_TRACE_LONGEST_INPUT:,} input tokens, fewer than {count}.")
+
+
+class Workloads:
+    """Makes workloads. Tokens are fresh every time, so no run meets the cache of another; arrivals follow `seed`."""
+
+    def __init__(self, vocab_size: int = 32_000, repeats: int = 3, seed: int = 0) -> None:
+        self._ids = range(min(256, vocab_size // 2), vocab_size)  # special tokens tend to come first
+        self._repeats = repeats
+        self._seed = seed
+        self._fresh = random.Random()
+
+    def warm_up(self) -> Request:
+        return self._request(64, 8)
+
+    def fixed(self, name: str) -> Workload:
+        """One of the workloads that take no settings."""
+        match name:
+            case "prefill":
+                return Workload(name, self._requests(self._repeats, 2048, 1), _prefill_figures, concurrency=1)
+            case "single":
+                return Workload(name, self._requests(self._repeats, 32, 128), _single_figures, concurrency=1)
+            case "batch":
+                return Workload(name, self._requests(32, 256, 128), _throughput_figures, concurrency=16)
+            case "interference":
+                prompts = [self._request(2048, 1, arrival) for arrival in (2.0, 4.0)]
+                return Workload(name, self._requests(4, 64, 384) + prompts, _interference_figures)
+            case "control-plane":
+                return Workload(name, self._requests(256, 16, 256), _throughput_figures)
+        raise ValueError(name)
+
+    def poisson(self, count: int, rate: float, prompt_tokens: int, output_tokens: int) -> Workload:
+        requests = [self._request(prompt_tokens, output_tokens, arrival) for arrival in self._arrivals(count, rate)]
+        return Workload("poisson", requests, rate=rate)
+
+    def trace(self, path: Path, count: int, rate: float | None) -> Workload:
+        """A Mooncake trace, scaled down with its shared prefixes kept. Without a rate it keeps its own timing."""
+        rows = _read_trace(path, count)
+        first = min(row.timestamp for row in rows)
+        arrivals = self._arrivals(count, rate) if rate else [(row.timestamp - first) / 1000 for row in rows]
+        blocks = {block: self._tokens(_TRACE_BLOCK) for row in rows for block in row.hash_ids}
+        requests = []
+        for row, arrival in zip(rows, arrivals, strict=True):
+            tokens = [token for block in row.hash_ids for token in blocks[block]]
+            prompt = tokens[: max(row.input_length // _TRACE_INPUT_SCALE, 1)]
+            requests.append(Request(prompt, max(row.output_length // _TRACE_OUTPUT_SCALE, 1), arrival))
+        return Workload("trace", requests, rate=rate)
+
+    def _arrivals(self, count: int, rate: float) -> list[float]:
+        """A Poisson process given its count, so that even a short run offers the rate that was asked for."""
+        generator = random.Random(self._seed)
+        return sorted(generator.random() * count / rate for _ in range(count))
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._fresh.choices(self._ids, k=count)
+
+    def _request(self, prompt_tokens: int, output_tokens: int, arrival: float = 0.0) -> Request:
+        return Request(self._tokens(prompt_tokens), output_tokens, arrival)
+
+    def _requests(self, count: int, prompt_tokens: int, output_tokens: int) -> list[Request]:
+        return [self._request(prompt_tokens, output_tokens) for _ in range(count)]

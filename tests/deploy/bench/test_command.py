@@ -1,0 +1,91 @@
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import typer
+from aiohttp import web
+from typer.testing import CliRunner
+
+from baton.common.errors import UserError
+from baton.deploy.bench.command import bench
+
+app = typer.Typer()
+app.command()(bench)
+
+
+def invoke(url, *arguments):
+    return CliRunner().invoke(app, ["--url", url, *map(str, arguments)], catch_exceptions=False)
+
+
+def test_a_run_gives_a_table_json_and_a_plot(server, trace, tmp_path):
+    report, plot = tmp_path / "out.json", tmp_path / "out.png"
+    flags = ["--trace", trace, "--requests", 3, "--rate", 100, "--rate", 200, "--json", report, "--plot", plot]
+    run = invoke(server.url, "single", "trace", *flags)
+    assert run.exit_code == 0
+    assert all(text in run.stdout for text in ("trace at 200/s", "3/3", "single: ", "trace: goodput"))
+    saved = json.loads(report.read_text())
+    runs = [(result["workload"], result["rate"], result["failed"]) for result in saved["results"]]
+    assert runs == [("single", None, 0), ("trace", 100, 0), ("trace", 200, 0)]
+    assert [len(request["events"]) for request in saved["results"][1]["requests"]] == [10, 1, 2]
+    assert saved["model"] == "mock"
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "crowd", "count"), [("batch", 16, 32), ("control-plane", 256, 256)])
+def test_a_workload_keeps_its_number_of_streams_open_after_one_warm_up(server, name, crowd, count):
+    server.crowd = crowd
+    assert invoke(server.url, name).exit_code == 0
+    assert (server.most_running, len(server.requests)) == (crowd, count + 1)
+
+
+def test_poisson_requests_do_not_wait_for_earlier_ones(server):
+    server.crowd = 5
+    assert invoke(server.url, "poisson", "--rate", 100, "--requests", 5, "--prompt-tokens", 7).exit_code == 0
+    assert [len(request["prompt"]) for request in server.requests[1:]] == [7] * 5
+
+
+def test_failures_are_shown_and_fail_the_command(server):
+    server.edit = lambda _, parts: web.Response(status=500, text="[/bold]") if len(server.requests) == 3 else parts
+    run = invoke(server.url, "prefill")
+    assert run.exit_code == 1
+    assert "2/3" in run.stdout
+    assert run.stdout.endswith("\nprefill: 1 failed: HTTP 500 [/bold]\n")
+
+
+def test_finished_workloads_are_saved_when_a_later_warm_up_fails(server, tmp_path):
+    server.edit = lambda _, parts: web.Response(status=503) if len(server.requests) > 4 else parts
+    with pytest.raises(UserError, match=r"warm-up .* HTTP 503"):
+        invoke(server.url, "prefill", "single", "--json", tmp_path / "out.json")
+    assert [result["workload"] for result in json.loads((tmp_path / "out.json").read_text())["results"]] == ["prefill"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trace"], "needs --trace"),
+        (["trace", "--trace", "missing.jsonl"], "Could not read"),
+        (["poisson"], "needs --rate"),
+        (["poisson", "--rate", "nan"], "finite"),
+        (["--json", "missing/out.json"], "Cannot write"),
+        (["--plot", "."], "Cannot write"),
+        (["single"], "lists no model"),
+    ],
+)
+def test_bad_input_gets_one_sentence_before_any_request(server, arguments, message):
+    server.listed = []
+    with pytest.raises(UserError, match=message):
+        invoke(server.url, *arguments)
+    assert not server.requests
+
+
+def test_a_server_that_does_not_listen_gets_one_sentence():
+    with socket.socket() as silent, pytest.raises(UserError, match="no connection"):
+        silent.bind(("127.0.0.1", 0))
+        invoke(f"http://127.0.0.1:{silent.getsockname()[1]}")
+
+
+def test_registering_the_command_imports_nothing_heavy():
+    code = "import sys, baton.deploy.bench.command; sys.exit(bool({'matplotlib', 'uvloop', 'torch'} & {*sys.modules}))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
