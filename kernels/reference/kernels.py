@@ -98,7 +98,7 @@ class ReferenceKernels(Kernels):
         return _normalise(hidden if delta is None else hidden.add_(delta), weight, eps)
 
     def rope_write(self, qkv: Tensor, layer: Layer, geometry: Geometry, pool: Pool, index: int, batch: Batch) -> Tensor:
-        heads = qkv.unflatten(1, (-1, geometry.head_size))
+        heads = torch.unflatten(qkv, 1, (-1, geometry.head_size))
         queries, keys, values = torch.split(heads, [geometry.heads, geometry.kv_heads, geometry.kv_heads], 1)
         if layer.q_norm is not None:
             queries = _normalise(queries, layer.q_norm, geometry.eps)
@@ -111,7 +111,7 @@ class ReferenceKernels(Kernels):
         return _rotate(queries, angles).flatten(1)
 
     def attention(self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch) -> Tensor:
-        grouped = queries.unflatten(1, (pool.kv_heads, -1, pool.head_size))
+        grouped = torch.unflatten(queries, 1, (pool.kv_heads, -1, pool.head_size))
         result = torch.zeros_like(grouped)
         heads = queries.shape[1] // pool.head_size
         spans = pairwise(batch.query_starts.tolist())

@@ -1,0 +1,123 @@
+"""A checkpoint's files, read without torch: its JSON, and where each tensor lies in its safetensors."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from baton.common.errors import UserError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+FINAL_NORM = "model.norm.weight"
+
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = FLOATS | {"I32": "int32"}
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+SAMPLE_BYTES = 256
+SAMPLES = 8
+
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Header(msgspec.Struct):
+    dtype: str
+    shape: tuple[Size, ...]
+    data_offsets: tuple[Size, Size]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor on disk."""
+
+    path: Path
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    offset: int
+    nbytes: int
+
+    def sample(self) -> bytes:
+        """A few stretches of its bytes, from the first to the last."""
+        length = min(SAMPLE_BYTES, self.nbytes)
+        parts = []
+        with self.path.open("rb", buffering=0) as file:
+            for number in range(SAMPLES):
+                file.seek(self.offset + (self.nbytes - length) * number // (SAMPLES - 1))
+                parts.append(file.read(length))
+        return b"".join(parts)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that should hold the weights. As in transformers, a single file beats an index."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise UserError(f"{folder / INDEX} has no weight_map.")
+    for name in files.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
+            raise UserError(f"{folder / INDEX} names {name!r}, which is not a safetensors file beside it.")
+    return sorted(set(files.values()))
+
+
+def read_tensors(folder: Path) -> dict[str, Stored]:
+    """Every tensor of a checkpoint, from the headers alone."""
+    tensors: dict[str, Stored] = {}
+    for file in weight_files(folder):
+        if not (folder / file).is_file():
+            if file == WEIGHTS:
+                raise UserError(f"{folder} has no {WEIGHTS} or {INDEX}; Baton loads no pickled or GGUF weights.")
+            raise UserError(f"The shard {file} is missing from {folder}; download it again.")
+        for name, stored in _read_header(folder / file).items():
+            if tensors.setdefault(name, stored) is not stored:
+                raise UserError(f"The tensor {name!r} is in both {tensors[name].path.name} and {file} in {folder}.")
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, Stored]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(MAX_HEADER_BYTES, size - 8):
+                raise UserError(f"{path} is truncated or is not a safetensors file; download it again.")
+            entries = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        entries.pop("__metadata__", None)
+        headers = {name: msgspec.json.decode(entry, type=_Header) for name, entry in entries.items()}
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        raise UserError(f"{path} has a damaged safetensors header; download it again.") from None
+
+    tensors = {}
+    position = 0
+    for name, header in sorted(headers.items(), key=lambda item: item[1].data_offsets):
+        start, end = header.data_offsets
+        known = DTYPES.get(header.dtype)
+        if start != position or (known and end - start != math.prod(header.shape) * DTYPE_BYTES[known]):
+            raise UserError(f"{path} has a damaged safetensors header at {name!r}; download it again.")
+        tensors[name] = Stored(path, header.dtype, header.shape, 8 + length + start, end - start)
+        position = end
+    if size != (expected := 8 + length + position):
+        fault = "truncated" if size < expected else "too long"
+        raise UserError(f"{path} is {fault}: it has {size:,} bytes, not {expected:,}; download it again.")
+    return tensors

@@ -1,0 +1,86 @@
+"""Turns a model's name into a folder on this machine, downloading only what Baton reads."""
+
+import glob
+import os
+from pathlib import Path
+
+from baton.common.errors import UserError
+from baton.common.models.config import read_config
+from baton.common.models.files import INDEX, weight_files
+
+CONFIG_FILES = ["config.json", "generation_config.json", "quant_config.json"]
+VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+TOKENIZER_FILES = [
+    *VOCABULARY_FILES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def locate(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """A folder is used as it is. A hub id that is complete in the cache is used without asking the hub."""
+    local = os.path.expanduser(model)
+    if os.path.isdir(local):
+        if revision is not None:
+            raise UserError(f"--revision applies to a hub id, but {model!r} is a folder.")
+        return Path(local).absolute()
+    if os.path.exists(local):
+        raise UserError(f"{model!r} is a file; name the folder that holds config.json and the safetensors weights.")
+    if model.startswith(("/", ".", "~")):
+        raise UserError(f"The model folder {model!r} does not exist.")
+
+    folder = _cached(model, revision)
+    if folder is not None and (not weights or _complete(folder)):
+        return folder
+    folder = _download(model, revision, [*CONFIG_FILES, *TOKENIZER_FILES, INDEX] if weights else CONFIG_FILES)
+    if not (folder / "config.json").is_file():
+        raise UserError(f"The model {model!r} has no config.json, so it is not in the Hugging Face format.")
+    if weights:
+        read_config(folder)  # refuse an unsupported model before its gigabytes arrive
+        _download(model, folder.name, [glob.escape(name) for name in weight_files(folder)])
+    return folder
+
+
+def _cached(model: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        path = try_to_load_from_cache(model, "config.json", revision=revision)
+    except HFValidationError:
+        raise UserError(f"The model {model!r} is neither a folder nor a hub id such as owner/name.") from None
+    return Path(path).parent if isinstance(path, str) else None
+
+
+def _complete(folder: Path) -> bool:
+    """The weights are fetched last, so an interrupted download never passes."""
+    return any((folder / name).is_file() for name in VOCABULARY_FILES) and all(
+        (folder / name).is_file() for name in weight_files(folder)
+    )
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import constants, errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise UserError(f"The model {model!r} is gated; accept its terms on the hub and set HF_TOKEN.") from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(
+            f"The model {model!r} is neither a folder nor on the hub; check the name, or set HF_TOKEN if it is private."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"The model {model!r} has no revision {revision!r}.") from None
+    except Exception as error:  # the hub's client lets through those of its HTTP library, of Xet and of the disk
+        if constants.HF_HUB_OFFLINE:
+            reason = "HF_HUB_OFFLINE is set"
+        else:
+            cause = error.__cause__ or error
+            reason = f"downloading it failed ({str(cause).strip().partition(chr(10))[0] or type(cause).__name__})"
+        raise UserError(f"The model {model!r} is neither a folder nor complete in the cache, and {reason}.") from None

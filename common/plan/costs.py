@@ -1,0 +1,177 @@
+"""The bytes that one shard needs, term by term, from the config alone."""
+
+import math
+from dataclasses import dataclass
+from itertools import chain
+
+from baton.common.messages import Range, Role
+from baton.common.models.config import ModelConfig
+from baton.common.models.files import DTYPE_BYTES
+from baton.common.models.shapes import Matrix, kv_heads_of, layer_matrices, layer_norms
+from baton.common.options import Options
+from baton.kernels.cuda.scratch import attention_scratch_bytes, awq_scratch_bytes
+
+MIB = 1 << 20
+
+CPU_PROCESS = 384 * MIB  # Python, torch, Ray's worker and the scheduler's records
+CUDA_CONTEXT = 640 * MIB  # with the libraries' workspaces
+NCCL_BUFFERS = 512 * MIB
+CUDA_GRAPHS = 256 * MIB
+KERNEL_SLICE = 1 << 21  # elements of a weight, or of attention scores, that a kernel set widens at a time
+SCORE_SLICE = 16 * MIB  # of float32 prompt logits
+SAMPLER_SLICE = 64 * MIB
+
+
+def score_rows(vocab_size: int) -> int:
+    """The prompt tokens whose logits exist at one time."""
+    return max(SCORE_SLICE // (4 * vocab_size), 1)
+
+
+def matrix_bytes(config: ModelConfig, dtype: str, matrix: Matrix) -> int:
+    outputs, inputs = matrix.shape
+    bias = 4 * outputs if matrix.bias else 0
+    if config.awq_group is None:
+        return outputs * inputs * DTYPE_BYTES[dtype] + bias
+    # A kernel set may widen each group's zero point, which is stored in 4 bits, to the 16 of its scale.
+    return outputs * inputs // 2 + 4 * outputs * inputs // config.awq_group + bias
+
+
+def table_bytes(config: ModelConfig, dtype: str) -> int:
+    """The embedding, or the LM head."""
+    return config.vocab_size * config.hidden_size * DTYPE_BYTES[dtype]
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The worst step holds a whole chunk at the end of the longest context and, on decode, every sampled row."""
+
+    config: ModelConfig
+    options: Options
+    role: Role
+    layers: Range
+    rank: int
+
+    def token(self) -> int:
+        """The KV of one token."""
+        width = self._kv_heads * self.config.head_size * DTYPE_BYTES[self.options.kv_cache_dtype]
+        return 2 * (self.layers[1] - self.layers[0]) * width
+
+    def weights(self) -> int:
+        config, dtype = self.config, self.options.dtype
+        layer = sum(matrix_bytes(config, dtype, matrix) for matrix in chain(*self._matrices.values()))
+        layer += sum(4 * length for _, length in layer_norms(config).values())
+        tables = (self.rank == 0 and self.layers[0] == 0) + self._has_head
+        rope = 4 * self._context * config.head_size
+        return (
+            (self.layers[1] - self.layers[0]) * layer
+            + (min(tables, 1) if config.tied else tables) * table_bytes(config, dtype)
+            + self._has_head * 4 * config.hidden_size
+            + rope
+        )
+
+    def activations(self) -> int:
+        qkv, gate_up = (sum(matrix.shape[0] for matrix in self._matrices[name]) for name in ("qkv", "gate_up"))
+        # Norms and RoPE may work in float32. A sum over ranks holds every rank's part.
+        row = 4 * (4 * self.config.hidden_size + 3 * qkv)
+        row += self._activation * (2 * gate_up + (2 + self._tp) * self.config.hidden_size)
+        block_tables = 4 * (self.options.max_running_requests + 1) * math.ceil(self._context / self.options.page_size)
+        return self._rows * row + block_tables
+
+    def attention(self) -> int:
+        heads, size = self.config.heads // self._tp, self.config.head_size
+        if self._triton:
+            return attention_scratch_bytes(self.options.max_running_requests, heads, self._kv_heads, size)
+        # The reference's need, which is the larger on CPU: one context gathered and widened, and a slice of scores.
+        return 16 * self._context * self._kv_heads * size + 12 * max(KERNEL_SLICE, heads * self._context)
+
+    def matmul(self) -> int:
+        """Room to widen or dequantize weights."""
+        if not self._triton:
+            return 16 * KERNEL_SLICE
+        if not self.config.awq_group:
+            return 0
+        return max(
+            awq_scratch_bytes(joined[0].shape[1], sum(matrix.shape[0] for matrix in joined), self._activation)
+            for joined in self._matrices.values()
+        )
+
+    def logits(self) -> int:
+        """Prompt logits go in slices, with their logprobs beside them. A 16-bit result is widened into a copy."""
+        rows = self._sampled + 2 * min(score_rows(self.config.vocab_size), self._chunk)
+        return self._has_head * rows * self.config.vocab_size * (4 if self._activation == 4 else 6)
+
+    def sampling(self) -> int:
+        if not (self._has_head and self._sampled):
+            return 0
+        return SAMPLER_SLICE + self._cuda * 4 * 4 * self._sampled * self.config.vocab_size
+
+    def staging(self) -> int:
+        """On the device: what waits to leave or to be written, and the chunk that is being copied."""
+        copying = self._chunk * self.token() if self.options.prefill_replicas else 0
+        return copying + self._waiting() - self.host_staging()
+
+    def host_staging(self) -> int:
+        """What waits in host memory on behalf of a GPU, and so is no part of its share."""
+        return self._waiting() if self._cuda and self.options.kv_transport == "zmq" else 0
+
+    def runtime(self) -> int:
+        if not self._cuda:
+            return CPU_PROCESS
+        return CUDA_CONTEXT + (NCCL_BUFFERS if self._tp > 1 or self.options.kv_transport == "torch" else 0)
+
+    def graphs(self) -> int:
+        return CUDA_GRAPHS if self._triton and self.role == "decode" else 0
+
+    def _waiting(self) -> int:
+        options, role = self.options, self.role
+        other: Role = "decode" if role == "prefill" else "prefill"
+        tokens = options.credit_tokens(role) + options.senders(role) * options.credit_tokens(other)
+        steps = options.pp(role) + 1 if options.pp(role) > 1 else 0
+        hidden = steps * self._rows * self.config.hidden_size * self._activation
+        return hidden + (tokens * self.token() if options.prefill_replicas else 0)
+
+    @property
+    def _cuda(self) -> bool:
+        return self.options.device == "cuda"
+
+    @property
+    def _triton(self) -> bool:
+        return self._cuda and self.options.kernels != "reference"
+
+    @property
+    def _activation(self) -> int:
+        return DTYPE_BYTES[self.options.dtype] if self._cuda else 4
+
+    @property
+    def _tp(self) -> int:
+        return self.options.tp(self.role)
+
+    @property
+    def _matrices(self) -> dict[str, tuple[Matrix, ...]]:
+        return layer_matrices(self.config, self._tp, self.rank)
+
+    @property
+    def _kv_heads(self) -> int:
+        first, last = kv_heads_of(self.config, self._tp, self.rank)
+        return last - first
+
+    @property
+    def _has_head(self) -> bool:
+        return self.rank == 0 and self.layers[1] == self.config.layers
+
+    @property
+    def _context(self) -> int:
+        return self.options.context_length or self.config.context_length
+
+    @property
+    def _chunk(self) -> int:
+        assert self.options.chunked_prefill_size is not None, "options are resolved before they are planned"
+        return self.options.chunked_prefill_size
+
+    @property
+    def _sampled(self) -> int:
+        return self.options.max_running_requests if self.role == "decode" else 0
+
+    @property
+    def _rows(self) -> int:
+        return self._chunk + self._sampled

@@ -1,0 +1,192 @@
+"""Divides a model among a pipeline's shards and sizes their pool.
+
+    pool = share - weights - worst step - staging - runtime - margin
+
+Nothing here measures free memory, so the same flags give the same pool whatever else has happened.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, pairwise
+
+from baton.common.errors import UserError
+from baton.common.messages import Range, Role
+from baton.common.models.config import ModelConfig
+from baton.common.models.shapes import kv_heads_of, layer_matrices
+from baton.common.options import Options
+from baton.common.plan.costs import MIB, Costs, matrix_bytes, table_bytes
+
+MARGIN = 256 * MIB
+GPU_MARGIN_FRACTION = 0.03  # for the caching allocator's fragments
+CPU_POOL_TOKENS = 1 << 16
+CPU_POOL_BYTES = 1536 * MIB
+GPU_POOL_TOKENS = 1 << 22  # the scheduler keeps a record of every block
+MAX_POOL_TOKENS = 1 << 30  # slots are int32
+MIN_POOL_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """One rank of one stage. Layers and KV heads are global."""
+
+    stage: int
+    rank: int
+    layers: Range
+    heads: Range
+    token_bytes: int
+    weight_bytes: int
+    activation_bytes: int
+    attention_bytes: int
+    matmul_bytes: int
+    logit_bytes: int
+    sampling_bytes: int
+    staging_bytes: int
+    runtime_bytes: int  # the process on CPU; the CUDA context and NCCL on GPU
+    graph_bytes: int
+    margin_bytes: int
+    pool_bytes: int
+    host_staging_bytes: int  # beside a GPU, and not in the total
+
+    @property
+    def step_bytes(self) -> int:
+        return self.activation_bytes + self.attention_bytes + self.matmul_bytes + self.logit_bytes + self.sampling_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        fixed = self.weight_bytes + self.staging_bytes + self.runtime_bytes + self.graph_bytes + self.margin_bytes
+        return fixed + self.step_bytes + self.pool_bytes
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    role: Role
+    blocks: int  # of every shard's pool
+    page_size: int
+    share_bytes: int  # of each shard
+    shards: tuple[ShardPlan, ...]  # by stage, then by rank
+    attention_knee: float  # the context at which a token's attention costs as much as its linear layers
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks * self.page_size
+
+
+def share_bytes(device_bytes: int, options: Options, shards_on_device: int) -> int:
+    return int(device_bytes * options.mem_fraction_static) // shards_on_device
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / (1024 * MIB):.2f} GiB" if count >= 1024 * MIB else f"{count / MIB:.0f} MiB"
+
+
+def plan_pipeline(config: ModelConfig, options: Options, role: Role, share_bytes: int) -> PipelinePlan:
+    """`options` are resolved, and each shard may use `share_bytes`."""
+    margin = max(MARGIN, int(share_bytes * GPU_MARGIN_FRACTION)) if options.device == "cuda" else MARGIN
+    shards = [
+        _without_pool(Costs(config, options, role, layers, rank), stage, margin)
+        for stage, layers in enumerate(split_layers(config, options, role))
+        for rank in range(options.tp(role))
+    ]
+
+    def room(shard: ShardPlan) -> int:
+        return (share_bytes - shard.total_bytes) // (shard.token_bytes * options.page_size)
+
+    tightest = min(shards, key=room)
+    least, most = _wanted_blocks(config, options, sum(shard.token_bytes for shard in shards))
+    if room(tightest) < least:
+        raise UserError(_shortage(options, role, share_bytes, tightest, least, room(tightest)))
+    blocks = min(room(tightest), most)
+    parameters = sum(math.prod(matrix.shape) for matrix in chain(*layer_matrices(config).values()))
+    return PipelinePlan(
+        role,
+        blocks,
+        options.page_size,
+        share_bytes,
+        tuple(replace(shard, pool_bytes=blocks * options.page_size * shard.token_bytes) for shard in shards),
+        attention_knee=parameters / (2 * config.heads * config.head_size),
+    )
+
+
+def split_layers(config: ModelConfig, options: Options, role: Role) -> list[Range]:
+    """Make the slowest stage as fast as it can be, taking a matrix's bytes for its cost."""
+    earlier = options.pp(role) - 1
+    if not earlier:
+        return [(0, config.layers)]
+    costs = {
+        name: sum(matrix_bytes(config, options.dtype, matrix) for matrix in matrices)
+        for name, matrices in layer_matrices(config, options.tp(role)).items()
+    }
+    layer = sum(costs.values())
+    # Decode's last stage runs the LM head as well. Prefill's last layer only has to store its KV.
+    extra = table_bytes(config, options.dtype) if role == "decode" else costs["qkv"] - layer
+
+    def slowest(last: int) -> tuple[int, float]:
+        time = max(math.ceil((config.layers - last) / earlier) * layer, last * layer + extra)
+        return time, abs(last - config.layers / (earlier + 1))
+
+    last = min(range(1, config.layers - earlier + 1), key=slowest)
+    each, spare = divmod(config.layers - last, earlier)
+    # The first stage also holds the embedding and the scheduler, so it is the last to get a spare layer.
+    counts = [each] * (earlier - spare) + [each + 1] * spare + [last]
+    return list(pairwise(accumulate(counts, initial=0)))
+
+
+def _without_pool(costs: Costs, stage: int, margin: int) -> ShardPlan:
+    return ShardPlan(
+        stage=stage,
+        rank=costs.rank,
+        layers=costs.layers,
+        heads=kv_heads_of(costs.config, costs.options.tp(costs.role), costs.rank),
+        token_bytes=costs.token(),
+        weight_bytes=costs.weights(),
+        activation_bytes=costs.activations(),
+        attention_bytes=costs.attention(),
+        matmul_bytes=costs.matmul(),
+        logit_bytes=costs.logits(),
+        sampling_bytes=costs.sampling(),
+        staging_bytes=costs.staging(),
+        runtime_bytes=costs.runtime(),
+        graph_bytes=costs.graphs(),
+        margin_bytes=margin,
+        pool_bytes=0,
+        host_staging_bytes=costs.host_staging(),
+    )
+
+
+def _wanted_blocks(config: ModelConfig, options: Options, token_bytes: int) -> tuple[int, int]:
+    """The smallest pool worth starting with, and the largest worth having."""
+    page = options.page_size
+    if options.max_total_tokens is not None:
+        if options.max_total_tokens > MAX_POOL_TOKENS:
+            raise UserError(f"--max-total-tokens is at most {MAX_POOL_TOKENS}.")
+        return options.max_total_tokens // page, options.max_total_tokens // page
+    context = options.context_length or config.context_length
+    enough = GPU_POOL_TOKENS if options.device == "cuda" else min(CPU_POOL_TOKENS, CPU_POOL_BYTES // token_bytes)
+    return math.ceil(min(context, MIN_POOL_TOKENS) / page), math.ceil(min(max(enough, context), MAX_POOL_TOKENS) / page)
+
+
+def _shortage(options: Options, role: Role, share: int, shard: ShardPlan, blocks: int, room: int) -> str:
+    tokens = blocks * options.page_size
+    terms = {
+        "weights": shard.weight_bytes,
+        "worst step": shard.step_bytes,
+        "staging": shard.staging_bytes,
+        "runtime": shard.runtime_bytes + shard.graph_bytes,
+        "margin": shard.margin_bytes,
+        f"a pool of {tokens} tokens": tokens * shard.token_bytes,
+    }
+    need = sum(terms.values())
+    cures = [f"raise --mem-fraction-static (now {options.mem_fraction_static:g})"] * (options.mem_fraction_static < 1)
+    if room > 0:
+        cures.insert(0, f"set --max-total-tokens to {room * options.page_size} or less")
+    elif need - shard.step_bytes - shard.staging_bytes < share:
+        cures.append("lower --chunked-prefill-size, --max-running-requests or --context-length")
+    if room <= 0 and options.prefill_replicas:
+        cures.append("keep fewer copies of the weights with --prefill-replicas 0")
+    if room <= 0:
+        cures.append(f"spread them over more devices with --{role}-pp or --{role}-tp")
+    arithmetic = " + ".join(f"{name} {format_bytes(size)}" for name, size in terms.items())
+    return (
+        f"Stage {shard.stage} of {role} needs {format_bytes(need)} ({arithmetic}), "
+        f"but its share of memory is {format_bytes(share)}; {', or '.join(cures)}."
+    )

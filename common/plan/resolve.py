@@ -1,0 +1,103 @@
+"""Settles what the flags leave open, and refuses what cannot work, before any stage starts."""
+
+from baton.common.errors import UserError
+from baton.common.messages import Role
+from baton.common.models.config import ModelConfig
+from baton.common.models.files import DTYPE_BYTES
+from baton.common.models.shapes import mlp_grain
+from baton.common.options import Options
+
+CPU_CHUNK = 256
+GPU_CHUNK = 2048
+GPU_CHUNK_KV_BYTES = 512 << 20
+"""Staging holds about ten chunks of KV, so a model with much KV for each token gets smaller chunks by default."""
+
+
+def roles(options: Options) -> list[Role]:
+    return ["prefill", "decode"] if options.prefill_replicas else ["decode"]
+
+
+def shard_count(options: Options) -> int:
+    """The processes that hold weights, over the whole cluster."""
+    return sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in roles(options))
+
+
+def resolve(options: Options, config: ModelConfig, *, gpus: int, stages_share_gpu: bool | None = None) -> Options:
+    """Only `kernels` and `max_total_tokens` may stay open. By default, shards share GPUs if they outnumber them."""
+    cuda = _wants_gpu(options, gpus)
+    dtype = config.dtype if options.dtype == "auto" else options.dtype
+    kv_cache_dtype: str = options.kv_cache_dtype
+    if kv_cache_dtype == "auto":
+        kv_cache_dtype = "bfloat16" if cuda and dtype == "bfloat16" else "float16"
+    options = options.model_copy(
+        update={
+            "device": "cuda" if cuda else "cpu",
+            "dtype": dtype,
+            "kv_cache_dtype": kv_cache_dtype,
+            "prefill_pp": options.prefill_pp or (1 if config.layers == 1 or (cuda and gpus == 1) else 2),
+            "context_length": options.context_length or config.context_length,
+        }
+    )
+    _check_lengths(options, config)
+    for role in roles(options):
+        _check_layout(options, config, role)
+
+    shared = cuda and (shard_count(options) > gpus if stages_share_gpu is None else stages_share_gpu)
+    transport = options.kv_transport
+    if transport == "auto":
+        transport = "torch" if cuda and not shared else "zmq"
+    if transport == "torch" and shared:
+        raise UserError("--kv-transport torch needs a GPU for each stage and rank, but some share one; use zmq.")
+    chunk = options.chunked_prefill_size or (_gpu_chunk(options, config) if cuda else CPU_CHUNK)
+    return options.model_copy(update={"kv_transport": transport, "chunked_prefill_size": chunk})
+
+
+def _wants_gpu(options: Options, gpus: int) -> bool:
+    if options.device == "cuda" and not gpus:
+        raise UserError("--device cuda needs an NVIDIA GPU, and none was found; use --device cpu.")
+    cuda = options.device == "cuda" or (options.device == "auto" and gpus > 0 and options.kernels != "native")
+    if cuda and options.kernels == "native":
+        raise UserError("--kernels native runs on the CPU only; use --device cpu or --kernels triton.")
+    if not cuda and options.kernels == "triton":
+        raise UserError("--kernels triton needs an NVIDIA GPU, but the device is the CPU; use --kernels auto.")
+    return cuda
+
+
+def _check_lengths(options: Options, config: ModelConfig) -> None:
+    if (options.context_length or 0) > config.context_length:
+        raise UserError(
+            f"--context-length {options.context_length} is beyond the model's {config.context_length} tokens."
+        )
+    if options.max_total_tokens is not None and options.max_total_tokens < options.page_size:
+        raise UserError(
+            f"--max-total-tokens {options.max_total_tokens} is less than one block of --page-size {options.page_size}."
+        )
+
+
+def _check_layout(options: Options, config: ModelConfig, role: Role) -> None:
+    if options.pp(role) > config.layers:
+        raise UserError(f"--{role}-pp {options.pp(role)} asks for more stages than the model's {config.layers} layers.")
+    if obstacle := _tp_obstacle(config, options.tp(role)):
+        widths = ", ".join(str(tp) for tp in range(1, config.heads + 1) if not _tp_obstacle(config, tp))
+        raise UserError(f"--{role}-tp {options.tp(role)} {obstacle}; the widths that work are {widths}.")
+
+
+def _tp_obstacle(config: ModelConfig, tp: int) -> str | None:
+    if config.heads % tp:
+        return f"does not divide the model's {config.heads} attention heads"
+    if config.kv_heads % tp and tp % config.kv_heads:
+        return f"neither divides nor is a multiple of the model's {config.kv_heads} KV heads"
+    if config.awq_group and config.heads // tp * config.head_size % config.awq_group:
+        return f"would cut through the model's AWQ groups of {config.awq_group}"
+    if tp > config.intermediate_size // mlp_grain(config):
+        return "leaves a rank with no part of the MLP"
+    return None
+
+
+def _gpu_chunk(options: Options, config: ModelConfig) -> int:
+    kv_heads = max(config.kv_heads // min(options.tp(role) for role in roles(options)), 1)
+    token_bytes = 2 * config.layers * kv_heads * config.head_size * DTYPE_BYTES[options.kv_cache_dtype]
+    chunk = GPU_CHUNK
+    while options.prefill_replicas and chunk > CPU_CHUNK and chunk * token_bytes > GPU_CHUNK_KV_BYTES:
+        chunk //= 2
+    return chunk

@@ -1,0 +1,59 @@
+"""Builds one shard's runner from a checkpoint and the plan."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from baton.common.errors import UserError
+from baton.common.models.checkpoint import checked_tensors, fingerprint
+from baton.common.models.config import ModelConfig
+from baton.common.models.weights import Loader, torch_dtype
+from baton.common.options import Options
+from baton.common.plan.memory import PipelinePlan
+from baton.common.stage.runner import Runner
+from baton.common.stage.sampler import Sampler
+from baton.common.transfer.groups import TensorGroup
+from baton.kernels.cpu.cores import CoreShare
+from baton.kernels.select import KernelsUnavailableError, select_kernels
+
+
+def load_model(
+    folder: Path,
+    config: ModelConfig,
+    options: Options,
+    plan: PipelinePlan,
+    shard_index: int,
+    *,
+    threads: int,
+    share: CoreShare | None = None,
+    sampler: Callable[[torch.device], Sampler] | None = None,
+    group: TensorGroup | None = None,
+) -> Runner:
+    """`sampler` is called only on the shard that samples. A GPU shard uses torch's current device."""
+    shard = plan.shards[shard_index]
+    tp = options.tp(plan.role)
+    assert (group.rank, group.size) == (shard.rank, tp) if group else tp == 1, "a stage's ranks form one group"
+    device = torch.device("cuda", torch.cuda.current_device()) if options.device == "cuda" else torch.device("cpu")
+    dtype = torch_dtype(options.dtype)
+    try:
+        kernels = select_kernels(options.kernels, device, dtype, config.head_size, threads=threads, share=share)
+    except KernelsUnavailableError as error:
+        raise UserError(f"--kernels {options.kernels} cannot be used: {error}; use --kernels reference.") from None
+    # Beside kernels with threads of their own, torch's pool would only spin on their cores.
+    torch.set_num_threads(threads if kernels.name == "reference" and device.type == "cpu" else 1)
+
+    tensors = checked_tensors(folder, config)
+    weights = Loader(tensors, config, kernels, dtype).load(shard.layers, tp, shard.rank)
+    samples = sampler is not None and plan.role == "decode" and weights.head is not None
+    return Runner(
+        config,
+        options,
+        plan,
+        shard,
+        kernels,
+        weights,
+        fingerprint(tensors, config, options),
+        sampler(device) if sampler is not None and samples else None,
+        group,
+    )

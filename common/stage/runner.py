@@ -1,0 +1,233 @@
+"""One shard of the model at work: its weights, its pool, and the forward step over them."""
+
+import ctypes
+import gc
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from baton.common.messages import FEED, Begin, Range, Sampling, Work
+from baton.common.models.config import ModelConfig
+from baton.common.models.rope import rope_table
+from baton.common.models.weights import Weights, torch_dtype
+from baton.common.options import Options
+from baton.common.plan.costs import score_rows
+from baton.common.plan.memory import PipelinePlan, ShardPlan
+from baton.common.stage.batch import Rows, Wanted, lay_out, to_batch, upload, wanted_rows
+from baton.common.stage.model import Forward
+from baton.common.stage.sampler import Sampler
+from baton.common.stage.scores import score_works
+from baton.common.transfer.groups import TensorGroup
+from baton.kernels.interface import Batch, Geometry, Kernels, Layer
+
+Drawn = tuple[list[int], Tensor]
+"""The requests that a step sampled, and their tokens on the device."""
+
+
+class Runner:
+    """Implements `Model`. All ranks of a stage must be given the same works, in the same order."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        options: Options,
+        plan: PipelinePlan,
+        shard: ShardPlan,
+        kernels: Kernels,
+        weights: Weights,
+        fingerprint: str,
+        sampler: Sampler | None,
+        group: TensorGroup | None,
+    ) -> None:
+        self.fingerprint = fingerprint
+        self.kernels_name = kernels.name
+        self.device = kernels.device
+        self.weights = weights
+        self._config = config
+        self._options = options
+        self._plan = plan
+        self._shard = shard
+        self._kernels = kernels
+        self._sampler = sampler
+        self._reduce = group.sum if group is not None and group.size > 1 else None
+        self._last = shard.layers[1] == config.layers
+        self._drawn: Drawn | None = None
+        # KV that travels through host memory also waits there, not in the GPU's share.
+        self._kv_device = torch.device("cpu") if options.kv_transport == "zmq" else self.device
+
+        kv_heads = shard.heads[1] - shard.heads[0]
+        rope = rope_table(config.rope, config.head_size, options.context_length or config.context_length)
+        heads = config.heads // options.tp(plan.role)
+        self._geometry = Geometry(heads, kv_heads, config.head_size, config.eps, rope.to(self.device))
+        kv_dtype = torch_dtype(options.kv_cache_dtype)
+        self.pool = kernels.new_pool(
+            len(weights.layers), plan.blocks, plan.page_size, kv_heads, config.head_size, kv_dtype
+        )
+
+    def begin(self, begin: Begin, prepared: Callable[[], None]) -> None:
+        if self._sampler is not None:
+            self._sampler.begin(begin, prepared)
+
+    def end(self, request: int) -> None:
+        if self._sampler is not None:
+            self._sampler.end(request)
+
+    def forward(self, works: Sequence[Work], hidden: Tensor | None) -> Forward:
+        """Overwrites `hidden`."""
+        return self._forward(works, hidden, self.weights.layers) if works else Forward()
+
+    def read_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> Tensor:
+        """[layers, 2, tokens, heads, head_size], keys first."""
+        return self._kernels.gather(self.pool, *self._locate(blocks, tokens, layers, heads)).to(self._kv_device)
+
+    def write_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range, kv: Tensor) -> None:
+        shape = (layers[1] - layers[0], 2, tokens[1] - tokens[0], heads[1] - heads[0], self.pool.head_size)
+        if kv.shape != shape or kv.dtype != self.pool.keys.dtype:
+            raise ValueError(f"a piece is {kv.dtype} {tuple(kv.shape)}, not {self.pool.keys.dtype} {shape}")
+        self._kernels.scatter(self.pool, *self._locate(blocks, tokens, layers, heads), kv.to(self.device).contiguous())
+
+    def checksum(self, kv: Tensor) -> int:
+        digest = xxhash.xxh3_64(repr((kv.dtype, tuple(kv.shape))).encode())
+        digest.update(kv.reshape(-1).view(torch.uint8).cpu().numpy().data)
+        return digest.intdigest()
+
+    def recover(self, error: Exception) -> bool:
+        self._drawn = None
+        if self._reduce is not None:
+            return False  # the ranks may be out of step, and would then add up parts of different steps
+        if self.device.type == "cuda":
+            try:
+                torch.cuda.synchronize(self.device)
+                torch.cuda.empty_cache()
+            except RuntimeError:
+                return False
+        return True
+
+    def warm_up(self) -> None:
+        """Try the plan's worst step, then give back what loading and trying left behind. All ranks call it together."""
+        assert self._options.chunked_prefill_size is not None
+        context = min(len(self._geometry.rope), self._plan.tokens)
+        chunk = min(self._options.chunked_prefill_size, context)
+        sampled = self._options.max_running_requests if self._plan.role == "decode" else 0
+        # Every page of every work is block 0, so the rest of the pool stays untouched.
+        self.pool.keys[:, 0] = 0
+        self.pool.values[:, 0] = 0
+        blocks = [0] * math.ceil(context / self._plan.page_size)
+        targets = (0,) * min(chunk, score_rows(self._config.vocab_size))
+        prompt = Work(sampled, context - chunk, [0] * chunk, blocks, targets=targets, top=1)
+        streams = [Work(request, 0, [0], [0], sample=True) for request in range(sampled)]
+        # Layers are alike in their need for memory, and on a CPU there is nothing to compile.
+        layers = self.weights.layers[:2] if self.device.type == "cpu" else self.weights.layers
+
+        for work in streams:
+            self.begin(Begin(work.request, 0, [0], 1, Sampling(1, top_p=0.9, logprobs=1), 0), lambda: None)
+        hidden = None
+        if self._shard.stage:
+            hidden = torch.ones(sampled + chunk, self._config.hidden_size, dtype=self._kernels.dtype)
+        self._forward([*streams, prompt], hidden, layers).samples()
+        for work in streams:
+            self.end(work.request)
+        piece = (blocks, (0, 1), self._shard.layers, self._shard.heads)
+        self.write_kv(*piece, self.read_kv(*piece))
+        self._drawn = hidden = None
+        release_garbage(self.device)
+
+    @torch.inference_mode()
+    def _forward(self, works: Sequence[Work], hidden: Tensor | None, layers: Sequence[Layer]) -> Forward:
+        drawn, self._drawn = self._drawn, None
+        rows = lay_out(works, self._plan.page_size)
+        inputs = self._tokens(works, rows, drawn) if hidden is None else hidden.to(self.device)
+        wanted = wanted_rows(works) if self._last else None
+        keep = None if wanted is None or len(wanted.keep) == len(rows.tokens) else upload(wanted.keep, self.device)
+        hidden = self._run(inputs, to_batch(rows, self.device), layers, keep)
+        if wanted is None:
+            return Forward(hidden)
+        return self._finish(works, wanted, hidden) if wanted.keep and self._shard.rank == 0 else Forward()
+
+    def _tokens(self, works: Sequence[Work], rows: Rows, drawn: Drawn | None) -> Tensor:
+        """The first stage's input, with each FEED replaced on the device, so that the host need not wait for it."""
+        if FEED not in rows.tokens:
+            return upload(rows.tokens, self.device)
+        fed = [
+            (row, work.request) for row, work in zip(rows.query_starts, works, strict=False) if work.tokens[0] == FEED
+        ]
+        if drawn is not None and len(fed) == len(rows.tokens) and [request for _, request in fed] == drawn[0]:
+            return drawn[1]  # the same streams as in the step before
+        tokens = upload([max(token, 0) for token in rows.tokens], self.device)
+        if drawn is not None:
+            places = {request: place for place, request in enumerate(drawn[0])}
+            known = [(row, places[request]) for row, request in fed if request in places]
+            targets, sources = upload(np.array(known).reshape(-1, 2).T, self.device)
+            tokens[targets] = drawn[1][sources]
+        return tokens
+
+    def _run(self, inputs: Tensor, batch: Batch, layers: Sequence[Layer], keep: Tensor | None) -> Tensor:
+        """Tokens or activations in, activations out. It touches only tensors on the device."""
+        hidden = self._embed(inputs) if self._shard.stage == 0 else inputs
+        return self._kernels.run_layers(
+            hidden, layers, self._geometry, self.pool, batch, reduce=self._reduce, keep=keep
+        )
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """Only rank 0 holds the table and knows the fed tokens. The other ranks get its rows by adding zeros."""
+        if self.weights.embedding is not None:
+            hidden = self._kernels.embed(self.weights.embedding, tokens)
+        else:
+            hidden = torch.zeros(len(tokens), self._config.hidden_size, dtype=self._kernels.dtype, device=self.device)
+        return hidden if self._reduce is None else self._reduce(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        assert self.weights.norm is not None and self.weights.head is not None
+        normalised = self._kernels.rms_norm(hidden, self.weights.norm, self._config.eps)
+        return self._kernels.linear(normalised, self.weights.head).float()
+
+    def _finish(self, works: Sequence[Work], wanted: Wanted, hidden: Tensor) -> Forward:
+        def take(rows: list[int]) -> Tensor:
+            return hidden if len(rows) == len(wanted.keep) else hidden[upload(rows, self.device)]
+
+        scores = (
+            score_works(works, take(wanted.scored), self._logits, score_rows(self._config.vocab_size))
+            if wanted.scored
+            else ()
+        )
+        if not wanted.sampled:
+            return Forward(scores=scores)
+        assert self._sampler is not None, "only a decode pipeline samples"
+        requests = [work.request for work in works if work.sample]
+        positions = [work.start + len(work.tokens) for work in works if work.sample]
+        draw = self._sampler.draw(self._logits(take(wanted.sampled)), requests, positions)
+        self._drawn = (requests, draw.tokens)
+        return Forward(scores=scores, samples=draw.result)
+
+    def _locate(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> tuple[Range, Range, Tensor]:
+        """Global ranges as the pool counts them, and the slots of the tokens."""
+        page = self._plan.page_size
+        first = tokens[0] // page
+        pages = np.array(blocks[first : math.ceil(tokens[1] / page)], np.int64)
+        slots = (pages[:, None] * page + np.arange(page)).ravel()[tokens[0] - first * page : tokens[1] - first * page]
+        if len(slots) != tokens[1] - tokens[0] or not ((pages >= 0) & (pages < self._plan.blocks)).all():
+            raise ValueError(f"the blocks for tokens {tokens} are missing or outside the pool")
+        return (
+            _within(layers, self._shard.layers),
+            _within(heads, self._shard.heads),
+            upload(slots, self.device, np.int32),
+        )
+
+
+def _within(part: Range, whole: Range) -> Range:
+    if not whole[0] <= part[0] < part[1] <= whole[1]:
+        raise ValueError(f"the range {part} is not inside this shard's {whole}")
+    return part[0] - whole[0], part[1] - whole[0]
+
+
+def release_garbage(device: torch.device) -> None:
+    """Free cyclic garbage, and hand freed pages back, which the allocators would otherwise keep."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
+        trim(0)

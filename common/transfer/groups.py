@@ -1,0 +1,75 @@
+"""torch.distributed groups, built one by one with no world around them: gloo on CPUs, NCCL between GPUs."""
+
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store, TCPStore
+
+
+class Rendezvous:
+    """Where the ranks of one group find each other. Rank 0 makes it, and keeps it for as long as the group lives."""
+
+    def __init__(self, host: str) -> None:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self.address = f"{host}:{port}"
+        self._store = TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    rank: int
+    size: int
+    device: torch.device  # where the tensors that `raw` moves must be
+    raw: Any  # torch's process group, for send and recv
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks, with the same bits on each. `tensor` may be overwritten."""
+        if self.device.type == "cuda":
+            self.raw.allreduce([tensor]).wait()
+            return tensor
+        # gloo's own all-reduce adds in an order that depends on where in the tensor an element lies.
+        own = tensor.cpu()
+        parts = [own if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        transfers = [self.raw.recv([parts[rank]], rank, 0) for rank in others]
+        transfers += [self.raw.send([own], rank, 0) for rank in others]
+        for transfer in transfers:
+            transfer.wait()
+        for part in parts[1:]:
+            parts[0].add_(part)
+        return parts[0].to(tensor.device)
+
+
+def join_group(
+    address: str, rank: int, size: int, *, host: str, device: torch.device | str, timeout: float
+) -> TensorGroup:
+    """Waits for every rank. `timeout`, in seconds, bounds that and each later operation, and one expiry is fatal.
+
+    NCCL refuses two ranks on one GPU, so such a group goes through host memory, and its `device` is the CPU.
+    """
+    device = torch.device(device)
+    limit = timedelta(seconds=timeout)
+    store_host, _, port = address.rpartition(":")
+    store = TCPStore(store_host, int(port), is_master=False, timeout=limit)
+    backends: Any = dist  # torch's stubs leave out the options that are set here
+    if device.type == "cuda" and _on_distinct_gpus(store, rank, size, device):
+        torch.cuda.set_device(device)
+        settings = backends.ProcessGroupNCCL.Options()
+        settings._timeout = limit
+        return TensorGroup(rank, size, device, backends.ProcessGroupNCCL(store, rank, size, settings))
+    settings = backends.ProcessGroupGloo._Options()
+    settings._timeout = limit
+    settings._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
+    return TensorGroup(rank, size, torch.device("cpu"), backends.ProcessGroupGloo(store, rank, size, settings))
+
+
+def _on_distinct_gpus(store: Store, rank: int, size: int, device: torch.device) -> bool:
+    store.set(f"gpu/{rank}", str(torch.cuda.get_device_properties(device).uuid))
+    return len({store.get(f"gpu/{other}") for other in range(size)}) == size
