@@ -1,0 +1,39 @@
+#include "ops.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+// The target starts after the shared headers, so no function that another file may link to is built for it.
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace baton::avx2 {
+
+constexpr const char* NAME = "avx2";
+constexpr int LANES = 8, MATMUL_ROWS = 6, ATTENTION_VECTORS = 2;
+using Vec = float __attribute__((vector_size(32)));
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+INLINE float largest_lane(Vec v) {
+    v = larger(v, _mm256_permute2f128_ps(v, v, 1));
+    v = larger(v, _mm256_permute_ps(v, 0x4e));
+    return larger(v, _mm256_permute_ps(v, 0xb1))[0];
+}
+INLINE Vec widen_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
+INLINE Vec widen_shorts(const void* from) { return Vec(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from))); }
+INLINE void narrow_halves(void* to, Vec v) { _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE Vec low_nibble(Vec bits) { return _mm256_cvtepi32_ps(_mm256_and_si256(__m256i(bits), _mm256_set1_epi32(15))); }
+
+#include "kernels.h"
+
+}  // namespace baton::avx2
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

@@ -1,0 +1,148 @@
+#include "turns.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <stdexcept>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#endif
+
+namespace baton {
+namespace {
+
+constexpr int64_t BEAT_EVERY = 25 * MILLISECOND, ABSENT_AFTER = 100 * MILLISECOND;
+
+// Among stages that are not urgent the oldest call goes first, and each slot number makes a call count as this much
+// younger. So a lower slot wins, and a higher one still cannot starve.
+constexpr int64_t SLOT_HANDICAP = 100 * MILLISECOND;
+
+// After a step, an urgent stage leaves the cores to the others for 3.5 times as long as it had them, which gives them
+// 78%. The rest is cut short to keep steps within STEP_PERIOD of each other, but never below an even split.
+constexpr int64_t STEP_PERIOD = 60 * MILLISECOND;
+int64_t rest_after(int64_t used) { return std::max(used, std::min(used * 7 / 2, STEP_PERIOD - used)); }
+
+#ifdef __linux__
+void sleep_on(std::atomic<uint32_t>& word, uint32_t seen, int slot) {
+    timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    until.tv_nsec += BEAT_EVERY;
+    until.tv_sec += until.tv_nsec / (1000 * MILLISECOND);
+    until.tv_nsec %= 1000 * MILLISECOND;
+    syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, seen, &until, nullptr, 1u << slot % 32);
+}
+void wake(std::atomic<uint32_t>& word, int slot) {
+    syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, INT32_MAX, nullptr, nullptr, 1u << slot % 32);
+}
+#else
+void sleep_on(std::atomic<uint32_t>&, uint32_t, int) { std::this_thread::sleep_for(std::chrono::microseconds(200)); }
+void wake(std::atomic<uint32_t>&, int) {}
+#endif
+
+}  // namespace
+
+// All zeros, as a new file reads, is a board on which nobody wants the cores.
+struct Turns::Board {
+    std::atomic<uint32_t> holder;  // its slot plus one; 0: nobody
+    struct alignas(64) Claim {
+        std::atomic<int64_t> beat;  // the last sign of life; 0: does not want the cores
+        std::atomic<int64_t> due;   // urgent: when its rest ends; otherwise its place in the queue
+        std::atomic<int32_t> urgent;
+    } claims[SLOTS];
+};
+
+Turns::Turns(const char* path, int slot, bool urgent) : slot_(slot), urgent_(urgent) {
+    if (slot < 0 || slot >= SLOTS) throw std::invalid_argument("A core share's slot must be from 0 to 63.");
+    int file = open(path, O_RDWR | O_CLOEXEC);
+    void* memory = MAP_FAILED;
+    if (file >= 0 && (lseek(file, 0, SEEK_END) >= off_t(sizeof(Board)) || ftruncate(file, sizeof(Board)) == 0))
+        memory = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    int error = errno;
+    if (file >= 0) close(file);
+    if (memory == MAP_FAILED) throw std::system_error(error, std::generic_category(), path);
+    board_ = static_cast<Board*>(memory);
+    board_->claims[slot].urgent = urgent;
+    leave();  // whatever the slot's last process held
+}
+
+Turns::~Turns() { munmap(board_, sizeof(Board)); }
+
+bool Turns::alive(int slot, int64_t time) const {
+    int64_t beat = board_->claims[slot].beat;
+    return beat && std::abs(time - beat) < ABSENT_AFTER;
+}
+
+int Turns::best(int64_t time) const {
+    enum Rank { RESTED, ORDINARY, RESTING, NOBODY };
+    std::pair<Rank, int64_t> least{NOBODY, 0};
+    int winner = -1;
+    for (int slot = 0; slot < SLOTS; ++slot) {
+        if (!alive(slot, time)) continue;
+        int64_t due = board_->claims[slot].due;
+        std::pair<Rank, int64_t> claim{!board_->claims[slot].urgent ? ORDINARY : due <= time ? RESTED : RESTING, due};
+        if (claim < least) least = claim, winner = slot;
+    }
+    return winner;
+}
+
+// Gives the turn to the best claim, unless somebody has moved it since `holder` was read.
+void Turns::pass(uint32_t holder, int64_t time) {
+    int next = best(time);
+    if (board_->holder.compare_exchange_strong(holder, next + 1) && next >= 0 && next != slot_)
+        wake(board_->holder, next);
+}
+
+void Turns::beat() { board_->claims[slot_].beat = now(); }
+
+void Turns::enter(bool starts_step) {
+    int64_t time = now(), due = time;
+    if (!urgent_) {
+        due += slot_ * SLOT_HANDICAP;
+    } else if (starts_step || used_ > STEP_PERIOD) {  // the LM head belongs to the step before it, and does not rest
+        due = std::max(time, left_ + rest_after(used_));
+        used_ = 0;
+    }
+    board_->claims[slot_].due = due;
+}
+
+bool Turns::keep() {
+    beat();
+    return started_ && board_->holder == uint32_t(slot_ + 1) && best(now()) == slot_;
+}
+
+void Turns::wait() {
+    const uint32_t me = slot_ + 1;
+    if (started_) pass(me, now());
+    for (;;) {
+        beat();
+        uint32_t holder = board_->holder;
+        if (holder == me) break;
+        if (holder == 0 || holder > SLOTS || !alive(holder - 1, now())) pass(holder, now());
+        else sleep_on(board_->holder, holder, slot_);
+    }
+    if (started_) return;
+    started_ = now();
+    // A step that began early, on idle cores, runs to its end.
+    if (urgent_) board_->claims[slot_].due = std::min<int64_t>(board_->claims[slot_].due, started_);
+}
+
+void Turns::leave() {
+    left_ = now();
+    if (started_) used_ += left_ - started_;
+    started_ = 0;
+    // A newcomer beats and then looks at the holder; this does the reverse, so one of the two sees the other.
+    board_->claims[slot_].beat = 0;
+    pass(slot_ + 1, left_);
+}
+
+}  // namespace baton

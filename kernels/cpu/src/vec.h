@@ -1,0 +1,80 @@
+// The vector that the kernels are written in. Each isa_*.cpp defines LANES and the few operations that need
+// intrinsics, then includes this through kernels.h. The build forbids contraction, so only `fma` fuses.
+
+using Bits = uint32_t __attribute__((vector_size(LANES * 4)));
+using Ints = int32_t __attribute__((vector_size(LANES * 4)));
+using Shorts = uint16_t __attribute__((vector_size(LANES * 2)));
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+template <class V> INLINE V load_as(const void* from) {
+    V v;
+    std::memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+INLINE Vec load(const Half* from) { return widen_halves(from); }
+INLINE Vec load(const Brain* from) { return Vec(Bits(widen_shorts(from)) << 16); }
+INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+
+// Up to `count` floats, for the ragged end of a row.
+INLINE Vec load(const float* from, Index count) {
+    if (count >= LANES) return load(from);
+    Vec v{};
+    std::memcpy(&v, from, count * sizeof(float));
+    return v;
+}
+
+INLINE void store(float* to, Vec v, Index count) {
+    if (count >= LANES) store(to, v);
+    else std::memcpy(to, &v, count * sizeof(float));
+}
+
+// `larger` and `smaller` return their second argument if either is NaN, so a NaN survives this.
+INLINE Vec clamp(Vec v, float low, float high) { return smaller(splat(high), larger(splat(low), v)); }
+
+// The 16-bit stores round to nearest even, and saturate.
+INLINE void store(Half* to, Vec v) { narrow_halves(to, clamp(v, -65504.f, 65504.f)); }
+
+INLINE void store(Brain* to, Vec v) {
+    Bits bits = Bits(clamp(v, -0x1.fep127f, 0x1.fep127f)), nan = Bits(v != v);
+    bits = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16 & ~nan) | (nan & 0x7fc0);
+    Shorts shorts = __builtin_convertvector(bits, Shorts);
+    std::memcpy(to, &shorts, sizeof shorts);
+}
+
+INLINE float sum_lanes(Vec v) {
+    float lanes[LANES];
+    store(lanes, v);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+    return lanes[0];
+}
+
+// 2 to the power of x <= 127, within 2e-7; exactly 0 from -127 down.
+INLINE Vec power_of_two(Vec x) {
+    x = larger(splat(-127.f), x);
+    const Vec shift = splat(0x1.8p23f + 127);  // leaves the biased exponent in the sum's low bits
+    Vec whole = x + shift, part = x - (whole - shift);
+    Vec series = splat(1.5403530e-4f);
+    series = fma(series, part, splat(1.3333558e-3f));
+    series = fma(series, part, splat(9.6181291e-3f));
+    series = fma(series, part, splat(5.5504109e-2f));
+    series = fma(series, part, splat(2.4022651e-1f));
+    series = fma(series, part, splat(6.9314718e-1f));
+    series = fma(series, part, splat(1.f));
+    return series * Vec(Bits(whole) << 23);
+}
+
+constexpr float LOG2_E = 1.44269504f;
+
+// Calls `body` with `count`, from 1 to MOST, as a compile-time constant.
+template <int MOST, class Body> INLINE void with_count(Index count, Body body) {
+    if constexpr (MOST > 1) {
+        if (count < MOST) return with_count<MOST - 1>(count, body);
+    }
+    body(std::integral_constant<int, MOST>{});
+}
