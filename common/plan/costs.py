@@ -9,6 +9,7 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.files import DTYPE_BYTES
 from baton.common.models.shapes import Matrix, kv_heads_of, layer_matrices, layer_norms
 from baton.common.options import Options
+from baton.common.plan.resolve import shard_count
 from baton.kernels.cuda.scratch import attention_scratch_bytes, awq_scratch_bytes
 
 MIB = 1 << 20
@@ -117,7 +118,8 @@ class Costs:
     def runtime(self) -> int:
         if not self._cuda:
             return CPU_PROCESS
-        return CUDA_CONTEXT + (NCCL_BUFFERS if self._tp > 1 or self.options.kv_transport == "torch" else 0)
+        linked = self._tp > 1 or (self.options.kv_transport == "torch" and shard_count(self.options) > 1)
+        return CUDA_CONTEXT + (NCCL_BUFFERS if linked else 0)
 
     def graphs(self) -> int:
         return CUDA_GRAPHS if self._triton and self.role == "decode" else 0

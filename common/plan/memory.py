@@ -76,7 +76,7 @@ def share_bytes(device_bytes: int, options: Options, shards_on_device: int) -> i
 
 
 def format_bytes(count: int) -> str:
-    return f"{count / (1024 * MIB):.2f} GiB" if count >= 1024 * MIB else f"{count / MIB:.0f} MiB"
+    return f"{count / (1024 * MIB):.2f} GiB" if count >= 1024 * MIB else f"{math.ceil(count / MIB)} MiB"
 
 
 def plan_pipeline(config: ModelConfig, options: Options, role: Role, share_bytes: int) -> PipelinePlan:

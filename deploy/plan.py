@@ -1,0 +1,83 @@
+"""`baton plan`: the memory plan of a layout, from the model's config alone."""
+
+import math
+from collections.abc import Sequence
+
+from baton.common.errors import UserError
+from baton.common.models.config import ModelConfig, read_config
+from baton.common.models.source import locate
+from baton.common.options import Options
+from baton.common.plan import host
+from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
+from baton.common.plan.resolve import resolve, roles, shard_count
+
+TERMS = {
+    "weights": "weight_bytes",
+    "step: activations": "activation_bytes",
+    "step: attention": "attention_bytes",
+    "step: matmul": "matmul_bytes",
+    "step: logits": "logit_bytes",
+    "step: sampling": "sampling_bytes",
+    "staging": "staging_bytes",
+    "runtime": "runtime_bytes",
+    "CUDA graphs": "graph_bytes",
+    "margin": "margin_bytes",
+    "KV pool": "pool_bytes",
+    "total": "total_bytes",
+    "also, in host memory": "host_staging_bytes",
+}
+
+
+def show_plan(
+    model: str, revision: str | None, options: Options, device_memory: int | None, gpus: int | None = None
+) -> None:
+    """Plans for GPUs of `device_memory` bytes: one for each shard, unless `gpus` says how many there are.
+
+    With `--device cpu` the size is that of the one host, and without a size the host is this machine.
+    """
+    if device_memory is None and (gpus or options.device == "cuda"):
+        raise UserError("A plan for GPUs needs --device-memory, such as 24GiB.")
+    config = read_config(locate(model, revision, weights=False))
+    options = resolve(options, config, gpus=0 if device_memory is None else gpus or shard_count(options))
+    shards = shard_count(options)
+    if options.device == "cpu" and gpus:
+        raise UserError("--gpus does not apply to a plan for the CPU.")
+    devices = 1 if options.device == "cpu" else min(gpus or shards, shards)
+    memory = device_memory or host.memory_bytes()
+    share = share_bytes(memory, options, math.ceil(shards / devices))
+    plans = [plan_pipeline(config, options, role, share) for role in roles(options)]
+
+    where = "one host" if options.device == "cpu" else _count(devices, "GPU")
+    weights = "4-bit AWQ" if config.awq_group else options.dtype
+    print(f"{config.family}, {config.layers} layers, {weights} weights, {options.kv_cache_dtype} KV")
+    print(f"{_count(shards, 'shard')} on {where} of {format_bytes(memory)}: a share of {format_bytes(share)} each")
+    print(f"context {options.context_length}, chunk {options.chunked_prefill_size}, transport {options.kv_transport}")
+    print(f"\n{_table(plans)}\n")
+    for plan in plans:
+        print(_pool_line(plan, options, config))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _table(plans: Sequence[PipelinePlan]) -> str:
+    """One column for each stage, showing the rank that needs the most."""
+    rows = [[""], ["layers"], ["KV heads a rank"], *([label] for label in TERMS)]
+    for plan in plans:
+        for stage in range(plan.shards[-1].stage + 1):
+            shard = max((each for each in plan.shards if each.stage == stage), key=lambda each: each.total_bytes)
+            cells = [f"{plan.role} {stage}", "[{}, {})".format(*shard.layers), str(shard.heads[1] - shard.heads[0])]
+            cells += [format_bytes(size) if (size := getattr(shard, term)) else "-" for term in TERMS.values()]
+            for row, cell in zip(rows, cells, strict=True):
+                row.append(cell)
+    return "\n".join(
+        f"{label:<20}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in rows if set(cells) != {"-"}
+    )
+
+
+def _pool_line(plan: PipelinePlan, options: Options, config: ModelConfig) -> str:
+    line = f"{plan.role} pool: {plan.tokens} tokens in {plan.blocks} blocks"
+    if plan.tokens < (options.context_length or config.context_length):
+        line += ", less than the context: longer requests are refused"
+    return line
