@@ -1,0 +1,1 @@
+"""The process around a stage: its loop, its links and its heartbeat."""

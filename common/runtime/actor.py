@@ -1,0 +1,211 @@
+"""The process of one shard, as the launcher drives it: `host`, `load`, `start`, then `pulse` until it is killed.
+
+Ray wraps a role's subclass. The launcher imports this module too, so torch is imported only inside `load`.
+"""
+
+import gc
+import logging
+import os
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from baton.common import messages as m
+from baton.common.models.config import ModelConfig
+from baton.common.models.source import locate
+from baton.common.options import Options
+from baton.common.plan import host
+from baton.common.plan.memory import PipelinePlan
+from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
+from baton.common.scheduler.core import Scheduler
+from baton.common.scheduler.state import Limits
+from baton.common.stage.model import Payload
+from baton.common.transfer.control import ControlServer
+from baton.common.transfer.credentials import Credentials
+from baton.common.transfer.mailbox import Deliver, Mailbox
+from baton.kernels.cpu.cores import CoreShare
+
+if TYPE_CHECKING:
+    import torch
+
+    from baton.common.stage.runner import Runner
+    from baton.common.stage.sampler import Sampler
+    from baton.common.transfer.groups import TensorGroup
+
+log = logging.getLogger(__name__)
+
+_MEETING_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a shard is told when it is made."""
+
+    pipeline: str
+    index: int
+    model: str
+    revision: str | None
+    config: ModelConfig
+    options: Options
+    credentials: Credentials
+    log_level: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.pipeline}/{self.index}"
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a shard has landed."""
+
+    address: str
+    pid: int
+    cpus: int
+    device: str  # equal for shards that share memory
+    device_bytes: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    address: str
+    kernels: str
+    fingerprint: str
+
+
+class StageActor(ABC):
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.inbox = Inbox()
+        self._error: str | None = None
+        logger = logging.getLogger("baton")
+        logger.setLevel(assignment.log_level.upper())
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(f"%(levelname)s {assignment.name}: %(message)s"))
+        logger.addHandler(handler)
+        logger.propagate = False
+
+    @abstractmethod
+    def make_scheduler(self, layout: m.Layout, limits: Limits) -> Scheduler[Any]: ...
+
+    def make_sampler(self, folder: Path, device: "torch.device") -> "Sampler":
+        raise NotImplementedError("this role does not sample")
+
+    def host(self, address: str) -> Host:
+        """`address` is the one at which other hosts reach this one."""
+        self._address = address
+        device, size = address, host.memory_bytes()
+        if self.assignment.options.device == "cuda":
+            from baton.common.runtime.gpu import describe_gpu
+
+            device, size = describe_gpu()
+        return Host(address, os.getpid(), host.cpu_count(), device, size)
+
+    def rendezvous(self) -> str:
+        """Where the other ranks of this stage meet this one."""
+        from baton.common.transfer.groups import Rendezvous
+
+        self._rendezvous = Rendezvous(self._address)
+        return self._rendezvous.address
+
+    def load(self, plan: PipelinePlan, threads: int, share: CoreShare | None, rendezvous: str | None) -> Loaded:
+        """Load the weights, make the pool and try the worst step."""
+        self.plan = plan
+        self.model = self.make_model(threads, share, self._join(rendezvous) if rendezvous else None)
+        self.model.warm_up()
+        self.mailbox = self.make_mailbox(self._deliver)
+        return Loaded(self.mailbox.address, self.model.kernels_name, self.model.fingerprint)
+
+    def _join(self, rendezvous: str) -> "TensorGroup":
+        import torch
+
+        from baton.common.transfer.groups import join_group
+
+        options = self.assignment.options
+        rank, size = self.plan.shards[self.assignment.index].rank, options.tp(self.plan.role)
+        device = torch.device("cuda:0" if options.device == "cuda" else "cpu")
+        # Generous, since ranks load at different speeds. The watchdog is what catches a lost rank.
+        timeout = max(_MEETING_SECONDS, options.watchdog_timeout)
+        return join_group(rendezvous, rank, size, host=self._address, device=device, timeout=timeout)
+
+    def make_model(self, threads: int, share: CoreShare | None, group: "TensorGroup | None") -> "Runner":
+        from baton.common.stage.load import load_model
+
+        given = self.assignment
+        folder = locate(given.model, given.revision)
+        if share:
+            Path(share.path).parent.mkdir(mode=0o700, exist_ok=True)
+            Path(share.path).touch(0o600)
+        sampler = (lambda device: self.make_sampler(folder, device)) if self.plan.role == "decode" else None
+        return load_model(
+            folder,
+            given.config,
+            given.options,
+            self.plan,
+            given.index,
+            threads=threads,
+            share=share,
+            sampler=sampler,
+            group=group,
+        )
+
+    def make_mailbox(self, deliver: Deliver) -> Mailbox:
+        from baton.common.transfer.zmq_mailbox import ZmqMailbox
+
+        options, device = self.assignment.options, self.model.device
+
+        def zmq_mailbox(deliver: Deliver) -> Mailbox:
+            return ZmqMailbox(deliver, self._address, self.assignment.credentials, pinned=device.type == "cuda")
+
+        if options.kv_transport != "torch":
+            return zmq_mailbox(deliver)
+        from baton.common.transfer.torch_mailbox import TorchMailbox
+
+        name, timeout = self.assignment.name, options.watchdog_timeout
+        return TorchMailbox(zmq_mailbox, deliver, name=name, host=self._address, device=device, timeout=timeout)
+
+    def _deliver(self, item: m.Letter | list[m.Command], payload: Payload | None = None) -> None:
+        self.inbox.put((item, payload))
+
+    def start(self, layout: m.Layout) -> str | None:
+        """Start the loop. The first shard returns the address at which the router reaches the pipeline."""
+        control = None
+        if self.assignment.index:
+            self.worker = Worker(layout, self.assignment.index, self.model, self.mailbox, self.inbox)
+        else:
+            control = ControlServer(self._deliver, self._address, self.assignment.credentials)
+            scheduler = self.make_scheduler(layout, self._limits())
+            self.worker = HeadWorker(scheduler, self.model, self.mailbox, self.inbox, control.send)
+        # Otherwise each full collection walks all of torch, and stalls every stream.
+        gc.freeze()
+        threading.Thread(target=self._loop, name="baton-steps", daemon=True).start()
+        return control.address if control else None
+
+    def _limits(self) -> Limits:
+        options = self.assignment.options
+        assert options.chunked_prefill_size is not None
+        return Limits(
+            blocks=self.plan.blocks,
+            page_size=options.page_size,
+            chunk_tokens=options.chunked_prefill_size,
+            max_running=options.max_running_requests,
+            credit_tokens=options.credit_tokens(self.plan.role),
+            transfer_timeout=options.watchdog_timeout,
+            attention_knee=self.plan.attention_knee,
+            prefix_cache=not options.disable_radix_cache,
+            local_tokens=options.local_prefill_tokens,
+            # On a CPU the step and the scheduler want the same cores, so there is nothing to overlap.
+            lookahead=options.device == "cuda" and self.plan.role == "decode" and len(self.plan.shards) == 1,
+        )
+
+    def _loop(self) -> None:
+        try:
+            self.worker.run()
+        except Exception as error:
+            log.exception("The step loop has ended")
+            self._error = f"{type(error).__name__}: {error}"
+
+    def pulse(self) -> Pulse:
+        return replace(self.worker.pulse(), error=self._error)

@@ -1,0 +1,136 @@
+"""The step loop of one shard. The first shard of a pipeline runs its scheduler between steps."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from baton.common import messages as m
+from baton.common.scheduler.core import Scheduler
+from baton.common.stage.model import Model, Payload
+from baton.common.stage.stage import Stage
+from baton.common.transfer.mailbox import Mailbox
+
+Inbox = SimpleQueue[tuple[m.Letter | list[m.Command], Payload | None]]
+"""Bounded by its senders: by credit, by pipeline depth and by the router's queue."""
+
+_TICK_SECONDS = 0.25
+_AUDIT_SECONDS = 1.0
+_AUDIT_SECONDS_PER_BLOCK = 2e-5  # keeps the audit of a large pool to about 1% of the loop
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A shard's answer to a heartbeat."""
+
+    busy_for: float  # seconds inside the present turn of the loop, whose inputs have all arrived
+    idle_for: float  # seconds since it last ran a step
+    awaits_step: bool  # its scheduler has a step in flight
+    error: str | None = None  # why its loop has ended
+
+
+class Worker:
+    def __init__(self, layout: m.Layout, index: int, model: Model, mailbox: Mailbox, inbox: Inbox) -> None:
+        self.stage = Stage(layout, index, model, self._post, time.time)
+        self._layout = layout
+        self._shard = layout.shards[index]
+        self._mailbox = mailbox
+        self._inbox = inbox
+        self._busy_since: float | None = None
+        self._last_step = time.monotonic()
+
+    def pulse(self) -> Pulse:
+        now, busy_since = time.monotonic(), self._busy_since
+        return Pulse(0.0 if busy_since is None else now - busy_since, now - self._last_step, awaits_step=False)
+
+    def run(self) -> None:
+        while True:
+            self.turn()
+
+    def turn(self) -> None:
+        self._busy_since = None
+        letter, payload = self._inbox.get()
+        self._busy_since = time.monotonic()
+        if isinstance(letter, m.Piece):
+            self.stage.receive(letter, payload)
+        elif isinstance(letter, m.Relay):
+            self._run(letter, payload)
+            if self.stage.unsettled:
+                self.stage.settle()
+
+    def _run(self, relay: m.Relay, hidden: Payload | None) -> None:
+        self.stage.run(relay, hidden)
+        self._last_step = time.monotonic()
+
+    def _post(self, to: m.Shard, letter: m.Letter, payload: Payload | None) -> None:
+        if to is self._shard:
+            self._inbox.put((letter, payload))
+        else:
+            self._mailbox.send(to, letter, payload)
+
+
+class HeadWorker(Worker):
+    """Plans a step only when its own stage is free to run it, so each plan uses the latest news."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler[Any],
+        model: Model,
+        mailbox: Mailbox,
+        inbox: Inbox,
+        report: Callable[[m.Report], None],
+    ) -> None:
+        super().__init__(scheduler.layout, 0, model, mailbox, inbox)
+        self.scheduler = scheduler
+        self._report = report
+        self._reported: m.Status | None = None
+        self._next_report = self._next_audit = 0.0
+        self._working = True
+
+    def pulse(self) -> Pulse:
+        pulse = super().pulse()
+        return Pulse(pulse.busy_for, pulse.idle_for, awaits_step=self.scheduler.steps_in_flight > 0)
+
+    def turn(self) -> None:
+        if not self._working:
+            self._busy_since = None
+            try:
+                self._take(*self._inbox.get(timeout=_TICK_SECONDS))
+            except Empty:
+                pass
+        now = self._busy_since = time.monotonic()
+        for _ in range(self._inbox.qsize()):
+            self._take(*self._inbox.get())
+        step = self.scheduler.next_step(now)
+        self._tell_router(now)
+        if step:
+            relay = m.Relay(step)
+            for rank in self._layout.shards[1 : self._layout.tp]:
+                self._mailbox.send(rank, relay)
+            self._run(relay, None)
+        # With lookahead, one step stays on the device while the next is prepared.
+        if self.stage.unsettled > (1 if step and self.scheduler.limits.lookahead else 0):
+            self.stage.settle()
+        self._working = bool(step or self.stage.unsettled or not self._inbox.empty())
+
+    def _take(self, item: m.Letter | list[m.Command], payload: Payload | None) -> None:
+        if isinstance(item, list):
+            for command in item:
+                self.scheduler.command(command)
+        elif isinstance(item, m.Piece):
+            self.stage.receive(item, payload)
+        else:
+            self.scheduler.letter(item, time.monotonic())
+
+    def _tell_router(self, now: float) -> None:
+        if now >= self._next_audit:
+            self._next_audit = now + max(_AUDIT_SECONDS, self.scheduler.limits.blocks * _AUDIT_SECONDS_PER_BLOCK)
+            self.scheduler.audit()
+        events = self.scheduler.take_events()
+        if events or now >= self._next_report:
+            self._next_report = now + _TICK_SECONDS
+            status = self.scheduler.status()
+            if events or status != self._reported:
+                self._reported = status
+                self._report(m.Report(events, status))

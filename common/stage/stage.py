@@ -1,0 +1,143 @@
+"""One rank of one stage. It decides nothing: it runs numbered steps in order and passes each one on.
+
+A step reaches a stage together with its activations, so a stage never waits inside a step for the one before.
+A step that raised travels on with its error, and the stages after it do only its bookkeeping.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from baton.common import messages as m
+from baton.common.stage.model import Forward, Model, Payload
+from baton.common.transfer.routes import routes
+
+log = logging.getLogger(__name__)
+
+Post = Callable[[m.Shard, m.Letter, Payload | None], None]
+
+
+class StageLostError(Exception):
+    """This process can no longer be trusted, and its pipeline must be replaced."""
+
+
+class Stage:
+    def __init__(self, layout: m.Layout, index: int, model: Model, post: Post, clock: Callable[[], float]) -> None:
+        """`post` must be safe on any thread when the letter is `Prepared`."""
+        self.model = model
+        self.staged: dict[int, tuple[m.Piece, Payload]] = {}  # bounded by the senders' credit
+        self._layout = layout
+        self._index = index
+        self._shard = layout.shards[index]
+        self._head = layout.shards[0]
+        self._next = layout.shards[index + layout.tp] if index + layout.tp < len(layout.shards) else None
+        self._post = post
+        self._clock = clock
+        self._tickets = 0
+        self._unsettled: deque[tuple[m.Relay, float, Forward]] = deque()
+
+    def receive(self, piece: m.Piece, kv: Payload) -> None:
+        """Keep a piece aside until the scheduler says where it goes, or that it goes nowhere."""
+        if (piece.target, piece.epoch) != (self._layout.pipeline, self._layout.epoch):
+            log.debug("dropped a piece for %s epoch %d", piece.target, piece.epoch)
+            return
+        intact = piece.fingerprint == self.model.fingerprint and piece.checksum == self.model.checksum(kv)
+        self._tickets += 1
+        self.staged[self._tickets] = piece, kv
+        self._post(self._head, m.Arrived(m.Ticket(self._index, self._tickets), piece, intact), None)
+
+    def run(self, relay: m.Relay, hidden: Payload | None) -> None:
+        step, error, sent = relay.step, relay.error, relay.sent_bytes
+        began = self._clock()
+        forward = Forward()
+        pieces = self._bookkeep(step)
+        if error is None:
+            try:
+                self._store(step, pieces)
+                if step.works:
+                    forward = self.model.forward(step.works, hidden)
+                for send in step.sends:
+                    sent += self._send(send, step.works, forward)
+            except Exception as raised:
+                forward, error = Forward(), self._survive(step, raised)
+        if self._next:
+            spans = (*relay.spans, (began, self._clock()))
+            self._post(self._next, m.Relay(step, error, spans, sent), forward.hidden)
+        else:
+            self._unsettled.append((m.Relay(step, error, relay.spans, sent), began, forward))
+
+    @property
+    def unsettled(self) -> int:
+        """Steps that the last stage has launched and not yet answered."""
+        return len(self._unsettled)
+
+    def settle(self) -> None:
+        """Wait for the oldest launched step, and answer the scheduler."""
+        relay, began, forward = self._unsettled.popleft()
+        error, samples = relay.error, ()
+        try:
+            samples = tuple(forward.samples())  # type: ignore[assignment]
+        except Exception as raised:
+            error = self._survive(relay.step, raised)
+        spans = (*relay.spans, (began, self._clock()))
+        rank = self._index % self._layout.tp
+        done = m.StepDone(relay.step.number, rank, error, spans, relay.sent_bytes, samples, forward.scores)
+        self._post(self._head, done, None)
+
+    def _survive(self, step: m.Step, raised: Exception) -> str:
+        error = f"{type(raised).__name__} on {self._shard.name}: {raised}"
+        log.warning("step %d failed: %s", step.number, error)
+        # A TP rank that left a step early has left the others inside a collective.
+        if self._layout.tp > 1 or not self.model.recover(raised):
+            raise StageLostError(error) from raised
+        return error
+
+    def _bookkeep(self, step: m.Step) -> list[tuple[list[int], m.Piece, Payload]]:
+        """The part that happens even in a failed step. Returns the pieces to write, which have left staging."""
+        for request in step.ends:
+            self.model.end(request)
+        for begin in step.begins:
+            self.model.begin(begin, partial(self._post, self._head, m.Prepared(begin.request, begin.attempt), None))
+        for ticket in step.discards:
+            if ticket.shard == self._index:
+                del self.staged[ticket.number]
+        return [
+            (write.blocks, *self.staged.pop(ticket.number))
+            for write in step.writes
+            for ticket in write.tickets
+            if ticket.shard == self._index
+        ]
+
+    def _store(self, step: m.Step, pieces: list[tuple[list[int], m.Piece, Payload]]) -> None:
+        for blocks, piece, kv in pieces:
+            self.model.write_kv(blocks, piece.tokens, piece.layers, piece.heads, kv)
+        for copy in step.copies:
+            where = (0, copy.tokens), self._shard.layers, self._shard.heads
+            self.model.write_kv([copy.target], *where, self.model.read_kv([copy.source], *where))
+
+    def _send(self, send: m.Send, works: Sequence[m.Work], forward: Forward) -> int:
+        scores: m.Scores = ()
+        if forward.scores:
+            scored = [work.request for work in works if work.targets]
+            scores = dict(zip(scored, forward.scores, strict=True)).get(send.request, ())
+        tokens, sent = (send.start, send.end), 0
+        for receiver, layers, heads in routes(self._layout, self._index, send.to):
+            kv = self.model.read_kv(send.blocks, tokens, layers, heads)
+            piece = m.Piece(
+                self._layout.pipeline,
+                send.to.pipeline,
+                send.to.epoch,
+                self.model.fingerprint,
+                send.request,
+                send.attempt,
+                tokens,
+                layers,
+                heads,
+                self.model.checksum(kv),
+                scores,
+            )
+            self._post(receiver, piece, kv)
+            scores = ()  # one copy is enough: the chunk commits only with all its pieces
+            sent += kv.nbytes
+        return sent

@@ -1,0 +1,111 @@
+"""The router's link to a pipeline: one long-lived gRPC stream, commands one way and reports the other."""
+
+import hmac
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import grpc
+import msgspec
+
+from baton.common.messages import Command, Report
+from baton.common.transfer.credentials import TLS_NAME, Credentials, endpoint
+
+log = logging.getLogger(__name__)
+
+_SERVICE, _METHOD = "baton.Pipeline", "Control"
+_PROOF = "baton-proof-bin"
+MAX_MESSAGE_BYTES = 1 << 30
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+]
+
+
+class ControlServer:
+    """A pipeline's end. An epoch serves one stream: when that breaks, the pipeline is replaced."""
+
+    def __init__(self, deliver: Callable[[list[Command]], None], host: str, credentials: Credentials) -> None:
+        self._deliver = deliver
+        self._proof = credentials.derive("grpc")
+        self._taken = threading.Lock()
+        # Bounded by the router: reports follow from its commands, and it is never sent a token unasked.
+        self._reports: SimpleQueue[Report | None] = SimpleQueue()
+        handler = grpc.stream_stream_rpc_method_handler(
+            self._serve, msgspec.msgpack.Decoder(list[Command]).decode, msgspec.msgpack.encode
+        )
+        service = grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: handler})
+        self._server = grpc.server(ThreadPoolExecutor(2), [service], options=_OPTIONS)
+        if credentials.certificate and credentials.private_key:
+            tls = grpc.ssl_server_credentials([(credentials.private_key, credentials.certificate)])
+            port = self._server.add_secure_port(endpoint(host, 0), tls)
+        else:
+            port = self._server.add_insecure_port(endpoint(host, 0))
+        self.address = endpoint(host, port)
+        self._server.start()
+
+    def send(self, report: Report) -> None:
+        self._reports.put(report)
+
+    def close(self) -> None:
+        self._reports.put(None)
+        self._server.stop(grace=None).wait()
+
+    def _serve(self, batches: Iterator[list[Command]], context: grpc.ServicerContext) -> Iterator[Report]:
+        proof = dict(context.invocation_metadata()).get(_PROOF, b"")  # type: ignore[arg-type, var-annotated]
+        if not hmac.compare_digest(proof, self._proof):
+            log.warning("Refused a peer at %s that lacks the cluster's secret", context.peer())
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "this is not the cluster's secret")
+        if not self._taken.acquire(blocking=False):
+            context.abort(grpc.StatusCode.ALREADY_EXISTS, "this pipeline has a router already")
+        threading.Thread(target=self._listen, args=(batches,), name="baton-commands", daemon=True).start()
+        yield from iter(self._reports.get, None)
+
+    def _listen(self, batches: Iterator[list[Command]]) -> None:
+        try:
+            for commands in batches:
+                self._deliver(commands)
+        except grpc.RpcError:
+            log.debug("the router has gone")
+        finally:
+            self._reports.put(None)
+
+
+class ControlClient:
+    """The router's end. Every method raises ConnectionError once the stream has broken."""
+
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        if credentials.certificate:
+            tls = grpc.ssl_channel_credentials(credentials.certificate)
+            options = [*_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME)]
+            self._channel = grpc.aio.secure_channel(address, tls, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+        method: grpc.aio.StreamStreamMultiCallable[list[Command], Report] = self._channel.stream_stream(
+            f"/{_SERVICE}/{_METHOD}", msgspec.msgpack.encode, msgspec.msgpack.Decoder(Report).decode
+        )
+        self._call = method(metadata=((_PROOF, credentials.derive("grpc")),))
+
+    async def send(self, commands: list[Command]) -> None:
+        """One call at a time."""
+        try:
+            await self._call.write(commands)
+        except Exception as error:  # gRPC has three unrelated types for a stream that has ended
+            raise ConnectionError("its stream to the router broke") from error
+
+    async def receive(self) -> Report:
+        try:
+            report = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise ConnectionError(f"its stream to the router broke ({error.code().name})") from error
+        if not isinstance(report, Report):
+            raise ConnectionError("its stream to the router ended")
+        return report
+
+    async def close(self) -> None:
+        await self._channel.close(None)

@@ -1,0 +1,135 @@
+"""Letters over ZeroMQ, with payloads through host memory. One PULL socket receives; each peer has a PUSH socket."""
+
+import hmac
+import logging
+import threading
+
+import msgspec
+import torch
+import zmq
+from zmq.utils import z85
+
+from baton.common.messages import Letter, Shard
+from baton.common.stage.model import Payload
+from baton.common.transfer.credentials import Credentials, endpoint
+from baton.common.transfer.mailbox import Deliver
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED = 65536
+"""Letters that may wait for one peer. Credit and pipeline depth keep a link far below this, and bound the bytes."""
+
+_DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
+
+
+class _Envelope(msgspec.Struct, array_like=True):
+    letter: Letter
+    dtype: str | None = None  # of the payload in the next frame
+    shape: tuple[int, ...] = ()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+class ZmqMailbox:
+    def __init__(self, deliver: Deliver, host: str, credentials: Credentials, *, pinned: bool = False) -> None:
+        """With `pinned`, payloads arrive in page-locked memory, ready for a copy to a GPU."""
+        self._deliver = deliver
+        self._pinned = pinned
+        self._encrypted = credentials.encrypted
+        self._context = zmq.Context()
+        self._context.linger = 0
+        self._context.ipv6 = ":" in host
+        self._links: dict[str, tuple[str, zmq.Socket[bytes]]] = {}
+        self._sending = threading.Lock()
+        # Every shard has the same key pair, so to hold the private key is to know the secret.
+        self._private = z85.encode(credentials.derive("zmq"))
+        self._public = zmq.curve_public(self._private)
+        gate = self._context.socket(zmq.REP)
+        gate.bind("inproc://zeromq.zap.01")
+        inbox = self._context.socket(zmq.PULL)
+        inbox.zap_domain = b"baton"
+        if self._encrypted:
+            inbox.curve_secretkey, inbox.curve_server = self._private, True
+        else:
+            inbox.plain_server = True
+        inbox.bind(f"tcp://{endpoint(host, '*')}")
+        self.address = inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        for work, socket in ((self._check_peers, gate), (self._receive, inbox)):
+            threading.Thread(target=work, args=(socket,), name=f"baton{work.__name__}", daemon=True).start()
+
+    def send(self, to: Shard, letter: Letter, payload: Payload | None = None) -> None:
+        frames: list[bytes | memoryview]
+        if payload is None:
+            frames = [msgspec.msgpack.encode(_Envelope(letter))]
+        else:
+            envelope = _Envelope(letter, str(payload.dtype), tuple(payload.shape))
+            frames = [msgspec.msgpack.encode(envelope), _bytes_of(payload.cpu().contiguous())]
+        with self._sending:
+            try:
+                self._link(to).send_multipart(frames, zmq.NOBLOCK, copy=False)
+            except zmq.Again:
+                log.warning("The link to %s is full or refused, and drops a letter", to.name)
+
+    def _link(self, to: Shard) -> zmq.Socket[bytes]:
+        if known := self._links.get(to.name):
+            if known[0] == to.address:
+                return known[1]
+            known[1].close()
+        socket = self._context.socket(zmq.PUSH)
+        socket.sndhwm = MAX_QUEUED
+        socket.reconnect_ivl_max = 2000
+        if self._encrypted:
+            socket.curve_secretkey = self._private
+            socket.curve_publickey = socket.curve_serverkey = self._public
+        else:
+            socket.plain_username, socket.plain_password = b"baton", self._private
+        socket.connect(to.address)
+        self._links[to.name] = to.address, socket
+        return socket
+
+    def _check_peers(self, gate: zmq.Socket[bytes]) -> None:
+        """Answers ZeroMQ's authentication protocol. Without this, CURVE would let any client in."""
+        expected = z85.decode(self._public) if self._encrypted else self._private
+        with gate:
+            try:
+                while True:
+                    version, number, _, peer, *_, proof = gate.recv_multipart()
+                    known = hmac.compare_digest(proof, expected)
+                    if not known:
+                        log.warning("Refused a peer at %s that lacks the cluster's secret", peer.decode())
+                    gate.send_multipart([version, number, b"200" if known else b"400", b"", b"", b""])
+            except zmq.ContextTerminated:
+                pass
+
+    def _receive(self, inbox: zmq.Socket[bytes]) -> None:
+        decoder = msgspec.msgpack.Decoder(_Envelope)
+        with inbox:
+            try:
+                while True:
+                    self._receive_one(inbox, decoder)
+            except zmq.ContextTerminated:
+                pass
+
+    def _receive_one(self, inbox: zmq.Socket[bytes], decoder: msgspec.msgpack.Decoder[_Envelope]) -> None:
+        try:
+            envelope = decoder.decode(inbox.recv())
+            payload = None
+            if envelope.dtype is not None and inbox.rcvmore:
+                payload = torch.empty(envelope.shape, dtype=_DTYPES[envelope.dtype], pin_memory=self._pinned)
+                if inbox.recv_into(_bytes_of(payload)) != payload.nbytes:
+                    raise ValueError("its payload has the wrong size")
+        except (ValueError, KeyError, RuntimeError, msgspec.DecodeError) as error:
+            log.warning("Dropped a letter that could not be read: %s", error)
+            while inbox.rcvmore:
+                inbox.recv()
+            return
+        self._deliver(envelope.letter, payload)
+
+    def close(self) -> None:
+        with self._sending:
+            for _, socket in self._links.values():
+                socket.close()
+            self._links.clear()
+        self._context.term()

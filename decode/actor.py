@@ -1,0 +1,24 @@
+"""The process of one decode shard."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from baton.common.messages import Layout
+from baton.common.runtime.actor import StageActor
+from baton.common.scheduler.state import Limits
+from baton.decode.scheduler import DecodeScheduler
+
+if TYPE_CHECKING:
+    import torch
+
+    from baton.common.stage.sampler import Sampler
+
+
+class DecodeActor(StageActor):
+    def make_scheduler(self, layout: Layout, limits: Limits) -> DecodeScheduler:
+        return DecodeScheduler(layout, limits)
+
+    def make_sampler(self, folder: Path, device: "torch.device") -> "Sampler":
+        from baton.decode.sampling.sampler import TokenSampler
+
+        return TokenSampler(folder, self.assignment.config.vocab_size, device)

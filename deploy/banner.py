@@ -1,0 +1,39 @@
+"""What `baton serve` prints once it is ready."""
+
+import json
+import shlex
+
+from rich.console import Console
+from rich.table import Table
+
+from baton.router.cluster import Cluster
+
+
+def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_key: bool, seconds: float) -> None:
+    options = cluster.options
+    table = Table("pipeline", "layers of each stage", "TP", "host", "kernels", "KV pool", box=None)
+    for listing in cluster.listings.values():
+        table.add_row(
+            listing.id,
+            " ".join(
+                "{}-{}".format(stage["layers"][0], stage["layers"][1] - 1)
+                for stage in listing.stages
+                if not stage["rank"]
+            ),
+            str(options.tp(listing.role)),
+            " ".join(dict.fromkeys(stage["host"] for stage in listing.stages)),
+            listing.kernels,
+            f"{listing.blocks * options.page_size:,} tokens",
+        )
+    console.print(table)
+    if options.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
+        console.print("The native kernels are not built, so the slower reference runs. Reinstall with a C compiler.")
+    if cluster.pool_tokens < cluster.context_length:
+        console.print(
+            f"The KV pool holds {cluster.pool_tokens:,} tokens, less than the context of {cluster.context_length:,}: "
+            "longer requests are refused. See --max-total-tokens."
+        )
+    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    console.print(f"Baton is ready at {url} after {seconds:.1f} s. Try:")
+    console.print(f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")

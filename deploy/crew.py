@@ -1,0 +1,157 @@
+"""The Ray actors of one epoch of one pipeline: placed together, watched together and killed together."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from baton.common import messages as m
+from baton.common.errors import UserError
+from baton.common.plan.memory import PipelinePlan
+from baton.common.runtime.actor import Assignment, Host, Loaded, StageActor
+from baton.common.runtime.worker import Pulse
+from baton.kernels.cpu.cores import CoreShare
+
+Result = TypeVar("Result")
+Cores = tuple[int, CoreShare | None]
+
+
+def _find_host(actor: StageActor) -> Host:
+    return actor.host(ray.util.get_node_ip_address())
+
+
+async def _each(calls: Sequence[Awaitable[Result]]) -> list[Result]:
+    """A stage's own sentence stays a UserError. Any other failure of a stage becomes one."""
+    try:
+        return list(await asyncio.gather(*calls))
+    except RayTaskError as error:
+        if isinstance(error.cause, UserError):
+            raise UserError(*error.cause.args) from None
+        raise UserError(f"A stage could not start: {error.traceback_str.strip()}") from None
+    except RayError as error:
+        raise UserError(f"A stage died while it started: {str(error).strip().splitlines()[-1]}") from None
+
+
+class Crew:
+    def __init__(self, role: m.Role, assignments: Sequence[Assignment], bundle: dict[str, float], local: bool) -> None:
+        self.role = role
+        self.pipeline = assignments[0].pipeline
+        self.hosts: list[Host] = []
+        self._assignments = assignments
+        self._bundle = bundle
+        self._local = local
+        self._actors: list[Any] = []
+        self._alive: set[int] = set()
+        self._group = placement_group([bundle] * len(assignments), strategy="PACK")
+
+    async def place(self, actor_class: type[StageActor], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        # Not `ready()`, which runs a task and so starts one more process.
+        while not await asyncio.to_thread(self._group.wait, 0.5):
+            if time.monotonic() > deadline:
+                raise UserError(self._shortage(timeout))
+        remote = ray.remote(actor_class)
+        custom = {name: amount for name, amount in self._bundle.items() if name not in ("CPU", "GPU")}
+        for index, assignment in enumerate(self._assignments):
+            options = remote.options(
+                num_cpus=self._bundle["CPU"],
+                num_gpus=self._bundle.get("GPU", 0),
+                resources=custom,
+                max_restarts=0,
+                max_task_retries=0,
+                enable_task_events=False,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+            )
+            self._actors.append(options.remote(assignment))
+        self.hosts = await _each([actor.__ray_call__.remote(_find_host) for actor in self._actors])
+        self._alive = set(range(len(self.hosts)))
+
+    def _shortage(self, timeout: float) -> str:
+        free = ray.available_resources()  # type: ignore[no-untyped-call]
+        ranks = len(self._assignments)
+        needs = ", ".join(
+            f"{amount * ranks:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._bundle.items()
+        )
+        return f"Ray found no room for {self.pipeline} in {timeout:g} s: it needs {needs}."
+
+    async def start(self, plan: PipelinePlan, cores: Sequence[Cores], epoch: int) -> tuple[m.Layout, list[Loaded], str]:
+        """Load every shard and start its loop. Also returns the address for the router's stream."""
+        tp = self._assignments[0].options.tp(self.role)
+        meetings: Sequence[str | None] = [None] * len(self._actors)
+        if tp > 1:
+            meetings = await _each([actor.rendezvous.remote() for actor in self._actors[::tp]])
+        loaded: list[Loaded] = await _each(
+            [actor.load.remote(plan, *cores[index], meetings[index // tp]) for index, actor in enumerate(self._actors)]
+        )
+        shards = tuple(
+            m.Shard(assignment.name, each.address, shard.layers, shard.heads)
+            for assignment, each, shard in zip(self._assignments, loaded, plan.shards, strict=True)
+        )
+        layout = m.Layout(self.pipeline, epoch, tp, shards)
+        addresses: list[str] = await _each([actor.start.remote(layout) for actor in self._actors])
+        return layout, loaded, addresses[0]
+
+    async def watch(self, timeout: float) -> str:
+        """Returns once the pipeline is lost, with the reason."""
+        period = min(1.0, timeout / 4)
+        pulses: dict[int, Pulse] = {}
+        watchers = [asyncio.create_task(self._watch(index, timeout, period, pulses)) for index in sorted(self._alive)]
+        try:
+            done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def _watch(self, index: int, timeout: float, period: float, pulses: dict[int, Pulse]) -> str:
+        name = self._assignments[index].name
+        silence = stalled = 0.0
+        call = None
+        while True:
+            call = call or asyncio.ensure_future(self._actors[index].pulse.remote())
+            # Silence is counted in our own turns, so a router that was itself held up blames nobody.
+            await asyncio.wait([call], timeout=period)
+            if call.done():
+                answered, call = call, None
+                try:
+                    pulse = pulses[index] = answered.result()
+                except ActorDiedError:
+                    self._alive.discard(index)
+                    return f"{name} died"
+                except RayError:
+                    await asyncio.sleep(period)  # unavailable is not dead, but it is silent
+                else:
+                    if pulse.error:
+                        return f"{name} gave up: {pulse.error}"
+                    if pulse.busy_for > timeout:
+                        return f"{name} has been inside one step for {pulse.busy_for:.0f} s"
+                    nobody_works = all(not each.busy_for and each.idle_for > period for each in pulses.values())
+                    stalled = stalled + period if pulse.awaits_step and nobody_works else 0.0
+                    if stalled > timeout + 2 * period:
+                        return "a step was lost between its stages"
+                    silence = 0.0
+                    await asyncio.sleep(period)
+                    continue
+            silence += period
+            if silence >= timeout:
+                return f"{name} has not answered for {silence:.0f} s"
+
+    def kill(self) -> None:
+        if self._local:
+            # Ray asks a process to go, which a frozen one does not hear. It would keep its memory.
+            for index in self._alive:
+                with suppress(ProcessLookupError):
+                    os.kill(self.hosts[index].pid, signal.SIGKILL)
+        self._alive = set()
+        for actor in self._actors:
+            ray.kill(actor)
+        self._actors = []
+        remove_placement_group(self._group)

@@ -1,0 +1,209 @@
+"""`baton serve`: check what can be checked, start Ray, then run the router until a signal comes."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+import uvicorn
+import uvloop
+from rich.console import Console
+
+from baton.common.errors import UserError
+from baton.common.messages import Role
+from baton.common.models.checkpoint import check_checkpoint
+from baton.common.models.config import ModelConfig, read_config
+from baton.common.models.source import locate
+from baton.common.options import Options
+from baton.common.plan.resolve import resolve
+from baton.common.runtime.actor import StageActor
+from baton.common.transfer.credentials import Credentials, between_hosts, endpoint
+from baton.decode.actor import DecodeActor
+from baton.deploy.banner import show_ready
+from baton.deploy.config import Config
+from baton.deploy.ray_session import joined_ray, local_gpus, local_ray
+from baton.prefill.actor import PrefillActor
+from baton.router.cluster import Cluster
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from baton.deploy.supervisor import Supervisor
+    from baton.router.front.service import Service
+
+log = logging.getLogger(__name__)
+console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+ACTORS: Mapping[Role, type[StageActor]] = {"prefill": PrefillActor, "decode": DecodeActor}
+_BACKLOG = 2048
+_LAST_WRITES_SECONDS = 2
+
+
+def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("baton").setLevel(config.log_level.upper())
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        listener = stack.enter_context(_bind(config.host, config.port))
+        console.print(f"Opening {config.model}")
+        folder = locate(config.model, config.revision)
+        model = read_config(folder)
+        check_checkpoint(folder, model)
+        if config.ray_address:
+            console.print(f"Joining Ray at {config.ray_address}")
+            scratch = stack.enter_context(joined_ray(config.ray_address))
+            gpus = _cluster_gpus(config)
+        else:
+            gpus = 0 if config.device == "cpu" else local_gpus()
+        cluster = Cluster(resolve(config.options(), model, gpus=gpus), config.max_queued_requests)
+        # The tokenizer and the web framework load while Ray starts.
+        front = stack.enter_context(ThreadPoolExecutor(1)).submit(_make_front, config, cluster, folder, model)
+        if not config.ray_address:
+            console.print("Starting Ray on this machine")
+            scratch = stack.enter_context(local_ray(_ranks(cluster.options), gpus))
+        # Only now: Ray reads its environment when it is imported.
+        from baton.deploy.supervisor import Supervisor
+
+        secret = config.cluster_secret or secrets.token_hex(32)
+        credentials = between_hosts(secret) if config.ray_address else Credentials(secret)
+        supervisor = Supervisor(config, model, cluster, credentials, actors, scratch, gpus)
+        try:
+            uvloop.run(_run(config, cluster, supervisor, front, listener))
+        finally:
+            # A second Ctrl-C must not stop the clean-up half way.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+
+
+def _ranks(options: Options) -> int:
+    return sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in ACTORS)
+
+
+def _cluster_gpus(config: Config) -> int:
+    import ray
+
+    gpus = int(ray.cluster_resources().get("GPU", 0))  # type: ignore[no-untyped-call]
+    # A cluster that has none yet may be about to grow, and then each rank waits for its own.
+    return gpus or (_ranks(config) if config.device == "cuda" else 0)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        number = error.errno if isinstance(error, OSError) and not isinstance(error, socket.gaierror) else None
+        reason = os.strerror(number).lower() if number else "no such host"
+        raise UserError(
+            f"Cannot listen on {endpoint(host, port)}: {reason}; choose another --host or --port."
+        ) from None
+
+
+def _make_front(config: Config, cluster: Cluster, folder: Path, model: ModelConfig) -> tuple["Service", "FastAPI"]:
+    from baton.router.front.app import create_app
+    from baton.router.front.service import Service
+    from baton.router.ops.routes import add_routes
+
+    service = Service(
+        cluster,
+        folder=folder,
+        model=config.model,
+        served_name=config.served_model_name or config.model,
+        vocab_size=model.vocab_size,
+        eos_token_ids=model.eos_token_ids,
+        chat_template=config.chat_template,
+        api_key=config.api_key,
+    )
+    app = create_app(service)
+    add_routes(app, cluster, config.served_model_name or config.model)
+    return service, app
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are ours: SIGTERM must keep /health and the streams going for a while
+
+
+async def _run(
+    config: Config,
+    cluster: Cluster,
+    supervisor: "Supervisor",
+    front: Future[tuple["Service", "FastAPI"]],
+    listener: socket.socket,
+) -> None:
+    loop = asyncio.get_running_loop()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    starting = asyncio.create_task(supervisor.start(console.print))
+    stopping = asyncio.create_task(signals.get())
+    server = serving = grpc_server = None
+    try:
+        service, app = await asyncio.wrap_future(front)
+        server = _Server(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                access_log=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=75,  # longer than proxies and clients keep a connection, so they close first
+                timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            )
+        )
+        host, port = listener.getsockname()[:2]
+        serving = asyncio.create_task(server.serve([listener]))
+        if config.grpc_port is not None:
+            from baton.router.front.grpc_front import start_grpc
+
+            grpc_server = await start_grpc(service, config.host, config.grpc_port)
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if stopping.done():
+            return
+        starting.result()
+        gc.freeze()
+        cluster.scale, cluster.open = supervisor.scale, True
+        _announce(config, cluster, host, port)
+        if await stopping == signal.SIGTERM:
+            await _drain(cluster, config.shutdown_timeout, signals)
+    finally:
+        cluster.open = False
+        cluster.dispatcher.fail_all("The server shut down before the answer was complete.", time.time())
+        starting.cancel()
+        if server and serving:
+            server.should_exit = True
+            await serving
+        if grpc_server:
+            await grpc_server.stop(_LAST_WRITES_SECONDS)
+        await asyncio.gather(starting, return_exceptions=True)
+        await supervisor.stop()
+
+
+def _announce(config: Config, cluster: Cluster, host: str, port: int) -> None:
+    address = ipaddress.ip_address(host)
+    if not address.is_loopback and not config.api_key:
+        log.warning("Listening on %s without --api-key: anyone who can reach it may use and scale this server.", host)
+    url = f"http://{endpoint('127.0.0.1' if address.is_unspecified and address.version == 4 else host, port)}"
+    seconds = time.time() - psutil.Process().create_time()
+    show_ready(console, cluster, url, config.served_model_name or config.model, bool(config.api_key), seconds)
+
+
+async def _drain(cluster: Cluster, seconds: float, signals: asyncio.Queue[int]) -> None:
+    """Take no new request, and wait for the others until the deadline or another signal."""
+    cluster.open = False
+    dispatcher = cluster.dispatcher
+    log.info("Shutting down after %d requests, in at most %g s", dispatcher.queued + dispatcher.running, seconds)
+    deadline = time.monotonic() + seconds
+    while not dispatcher.idle and signals.empty() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)

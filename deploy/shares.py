@@ -1,0 +1,71 @@
+"""How the shards on a host divide its memory and its cores."""
+
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from baton.common import messages as m
+from baton.common.errors import UserError
+from baton.common.models.config import ModelConfig
+from baton.common.options import Options
+from baton.common.plan.memory import PipelinePlan, plan_pipeline, share_bytes
+from baton.deploy.crew import Cores, Crew
+from baton.kernels.cpu import cores
+
+# With this many cores for each shard, a fixed split wastes less than taking turns does.
+_CORES_FOR_A_FIXED_SPLIT = 4
+_SLOTS = 64
+
+
+class Shares:
+    def __init__(self, config: ModelConfig, options: Options, scratch: Path) -> None:
+        self.plans: dict[m.Role, PipelinePlan] = {}
+        self._config = config
+        self._options = options
+        self._scratch = scratch
+        self._slots: dict[tuple[str, int], int] = {}
+
+    def plan(self, crew: Crew, crews: Collection[Crew]) -> PipelinePlan:
+        """A role's first plan stays for good, so that a request which was accepted fits every later pipeline."""
+        if crew.role not in self.plans:
+            sharing = Counter(host.device for each in crews for host in each.hosts)
+            share = min(
+                share_bytes(host.device_bytes, self._options, sharing[host.device])
+                for each in crews
+                if each.role == crew.role
+                for host in each.hosts
+            )
+            self.plans[crew.role] = plan_pipeline(self._config, self._options, crew.role, share)
+        self._check_room(crew, crews)
+        return self.plans[crew.role]
+
+    def _check_room(self, crew: Crew, crews: Collection[Crew]) -> None:
+        planned: Counter[str] = Counter()
+        for each in crews:
+            if each.role in self.plans:
+                for host, shard in zip(each.hosts, self.plans[each.role].shards, strict=False):
+                    planned[host.device] += shard.total_bytes
+        for host in crew.hosts:
+            budget = share_bytes(host.device_bytes, self._options, 1)
+            if planned[host.device] > budget:
+                raise UserError(
+                    f"With {crew.pipeline}, the stages on {host.address} would need {planned[host.device] / 2**30:.2f} "
+                    f"GiB of {budget / 2**30:.2f} GiB; add a host, or start with a smaller --max-total-tokens."
+                )
+
+    def cores(self, crew: Crew, crews: Collection[Crew], native: bool) -> list[Cores]:
+        """Threads for each shard, and its place in the host's turns if the shards there take turns."""
+        sharing = Counter(host.address for each in crews for host in each.hosts)
+        # Later stages get lower slots, which win ties, so that chunks finish in order.
+        for index in reversed(range(len(crew.hosts))):
+            self._slots.setdefault((crew.pipeline, index), len(self._slots))
+        divided: list[Cores] = []
+        for index, host in enumerate(crew.hosts):
+            slot, shards = self._slots[crew.pipeline, index], sharing[host.address]
+            crowded = host.cpus < _CORES_FOR_A_FIXED_SPLIT * shards
+            # TP ranks must run at the same time, so they cannot take turns.
+            if native and crowded and slot < _SLOTS and self._options.tp(crew.role) == 1:
+                divided.append((host.cpus, cores.CoreShare(str(self._scratch / "cores"), slot, crew.role == "decode")))
+            else:
+                divided.append((max(1, host.cpus // shards), None))
+        return divided

@@ -1,0 +1,241 @@
+"""Keeps the wanted pipelines alive.
+
+place --> plan --> load --> ready --lost--> killed, and placed again under the next epoch
+                              `--scaled away--> draining --> gone
+"""
+
+import asyncio
+import itertools
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from pathlib import Path
+
+import ray
+
+from baton.common import messages as m
+from baton.common.errors import UserError
+from baton.common.models.config import ModelConfig
+from baton.common.plan.resolve import resolve
+from baton.common.runtime.actor import Assignment, StageActor
+from baton.common.transfer.control import ControlClient
+from baton.common.transfer.credentials import Credentials
+from baton.deploy.config import Config
+from baton.deploy.crew import Crew
+from baton.deploy.shares import Shares
+from baton.router.cluster import Cluster, Listing
+
+log = logging.getLogger(__name__)
+
+ROLES: tuple[m.Role, ...] = ("prefill", "decode")
+MAX_REPLICAS = 256
+LOCAL_CPUS_PER_RANK = 0.001  # a local cluster declares few CPUs, since Ray starts a process for each
+_DRAIN_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 30.0
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """The first failure cancels the rest, and is raised as itself."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelConfig,
+        cluster: Cluster,
+        credentials: Credentials,
+        actors: Mapping[m.Role, type[StageActor]],
+        scratch: Path,
+        gpus: int,
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._cluster = cluster
+        self._options = options = cluster.options
+        self._credentials = credentials
+        self._actors = actors
+        self._shares = Shares(model, options, scratch)
+        ranks = sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in ROLES)
+        self._gpus = gpus
+        self._gpus_per_rank = math.floor(1000 / math.ceil(ranks / gpus)) / 1000 if options.device == "cuda" else 0
+        self._crews: dict[str, Crew] = {}
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._epochs: dict[str, int] = {}  # kept after a pipeline is scaled away, as its name may come back
+        self._fingerprint: str | None = None
+        self._pinned: set[str] = set()
+        self._scaling = asyncio.Lock()
+
+    async def start(self, progress: Callable[[str], None]) -> None:
+        await self._add({role: self._options.replicas(role) for role in ROLES}, progress)
+
+    async def stop(self) -> None:
+        for keeper in self._keepers.values():
+            keeper.cancel()
+        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        for pipeline in list(self._crews):
+            await self._dismiss(self._cluster.listings[pipeline], None)
+
+    async def scale(self, prefill: int | None, decode: int | None) -> None:
+        """Grows first and then shrinks, so that a refusal changes nothing and no request is left without a pipeline."""
+        if self._scaling.locked():
+            raise UserError("Another change of scale is still under way.")
+        async with self._scaling:
+            have = {role: self._listed(role) for role in ROLES}
+            want = {
+                role: len(have[role]) if count is None else count
+                for role, count in zip(ROLES, (prefill, decode), strict=True)
+            }
+            if not (0 <= want["prefill"] <= MAX_REPLICAS and 1 <= want["decode"] <= MAX_REPLICAS):
+                raise UserError(f"A cluster has 0 to {MAX_REPLICAS} prefill and 1 to {MAX_REPLICAS} decode pipelines.")
+            if want["prefill"] and not have["prefill"]:  # colocated mode has not checked the prefill flags
+                resolve(self._options.model_copy(update={"prefill_replicas": 1}), self._model, gpus=self._gpus)
+            await self._add({role: max(0, want[role] - len(have[role])) for role in ROLES}, log.info)
+            self._cluster.dispatcher.set_colocated(not want["prefill"])
+            self._cluster.flush_soon()
+            # Those that are down go first: they serve nobody.
+            kept_first = {role: sorted(have[role], key=lambda listing: listing.state != "ready") for role in ROLES}
+            await _together(self._retire(listing) for role in ROLES for listing in kept_first[role][want[role] :])
+
+    def _listed(self, role: m.Role) -> list[Listing]:
+        return [listing for listing in self._cluster.listings.values() if listing.role == role]
+
+    async def _add(self, counts: Mapping[m.Role, int], progress: Callable[[str], None]) -> None:
+        listings = self._cluster.listings
+        added = []
+        for role, count in counts.items():
+            free = (name for number in itertools.count() if (name := f"{role}-{number}") not in listings)
+            added += [Listing(name, role) for name in itertools.islice(free, count)]
+        listings.update((listing.id, listing) for listing in added)
+
+        async def bring_up(listing: Listing) -> None:
+            await self._load(listing)
+            progress(f"{listing.id} is ready")
+            self._keepers[listing.id] = asyncio.create_task(self._keep(listing))
+
+        try:
+            # All are placed before any is planned: a share depends on who else is on the device.
+            await _together(map(self._place, added))
+            if added:
+                progress(f"Loading {sum(len(self._crews[listing.id].hosts) for listing in added)} stage processes")
+            await _together(map(bring_up, added))
+        except BaseException:
+            for listing in added:
+                await self._remove(listing)
+            raise
+
+    async def _place(self, listing: Listing) -> None:
+        config, options, role = self._config, self._options, listing.role
+        listing.epoch = self._epochs[listing.id] = self._epochs.get(listing.id, 0) + 1
+        bundle: dict[str, float] = {"CPU": 1 if config.ray_address else LOCAL_CPUS_PER_RANK}
+        if self._gpus_per_rank:
+            bundle["GPU"] = self._gpus_per_rank
+        # Remembered, so that losing a role's only host does not set the role loose on the others.
+        self._pinned |= {name for name in ray.cluster_resources() if name.startswith("baton_")}  # type: ignore[no-untyped-call]
+        if f"baton_{role}" in self._pinned:
+            bundle[f"baton_{role}"] = 1
+        # A stage's working directory need not be ours.
+        model = str(Path(config.model).resolve()) if Path(config.model).is_dir() else config.model
+        assignments = [
+            Assignment(
+                listing.id, index, model, config.revision, self._model, options, self._credentials, config.log_level
+            )
+            for index in range(options.pp(role) * options.tp(role))
+        ]
+        crew = self._crews[listing.id] = Crew(role, assignments, bundle, local=not config.ray_address)
+        await crew.place(self._actors[role], config.placement_timeout)
+
+    async def _load(self, listing: Listing) -> None:
+        crew, options = self._crews[listing.id], self._options
+        plan = self._shares.plan(crew, self._crews.values())
+        pool_tokens = plan.blocks * options.page_size
+        if self._cluster.open and pool_tokens < self._cluster.pool_tokens:
+            del self._shares.plans[listing.role]
+            raise UserError(
+                f"{listing.id} would hold {pool_tokens} tokens, but requests of {self._cluster.pool_tokens} "
+                "have been promised room; start with a smaller --max-total-tokens."
+            )
+        self._cluster.pool_tokens = min(self._cluster.pool_tokens or pool_tokens, pool_tokens)
+        listing.blocks = plan.blocks
+        listing.stages = [
+            {"pid": host.pid, "host": host.address, "layers": list(shard.layers), "rank": shard.rank}
+            | {"planned_bytes": shard.total_bytes}
+            for host, shard in zip(crew.hosts, plan.shards, strict=True)
+        ]
+        native = options.device == "cpu" and options.kernels in ("auto", "native")
+        layout, loaded, address = await crew.start(
+            plan, self._shares.cores(crew, self._crews.values(), native), listing.epoch
+        )
+        for host, each in zip(crew.hosts, loaded, strict=True):
+            self._fingerprint = self._fingerprint or each.fingerprint
+            if each.fingerprint != self._fingerprint:
+                raise UserError(f"{listing.id} on {host.address} has other weights or another Baton than its peers.")
+        listing.kernels = "+".join(sorted({each.kernels for each in loaded}))
+        self._cluster.attach(listing, layout, ControlClient(address, self._credentials))
+
+    async def _keep(self, listing: Listing) -> None:
+        while True:
+            reason = await self._serve(listing)
+            log.error("%s epoch %d is lost and will be replaced: %s", listing.id, listing.epoch, reason)
+            await self._dismiss(listing, f"{listing.id} was lost: {reason}")
+            self._cluster.dispatcher.totals.add(listing.id, "restarts")
+            for failures in itertools.count():
+                try:
+                    await self._place(listing)
+                    await self._load(listing)
+                    break
+                except Exception as error:
+                    log.error("%s could not be replaced yet: %s", listing.id, error)
+                    await self._dismiss(listing, None)
+                    await asyncio.sleep(min(0.5 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS))
+            log.info("%s epoch %d is ready", listing.id, listing.epoch)
+
+    async def _serve(self, listing: Listing) -> str:
+        watchers = [
+            asyncio.create_task(self._cluster.listen(listing)),
+            asyncio.create_task(self._crews[listing.id].watch(self._options.watchdog_timeout)),
+        ]
+        try:
+            done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
+            return done.pop().result()
+        except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
+            log.exception("The router failed on news from %s", listing.id)
+            return f"{type(error).__name__} in the router"
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def _dismiss(self, listing: Listing, failure: str | None) -> None:
+        """End the present epoch, however far it got."""
+        crew = self._crews.pop(listing.id, None)
+        listing.stages = []
+        try:
+            if listing.live:
+                await self._cluster.detach(listing, failure)
+        finally:
+            if crew:
+                await asyncio.to_thread(crew.kill)
+
+    async def _retire(self, listing: Listing) -> None:
+        """Give its requests a while to finish, and then move those that have not."""
+        if pipeline := listing.live:
+            pipeline.accepting, listing.state = False, "draining"
+            deadline = time.monotonic() + _DRAIN_SECONDS
+            while pipeline.choices and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        await self._remove(listing)
+
+    async def _remove(self, listing: Listing) -> None:
+        if keeper := self._keepers.pop(listing.id, None):
+            keeper.cancel()
+            await asyncio.gather(keeper, return_exceptions=True)
+        await self._dismiss(listing, None)
+        del self._cluster.listings[listing.id]

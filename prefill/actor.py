@@ -1,0 +1,11 @@
+"""The process of one prefill shard."""
+
+from baton.common.messages import Layout
+from baton.common.runtime.actor import StageActor
+from baton.common.scheduler.state import Limits
+from baton.prefill.scheduler import PrefillScheduler
+
+
+class PrefillActor(StageActor):
+    def make_scheduler(self, layout: Layout, limits: Limits) -> PrefillScheduler:
+        return PrefillScheduler(layout, limits)

@@ -1,0 +1,202 @@
+"""The dispatcher on an event loop: its clock, its streams to the pipelines, and the `Backend` that fronts call."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+from baton.common import messages as m
+from baton.common.options import Options
+from baton.common.transfer.control import ControlClient
+from baton.router.backend import Job, UnavailableError
+from baton.router.dispatch import Dispatcher
+from baton.router.prefixes import Prefixes
+from baton.router.records import Pipeline
+
+_QUERY_SECONDS = 5.0
+_COMMANDS_PER_MESSAGE = 64
+
+
+@dataclass
+class Listing:
+    """A pipeline across its epochs, as the supervisor describes it."""
+
+    id: str
+    role: m.Role
+    epoch: int = 0
+    state: Literal["starting", "ready", "draining"] = "starting"
+    stages: list[dict[str, Any]] = field(default_factory=list)  # one for each rank
+    blocks: int = 0
+    kernels: str | None = None
+    live: Pipeline | None = None
+
+
+@dataclass
+class _Link:
+    client: ControlClient
+    commands: list[m.Command] = field(default_factory=list)
+    pending: asyncio.Event = field(default_factory=asyncio.Event)
+    queries: dict[int, asyncio.Future[None]] = field(default_factory=dict)
+
+
+class Cluster:
+    def __init__(self, options: Options, max_queued: int) -> None:
+        self.options = options
+        self.dispatcher = Dispatcher(max_queued, colocated=not options.prefill_replicas)
+        self.listings: dict[str, Listing] = {}
+        self.open = False  # to new requests
+        self.pool_tokens = 0
+        self.scale: Callable[[int | None, int | None], Awaitable[None]] | None = None  # raises UserError
+        self._links: dict[Pipeline, _Link] = {}
+        self._queries = 0
+        self._flush_due = False
+
+    # Backend
+
+    @property
+    def context_length(self) -> int:
+        assert self.options.context_length is not None
+        return self.options.context_length
+
+    @property
+    def ready(self) -> bool:
+        roles = {listing.role for listing in self.listings.values() if listing.state == "ready"}
+        return self.open and "decode" in roles and ("prefill" in roles or self.dispatcher.colocated)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        if not self.open:
+            raise UnavailableError("The server is starting or shutting down.")
+        self.dispatcher.submit(jobs, time.time())
+        self.flush_soon()
+
+    def abort(self, job_id: str, index: int | None = None, choice: int | None = None) -> None:
+        self.dispatcher.abort(job_id, index, choice, time.time())
+        self.flush_soon()
+
+    async def flush_cache(self) -> None:
+        for pipeline in self._links:
+            pipeline.prefixes.clear()
+            self.dispatcher.send(pipeline, m.Flush())
+        await self._query()
+
+    async def state(self) -> dict[str, Any]:
+        return self.snapshot(await self._query())
+
+    def snapshot(self, silent: Sequence[Pipeline] = ()) -> dict[str, Any]:
+        """The state as last reported. `silent` pipelines are known not to be answering."""
+        dispatcher = self.dispatcher
+        issued, committed, released = (
+            int(dispatcher.totals.sum(f"chunks_{what}")) for what in ("issued", "committed", "released")
+        )
+        return {
+            "pipelines": [
+                self._describe(listing, listing.live in silent)
+                for listing in sorted(self.listings.values(), key=lambda listing: listing.role == "decode")
+            ],
+            "chunks": {"open": issued - released, "committed": committed, "released": released},
+            "requests": {"queued": dispatcher.queued, "running": dispatcher.running},
+        }
+
+    def _describe(self, listing: Listing, silent: bool) -> dict[str, Any]:
+        counters = self.dispatcher.totals.of(listing.id)
+        status = listing.live.status if listing.live else None
+        blocks = status.blocks if status else m.Blocks(listing.blocks, listing.blocks, 0, 0)
+        return {
+            "id": listing.id,
+            "role": listing.role,
+            "epoch": listing.epoch,
+            "state": "unresponsive" if silent else listing.state,
+            "stages": listing.stages,
+            "blocks": msgspec.structs.asdict(blocks),
+            "kernels": listing.kernels,
+            "kv_bytes_sent": {self.options.kv_transport: int(counters["kv_bytes_sent"])},
+            "prompt_tokens_computed": int(counters["prompt_tokens_computed"]),
+            "counters": dict(sorted(counters.items())),
+        }
+
+    async def _query(self) -> list[Pipeline]:
+        """Have every pipeline audit itself and report. Returns those that did not answer in time."""
+        self._queries += 1
+        number, links = self._queries, dict(self._links)
+        answers = {}
+        for pipeline, link in links.items():
+            answers[pipeline] = link.queries[number] = asyncio.get_running_loop().create_future()
+            self.dispatcher.send(pipeline, m.Query(number))
+        self.flush_soon()
+        try:
+            if answers:
+                await asyncio.wait(answers.values(), timeout=_QUERY_SECONDS)
+        finally:
+            for link in links.values():
+                link.queries.pop(number)
+        return [pipeline for pipeline, answer in answers.items() if not answer.done()]
+
+    # For the supervisor
+
+    def attach(self, listing: Listing, layout: m.Layout, client: ControlClient) -> None:
+        """Start to give a pipeline requests. `listen` must follow, and then `detach`."""
+        prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.blocks * self.options.page_size)
+        listing.live = Pipeline(listing.role, layout, prefixes, self.options.senders(listing.role))
+        listing.state = "ready"
+        self._links[listing.live] = _Link(client)
+        self.dispatcher.pipeline_up(listing.live)
+        self.flush_soon()
+
+    async def listen(self, listing: Listing) -> str:
+        """Carry commands and reports until the pipeline fails, and say how it did."""
+        pipeline = listing.live
+        assert pipeline
+        link = self._links[pipeline]
+        writer = asyncio.create_task(self._write(link))
+        try:
+            while True:
+                report = await link.client.receive()
+                for event in report.events:
+                    if isinstance(event, m.Broken):
+                        self.dispatcher.totals.add(listing.id, "audit_failures")
+                        return f"its audit failed: {event.detail}"
+                    if isinstance(event, m.Answered) and event.number in link.queries:
+                        link.queries[event.number].set_result(None)
+                self.dispatcher.report(pipeline, report, time.time())
+                self._flush()
+        except ConnectionError as error:
+            return str(error)
+        finally:
+            writer.cancel()
+
+    async def detach(self, listing: Listing, failure: str | None) -> None:
+        pipeline, listing.live, listing.state = listing.live, None, "starting"
+        assert pipeline
+        link = self._links.pop(pipeline)
+        self.dispatcher.pipeline_down(pipeline, time.time(), failure)
+        self._flush()
+        for answer in link.queries.values():
+            if not answer.done():
+                answer.set_result(None)
+        await link.client.close()
+
+    def flush_soon(self) -> None:
+        """Send the dispatcher's commands once the present callback is over, so that they travel together."""
+        if not self._flush_due:
+            self._flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        for pipeline, commands in self.dispatcher.take_commands(time.time()).items():
+            if link := self._links.get(pipeline):
+                link.commands += commands
+                link.pending.set()
+
+    @staticmethod
+    async def _write(link: _Link) -> None:
+        with contextlib.suppress(ConnectionError):  # `listen` hears of it too
+            while await link.pending.wait():
+                link.pending.clear()
+                commands, link.commands = link.commands, []
+                for start in range(0, len(commands), _COMMANDS_PER_MESSAGE):
+                    await link.client.send(commands[start : start + _COMMANDS_PER_MESSAGE])

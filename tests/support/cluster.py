@@ -1,0 +1,133 @@
+"""A real `baton serve` process for tests. Ray starts only through it, and so never contacts anybody."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BATON = (sys.executable, "-m", "baton.deploy.cli", "serve")
+
+
+def wait_for(condition, what, timeout=120):
+    """Poll until `condition` gives something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    """Starts at once; `with` waits until it is ready, and afterwards stops it."""
+
+    def __init__(self, model, *flags, command=BATON, env=None, cwd=ROOT):
+        self.model = str(model)
+        self._log = tempfile.NamedTemporaryFile(prefix="baton-test-", suffix=".log")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*command, self.model, "--port", "0", *map(str, flags)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+        self.http = None
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def __enter__(self):
+        def ready():
+            assert self.process.poll() is None, f"baton serve ended:\n{self.log}"
+            return re.search(r"Baton is ready at (\S+)", self.log)
+
+        try:
+            self.url = wait_for(ready, "the server to be ready", timeout=240)[1]
+        except BaseException:
+            self.stop()
+            raise
+        self.http = httpx.Client(base_url=self.url, timeout=240, limits=httpx.Limits(), trust_env=False)
+        return self
+
+    def __exit__(self, kind, *_):
+        self.stop()
+        if kind:
+            print(self.log)
+        self._log.close()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stop(self):
+        if self.http:
+            self.http.close()
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGINT)
+            try:
+                self.process.wait(60)
+            finally:
+                self.process.kill()
+
+    def get(self, path):
+        return self.http.get(path).raise_for_status().json()
+
+    def state(self):
+        return self.get("/admin/state")
+
+    def pipeline(self, name):
+        return next(pipeline for pipeline in self.state()["pipelines"] if pipeline["id"] == name)
+
+    def trace(self, request_id):
+        return self.get(f"/admin/requests/{request_id}")
+
+    def _body(self, prompt, max_tokens, fields):
+        greedy = {"temperature": 0, "ignore_eos": True, "logprobs": 1}
+        return {"model": self.model, "prompt": prompt, "max_tokens": max_tokens} | greedy | fields
+
+    def complete(self, prompt, max_tokens=8, **fields):
+        """The reply of /v1/completions: greedy, with logprobs and to full length, unless `fields` say otherwise."""
+        reply = self.http.post("/v1/completions", json=self._body(prompt, max_tokens, fields))
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def stream(self, prompt, max_tokens=8, **fields):
+        """The events of the same request, streamed. Closing the generator hangs up."""
+        body = self._body(prompt, max_tokens, fields | {"stream": True})
+        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+            assert reply.status_code == 200, reply.read()
+            for line in reply.iter_lines():
+                if line.startswith("data: {"):
+                    yield json.loads(line.removeprefix("data: "))
+
+    def assert_clean(self):
+        """Once idle, nothing is held, every block is accounted for and every chunk is released."""
+
+        def clean():
+            state = self.state()
+            pipelines = state["pipelines"]
+            busy = any(each["blocks"]["held"] or each["state"] != "ready" for each in pipelines)
+            return None if busy or state["chunks"]["open"] or any(state["requests"].values()) else state
+
+        state = wait_for(clean, "the pools to drain")
+        for pipeline in state["pipelines"]:
+            blocks = pipeline["blocks"]
+            assert blocks["free"] + blocks["cached"] == blocks["total"]
+        return state
