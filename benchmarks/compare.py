@@ -1,0 +1,188 @@
+"""Runs Baton and its peers in turn on the same workloads, and prints the ratios beside Baton's targets.
+
+python -m benchmarks.compare --llama-server PATH --gguf FILE --vllm PATH --trace FILE
+"""
+
+import argparse
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from baton.common.errors import UserError
+from baton.deploy.bench.client import Client
+from baton.deploy.bench.results import GOOD_SHARE, Result, print_results
+from baton.deploy.bench.runner import run
+from baton.deploy.bench.workloads import Workloads
+from benchmarks import servers
+
+PEERS = ("llama.cpp", "vllm")
+OURS = ("baton", "colocated")
+WORKLOADS = ("prefill", "single", "batch", "interference", "trace")
+TOKENS_PER_TRACE_REQUEST = 730
+"""The trace arrives at llama.cpp's prefill rate divided by this, so that its load follows the machine."""
+
+Results = dict[str, dict[str, Result]]
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    workload: str
+    figure: str
+    ratio: float  # of Baton's figure to the better peer's
+    lower_is_better: bool = False
+
+
+TARGETS = (
+    Target("prefill tokens/s", "prefill", "tokens_per_s", 1.25),
+    Target("single tokens/s", "single", "tokens_per_s", 1.0),
+    Target("batch tokens/s", "batch", "tokens_per_s", 1.4),
+    Target("worst stall s", "interference", "worst_stall_s", 1 / 25, lower_is_better=True),
+    Target("long first token s", "interference", "long_first_token_s", 1.0, lower_is_better=True),
+)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", default=servers.DEFAULT_MODEL, help="hub id or folder")
+    add("--servers", nargs="+", choices=PEERS + OURS, help="default: baton and each peer whose path is given")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but trace only with --trace")
+    add("--repeats", type=int, default=3, help="requests in prefill and single (default: 3)")
+    add("--llama-server", type=Path, help="llama.cpp's llama-server program")
+    add("--gguf", type=Path, help="the same weights as F16 GGUF")
+    add("--vllm", type=Path, help="the vllm program")
+    add("--vllm-flags", default="--dtype float32", help="default: --vllm-flags='%(default)s'")
+    add("--baton-flags", default="", help="for example --baton-flags='--prefill-pp 1'; the targets are for none")
+    add("--trace", type=Path, help="a Mooncake JSONL file")
+    add("--trace-rows", type=int, default=60, help="default: 60")
+    add("--trace-rate", type=float, help=f"requests/s (default: llama.cpp's prefill / {TOKENS_PER_TRACE_REQUEST})")
+    add("--json", type=Path, default=Path("compare.json"), help="rewritten after each workload (default: %(default)s)")
+    arguments = parser.parse_args()
+
+    given = {"llama.cpp": arguments.llama_server, "vllm": arguments.vllm, "baton": True}
+    chosen = arguments.servers or [name for name, path in given.items() if path]
+    wanted = arguments.workloads or [name for name in WORKLOADS if name != "trace" or arguments.trace]
+    # In this order, llama.cpp's prefill is known before any trace needs it.
+    arguments.servers = [name for name in PEERS + OURS if name in chosen]
+    arguments.workloads = [name for name in WORKLOADS if name in wanted]
+    if "llama.cpp" in chosen and not (arguments.llama_server and arguments.gguf):
+        parser.error("llama.cpp needs --llama-server and --gguf")
+    if "vllm" in chosen and not arguments.vllm:
+        parser.error("vllm needs --vllm")
+    if "trace" in wanted and not arguments.trace:
+        parser.error("the trace workload needs --trace")
+    if "trace" in wanted and not arguments.trace_rate and not ("llama.cpp" in chosen and "prefill" in wanted):
+        parser.error("the trace workload needs --trace-rate, or llama.cpp and the prefill workload")
+    if min(arguments.repeats, arguments.trace_rows) < 1 or not (arguments.trace_rate or 1) > 0:
+        parser.error("--repeats, --trace-rows and --trace-rate must be above 0")
+    return arguments
+
+
+def launch_of(name: str, arguments: argparse.Namespace) -> servers.Launch:
+    if name == "llama.cpp":
+        return servers.llama_cpp(arguments.llama_server, arguments.gguf)
+    folder = servers.model_folder(arguments.model)
+    if name == "vllm":
+        return servers.vllm(arguments.vllm, folder, shlex.split(arguments.vllm_flags))
+    layout = ["--prefill-replicas", "0"] if name == "colocated" else []
+    return servers.baton(str(folder), [*shlex.split(arguments.baton_flags), *layout])
+
+
+def figure_of(results: Results, server: str, workload: str, figure: str) -> float | None:
+    result = results.get(server, {}).get(workload)
+    return result.figures.get(figure) if result else None
+
+
+def trace_rate(results: Results) -> float:
+    prefill = figure_of(results, "llama.cpp", "prefill", "tokens_per_s")
+    if prefill is None:
+        raise UserError("llama.cpp gave no prefill figure, so the trace needs --trace-rate.")
+    return prefill / TOKENS_PER_TRACE_REQUEST
+
+
+def judge(target: Target, results: Results) -> list[str]:
+    """The ratio to the better peer, the target, and the verdict."""
+    wanted = f"{'≤' if target.lower_is_better else '≥'} {target.ratio:g}"
+    ours = figure_of(results, "baton", target.workload, target.figure)
+    peers = [figure_of(results, peer, target.workload, target.figure) for peer in PEERS if peer in results]
+    theirs = [figure for figure in peers if figure]
+    if ours is None or not theirs:
+        return ["-", wanted, "-"]
+    ratio = ours / (min(theirs) if target.lower_is_better else max(theirs))
+    met = ratio <= target.ratio if target.lower_is_better else ratio >= target.ratio
+    if met and (len(theirs) < len(peers) or figure_of(results, "baton", target.workload, "overlapping_prompts") == 0):
+        return [f"{ratio:.3g}", wanted, "unproven"]
+    return [f"{ratio:.3g}", wanted, "met" if met else "MISSED"]
+
+
+def comparison(results: Results, workloads: list[str]) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in (*results, "Ratio", "Target", ""):
+        table.add_column(heading, justify="right", no_wrap=True)
+
+    def cells(workload: str, figure: str) -> list[str]:
+        figures = [figure_of(results, server, workload, figure) for server in results]
+        return ["failed" if value is None else f"{value:.5g}" if value >= 1000 else f"{value:.4g}" for value in figures]
+
+    for target in TARGETS:
+        if target.workload in workloads:
+            table.add_row(target.label, *cells(target.workload, target.figure), *judge(target, results))
+    if "interference" in workloads:
+        table.add_row("overlapping prompts", *cells("interference", "overlapping_prompts"))
+    if traces := {server: done["trace"] for server, done in results.items() if "trace" in done}:
+        shares = [f"{traces[server].within_limits:.0%}" if server in traces else "failed" for server in results]
+        verdict = "-" if "baton" not in traces else "met" if traces["baton"].within_limits >= GOOD_SHARE else "MISSED"
+        table.add_row(next(iter(traces.values())).title, *shares, "", f"≥ {GOOD_SHARE:.0%}", verdict)
+    return table
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    console = Console()
+    make = Workloads(repeats=arguments.repeats)
+    if "trace" in arguments.workloads:
+        make.trace(arguments.trace, arguments.trace_rows, None)  # a bad file fails now, not minutes later
+    launches = {name: launch_of(name, arguments) for name in arguments.servers}
+    results: Results = {name: {} for name in launches}
+    ready: dict[str, float] = {}
+    report = {"machine": servers.machine(), "launches": launches, "ready_seconds": ready, "results": results}
+    arguments.json.write_bytes(msgspec.json.encode(report))
+
+    for name, launch in launches.items():
+        console.rule(name)
+        try:
+            with servers.serving(launch) as server:
+                ready[name] = server.ready_seconds
+                console.out(f"Ready in {server.ready_seconds:.1f} s: {shlex.join(launch.command)}", highlight=False)
+                client = Client(server.url)
+                for workload in arguments.workloads:
+                    if workload == "trace":
+                        rate = arguments.trace_rate or trace_rate(results)
+                        requests = make.trace(arguments.trace, arguments.trace_rows, rate)
+                    else:
+                        requests = make.fixed(workload)
+                    results[name][workload] = run(client, requests, make.warm_up())
+                    arguments.json.write_bytes(msgspec.json.encode(report))
+        except UserError as error:
+            console.out(error, highlight=False)
+        if results[name]:
+            print_results(console, list(results[name].values()))
+
+    console.rule(servers.machine())
+    console.print(comparison(results, arguments.workloads))
+    finished = [result for done in results.values() for result in done.values() if not result.failed]
+    return int(len(finished) < len(launches) * len(arguments.workloads))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except UserError as error:
+        sys.exit(str(error))

@@ -1,0 +1,134 @@
+"""Starts Baton or a peer on a free loopback port for the length of a benchmark."""
+
+import os
+import platform
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import psutil
+
+from baton.common.errors import UserError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CORES = sorted(os.sched_getaffinity(0))
+HOST = "127.0.0.1"
+_START_SECONDS = 600
+_STOP_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A command that also takes `--host` and `--port`."""
+
+    command: list[str]
+    ready_path: str
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: psutil.Process
+    ready_seconds: float
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+
+def baton(model: str, flags: Sequence[str] = ()) -> Launch:
+    return Launch([str(Path(sys.executable).with_name("baton")), "serve", model, *flags], "/ready")
+
+
+def llama_cpp(program: Path, gguf: Path) -> Launch:
+    """All the cores, flash attention, and a slot of 4,096 tokens for each request of the batch workload."""
+    command = [str(program), "-m", str(gguf), "-t", str(len(CORES)), "-c", "65536", "-np", "16", "-fa", "on"]
+    libraries = os.pathsep.join(filter(None, [str(program.parent), os.environ.get("LD_LIBRARY_PATH")]))
+    return Launch(command, "/health", {"LD_LIBRARY_PATH": libraries})
+
+
+def vllm(program: Path, folder: Path, flags: Sequence[str]) -> Launch:
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_CPU_KVCACHE_SPACE": "4",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    }
+    return Launch([str(program), "serve", str(folder), *flags], "/health", environment)
+
+
+def model_folder(model: str) -> Path:
+    """Downloads the model if need be, so that no server is timed doing it."""
+    from huggingface_hub import snapshot_download
+
+    if Path(model).is_dir():
+        return Path(model)
+    patterns = ["*.json", "*.safetensors", "*.jinja", "*.txt"]
+    return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    flags = next((line.split() for line in lines if line.startswith("flags")), [])
+    return ", ".join([f"{len(CORES)} cores of {name}", *(flag for flag in ("avx2", "avx512f") if flag in flags)])
+
+
+def get(port: int, path: str) -> bytes | None:
+    """The body of a 200 reply."""
+    with suppress(OSError, HTTPException), closing(HTTPConnection(HOST, port, timeout=10)) as connection:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        if reply.status == 200:
+            return reply.read()
+    return None
+
+
+@contextmanager
+def serving(launch: Launch) -> Iterator[Server]:
+    """Yields once the server is ready, and leaves none of its processes behind. Its log is kept on a failure."""
+    with socket.socket() as probe:
+        probe.bind((HOST, 0))
+        port = probe.getsockname()[1]
+    command = [*launch.command, "--host", HOST, "--port", str(port)]
+    with tempfile.NamedTemporaryFile(prefix="baton-benchmark-", suffix=".log", delete=False) as log:
+        began = time.perf_counter()
+        try:
+            process = psutil.Popen(
+                command, env=os.environ | launch.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        except OSError as error:
+            raise UserError(f"Could not run {command[0]}: {error.strerror}.") from None
+    try:
+        while get(port, launch.ready_path) is None:
+            if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
+                raise UserError(f"{command[0]} did not become ready.")
+            time.sleep(0.1)
+        yield Server(port, process, time.perf_counter() - began)
+    except UserError as error:
+        raise UserError(f"{error} The server's log is {log.name}.") from None
+    finally:
+        _stop(process)
+    os.unlink(log.name)
+
+
+def _stop(process: psutil.Popen) -> None:
+    with suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+        process.send_signal(signal.SIGTERM)
+        psutil.wait_procs([process], timeout=_STOP_SECONDS)
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
