@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request
 
 from baton.router.cluster import Cluster
+from baton.router.ops import scale
 
 
 def add_routes(app: FastAPI, cluster: Cluster, model_name: str) -> None:
@@ -12,6 +13,11 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str) -> None:
     async def state() -> dict[str, Any]:
         """Pipelines, pools, chunks and queues, fresh from the live pipelines."""
         return await cluster.state()
+
+    @app.post("/admin/scale", openapi_extra=scale.OPENAPI)
+    async def change_scale(request: Request) -> dict[str, Any]:
+        """Add or retire pipelines, and answer with the new state."""
+        return await scale.scale(cluster, request)
 
     @app.get("/admin/requests/{request_id}")
     async def request(request_id: str) -> dict[str, Any]:
