@@ -3,8 +3,10 @@
 Files are read, not mapped: mapped pages would count as resident for as long as the mapping lived.
 """
 
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,6 +32,12 @@ class Weights:
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name)
     return dtype
+
+
+def _matrix(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """In pages of its own, which go back when a kernel set has repacked it. On the heap it would leave a hole."""
+    pages = mmap.mmap(-1, rows * columns * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(pages, dtype=dtype).view(rows, columns)
 
 
 @dataclass(frozen=True)
@@ -73,10 +81,10 @@ class Loader:
 
         def awq_part(suffix: str, dtype: torch.dtype, inputs_per_row: int, outputs_per_column: int) -> Tensor:
             columns = [width // outputs_per_column for width in widths]
-            whole = torch.empty(inputs // inputs_per_row, sum(columns), dtype=dtype)
+            whole = _matrix(inputs // inputs_per_row, sum(columns), dtype=dtype)
             for matrix, part in zip(matrices, torch.split(whole, columns, 1), strict=True):
                 corner = (matrix.inputs[0] // inputs_per_row, matrix.outputs[0] // outputs_per_column)
-                _fill(part, self.tensors[f"{prefix}{matrix.name}.{suffix}"], corner)
+                self._fill(part, self.tensors[f"{prefix}{matrix.name}.{suffix}"], corner)
             return whole
 
         weight: Weight
@@ -87,32 +95,36 @@ class Loader:
                 awq_part("scales", torch.float16, group, 1),
             )
         else:
-            weight = torch.empty(sum(widths), inputs, dtype=self.dtype)
+            weight = _matrix(sum(widths), inputs, dtype=self.dtype)
             for matrix, part in zip(matrices, torch.split(weight, widths), strict=True):
-                _fill(part, self.tensors[f"{prefix}{matrix.name}.weight"], (matrix.outputs[0], matrix.inputs[0]))
+                self._fill(part, self.tensors[f"{prefix}{matrix.name}.weight"], (matrix.outputs[0], matrix.inputs[0]))
         biases = [self._vector(f"{prefix}{each.name}.bias")[slice(*each.outputs)] for each in matrices if each.bias]
         return self.kernels.pack(weight, torch.cat(biases) if biases else None, gated=gated)
 
     def _table(self, name: str) -> Linear:
-        table = torch.empty(self.tensors[name].shape, dtype=self.dtype)
-        _fill(table, self.tensors[name])
+        table = _matrix(self.config.vocab_size, self.config.hidden_size, dtype=self.dtype)
+        self._fill(table, self.tensors[name])
         return self.kernels.pack(table)
 
     def _vector(self, name: str) -> Tensor:
         vector = torch.empty(self.tensors[name].shape, dtype=torch.float32)
-        _fill(vector[:, None], self.tensors[name])
+        self._fill(vector[:, None], self.tensors[name])
         return vector
 
+    @cached_property
+    def _buffer(self) -> Tensor:
+        """One for all reads. Buffers that came and went would leave holes between the weights on the heap."""
+        widest = max(stored.nbytes // stored.shape[0] for stored in self.tensors.values())
+        return torch.empty(max(BAND_BYTES, widest), dtype=torch.uint8)
 
-def _fill(target: Tensor, stored: Stored, corner: tuple[int, int] = (0, 0)) -> None:
-    """Copy the part of a stored matrix that starts at `corner` into `target`, converting it to the target's dtype."""
-    row, column = corner
-    row_bytes = stored.nbytes // stored.shape[0]
-    band = torch.empty(min(max(BAND_BYTES // row_bytes, 1), len(target)), row_bytes, dtype=torch.uint8)
-    with stored.path.open("rb") as file:
-        file.seek(stored.offset + row * row_bytes)
-        for part in torch.split(target, len(band)):
-            rows = band[: len(part)]
-            if file.readinto(rows.numpy().data) != rows.nbytes:
-                raise UserError(f"{stored.path} was truncated while it was being loaded.")
-            part.copy_(rows.view(torch_dtype(DTYPES[stored.dtype]))[:, column : column + part.shape[1]])
+    def _fill(self, target: Tensor, stored: Stored, corner: tuple[int, int] = (0, 0)) -> None:
+        """Copy the part of a stored matrix that starts at `corner` into `target`, in the target's dtype."""
+        row, column = corner
+        row_bytes = stored.nbytes // stored.shape[0]
+        with stored.path.open("rb") as file:
+            file.seek(stored.offset + row * row_bytes)
+            for part in torch.split(target, len(self._buffer) // row_bytes):
+                rows = self._buffer[: len(part) * row_bytes].view(len(part), row_bytes)
+                if file.readinto(rows.numpy().data) != rows.nbytes:
+                    raise UserError(f"{stored.path} was truncated while it was being loaded.")
+                part.copy_(rows.view(torch_dtype(DTYPES[stored.dtype]))[:, column : column + part.shape[1]])

@@ -1,0 +1,143 @@
+"""The plan against a real process's resident memory."""
+
+import json
+import math
+import subprocess
+import sys
+from itertools import chain
+
+import pytest
+
+from baton.common.models.config import read_config
+from baton.common.models.files import EMBEDDING, FINAL_NORM, HEAD
+from baton.common.models.shapes import layer_matrices, layer_norms
+from baton.common.plan.memory import CPU_POOL_TOKENS
+from tests.support.checkpoints import write_awq, write_checkpoint
+from tests.support.pipelines import CPU_KERNELS, LocalPipeline
+from tests.support.shapes import write_shape
+
+MIB = 1 << 20
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# One shard, started through the calls that the launcher makes, with a loader that may leave garbage behind.
+STAGE = """
+import gc, json, os, sys
+from pathlib import Path
+import baton.common.stage.load, baton.decode.sampling.sampler
+from baton.common.models.config import read_config
+from baton.common.options import Options
+from baton.common.plan.memory import plan_pipeline, share_bytes
+from baton.common.plan.resolve import resolve
+from baton.common.runtime.actor import Assignment
+from baton.common.transfer.credentials import Credentials
+from baton.decode.actor import DecodeActor
+
+def memory():
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return {name: int(fields[key].split()[0]) << 10 for name, key in [("now", "VmRSS"), ("peak", "VmHWM")]}
+
+def litter():
+    cycle = [bytearray(b"x") * 10_000 for _ in range(int(sys.argv[3]) // 10_000)]
+    cycle.append(cycle)
+    return bytearray(10_000)  # above the garbage, so that the heap cannot simply shrink
+
+class Actor(DecodeActor):
+    def make_model(self, *arguments):
+        report["start"] = memory()
+        model = super().make_model(*arguments)
+        self.pin = litter()
+        report["loaded"] = memory()
+        return model
+
+def plan():
+    return plan_pipeline(config, options, "decode", share_bytes(actor.host("127.0.0.1").device_bytes, options, 2))
+
+gc.disable()
+report, config = {}, read_config(Path(sys.argv[1]))
+options = resolve(Options(kernels=sys.argv[2], decode_pp=2, max_running_requests=32), config, gpus=0)
+actor = Actor(Assignment("decode-0", 1, sys.argv[1], None, config, options, Credentials("secret"), "warning"))
+# A share that holds less than the default pool, so that the pool's size does depend on the budget.
+options = options.model_copy(update={"mem_fraction_static": (2400 << 20) / actor.host("127.0.0.1").device_bytes})
+actor.load(plan(), 1, None, None)
+report["ready"] = memory()
+pin = litter()
+shard = actor.plan.shards[1]
+report |= {"plan": vars(shard), "step": shard.step_bytes, "blocks": len(actor.model.pool.keys[0])}
+print(json.dumps(report | {"next_blocks": plan().blocks, "transformers": "transformers" in sys.modules}), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.fixture(scope="module")
+def hollow(tmp_path_factory):
+    """A 300 MB checkpoint of zeros, in a sparse file."""
+    sizes = {"num_hidden_layers": 40, "vocab_size": 16384, "max_position_embeddings": 2048}
+    folder = write_shape(tmp_path_factory.mktemp("hollow"), "smollm2-135m", **sizes)
+    config = read_config(folder)
+    shapes = {EMBEDDING: (16384, 576), HEAD: (16384, 576), FINAL_NORM: (576,)}
+    for layer in range(config.layers):
+        shapes |= {f"model.layers.{layer}.{name}": (length,) for name, length in layer_norms(config).values()}
+        shapes |= {f"model.layers.{layer}.{m.name}.weight": m.shape for m in chain(*layer_matrices(config).values())}
+    entries, end = {}, 0
+    for name, shape in shapes.items():
+        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    header = json.dumps(entries).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    return folder
+
+
+def start_stage(folder, kernels, garbage=0):
+    command = [sys.executable, "-c", STAGE, str(folder), kernels, str(garbage)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+@pytest.fixture(scope="module")
+def clean_start(hollow):
+    reports = {}
+    return lambda kernels: reports.get(kernels) or reports.setdefault(kernels, start_stage(hollow, kernels))
+
+
+@linux_only
+@pytest.mark.parametrize("kernels", CPU_KERNELS)
+def test_loading_needs_a_stages_own_weights_and_two_tensors(clean_start, kernels):
+    report = clean_start(kernels)
+    growth, largest = report["loaded"]["peak"] - report["start"]["now"], 16384 * 576 * 2
+    assert report["plan"]["weight_bytes"] * 0.9 < growth < report["plan"]["weight_bytes"] + 2 * largest
+    assert not report["transformers"]
+
+
+@linux_only
+def test_the_worst_step_stays_within_its_terms_without_the_margin(clean_start):
+    """On the reference kernels, which need the most scratch."""
+    report = clean_start("reference")
+    assert report["ready"]["peak"] - report["loaded"]["now"] < report["step"]
+
+
+@linux_only
+def test_fault_pool_too_small_loader_garbage_neither_shrinks_the_pool_nor_stays_resident(hollow, clean_start):
+    clean, littered = clean_start("reference"), start_stage(hollow, "reference", garbage=300_000_000)
+    assert littered["loaded"]["now"] > clean["loaded"]["now"] + 250 * MIB
+    # The second plan was made with garbage resident, as a replacement's would be.
+    assert littered["blocks"] == littered["next_blocks"] == clean["blocks"] < CPU_POOL_TOKENS // 16
+    assert littered["ready"]["now"] < clean["ready"]["now"] + 30 * MIB
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS)
+@pytest.mark.parametrize(("awq", "tied", "pp", "tp"), [(False, True, 1, 1), (False, False, 2, 4), (True, True, 2, 2)])
+def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, kernels, awq, tied, pp, tp):
+    folder = write_checkpoint(tmp_path / "dense", "qwen3", attention_bias=True, tie_word_embeddings=tied)
+    folder = write_awq(folder, tmp_path / "awq", 64) if awq else folder
+    pipeline = LocalPipeline(folder, pp=pp, tp=tp, kernels=kernels, context_length=16)
+    for runner, shard in zip(pipeline.runners, pipeline.plan.shards, strict=True):
+        weights = runner.weights
+        parts = [
+            weights.embedding,
+            weights.head,
+            weights.norm,
+            *chain(*(vars(each).values() for each in weights.layers)),
+        ]
+        loaded = sum({id(part): part.nbytes for part in parts if hasattr(part, "nbytes")}.values())
+        assert 0.9 * shard.weight_bytes < loaded <= shard.weight_bytes
+        assert runner.pool.keys.nbytes + runner.pool.values.nbytes == shard.pool_bytes

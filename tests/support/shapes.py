@@ -1,0 +1,32 @@
+"""The shapes of published models, as configs without weights."""
+
+import json
+
+KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+SHAPES = {
+    "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 49152, 8192), {"tie_word_embeddings": True}),
+    "llama-2-13b-awq": (
+        "llama",
+        (40, 5120, 13824, 40, 40, 32000, 4096),
+        {"torch_dtype": "float16", "quantization_config": AWQ},
+    ),
+    "qwen2.5-7b": ("qwen2", (28, 3584, 18944, 28, 4, 152064, 32768), {}),
+    "llama-3.1-70b": ("llama", (80, 8192, 28672, 64, 8, 128256, 131072), {}),
+}
+
+
+def write_shape(folder, name, **fields):
+    family, sizes, extras = SHAPES[name]
+    config = {"model_type": family, "torch_dtype": "bfloat16"} | dict(zip(KEYS, sizes, strict=True)) | extras | fields
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
