@@ -1,0 +1,121 @@
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from baton.common.errors import UserError
+from baton.common.models.config import read_config
+from baton.common.models.families import FAMILIES
+from baton.common.models.rope import rope_table
+from tests.support.checkpoints import edit_config
+from tests.support.shapes import AWQ, write_shape
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+def config_with(folder, shape="qwen2.5-7b", **fields):
+    return read_config(write_shape(folder, shape, **fields))
+
+
+def test_older_and_newer_spellings_read_alike(tmp_path):
+    old = config_with(tmp_path, torch_dtype="float16", rope_theta=500000, rope_scaling={"type": "llama3"} | LLAMA3)
+    new = config_with(tmp_path, dtype="float16", rope_parameters={"rope_type": "llama3", "rope_theta": 5e5} | LLAMA3)
+    assert old == new
+    assert (old.dtype, old.rope.rope_theta, old.rope.factor) == ("float16", 5e5, 8)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, family):
+    write_shape(tmp_path, "llama-3.1-70b", model_type=family, use_sliding_window=True)
+    edit_config(tmp_path, without=["num_key_value_heads", "max_position_embeddings"], hidden_size=4096)
+    ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
+    assert (ours.kv_heads, ours.context_length) == (theirs.num_key_value_heads, theirs.max_position_embeddings)
+    assert (ours.head_size, ours.eps) == (getattr(theirs, "head_dim", 64), theirs.rms_norm_eps)
+    assert (ours.rope.rope_theta, ours.tied) == (theirs.rope_parameters["rope_theta"], theirs.tie_word_embeddings)
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 80
+    window = getattr(theirs, "sliding_window", 0)
+    assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def test_qwen_has_no_window_unless_it_asks_for_one(tmp_path):
+    assert not any(config_with(tmp_path, sliding_window=1024, max_window_layers=0, use_sliding_window=False).windows)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "context"),
+    [
+        ({"type": "linear", "factor": 2.0}, 65536),
+        ({"rope_type": "llama3"} | LLAMA3, 32768),
+        (YARN, 131072),
+        (YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2, "attention_factor": 1.5}, 131072),
+        (YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, 131072),
+    ],
+)
+def test_rope_scalings_match_transformers_and_stretch_the_context(tmp_path, scaling, context):
+    config = config_with(tmp_path, rope_scaling=scaling, rope_theta=1e6)
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[config.rope.rope_type](AutoConfig.from_pretrained(tmp_path))
+    angles = torch.outer(torch.arange(4096.0), frequencies)
+    expected = torch.cat([angles.cos(), angles.sin()], 1) * amplitude
+    torch.testing.assert_close(rope_table(config.rope, 128, 4096), expected, atol=1e-4, rtol=0)
+    assert config.context_length == context
+
+
+def test_eos_ids_come_from_both_files(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9, 999999]}')
+    assert config_with(tmp_path, eos_token_id=9).eos_token_ids == (9, 7)
+    assert config_with(tmp_path, eos_token_id=None).eos_token_ids == (7, 9)
+
+
+def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
+    (tmp_path / "quant_config.json").write_text(
+        '{"zero_point": true, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}'
+    )
+    assert config_with(tmp_path).awq_group == 64
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*not supported.*LlamaFor"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": ["llama"]}, "not supported"),
+        ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_scaling": {"type": "linear"}}, "no factor"),
+        ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"model_type": "llama", "sliding_window": 128}, "sliding_window"),
+        ({"layer_types": ["linear_attention"] * 28}, "linear_attention"),
+        ({"layer_types": ["sliding_attention"], "use_sliding_window": True}, "1 layer_types for 28"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "'gptq' is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
+        ({"quantization_config": AWQ | {"version": "gemv"}}, "version 'gemv'"),
+        ({"quantization_config": AWQ | {"bits": 8}}, "bits 8"),
+        ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point"),
+        ({"quantization_config": AWQ | {"group_size": -1}}, "group_size -1"),
+        ({"quantization_config": AWQ | {"modules_to_not_convert": ["q_proj"]}}, "q_proj"),
+        ({"quantization_config": AWQ, "intermediate_size": 1000}, "AWQ groups"),
+        ({"num_key_value_heads": 5}, "5 KV heads"),
+        ({"head_dim": 33}, "head size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": None}, "vocab_size"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_in_one_line(tmp_path, fields, cause):
+    with pytest.raises(UserError, match=cause) as refusal:
+        config_with(tmp_path, **fields)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("text", "cause"), [(None, "no config.json"), (b"{\xff", "not valid JSON"), (b"[]", "object")])
+def test_an_unreadable_config_is_named(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "config.json").write_bytes(text)
+    with pytest.raises(UserError, match=cause):
+        read_config(tmp_path)

@@ -1,0 +1,165 @@
+"""Against a mock hub on loopback."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from baton.common.errors import UserError
+from baton.common.models.checkpoint import check_checkpoint
+from baton.common.models.config import read_config
+from baton.common.models.source import locate
+from tests.support.checkpoints import write_checkpoint
+
+COMMIT = "1" * 40
+UNWANTED = {"pytorch_model.bin": b"x", "modeling.py": b"x", "consolidated.safetensors": b"x", "onnx/config.json": b"{}"}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = unquote(urlsplit(self.path).path), self.server.files
+        self.server.paths.append(path)
+        parts = path.removeprefix("/api/models").strip("/").split("/")
+        if parts[:2] == ["owner", "gated"] and self.headers["Authorization"] != "Bearer hf_test":
+            return self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
+        if parts[:2] not in (["owner", "model"], ["owner", "gated"]):
+            return self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        if len(parts) > 3 and parts[3] not in ("main", "v2", COMMIT):
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        if parts[2:3] == ["resolve"]:
+            content = files["/".join(parts[4:])]
+            return self.reply(200, content, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()})
+        answer = {"id": "/".join(parts[:2]), "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        if parts[2:3] == ["tree"]:
+            answer = [
+                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                for name, content in files.items()
+            ]
+        return self.reply(200, json.dumps(answer).encode(), {})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("published"), max_shard_size="600KB")
+
+
+@pytest.fixture
+def hub(published, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {path.name: path.read_bytes() for path in published.iterdir()} | UNWANTED
+        server.paths = []
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def names(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub, published):
+    folder = locate("owner/model", "v2")
+    assert names(folder) == names(published)
+    check_checkpoint(folder, read_config(folder))
+    assert any(path.endswith("/v2") for path in hub.paths)
+    hub.paths.clear()
+    assert locate("owner/model", "v2") == folder
+    assert not hub.paths
+
+
+def test_a_plan_fetches_no_weights_and_serving_later_does(hub, published):
+    assert names(locate("owner/model", weights=False)) == {"config.json", "generation_config.json"}
+    assert names(locate("owner/model")) == names(published)
+
+
+def test_an_interrupted_download_is_completed(hub, published):
+    max(locate("owner/model").glob("*.safetensors")).unlink()
+    assert names(locate("owner/model")) == names(published)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"model_type": "gpt2"}'
+    with pytest.raises(UserError, match="gpt2"):
+        locate("owner/model")
+    assert not [path for path in hub.paths if path.endswith(".safetensors")]
+
+
+def test_a_gated_model_needs_hf_token(hub, monkeypatch):
+    with pytest.raises(UserError, match=r"gated.*HF_TOKEN"):
+        locate("owner/gated")
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    assert read_config(locate("owner/gated")).layers == 4
+
+
+def test_offline_mode_uses_the_cache_or_says_why_it_cannot(hub, monkeypatch):
+    folder = locate("owner/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.paths.clear()
+    assert locate("owner/model") == folder
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE is set"):
+        locate("owner/gated")
+    assert not hub.paths
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "cause"),
+    [
+        ("owner/modle", None, "'owner/modle' is neither a folder nor on the hub"),
+        ("owner/model", "v3", "no revision 'v3'"),
+        ("not a/hub/id", None, "neither a folder nor a hub id"),
+        ("", None, "neither a folder nor a hub id"),
+        ("./absent", None, "does not exist"),
+        (__file__, None, "is a file"),
+        (".", "v2", "--revision applies to a hub id"),
+    ],
+)
+def test_a_wrong_name_gets_one_sentence(hub, model, revision, cause):
+    with pytest.raises(UserError, match=cause) as refusal:
+        locate(model, revision)
+    assert "\n" not in str(refusal.value)
+
+
+def test_what_the_launcher_calls_imports_neither_torch_nor_transformers(published):
+    script = f"""
+import sys
+from baton.common.models import checkpoint, config, source
+from baton.common.options import Options
+from baton.deploy.plan import show_plan
+folder = source.locate({str(published)!r})
+checkpoint.check_checkpoint(folder, config.read_config(folder))
+show_plan(str(folder), None, Options(), 24 << 30)
+assert not {{"torch", "transformers"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
