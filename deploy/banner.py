@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.table import Table
@@ -27,7 +28,7 @@ def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_ke
         )
     console.print(table)
     if options.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
-        console.print("The native kernels are not built, so the slower reference runs. Reinstall with a C compiler.")
+        console.print(f"The slower reference kernels run. {_why_reference(options.device)}")
     if cluster.pool_tokens < cluster.context_length:
         console.print(
             f"The KV pool holds {cluster.pool_tokens:,} tokens, less than the context of {cluster.context_length:,}: "
@@ -37,3 +38,9 @@ def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_ke
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
     console.print(f"Baton is ready at {url} after {seconds:.1f} s. Try:")
     console.print(f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
+
+
+def _why_reference(device: str) -> str:
+    if device == "cpu" and not find_spec("baton.kernels.cpu._native"):
+        return "The native ones are not built: install Baton again with a C++ compiler."
+    return f"Start with --kernels {'native' if device == 'cpu' else 'triton'} to see why."

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from baton.common.errors import UserError
+from baton.deploy.bench.command import bench
 from baton.deploy.config import ENVIRONMENT, Config
 from baton.deploy.flags import with_config_flags
 
@@ -52,11 +53,13 @@ def serve(config: Config) -> None:
 @with_config_flags
 def plan(
     config: Config,
-    device_memory: Annotated[str, typer.Option(metavar="SIZE", help="The memory of one device, such as 24GiB.")],
+    device_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The memory of one GPU, such as 24GiB. Default: this host's CPU.")
+    ] = None,
     gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="How many GPUs there are.")] = None,
 ) -> None:
     """Show how a layout would use memory, without starting it."""
-    size = parse_size(device_memory)
+    size = None if device_memory is None else parse_size(device_memory)
     from baton.deploy.plan import show_plan
 
     show_plan(config.model, config.revision, config.options(), size, gpus)
@@ -84,6 +87,9 @@ def scale(
     from baton.deploy.remote import Server
 
     _show(Server(url, api_key).scale(prefill, decode), as_json)
+
+
+app.command()(bench)
 
 
 def _show(state: dict[str, Any], as_json: bool) -> None:

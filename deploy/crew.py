@@ -23,6 +23,8 @@ from baton.kernels.cpu.cores import CoreShare
 Result = TypeVar("Result")
 Cores = tuple[int, CoreShare | None]
 
+_PROCESS_START_SECONDS = 120.0
+
 
 def _find_host(actor: StageActor) -> Host:
     return actor.host(ray.util.get_node_ip_address())
@@ -71,7 +73,12 @@ class Crew:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
             )
             self._actors.append(options.remote(assignment))
-        self.hosts = await _each([actor.__ray_call__.remote(_find_host) for actor in self._actors])
+        try:
+            # If a host was lost just now, Ray waits for another without end.
+            async with asyncio.timeout(timeout + _PROCESS_START_SECONDS):
+                self.hosts = await _each([actor.__ray_call__.remote(_find_host) for actor in self._actors])
+        except TimeoutError:
+            raise UserError(f"Ray found room for {self.pipeline}, but did not start its processes.") from None
         self._alive = set(range(len(self.hosts)))
 
     def _shortage(self, timeout: float) -> str:

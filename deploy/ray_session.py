@@ -5,10 +5,12 @@ import logging
 import os
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -16,6 +18,7 @@ from baton.common.errors import UserError
 
 _OBJECT_STORE_BYTES = 80 << 20  # only small replies pass through it
 _LONGEST_TEMP_FOLDER = 16  # Ray's sockets go under it, and a socket's path has room for 107 bytes
+_HEAD_SECONDS = 10
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",  # even "disabled" is reported
@@ -62,6 +65,21 @@ def local_environment(home: Path) -> dict[str, str]:
 
 
 @contextmanager
+def _without_idle_processes() -> Iterator[None]:
+    """`ray.init` has no switch for its autoscaler, which binds a fixed port, or for the server of its usage reports.
+
+    A private cluster needs neither. On a Ray that names them otherwise, this does nothing and they start.
+    """
+    from ray._private.node import Node
+
+    def skip(node: Node, **_: object) -> None:
+        node._webui_url = ""
+
+    with patch.multiple(Node, create=True, start_monitor=skip, start_api_server=skip):
+        yield
+
+
+@contextmanager
 def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
     """A private cluster, and a scratch folder that goes with it. Call it on the main thread, before importing Ray."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
@@ -71,16 +89,17 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
     import ray
 
     try:
-        ray.init(
-            address="local",
-            num_cpus=cpus,
-            num_gpus=gpus,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            _node_ip_address="127.0.0.1",
-            _temp_dir=str(scratch),
-        )
+        with _without_idle_processes():
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                num_gpus=gpus,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(scratch),
+            )
         os.environ["HOME"] = users_home
         yield scratch
     finally:
@@ -101,10 +120,13 @@ def joined_ray(address: str) -> Iterator[Path]:
 
     try:
         try:
+            if address != "auto":  # Ray itself would retry for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _HEAD_SECONDS).close()
             ray.init(address=address, logging_level=logging.ERROR)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise UserError(f"Cannot join the Ray cluster at {address} from this host: {reason}") from None
+            reason = str(getattr(error, "strerror", None) or error).strip().partition("\n")[0].rstrip(".")
+            raise UserError(f"Cannot join the Ray cluster at {address} from this host: {reason}.") from None
         yield Path("/tmp", f"baton-{secrets.token_hex(8)}")
     finally:
         ray.shutdown()

@@ -1,6 +1,7 @@
 """`baton serve`: check what can be checked, start Ray, then run the router until a signal comes."""
 
 import asyncio
+import errno
 import gc
 import ipaddress
 import logging
@@ -11,7 +12,7 @@ import socket
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,14 +26,14 @@ from baton.common.messages import Role
 from baton.common.models.checkpoint import check_checkpoint
 from baton.common.models.config import ModelConfig, read_config
 from baton.common.models.source import locate
-from baton.common.options import Options
-from baton.common.plan.resolve import resolve
+from baton.common.plan.resolve import resolve, shard_count
 from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import Credentials, between_hosts, endpoint
 from baton.decode.actor import DecodeActor
 from baton.deploy.banner import show_ready
 from baton.deploy.config import Config
 from baton.deploy.ray_session import joined_ray, local_gpus, local_ray
+from baton.deploy.signals import Signals
 from baton.prefill.actor import PrefillActor
 from baton.router.cluster import Cluster
 
@@ -53,9 +54,13 @@ _LAST_WRITES_SECONDS = 2
 def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("baton").setLevel(config.log_level.upper())
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        listener = stack.enter_context(_bind(config.host, config.port))
+    signals = Signals()
+    with ExitStack() as stack:
+        stack.callback(signals.ignore)
+        listener = stack.enter_context(_bind(config.host, config.port, "--port"))
+        grpc_socket = None
+        if config.grpc_port is not None:  # held until gRPC binds it itself, so that a busy port is known at once
+            grpc_socket = stack.enter_context(_bind(config.host, config.grpc_port, "--grpc-port"))
         console.print(f"Opening {config.model}")
         folder = locate(config.model, config.revision)
         model = read_config(folder)
@@ -67,27 +72,21 @@ def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> N
         else:
             gpus = 0 if config.device == "cpu" else local_gpus()
         cluster = Cluster(resolve(config.options(), model, gpus=gpus), config.max_queued_requests)
+        signals.defer()
         # The tokenizer and the web framework load while Ray starts.
         front = stack.enter_context(ThreadPoolExecutor(1)).submit(_make_front, config, cluster, folder, model)
         if not config.ray_address:
             console.print("Starting Ray on this machine")
-            scratch = stack.enter_context(local_ray(_ranks(cluster.options), gpus))
+            scratch = stack.enter_context(local_ray(shard_count(cluster.options), gpus))
+            signals.defer()
         # Only now: Ray reads its environment when it is imported.
         from baton.deploy.supervisor import Supervisor
 
         secret = config.cluster_secret or secrets.token_hex(32)
         credentials = between_hosts(secret) if config.ray_address else Credentials(secret)
         supervisor = Supervisor(config, model, cluster, credentials, actors, scratch, gpus)
-        try:
-            uvloop.run(_run(config, cluster, supervisor, front, listener))
-        finally:
-            # A second Ctrl-C must not stop the clean-up half way.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
-
-
-def _ranks(options: Options) -> int:
-    return sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in ACTORS)
+        if not signals.received:
+            uvloop.run(_run(config, cluster, supervisor, front, listener, grpc_socket, signals))
 
 
 def _cluster_gpus(config: Config) -> int:
@@ -95,19 +94,18 @@ def _cluster_gpus(config: Config) -> int:
 
     gpus = int(ray.cluster_resources().get("GPU", 0))  # type: ignore[no-untyped-call]
     # A cluster that has none yet may be about to grow, and then each rank waits for its own.
-    return gpus or (_ranks(config) if config.device == "cuda" else 0)
+    return gpus or (shard_count(config) if config.device == "cuda" else 0)
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         number = error.errno if isinstance(error, OSError) and not isinstance(error, socket.gaierror) else None
         reason = os.strerror(number).lower() if number else "no such host"
-        raise UserError(
-            f"Cannot listen on {endpoint(host, port)}: {reason}; choose another --host or --port."
-        ) from None
+        cure = flag if number in (errno.EADDRINUSE, errno.EACCES) else "--host"
+        raise UserError(f"Cannot listen on {endpoint(host, port)}: {reason}; choose another {cure}.") from None
 
 
 def _make_front(config: Config, cluster: Cluster, folder: Path, model: ModelConfig) -> tuple["Service", "FastAPI"]:
@@ -142,16 +140,18 @@ async def _run(
     supervisor: "Supervisor",
     front: Future[tuple["Service", "FastAPI"]],
     listener: socket.socket,
+    grpc_socket: socket.socket | None,
+    signals: Signals,
 ) -> None:
-    loop = asyncio.get_running_loop()
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        loop.add_signal_handler(number, signals.put_nowait, number)
     starting = asyncio.create_task(supervisor.start(console.print))
-    stopping = asyncio.create_task(signals.get())
+    stopping = asyncio.create_task(signals.first())
     server = serving = grpc_server = None
     try:
-        service, app = await asyncio.wrap_future(front)
+        while not (front.done() or signals.received):
+            await asyncio.sleep(0.02)
+        if signals.received:  # a terminal's Ctrl-C also reaches the tokenizer's loader, whose failure is no news
+            return
+        service, app = front.result()
         server = _Server(
             uvicorn.Config(
                 app,
@@ -164,10 +164,12 @@ async def _run(
         )
         host, port = listener.getsockname()[:2]
         serving = asyncio.create_task(server.serve([listener]))
-        if config.grpc_port is not None:
+        if grpc_socket:
             from baton.router.front.grpc_front import start_grpc
 
-            grpc_server = await start_grpc(service, config.host, config.grpc_port)
+            grpc_port = grpc_socket.getsockname()[1]
+            grpc_socket.close()
+            grpc_server = await start_grpc(service, host, grpc_port)
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if stopping.done():
             return
@@ -181,29 +183,32 @@ async def _run(
         cluster.open = False
         cluster.dispatcher.fail_all("The server shut down before the answer was complete.", time.time())
         starting.cancel()
+        stopping.cancel()
+        await asyncio.gather(starting, stopping, return_exceptions=True)
+        await supervisor.stop()
         if server and serving:
             server.should_exit = True
             await serving
         if grpc_server:
             await grpc_server.stop(_LAST_WRITES_SECONDS)
-        await asyncio.gather(starting, return_exceptions=True)
-        await supervisor.stop()
 
 
 def _announce(config: Config, cluster: Cluster, host: str, port: int) -> None:
     address = ipaddress.ip_address(host)
     if not address.is_loopback and not config.api_key:
         log.warning("Listening on %s without --api-key: anyone who can reach it may use and scale this server.", host)
-    url = f"http://{endpoint('127.0.0.1' if address.is_unspecified and address.version == 4 else host, port)}"
+    if address.is_unspecified:
+        host = "127.0.0.1" if address.version == 4 else "::1"
+    url = f"http://{endpoint(host, port)}"
     seconds = time.time() - psutil.Process().create_time()
     show_ready(console, cluster, url, config.served_model_name or config.model, bool(config.api_key), seconds)
 
 
-async def _drain(cluster: Cluster, seconds: float, signals: asyncio.Queue[int]) -> None:
+async def _drain(cluster: Cluster, seconds: float, signals: Signals) -> None:
     """Take no new request, and wait for the others until the deadline or another signal."""
     cluster.open = False
     dispatcher = cluster.dispatcher
     log.info("Shutting down after %d requests, in at most %g s", dispatcher.queued + dispatcher.running, seconds)
     deadline = time.monotonic() + seconds
-    while not dispatcher.idle and signals.empty() and time.monotonic() < deadline:
+    while not dispatcher.idle and len(signals.received) == 1 and time.monotonic() < deadline:
         await asyncio.sleep(0.05)

@@ -1,14 +1,15 @@
 """How the shards on a host divide its memory and its cores."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.options import Options
-from baton.common.plan.memory import PipelinePlan, plan_pipeline, share_bytes
+from baton.common.plan.host import memory_bytes
+from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
 from baton.deploy.crew import Cores, Crew
 from baton.kernels.cpu import cores
 
@@ -23,7 +24,7 @@ class Shares:
         self._config = config
         self._options = options
         self._scratch = scratch
-        self._slots: dict[tuple[str, int], int] = {}
+        self._slots: defaultdict[str, dict[tuple[str, int], int]] = defaultdict(dict)  # by host
 
     def plan(self, crew: Crew, crews: Collection[Crew]) -> PipelinePlan:
         """A role's first plan stays for good, so that a request which was accepted fits every later pipeline."""
@@ -35,9 +36,15 @@ class Shares:
                 if each.role == crew.role
                 for host in each.hosts
             )
-            self.plans[crew.role] = plan_pipeline(self._config, self._options, crew.role, share)
+            self.plans[crew.role] = self._plan(crew.role, share)
         self._check_room(crew, crews)
         return self.plans[crew.role]
+
+    def _plan(self, role: m.Role, share: int) -> PipelinePlan:
+        options = self._options
+        if not options.replicas(role):  # a server that started colocated, whose options plan for no transfers
+            options = options.model_copy(update={"prefill_replicas": 1})
+        return plan_pipeline(self._config, options, role, share)
 
     def _check_room(self, crew: Crew, crews: Collection[Crew]) -> None:
         planned: Counter[str] = Counter()
@@ -46,22 +53,37 @@ class Shares:
                 for host, shard in zip(each.hosts, self.plans[each.role].shards, strict=False):
                     planned[host.device] += shard.total_bytes
         for host in crew.hosts:
-            budget = share_bytes(host.device_bytes, self._options, 1)
-            if planned[host.device] > budget:
-                raise UserError(
-                    f"With {crew.pipeline}, the stages on {host.address} would need {planned[host.device] / 2**30:.2f} "
-                    f"GiB of {budget / 2**30:.2f} GiB; add a host, or start with a smaller --max-total-tokens."
-                )
+            self._check(f"With {crew.pipeline}, the stages on {host.address}", planned[host.device], host.device_bytes)
+
+    def check_this_machine(self, counts: Mapping[m.Role, int]) -> None:
+        """Refuse more pipelines than fit this machine's memory, before their empty processes alone can exhaust it."""
+        options, memory = self._options, memory_bytes()
+        shards = sum(count * options.pp(role) * options.tp(role) for role, count in counts.items())
+        share, planned = share_bytes(memory, options, shards), 0
+        for role, count in counts.items():
+            if count:
+                plan = self.plans.get(role) or self._plan(role, share)
+                planned += count * sum(shard.total_bytes for shard in plan.shards)
+        self._check(f"{shards} stage processes", planned, memory)
+
+    def _check(self, who: str, planned: int, device_bytes: int) -> None:
+        budget = share_bytes(device_bytes, self._options, 1)
+        if planned > budget:
+            raise UserError(
+                f"{who} would need {format_bytes(planned)} of {format_bytes(budget)}; "
+                "ask for fewer pipelines, or start with a smaller --max-total-tokens."
+            )
 
     def cores(self, crew: Crew, crews: Collection[Crew], native: bool) -> list[Cores]:
         """Threads for each shard, and its place in the host's turns if the shards there take turns."""
         sharing = Counter(host.address for each in crews for host in each.hosts)
         # Later stages get lower slots, which win ties, so that chunks finish in order.
-        for index in reversed(range(len(crew.hosts))):
-            self._slots.setdefault((crew.pipeline, index), len(self._slots))
+        for index, host in reversed(list(enumerate(crew.hosts))):
+            slots = self._slots[host.address]
+            slots.setdefault((crew.pipeline, index), len(slots))
         divided: list[Cores] = []
         for index, host in enumerate(crew.hosts):
-            slot, shards = self._slots[crew.pipeline, index], sharing[host.address]
+            slot, shards = self._slots[host.address][crew.pipeline, index], sharing[host.address]
             crowded = host.cpus < _CORES_FOR_A_FIXED_SPLIT * shards
             # TP ranks must run at the same time, so they cannot take turns.
             if native and crowded and slot < _SLOTS and self._options.tp(crew.role) == 1:

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ import ray
 from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
-from baton.common.plan.resolve import resolve
+from baton.common.plan.resolve import resolve, shard_count
 from baton.common.runtime.actor import Assignment, StageActor
 from baton.common.transfer.control import ControlClient
 from baton.common.transfer.credentials import Credentials
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 ROLES: tuple[m.Role, ...] = ("prefill", "decode")
 MAX_REPLICAS = 256
 LOCAL_CPUS_PER_RANK = 0.001  # a local cluster declares few CPUs, since Ray starts a process for each
-_DRAIN_SECONDS = 10.0
+_DRAIN_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
@@ -64,7 +65,7 @@ class Supervisor:
         self._credentials = credentials
         self._actors = actors
         self._shares = Shares(model, options, scratch)
-        ranks = sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in ROLES)
+        ranks = shard_count(options)
         self._gpus = gpus
         self._gpus_per_rank = math.floor(1000 / math.ceil(ranks / gpus)) / 1000 if options.device == "cuda" else 0
         self._crews: dict[str, Crew] = {}
@@ -72,12 +73,15 @@ class Supervisor:
         self._epochs: dict[str, int] = {}  # kept after a pipeline is scaled away, as its name may come back
         self._fingerprint: str | None = None
         self._pinned: set[str] = set()
-        self._scaling = asyncio.Lock()
+        self._change: asyncio.Task[None] | None = None  # of scale
 
     async def start(self, progress: Callable[[str], None]) -> None:
         await self._add({role: self._options.replicas(role) for role in ROLES}, progress)
 
     async def stop(self) -> None:
+        if self._change:
+            self._change.cancel()
+            await asyncio.gather(self._change, return_exceptions=True)
         for keeper in self._keepers.values():
             keeper.cancel()
         await asyncio.gather(*self._keepers.values(), return_exceptions=True)
@@ -85,31 +89,43 @@ class Supervisor:
             await self._dismiss(self._cluster.listings[pipeline], None)
 
     async def scale(self, prefill: int | None, decode: int | None) -> None:
-        """Grows first and then shrinks, so that a refusal changes nothing and no request is left without a pipeline."""
-        if self._scaling.locked():
+        """A change runs to its end even if whoever asked for it has gone."""
+        if self._change and not self._change.done():
             raise UserError("Another change of scale is still under way.")
-        async with self._scaling:
-            have = {role: self._listed(role) for role in ROLES}
-            want = {
-                role: len(have[role]) if count is None else count
-                for role, count in zip(ROLES, (prefill, decode), strict=True)
-            }
-            if not (0 <= want["prefill"] <= MAX_REPLICAS and 1 <= want["decode"] <= MAX_REPLICAS):
-                raise UserError(f"A cluster has 0 to {MAX_REPLICAS} prefill and 1 to {MAX_REPLICAS} decode pipelines.")
-            if want["prefill"] and not have["prefill"]:  # colocated mode has not checked the prefill flags
-                resolve(self._options.model_copy(update={"prefill_replicas": 1}), self._model, gpus=self._gpus)
-            await self._add({role: max(0, want[role] - len(have[role])) for role in ROLES}, log.info)
-            self._cluster.dispatcher.set_colocated(not want["prefill"])
-            self._cluster.flush_soon()
-            # Those that are down go first: they serve nobody.
-            kept_first = {role: sorted(have[role], key=lambda listing: listing.state != "ready") for role in ROLES}
-            await _together(self._retire(listing) for role in ROLES for listing in kept_first[role][want[role] :])
+        change = self._change = asyncio.create_task(self._scale(prefill, decode))
+        await asyncio.wait([change])
+        if change.cancelled():
+            raise UserError("The server shut down before the change of scale was complete.")
+        change.result()
+
+    async def _scale(self, prefill: int | None, decode: int | None) -> None:
+        """Grows first and then shrinks, so that a refusal changes nothing and no request is left without a pipeline."""
+        have = {role: self._listed(role) for role in ROLES}
+        want = {
+            role: len(have[role]) if count is None else count
+            for role, count in zip(ROLES, (prefill, decode), strict=True)
+        }
+        if not (0 <= want["prefill"] <= MAX_REPLICAS and 1 <= want["decode"] <= MAX_REPLICAS):
+            raise UserError(f"A cluster has 0 to {MAX_REPLICAS} prefill and 1 to {MAX_REPLICAS} decode pipelines.")
+        if want["prefill"] and not self._options.prefill_replicas:
+            if self._gpus_per_rank:
+                raise UserError("This server started colocated, so its GPUs keep no room for KV in transit.")
+            # Colocated mode has not checked the prefill flags.
+            resolve(self._options.model_copy(update={"prefill_replicas": 1}), self._model, gpus=self._gpus)
+        await self._add({role: max(0, want[role] - len(have[role])) for role in ROLES}, log.info)
+        self._cluster.dispatcher.set_colocated(not want["prefill"])
+        self._cluster.flush_soon()
+        # Those that are down go first: they serve nobody.
+        kept_first = {role: sorted(have[role], key=lambda listing: listing.state != "ready") for role in ROLES}
+        await _together(self._retire(listing) for role in ROLES for listing in kept_first[role][want[role] :])
 
     def _listed(self, role: m.Role) -> list[Listing]:
         return [listing for listing in self._cluster.listings.values() if listing.role == role]
 
     async def _add(self, counts: Mapping[m.Role, int], progress: Callable[[str], None]) -> None:
         listings = self._cluster.listings
+        if any(counts.values()) and not self._config.ray_address:
+            self._check_this_machine({role: len(self._listed(role)) + counts[role] for role in ROLES})
         added = []
         for role, count in counts.items():
             free = (name for number in itertools.count() if (name := f"{role}-{number}") not in listings)
@@ -132,6 +148,16 @@ class Supervisor:
                 await self._remove(listing)
             raise
 
+    def _check_this_machine(self, counts: Mapping[m.Role, int]) -> None:
+        """A local cluster never grows, so what does not fit now is refused without a wait."""
+        if not self._gpus_per_rank:
+            self._shares.check_this_machine(counts)
+            return
+        ranks = sum(count * self._options.pp(role) * self._options.tp(role) for role, count in counts.items())
+        room = self._gpus * math.floor(1 / self._gpus_per_rank)
+        if ranks > room:
+            raise UserError(f"That takes {ranks} stage processes, but this machine's GPUs were divided for {room}.")
+
     async def _place(self, listing: Listing) -> None:
         config, options, role = self._config, self._options, listing.role
         listing.epoch = self._epochs[listing.id] = self._epochs.get(listing.id, 0) + 1
@@ -142,8 +168,8 @@ class Supervisor:
         self._pinned |= {name for name in ray.cluster_resources() if name.startswith("baton_")}  # type: ignore[no-untyped-call]
         if f"baton_{role}" in self._pinned:
             bundle[f"baton_{role}"] = 1
-        # A stage's working directory need not be ours.
-        model = str(Path(config.model).resolve()) if Path(config.model).is_dir() else config.model
+        # A stage's working directory and home need not be ours.
+        model = os.path.realpath(folder) if os.path.isdir(folder := os.path.expanduser(config.model)) else config.model
         assignments = [
             Assignment(
                 listing.id, index, model, config.revision, self._model, options, self._credentials, config.log_level

@@ -6,7 +6,7 @@
 #   ray exec deploy/ray/aws.yaml --tmux 'baton serve --config ~/baton/deploy/ray/baton.yaml --ray-address auto'
 #   ray attach deploy/ray/aws.yaml --port-forward 8000
 #
-# `baton scale` adds workers, up to max_workers.
+# `baton scale` adds workers, up to max_workers. They take minutes to set up, so raise placement-timeout in baton.yaml.
 cluster_name: baton
 auth_mode: token
 max_workers: 6
