@@ -9,11 +9,9 @@ from baton.router.front.body import parse
 from baton.router.front.generation import Delta, Generation
 from baton.router.front.openai import OpenAIRequest, OpenAIWriter, finite
 from baton.router.front.params import Alternatives, Ask, as_batch
-from baton.router.front.service import Service
+from baton.router.front.service import DEFAULT_MAX_TOKENS, Service
 from baton.router.front.text import Characters
 from baton.router.front.tokenizer import Tokenizer
-
-_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
@@ -34,7 +32,7 @@ def _translate(service: Service, body: bytes) -> tuple[CompletionRequest, Ask]:
     return request, Ask(
         as_batch(request.prompt, "prompt"),
         request,
-        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
         add_special_tokens=request.add_special_tokens,
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,

@@ -18,6 +18,8 @@ from baton.router.front.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_GRAMMAR_FAULT = "The grammar"  # how the sampler begins each error that the request caused, and a retry would repeat
+
 
 @dataclass(slots=True)
 class Delta:
@@ -130,7 +132,7 @@ class Generation:
         if choice.ended or self._error:
             return
         if output.error is not None:
-            self._fail(RequestError(output.error, status=500))
+            self._fail(RequestError(output.error, status=400 if output.error.startswith(_GRAMMAR_FAULT) else 500))
             return
         prompt = self.prompts[place]
         if output.cached_tokens and output.choice == 0:  # the other choices share its blocks, which is no cache hit

@@ -1,6 +1,6 @@
 """Structured output: a request's constraint as an llguidance grammar, checked before the request is accepted."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -9,8 +9,6 @@ from baton.router.front import limits
 from baton.router.front.body import load_json
 from baton.router.front.errors import RequestError
 from baton.router.front.params import Schema
-
-Options = Annotated[list[str], msgspec.Meta(min_length=1)]
 
 # At most one space, and only after a separator: a model that likes blank space cannot fill its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
@@ -44,6 +42,8 @@ def from_regex(regex: str, field: str) -> str:
 
 
 def from_choice(options: list[str], field: str) -> str:
+    if not options:
+        raise RequestError(f"{field} must not be empty.", field)
     return from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(quote, options)), field)
 
 

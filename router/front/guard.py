@@ -20,22 +20,19 @@ class Guard:
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
-        elif refusal := self._refusal(scope):
+        try:
+            if scope["type"] != "lifespan":
+                self._check(scope["path"], dict(scope["headers"]))
+        except RequestError as refusal:
             await error_response(refusal)(scope, receive, send)
         else:
             await self._app(scope, _limited(receive), send)
 
-    def _refusal(self, scope: Scope) -> RequestError | None:
-        headers = dict(scope["headers"])
-        is_open = scope["path"] in _OPEN_PATHS or scope["path"].startswith("/static/")
-        if not is_open and not self._service.admits(headers.get(b"authorization", b"")):
-            message = "Send the server's API key in the header 'Authorization: Bearer KEY'."
-            return RequestError(message, status=401, code="invalid_api_key")
+    def _check(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if path not in _OPEN_PATHS and not path.startswith("/static/"):
+            self._service.check_key(headers.get(b"authorization", b""))
         if int(headers.get(b"content-length", 0)) > limits.BODY_BYTES:
-            return RequestError(_TOO_LARGE, status=413)
-        return None
+            raise RequestError(_TOO_LARGE, status=413)
 
 
 def _limited(receive: Receive) -> Receive:

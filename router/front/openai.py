@@ -30,7 +30,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     json: Schema | str | None = None
     json_object: bool | None = None
     regex: str | None = None
-    choice: grammar.Options | None = None
+    choice: list[str] | None = None
 
 
 class OpenAIRequest(Params, kw_only=True):
@@ -43,7 +43,7 @@ class OpenAIRequest(Params, kw_only=True):
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
-    guided_choice: grammar.Options | None = None
+    guided_choice: list[str] | None = None
     json_schema: Schema | str | None = None
     regex: str | None = None
     no_stop_trim: bool = False
@@ -68,7 +68,7 @@ class OpenAIRequest(Params, kw_only=True):
         return {
             **{field: grammar.from_schema(schema, field) for field, schema in schemas.items() if schema is not None},
             **{field: grammar.from_regex(regex, field) for field, regex in regexes.items() if regex is not None},
-            **{field: grammar.from_choice(options, field) for field, options in choices.items() if options},
+            **{field: grammar.from_choice(texts, field) for field, texts in choices.items() if texts is not None},
         }
 
     def _format_schema(self) -> Schema | None:

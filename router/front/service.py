@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from baton.router.front.tokenizer import Tokenizer, export
 P = ParamSpec("P")
 T = TypeVar("T")
 
+DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
 _GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 _STRONGEST_BIAS = 100.0
 
@@ -46,7 +48,7 @@ class Service:
         self.served_name = served_name
         self.vocab_size = vocab_size
         self.started = int(time.time())
-        self._api_key = api_key
+        self._api_key = (api_key or "").encode()
         self._defaults = _read_defaults(folder / "generation_config.json")
         override = {"default": _read_template(chat_template)} if chat_template else None
         exported = export(folder)
@@ -58,12 +60,11 @@ class Service:
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="front")
         self._preparing = 0
 
-    def admits(self, authorization: bytes) -> bool:
-        """Whether a request with this Authorization header may pass."""
-        if not self._api_key:
-            return True
+    def check_key(self, authorization: bytes) -> None:
         scheme, _, key = authorization.partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._api_key.encode())
+        if self._api_key and not (scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._api_key)):
+            message = "Send the server's API key in the header 'Authorization: Bearer KEY'."
+            raise RequestError(message, status=401, code="invalid_api_key")
 
     async def offload(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run work whose cost a client chooses on a thread, so that streams keep flowing."""
@@ -164,6 +165,8 @@ class Service:
         except ValueError:
             raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
         self.check_tokens(list(bias), "logit_bias")
+        if any(map(math.isnan, bias.values())):
+            raise RequestError("The values of logit_bias must be numbers.", "logit_bias")
         return tuple((token, min(max(bias[token], -_STRONGEST_BIAS), _STRONGEST_BIAS)) for token in sorted(bias))
 
 

@@ -20,7 +20,8 @@ _FORCED_HEAD = re.compile(r'.*?\{"name": "([^"]*)", "arguments": ', re.DOTALL)
 
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r'^[^\x00-\x20"\\]+$', max_length=256)]
+    # Python's $ also matches before a last newline, and JSON Schema has no \Z.
+    name: Annotated[str, Meta(pattern=r'^[^\x00-\x20"\\]+$(?!\n)', max_length=256)]
     description: str | None = None
     parameters: Schema | None = None
 

@@ -13,6 +13,7 @@ import httpx
 import openai
 import uvicorn
 import uvloop
+from llguidance import LLMatcher, LLTokenizer
 
 from baton.common.messages import Logprob
 from baton.router.backend import Output
@@ -49,9 +50,9 @@ class FakeBackend:
         self.jobs += jobs
         for job in jobs:
             for choice in reversed(range(job.n)):  # choice 0, which brings the prompt's logprobs, speaks last
-                self.live[job.id, job.index, choice] = asyncio.create_task(self._play(job, choice))
+                self.live[job.id, job.index, choice] = asyncio.create_task(self.play(job, choice))
 
-    async def _play(self, job, choice):
+    async def play(self, job, choice):
         sampling, key = job.sampling, (job.id, job.index, choice)
         for count, token in enumerate(self.script, 1):
             if isinstance(token, str):
@@ -154,3 +155,9 @@ def serving(service):
             server.should_exit = server.force_exit = True
             thread.join()
             loop.close()
+
+
+def allows(grammar, text):
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+    assert not matcher.is_error()
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()

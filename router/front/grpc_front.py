@@ -1,0 +1,171 @@
+"""The public gRPC front, as baton.proto describes it, and the standard health service.
+
+After a change to baton.proto, run this in the repository's root:
+
+    cd .ci/typing && python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. baton/router/front/baton.proto
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from baton.common.errors import UserError
+from baton.common.messages import Logprob
+from baton.common.transfer.credentials import endpoint
+from baton.router.front import baton_pb2, grammar, limits
+from baton.router.front.body import convert
+from baton.router.front.errors import REFUSALS, RequestError, explain
+from baton.router.front.generation import Delta, Generation
+from baton.router.front.params import Ask, Params
+from baton.router.front.service import DEFAULT_MAX_TOKENS, Service
+
+log = logging.getLogger(__name__)
+
+_NAME = "baton.v1.Baton"
+_WATCH_SECONDS = 0.25
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    408: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+async def start_grpc(service: Service, host: str, port: int) -> grpc.aio.Server:
+    # With port reuse on, a second server would silently take half of the first one's calls.
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", limits.BODY_BYTES)])
+    front, health = _Front(service), _Health(service)
+    to_bytes = health_pb2.HealthCheckResponse.SerializeToString
+    from_bytes = health_pb2.HealthCheckRequest.FromString
+    services: dict[str, dict[str, Any]] = {
+        _NAME: {
+            "Generate": grpc.unary_stream_rpc_method_handler(
+                front.generate, baton_pb2.GenerateRequest.FromString, baton_pb2.GenerateReply.SerializeToString
+            )
+        },
+        "grpc.health.v1.Health": {
+            "Check": grpc.unary_unary_rpc_method_handler(health.check, from_bytes, to_bytes),
+            "Watch": grpc.unary_stream_rpc_method_handler(health.watch, from_bytes, to_bytes),
+        },
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*item) for item in services.items()])
+    address = endpoint(host, port)
+    try:
+        # gRPC would print its own failure at length, and not pass on the cause.
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        port = server.add_insecure_port(address)
+    except (OSError, RuntimeError) as error:
+        cause = str(getattr(error, "strerror", None) or "the port is taken").partition(" (")[0]
+        raise UserError(f"Cannot listen for gRPC on {address}: {cause}; choose another --grpc-port.") from None
+    await server.start()
+    log.info("The gRPC API listens on %s", endpoint(host, port))
+    return server
+
+
+class _Front:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def generate(self, request: baton_pb2.GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        """gRPC cancels this coroutine when the client cancels, which leaves the generation and so aborts it."""
+        service = self._service
+        try:
+            keys = [str(value) for name, value in context.invocation_metadata() or () if name == "authorization"]
+            service.check_key("".join(keys[:1]).encode())
+            with await service.prepare(await service.offload(_translate, request), "grpc") as generation:
+                first = True
+                while deltas := await generation.read():
+                    last = deltas[-1] if generation.drained else None
+                    for delta in deltas:
+                        await context.write(_reply(generation, delta, first, delta is last))
+                        first = False
+        except grpc.aio.BaseError:
+            raise  # the call itself has ended, so nobody is left to tell
+        except Exception as error:
+            if not isinstance(error, REFUSALS):
+                log.exception("A gRPC call failed")
+            told = explain(error)
+            await context.abort(_CODES.get(told.status, grpc.StatusCode.INTERNAL), told.message)
+
+
+def _translate(request: baton_pb2.GenerateRequest) -> Ask:
+    if request.text and request.token_ids:
+        raise RequestError("Give either text or token_ids.")
+    for field in ("logprobs", "prompt_logprobs"):
+        if getattr(request, field) > limits.LOGPROBS:
+            raise RequestError(f"{field} must be at most {limits.LOGPROBS}.")
+    sampling = request.sampling
+    fields = {field.name: value for field, value in sampling.ListFields()} | {
+        "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()},
+        "stop": list(sampling.stop),
+        "stop_token_ids": list(sampling.stop_token_ids),
+    }
+    constraint = None
+    if request.HasField("json_schema"):
+        constraint = grammar.from_schema(request.json_schema, "json_schema")
+    elif request.HasField("regex"):
+        constraint = grammar.from_regex(request.regex, "regex")
+    elif request.HasField("choice"):
+        constraint = grammar.from_choice(list(request.choice.options), "choice")
+    return Ask(
+        [request.text or list(request.token_ids)],
+        convert(fields, Params),
+        prompt_field="token_ids" if request.token_ids else "text",
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+        prompt_logprobs=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
+        grammar=constraint,
+    )
+
+
+def _reply(generation: Generation, delta: Delta, first: bool, last: bool) -> baton_pb2.GenerateReply:
+    reply = baton_pb2.GenerateReply(
+        id=generation.id, index=delta.index, token_id=delta.token, text=delta.text, finish_reason=delta.finish
+    )
+    if delta.token is not None and delta.logprob is not None:
+        reply.logprob.CopyFrom(_logprob(delta.token, delta.logprob))
+    if first:
+        (prompt,) = generation.prompts
+        reply.prompt_logprobs.extend(map(_logprob, prompt.tokens[1:], prompt.logprobs or ()))
+    if last:
+        reply.usage.prompt_tokens = generation.prompt_tokens
+        reply.usage.completion_tokens = generation.completion_tokens
+        reply.usage.cached_tokens = generation.cached_tokens
+    return reply
+
+
+def _logprob(token: int, logprob: Logprob) -> baton_pb2.Logprob:
+    alternatives = [baton_pb2.Logprob(token_id=other, value=value) for other, value in logprob.top]
+    return baton_pb2.Logprob(token_id=token, value=logprob.value, alternatives=alternatives)
+
+
+class _Health:
+    """Asks the backend each time, as /ready does. It is a probe, so it needs no key."""
+
+    def __init__(self, service: Service) -> None:
+        self._backend = service.backend
+
+    async def check(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        status = self._status(request.service)
+        if status == "SERVICE_UNKNOWN":
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
+        return health_pb2.HealthCheckResponse(status=status)
+
+    async def watch(self, request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[Any]:
+        told = None
+        while True:
+            if (status := self._status(request.service)) != told:
+                told = status
+                yield health_pb2.HealthCheckResponse(status=status)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _status(self, name: str) -> str:
+        if name not in ("", _NAME):
+            return "SERVICE_UNKNOWN"
+        return "SERVING" if self._backend.ready else "NOT_SERVING"

@@ -1,0 +1,37 @@
+from tests.router.front.fake import score
+from tests.support.checkpoints import EOS
+
+
+def test_events_are_cumulative_and_the_last_is_the_whole_reply(front):
+    front.backend.script, front.backend.cached_tokens = front.ids("XYZW"), 1
+    body = {"input_ids": [5, 6], "sampling_params": {"max_new_tokens": 3, "temperature": 0.0, "ignore_eos": True}}
+    body |= {"lora_path": None, "return_logprob": False, "return_routed_experts": False, "logprob_start_len": -1}
+    events, whole = front.stream("/generate", **body), front.post("/generate", **body)
+    assert [event["text"] for event in events] == ["X", "XY", "XYZ"]
+    assert [event["output_ids"] for event in events] == [front.ids(text) for text in ("X", "XY", "XYZ")]
+    assert [event["meta_info"]["completion_tokens"] for event in events] == [1, 2, 3]
+    assert [reply["meta_info"].pop("id") for reply in (events[-1], whole)] == [job.id for job in front.backend.jobs]
+    assert events[-1] == whole
+    assert whole["meta_info"] == {
+        "finish_reason": {"type": "length", "length": 3},
+        "prompt_tokens": 2,
+        "completion_tokens": 3,
+        "cached_tokens": 1,
+    }
+
+
+def test_a_batch_is_a_list_and_names_what_stopped_each_choice(front):
+    replies = front.post("/generate", text=["Hi"], sampling_params={"sampling_seed": 3, "min_new_tokens": 2})
+    assert [reply["meta_info"]["finish_reason"] for reply in replies] == [{"type": "stop", "matched": EOS}]
+    assert (front.backend.jobs[0].sampling.seed, front.backend.jobs[0].sampling.min_tokens) == (3, 2)
+
+
+def test_logprobs_cover_the_prompt_from_the_given_place(front):
+    front.backend.script = [EOS]
+    body = {"input_ids": [5, 6, 7], "return_logprob": True, "top_logprobs_num": 1}
+    entries = {token: [score(token, 0).value, token, None] for token in (6, 7, EOS)}
+    meta = front.post("/generate", **body, logprob_start_len=0)["meta_info"]
+    assert meta["input_token_logprobs"] == [[None, 5, None], entries[6], entries[7]]
+    assert (meta["output_token_logprobs"], meta["output_top_logprobs"]) == ([entries[EOS]], [[entries[EOS]]])
+    assert front.post("/generate", **body, logprob_start_len=2)["meta_info"]["input_token_logprobs"] == [entries[7]]
+    assert front.post("/generate", **body)["meta_info"]["input_token_logprobs"] == []

@@ -1,0 +1,63 @@
+import json
+import select
+import socket
+from pathlib import Path
+
+import openai
+import pytest
+
+from baton.router.front import limits
+from tests.support.bad_requests import wrongly_answered
+
+PATH = "/v1/completions"
+
+
+def test_every_bad_request_gets_a_400_that_names_its_fault_and_reaches_no_pipeline(front):
+    assert wrongly_answered(front.http.post) == []
+    assert not front.backend.jobs
+
+
+def test_a_wrong_model_is_a_404_that_names_the_right_one(front):
+    with pytest.raises(openai.NotFoundError, match="tiny") as caught:
+        front.openai.chat.completions.create(model="other", messages=[{"role": "user", "content": "Hi"}])
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+
+
+@pytest.mark.parametrize(("context", "pool", "limit"), [(64, 999, "context length is 64"), (999, 64, "pool holds 64")])
+def test_a_request_fits_exactly_or_is_refused_with_both_numbers(front, context, pool, limit):
+    front.backend.context_length, front.backend.pool_tokens = context, pool
+    front.post(PATH, prompt=[5] * 60, max_tokens=4)
+    for length, max_tokens in ((60, 5), (64, None), (100, 0)):
+        error = front.http.post(PATH, json={"prompt": [5] * length, "max_tokens": max_tokens}).json()["error"]
+        assert f"has {length} tokens" in error["message"] and limit in error["message"]
+
+
+def test_a_large_body_is_a_413_with_or_without_a_length(front):
+    piece = b" " * (limits.BODY_BYTES // 16 + 1)
+    for path, content in ((PATH, piece * 16), (PATH, iter([piece] * 16)), ("/tokenize", iter([piece] * 16))):
+        response = front.http.post(path, content=content)
+        assert response.status_code == 413 and str(limits.BODY_BYTES) in response.json()["error"]["message"]
+
+
+def test_too_many_values_or_characters_are_refused(front):
+    values = front.http.post(PATH, content=b'{"prompt": [%b1]}' % (b"1," * (limits.JSON_VALUES + 1)))
+    characters = front.http.post("/tokenize", json={"prompt": "a" * (limits.TEXT_CHARACTERS + 1)})
+    assert "values" in values.json()["error"]["message"] and "characters" in characters.json()["error"]["message"]
+
+
+def test_brackets_and_quotes_inside_strings_are_not_nesting(front):
+    text = '\\"' + "[{" * limits.NESTING + "\\"
+    assert front.http.post(PATH, content=json.dumps({"user": text, "prompt": text, "stop": text})).is_success
+
+
+def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(front):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
+        assert front.http.post(PATH, json={"prompt": "Hi", "guided_json": schema}).status_code == 400
+        assert select.select([listener], [], [], 0)[0] == []
+
+
+def test_the_manual_states_every_limit():
+    manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text().partition("## Limits")[2]
+    stated = [line.split("|")[2].split()[0] for line in manual.splitlines() if line.startswith("| ")][1:]
+    assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]
