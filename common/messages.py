@@ -67,6 +67,8 @@ class Logprob(Record, frozen=True):
 
 
 Scores = tuple[Logprob, ...]
+Spans = tuple[tuple[float, float], ...]
+"""When each stage began and ended a step, by its own wall clock."""
 
 
 class Sample(Record, frozen=True):
@@ -188,16 +190,6 @@ class Admitted(Message, frozen=True):
     cached: int
 
 
-class Computed(Message, frozen=True):
-    """When each stage began and ended a chunk, by its own wall clock."""
-
-    request: int
-    attempt: int
-    start: int
-    end: int
-    spans: tuple[tuple[float, float], ...]
-
-
 class Committed(Message, frozen=True):
     request: int
     attempt: int
@@ -205,6 +197,7 @@ class Committed(Message, frozen=True):
     end: int
     source: str  # the pipeline that the KV came from
     scores: Scores = ()  # of tokens start + 1 to end, inclusive
+    spans: Spans = ()  # of the step that computed it; none if it came from a cache
 
 
 class Generated(Message, frozen=True):
@@ -240,7 +233,7 @@ class Broken(Message, frozen=True):
     detail: str
 
 
-RequestEvent = Granted | Admitted | Computed | Committed | Generated | Closed
+RequestEvent = Granted | Admitted | Committed | Generated | Closed
 Event = RequestEvent | Answered | Broken
 
 
@@ -334,7 +327,7 @@ class Relay(Message, frozen=True):
 
     step: Step
     error: str | None = None
-    spans: tuple[tuple[float, float], ...] = ()
+    spans: Spans = ()
     sent_bytes: int = 0
 
 
@@ -344,7 +337,7 @@ class StepDone(Message, frozen=True):
     number: int
     rank: int
     error: str | None
-    spans: tuple[tuple[float, float], ...]
+    spans: Spans
     sent_bytes: int
     samples: tuple[Sample, ...] = ()  # one for each work that samples
     scores: tuple[Scores, ...] = ()  # one for each work that has targets
@@ -371,6 +364,7 @@ class Piece(Message, frozen=True):
     heads: Range
     checksum: int
     scores: Scores = ()
+    spans: Spans = ()  # of the stages so far, if the chunk has just been computed
 
 
 class Arrived(Message, frozen=True):

@@ -194,9 +194,8 @@ class DecodeScheduler(Scheduler[Stream]):
         self._wake(tenant)
 
     def _committed(self, tenant: Stream, chunk: Chunk) -> None:
-        self._commit(
-            tenant, m.Committed(tenant.request, chunk.attempt, chunk.start, chunk.end, chunk.source, chunk.scores)
-        )
+        where = chunk.start, chunk.end, chunk.source
+        self._commit(tenant, m.Committed(tenant.request, chunk.attempt, *where, chunk.scores, chunk.spans))
         self._settle_grant(tenant)
 
     def _commit(self, stream: Stream, commit: m.Committed) -> None:
@@ -206,15 +205,12 @@ class DecodeScheduler(Scheduler[Stream]):
         self.counters["chunks_committed"] += 1
         self._events.append(commit)
 
-    def _ran(self, tenant: Stream, work: m.Work, reply: m.StepDone, sample: m.Sample | None, scores: m.Scores) -> None:
+    def _ran(self, tenant: Stream, work: m.Work, spans: m.Spans, sample: m.Sample | None, scores: m.Scores) -> None:
         if work.start < tenant.prompt_end:
             # A chunk that never left its pipeline opens, commits and is released in one go.
-            end = min(tenant.done, tenant.prompt_end)
             self.counters.update(("chunks_issued", "chunks_released"))
-            self._events.append(m.Computed(tenant.request, tenant.attempt, work.start, end, reply.spans))
-            self._commit(
-                tenant, m.Committed(tenant.request, tenant.attempt, work.start, end, self.layout.pipeline, scores)
-            )
+            where = work.start, min(tenant.done, tenant.prompt_end), self.layout.pipeline
+            self._commit(tenant, m.Committed(tenant.request, tenant.attempt, *where, scores, spans))
         if sample is None or tenant.closed:
             return
         if tenant.request in self._followers:

@@ -45,8 +45,5 @@ class PrefillScheduler(Scheduler[Tenant]):
         self.counters["fetched_tokens"] += chunk.end - chunk.start
         self._events.append(m.Committed(tenant.request, chunk.attempt, chunk.start, chunk.end, chunk.source))
 
-    def _ran(self, tenant: Tenant, work: m.Work, reply: m.StepDone, sample: m.Sample | None, scores: m.Scores) -> None:
-        self._events.append(m.Computed(tenant.request, tenant.attempt, work.start, tenant.done, reply.spans))
-
     def _transfer_failed(self, tenant: Tenant, detail: str) -> None:
         self._drop(tenant, "transfer", detail)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 1024
 _FAILURES_BEFORE_ALONE = 2
-_MOST_FAILURES = 20  # even while every retry is smaller than the last: 2**17 tokens halve to one before that
+_STRIKE_IF_SHRUNK = 1 / 16  # a step that was too large is hardly the request's fault, but retries must end
 _TOKENS_PER_STREAM = 256  # what a stream weighs on a decode pipeline, beside its context
 
 
@@ -35,6 +35,8 @@ class Observer:
     def gap(self, seconds: float) -> None: ...
 
     def ended(self, trace: Trace) -> None: ...
+
+    def refused(self, prompts: int) -> None: ...
 
 
 class Dispatcher:
@@ -62,6 +64,7 @@ class Dispatcher:
     def submit(self, jobs: Sequence[Job], now: float) -> None:
         # A batch larger than the whole queue would never fit, so an empty queue takes any one request.
         if self.queued and self.queued + len(jobs) > self._max_queued:
+            self.observer.refused(len(jobs))
             raise OverloadedError(f"{self.queued} requests are queued, and --max-queued-requests is {self._max_queued}")
         for job in jobs:
             leader = None
@@ -112,7 +115,7 @@ class Dispatcher:
         self.totals.retire(pipeline)
         for choice in sorted(pipeline.choices.values(), key=lambda choice: choice.number):
             if choice.number in pipeline.choices:  # a sink may have aborted it meanwhile
-                choice.trace.mark(now, "lost", pipeline.id)
+                choice.trace.mark(now, "lost", pipeline.id, last_token=choice.trace.last_token)
                 self._retry(choice, pipeline, failure if choice.held else None, now, stays=pipeline.role == "prefill")
 
     def set_colocated(self, colocated: bool) -> None:
@@ -150,8 +153,6 @@ class Dispatcher:
                 self._deliver(choice, event, now)
             case m.Committed():
                 self._mirror(choice, decode, event, now)
-            case m.Computed():
-                self._computed(choice, decode, event)
             case m.Granted() if present:
                 self._granted(choice, decode, event, now)
             case m.Closed(cause="invalid"):
@@ -168,12 +169,9 @@ class Dispatcher:
                 choice.trace.mark(now, "admitted", prefill.id, cached=event.cached)
                 if choice.attempt == 1:
                     choice.trace.cached_tokens = max(choice.trace.cached_tokens, event.cached)
-                    choice.trace.started = now
                 if event.cached < choice.start:
                     choice.fetch_from = event.cached
                     self._proceed(choice, now)
-            case m.Computed():
-                self._computed(choice, prefill, event)
             case m.Committed():
                 choice.trace.mark(now, "fetched", prefill.id, start=event.start, end=event.end)
                 self.send(choice.decode, m.Release(choice.number, event.attempt, event.start))
@@ -188,24 +186,17 @@ class Dispatcher:
         choice.start = grant.start if grant.remote else None
         if choice.queued:
             choice.queued = False
-            choice.trace.cached_tokens, choice.trace.started = grant.start, now
+            choice.trace.cached_tokens = grant.start
             self.queued -= 1
             self.running += 1
         self._proceed(choice, now)
 
-    def _computed(self, choice: Choice, pipeline: Pipeline, event: m.Computed) -> None:
-        trace = choice.trace
-        for stage, (began, ended) in enumerate(event.spans):
-            trace.mark(began, "computed", pipeline.id, stage=stage, until=ended, start=event.start, end=event.end)
-        if trace.first_token is None:
-            trace.computed = event.spans[-1][1]
-
     def _mirror(self, choice: Choice, decode: Pipeline, commit: m.Committed, now: float) -> None:
-        choice.trace.chunks.append((commit.start, commit.end, commit.source))
-        choice.trace.mark(now, "committed", decode.id, start=commit.start, end=commit.end)
+        choice.trace.commit(now, decode.id, commit)
         if choice.scores is not None:
             choice.scores += commit.scores[len(choice.scores) - commit.start :]
-        self._progressed(choice, commit.end)
+        if commit.end > choice.furthest:
+            choice.furthest, choice.strikes = commit.end, 0
         if (prefill := choice.prefill) and commit.attempt == choice.attempt:
             prefill.commits_of_its_chunks += 1
             self.send(prefill, m.Release(choice.number, commit.attempt, commit.start))
@@ -225,18 +216,14 @@ class Dispatcher:
         else:
             self.observer.gap(now - trace.last_token)
         trace.last_token = now
-        self._progressed(choice, len(choice.tokens))
+        choice.furthest, choice.strikes, choice.failures = len(choice.tokens), 0, 0
+        self._clear_suspicion(choice)
         scores, choice.scores = choice.scores, None
         if event.finish:
             self._end(choice, event.finish, now)
         choice.job.sink(
             Output(choice.index, event.token, event.logprob, event.finish, None, trace.cached_tokens, scores)
         )
-
-    def _progressed(self, choice: Choice, position: int) -> None:
-        if position > choice.furthest:
-            choice.furthest, choice.failures = position, 0
-            self._clear_suspicion(choice)
 
     # Placement
 
@@ -341,7 +328,7 @@ class Dispatcher:
     # The one recovery path
 
     def _closed(self, choice: Choice, pipeline: Pipeline, event: m.Closed, now: float, stays: bool) -> None:
-        choice.trace.mark(now, "closed", pipeline.id, cause=event.cause)
+        choice.trace.mark(now, "closed", pipeline.id, cause=event.cause, last_token=choice.trace.last_token)
         failure = None if event.cause == "preempted" else event.detail
         self._retry(choice, pipeline, failure, now, stays, event.shrunk)
 
@@ -352,8 +339,9 @@ class Dispatcher:
         if failure is not None:
             log.warning("request %s, attempt %d: %s", choice.job.id, choice.attempt, failure)
             choice.failures += 1
+            choice.strikes += _STRIKE_IF_SHRUNK if shrunk else 1
             choice.avoid = choice.prefill if stays else where
-            if choice.failures >= _MOST_FAILURES or (choice.failures > _FAILURES_BEFORE_ALONE and not shrunk):
+            if choice.strikes >= _FAILURES_BEFORE_ALONE + 1:
                 self._fail(choice, f"the request failed {choice.failures} times, at last alone: {failure}", now)
                 return
             self.totals.add(where.id, "retries")

@@ -23,7 +23,6 @@ class Trace:
     completion_tokens: int = 0
     chunks: list[tuple[int, int, str]] = field(default_factory=list)  # what its present decode pipeline committed
     timeline: list[dict[str, Any]] = field(default_factory=list)
-    started: float | None = None  # it last left a queue
     computed: float | None = None  # its last chunk left the last stage
     first_token: float | None = None
     last_token: float | None = None
@@ -33,6 +32,14 @@ class Trace:
     def mark(self, time: float, event: str, pipeline: str, **details: Any) -> None:
         if len(self.timeline) < MAX_TIMELINE_MARKS:
             self.timeline.append({"time": time, "event": event, "pipeline": pipeline, **details})
+
+    def commit(self, time: float, pipeline: str, chunk: m.Committed) -> None:
+        self.chunks.append((chunk.start, chunk.end, chunk.source))
+        for stage, (began, ended) in enumerate(chunk.spans):
+            self.mark(began, "computed", chunk.source, stage=stage, until=ended, start=chunk.start, end=chunk.end)
+            if self.first_token is None:
+                self.computed = ended
+        self.mark(time, "committed", pipeline, start=chunk.start, end=chunk.end)
 
 
 @dataclass(slots=True, eq=False)
@@ -89,5 +96,6 @@ class Choice:
     avoid: Pipeline | None = None
     fetch_from: int | None = None  # prefill wants the tokens from here to `start`
     supplying: bool = False
-    failures: int = 0  # since it last got further than ever before
+    failures: int = 0  # since its last token; two make it a suspect
+    strikes: float = 0  # failures since it last got further than ever before; three end it
     furthest: int = 0

@@ -197,7 +197,9 @@ class StageActor(ABC):
             prefix_cache=not options.disable_radix_cache,
             local_tokens=options.local_prefill_tokens,
             # On a CPU the step and the scheduler want the same cores, so there is nothing to overlap.
-            lookahead=options.device == "cuda" and self.plan.role == "decode" and len(self.plan.shards) == 1,
+            lookahead=(options.device == "cuda" or options.kernels == "triton")
+            and self.plan.role == "decode"
+            and len(self.plan.shards) == 1,
         )
 
     def _loop(self) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -95,10 +96,8 @@ class HeadWorker(Worker):
     def turn(self) -> None:
         if not self._working:
             self._busy_since = None
-            try:
+            with suppress(Empty):
                 self._take(*self._inbox.get(timeout=_TICK_SECONDS))
-            except Empty:
-                pass
         now = self._busy_since = time.monotonic()
         for _ in range(self._inbox.qsize()):
             self._take(*self._inbox.get())

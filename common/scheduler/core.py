@@ -32,6 +32,7 @@ class Scheduler(ABC, Generic[T]):
         self.counters: Counter[str] = Counter()
         self._stages = len(layout.shards) // layout.tp
         self._busy = [0.0] * self._stages
+        self._busy_until = [0.0] * self._stages
         self._depth = depth
         self._credit = Credit(limits.credit_tokens, self.counters, self.sends_counted_as)
         self._events: list[m.Event] = []
@@ -64,11 +65,10 @@ class Scheduler(ABC, Generic[T]):
         """A received chunk is in the pool."""
 
     @abstractmethod
-    def _ran(self, tenant: T, work: m.Work, reply: m.StepDone, sample: m.Sample | None, scores: m.Scores) -> None:
-        """A work has returned."""
-
-    @abstractmethod
     def _transfer_failed(self, tenant: T, detail: str) -> None: ...
+
+    def _ran(self, tenant: T, work: m.Work, spans: m.Spans, sample: m.Sample | None, scores: m.Scores) -> None:
+        """A work has returned."""
 
     def _has_room(self, tenant: T, end: int) -> bool:
         """Whether the tenant's blocks reach `end`. If not, the role makes it runnable again later."""
@@ -332,7 +332,9 @@ class Scheduler(ABC, Generic[T]):
     def _land(self, flight: Flight[T], now: float) -> None:
         reply = min(flight.replies, key=lambda reply: reply.rank)
         for stage, (began, ended) in enumerate(reply.spans):
-            self._busy[stage] += ended - began
+            # With lookahead, a step begins before the one ahead of it has ended.
+            self._busy[stage] += max(0.0, ended - max(began, self._busy_until[stage]))
+            self._busy_until[stage] = ended
         if flight.works:
             self._forwards -= 1
             self.counters["steps"] += 1
@@ -379,4 +381,4 @@ class Scheduler(ABC, Generic[T]):
             scored = next(scores) if work.targets else ()
             if not tenant.closed:
                 self._advance(tenant, work.start + len(work.tokens))
-                self._ran(tenant, work, reply, sample, scored)
+                self._ran(tenant, work, reply.spans, sample, scored)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from baton.common.messages import Layout, Logprob, Piece, Range, Shard, Ticket
+from baton.common.messages import Layout, Piece, Range, Scores, Shard, Spans, Ticket
 from baton.common.scheduler.pool import AuditError
 
 
@@ -34,7 +34,8 @@ class Chunk:
     source: str
     missing: list[int]  # cells, for each shard
     tickets: list[Ticket] = field(default_factory=list)
-    scores: tuple[Logprob, ...] = ()
+    scores: Scores = ()
+    spans: Spans = ()
 
 
 class Intake:
@@ -65,6 +66,7 @@ class Intake:
         chunk.missing[ticket.shard] &= ~_cells(self._shards[ticket.shard], piece.layers, piece.heads)
         chunk.tickets.append(ticket)
         chunk.scores = chunk.scores or piece.scores
+        chunk.spans = max(chunk.spans, piece.spans, key=len)
 
     def take(self) -> Chunk | None:
         """Take ownership of the next chunk, if its pieces cover every layer and head. Each is taken once."""

@@ -58,7 +58,8 @@ class Stage:
                 if step.works:
                     forward = self.model.forward(step.works, hidden)
                 for send in step.sends:
-                    sent += self._send(send, step.works, forward)
+                    spans = (*relay.spans, (began, self._clock())) if step.works else ()
+                    sent += self._send(send, step.works, forward, spans)
             except Exception as raised:
                 forward, error = Forward(), self._survive(step, raised)
         if self._next:
@@ -116,7 +117,7 @@ class Stage:
             where = (0, copy.tokens), self._shard.layers, self._shard.heads
             self.model.write_kv([copy.target], *where, self.model.read_kv([copy.source], *where))
 
-    def _send(self, send: m.Send, works: Sequence[m.Work], forward: Forward) -> int:
+    def _send(self, send: m.Send, works: Sequence[m.Work], forward: Forward, spans: m.Spans) -> int:
         scores: m.Scores = ()
         if forward.scores:
             scored = [work.request for work in works if work.targets]
@@ -136,6 +137,7 @@ class Stage:
                 heads,
                 self.model.checksum(kv),
                 scores,
+                spans,
             )
             self._post(receiver, piece, kv)
             scores = ()  # one copy is enough: the chunk commits only with all its pieces

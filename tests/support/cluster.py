@@ -95,6 +95,18 @@ class Server:
     def pipeline(self, name):
         return next(pipeline for pipeline in self.state()["pipelines"] if pipeline["id"] == name)
 
+    def process_of(self, shard):
+        """The process of a shard such as prefill-0/1."""
+        pipeline, index = shard.split("/")
+        pid = self.pipeline(pipeline)["stages"][int(index)]["pid"]
+        return next(process for process in self.descendants() if process.pid == pid)
+
+    def metric(self, name):
+        """The sum over its labels. Unlike the state, it does not wait for a stage that is inside a step."""
+        values = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        assert values, f"there is no metric {name}"
+        return sum(map(float, values))
+
     def trace(self, request_id):
         return self.get(f"/admin/requests/{request_id}")
 

@@ -1,0 +1,65 @@
+from collections import Counter
+
+import pytest
+
+from baton.common import messages as m
+from baton.common.scheduler.ledger import Credit, Intake, Outlet
+from tests.support.schedulers import layout
+
+TICKET = m.Ticket(0, 1)
+
+
+def piece(tokens=(0, 16), layers=(0, 2), heads=(0, 2), attempt=2):
+    return m.Piece("prefill-0", "decode-0", 1, "", 1, attempt, tokens, layers, heads, 0)
+
+
+@pytest.fixture
+def intake():
+    return Intake(2, 0, 18, [m.Shard("decode-0/0", "", (0, 2), (0, 2))])
+
+
+def test_a_chunk_is_taken_once_when_its_pieces_cover_every_layer_and_head(intake):
+    for layers, heads in [((0, 1), (0, 2)), ((1, 2), (1, 2)), ((1, 2), (0, 1))]:
+        assert intake.take() is None
+        intake.accept(TICKET, piece(layers=layers, heads=heads))
+    assert intake.take().end == 16
+    assert intake.take() is None
+    assert not intake.wants(TICKET, piece())
+
+
+def test_a_chunk_waits_for_the_one_before_it(intake):
+    intake.accept(TICKET, piece((16, 18)))
+    assert intake.take() is None
+    intake.accept(TICKET, piece())
+    assert [chunk.start for chunk in iter(intake.take, None)] == [0, 16]
+
+
+@pytest.mark.parametrize(
+    "unwanted",
+    [
+        piece(layers=(1, 2), attempt=1),
+        piece(layers=(0, 1)),
+        piece(layers=(0, 2)),
+        piece(layers=(1, 3)),
+        piece((0, 8), layers=(1, 2)),
+        piece((16, 19)),
+        piece((16, 16)),
+    ],
+)
+def test_a_stale_repeated_or_misplaced_piece_is_not_wanted(intake, unwanted):
+    intake.accept(TICKET, piece(layers=(0, 1)))
+    assert intake.wants(TICKET, piece(layers=(1, 2)))
+    assert not intake.wants(TICKET, unwanted)
+
+
+def test_credit_comes_back_once_and_only_an_open_chunk_is_overdue():
+    counters = Counter()
+    credit, outlet = Credit(32, counters, "chunks"), Outlet(1, 1, layout("decode-0"), 0, 18)
+    for tokens, deadline in ((16, 5), (2, 6)):
+        credit.sent(outlet, credit.issue(outlet, tokens)[0], deadline)
+    credit.release(outlet, 0)
+    credit.release(outlet, 0)
+    assert (credit.available, credit.overdue(5), credit.overdue(6)) == (30, None, outlet)
+    credit.close(outlet)
+    assert (credit.available, credit.overdue(6)) == (32, None)
+    assert counters == {"chunks_issued": 2, "chunks_released": 2}

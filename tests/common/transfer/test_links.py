@@ -1,0 +1,80 @@
+import asyncio
+from contextlib import closing
+from queue import SimpleQueue
+
+import pytest
+import torch
+import zmq
+
+from baton.common import messages as m
+from baton.common.transfer.control import ControlClient, ControlServer
+from baton.common.transfer.credentials import Credentials, between_hosts
+from baton.common.transfer.zmq_mailbox import ZmqMailbox
+from tests.support.cluster import wait_for
+
+FAILED_HANDSHAKES = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+both_ways = pytest.mark.parametrize(
+    "credentials", [Credentials("secret"), between_hosts("secret")], ids=["plain", "tls"]
+)
+
+
+def without_the_secret(credentials):
+    return Credentials("a guess", credentials.certificate, credentials.private_key)
+
+
+def mailbox(credentials, received=None):
+    return closing(ZmqMailbox(lambda *letter: received.put(letter), "127.0.0.1", credentials))
+
+
+def shard(box):
+    return m.Shard("peer", box.address, (0, 1), (0, 1))
+
+
+@both_ways
+def test_payloads_arrive_whole_and_in_order_after_their_sender_has_dropped_them(credentials):
+    received = SimpleQueue()
+    with mailbox(credentials, received) as inbox, mailbox(credentials) as sender:
+        for number in range(20):  # large enough for ZeroMQ to read them later
+            sender.send(shard(inbox), m.Prepared(number, 1), torch.full((64, 1024), number, dtype=torch.bfloat16))
+        for number in range(20):
+            letter, payload = received.get(timeout=60)
+            assert letter == m.Prepared(number, 1)
+            assert payload.equal(torch.full((64, 1024), number, dtype=torch.bfloat16))
+
+
+@both_ways
+def test_a_mailbox_hears_only_peers_with_the_secret(credentials):
+    received = SimpleQueue()
+    with mailbox(credentials, received) as inbox, mailbox(without_the_secret(credentials)) as stranger:
+        refusals = stranger._link(shard(inbox)).get_monitor_socket(FAILED_HANDSHAKES)
+        stranger.send(shard(inbox), m.Prepared(1, 1))
+        with refusals, mailbox(credentials) as peer:
+            assert refusals.poll(60_000)
+            peer.send(shard(inbox), m.Prepared(2, 1))
+            assert received.get(timeout=60) == (m.Prepared(2, 1), None)
+    assert received.empty()
+
+
+@both_ways
+def test_a_pipeline_obeys_one_router_which_has_the_secret(credentials):
+    commands = []
+    report = m.Report([m.Answered(1)], m.Status(m.Blocks(1, 1, 0, 0), 0, 0, {}))
+    long_prompt = m.Open(1, 1, [100_000] * (1 << 20), 1, m.Sampling(1))  # beyond gRPC's default limit
+
+    async def talk(server):
+        with pytest.raises(ConnectionError, match="UNAUTHENTICATED"):
+            await ControlClient(server.address, without_the_secret(credentials)).receive()
+        router = ControlClient(server.address, credentials)
+        await router.send([long_prompt])
+        server.send(report)
+        assert await router.receive() == report
+        with pytest.raises(ConnectionError, match="ALREADY_EXISTS"):
+            await ControlClient(server.address, credentials).receive()
+        await asyncio.to_thread(wait_for, lambda: commands, "the command")
+        await router.close()
+
+    with closing(ControlServer(commands.extend, "127.0.0.1", credentials)) as server:
+        asyncio.run(talk(server))
+    assert commands == [long_prompt]

@@ -1,0 +1,101 @@
+import pytest
+
+from baton.common import messages as m
+from baton.router.backend import Job, OverloadedError
+from baton.router.dispatch import Dispatcher
+from baton.router.prefixes import Prefixes
+from baton.router.records import Pipeline
+from tests.support.schedulers import layout
+
+STATUS = m.Status(m.Blocks(0, 0, 0, 0), 0, 0, {})
+
+
+class Router:
+    """A dispatcher whose decode pipelines are played by the test."""
+
+    def __init__(self, replicas=1, max_queued=100):
+        self.dispatcher = Dispatcher(max_queued, colocated=True)
+        self.outputs = []
+        self.pipelines = [self.start(f"decode-{number}") for number in range(replicas)]
+
+    def start(self, name="decode-0"):
+        pipeline = Pipeline("decode", layout(name), Prefixes(10_000), 2)
+        self.dispatcher.pipeline_up(pipeline)
+        return pipeline
+
+    def submit(self, name, prompt=(1, 2, 3)):
+        job = Job(name, list(prompt), m.Sampling(4), lambda output: self.outputs.append((name, output)))
+        self.dispatcher.submit([job], 0)
+
+    def report(self, pipeline, *events):
+        self.dispatcher.report(pipeline, m.Report(list(events), STATUS), 0)
+
+    def grant(self):
+        """Grant what was opened, and return it by pipeline."""
+        opened = {}
+        for pipeline, commands in self.dispatcher.take_commands(0).items():
+            for command in commands:
+                if isinstance(command, m.Open):
+                    opened.setdefault(pipeline, []).append(command)
+                    self.report(pipeline, m.Granted(command.request, command.attempt, 0, False))
+        return opened
+
+    def crash(self):
+        self.dispatcher.pipeline_down(self.pipelines[0], 0, "killed")
+        self.pipelines[0] = self.start()
+
+    @property
+    def failed(self):
+        return [name for name, output in self.outputs if output.error]
+
+
+def test_only_requests_without_a_grant_count_against_the_queue():
+    router = Router(max_queued=2)
+    router.submit("a")
+    router.submit("b")
+    with pytest.raises(OverloadedError, match="--max-queued-requests is 2"):
+        router.submit("c")
+    router.grant()
+    router.submit("c")
+    assert (router.dispatcher.queued, router.dispatcher.running) == (1, 2)
+
+
+def test_a_request_follows_its_prefix_and_a_new_one_goes_where_the_load_is_least():
+    router = Router(replicas=2)
+    homes = []
+    for name, prompt in (("a", [1] * 640), ("b", [2] * 64), ("c", [1] * 700), ("d", [3] * 64)):
+        router.submit(name, prompt)
+        homes += [pipeline.id for pipeline in router.grant()]
+    assert homes == ["decode-0", "decode-1", "decode-0", "decode-1"]
+
+
+def test_a_stream_continues_with_the_tokens_that_were_sent():
+    router = Router()
+    router.submit("a")
+    router.grant()
+    router.report(router.pipelines[0], m.Generated(1, 1, 9))
+    router.crash()
+    (opened,) = router.grant()[router.pipelines[0]]
+    assert (opened.attempt, opened.tokens, opened.prompt_length) == (2, [1, 2, 3, 9], 3)
+
+
+def test_a_request_that_kills_its_pipeline_a_chunk_later_each_time_takes_no_other_with_it():
+    router = Router()
+    router.submit("poison", range(100))
+    router.submit("innocent")
+    for progress in (16, 32, 48, 48, 48):
+        opened = router.grant()[router.pipelines[0]]
+        router.report(router.pipelines[0], m.Committed(1, opened[0].attempt, 0, progress, "decode-0"))
+        router.crash()
+    assert router.failed == ["poison"]
+    assert [(each.request, each.attempt, each.alone) for each in router.grant()[router.pipelines[0]]] == [(2, 3, True)]
+
+
+@pytest.mark.parametrize(("shrunk", "attempts"), [(False, 3), (True, 48)])
+def test_retries_end_but_a_step_that_can_still_shrink_gets_more_of_them(shrunk, attempts):
+    router = Router()
+    router.submit("a")
+    while opened := router.grant():
+        (last,) = opened[router.pipelines[0]]
+        router.report(router.pipelines[0], m.Closed(1, last.attempt, "step", "MemoryError", shrunk))
+    assert (router.failed, last.attempt) == (["a"], attempts)

@@ -1,0 +1,161 @@
+"""A fake model in which every output depends on every KV slot that a token attends to.
+
+Each head is a chain of hashes through the layers. Hashes of integer tuples are the same in every process.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from baton.common import messages as m
+from baton.common.stage.model import Forward
+
+LAYERS, HEADS, VOCABULARY = 3, 2, 5
+NAN_TOKEN, RAISING_TOKEN, KILLING_TOKEN = 100, 101, 102
+NAN = 0  # absorbs everything that it touches
+
+
+class KilledError(BaseException):
+    """The process died inside a step."""
+
+
+def mix(values):
+    return NAN if NAN in values else hash(values) | 1
+
+
+def embed(token, position):
+    return NAN if token == NAN_TOKEN else mix((token + 1, position + 1))
+
+
+def logprob(digest, token):
+    return m.Logprob(float("nan") if digest == NAN else -(hash((digest, token)) % 100_003) / 1000)
+
+
+def draw(digest, sampling, choice, history):
+    """`history` is every token before the one drawn."""
+    if digest == NAN:
+        return m.Sample(0, error="NaN")
+    memory = hash(tuple(history)) if sampling.reads_history else 0
+    token = hash((digest, sampling.seed, choice, len(history), memory)) % VOCABULARY
+    return m.Sample(token, logprob(digest, token))
+
+
+@cache
+def _state(tokens):
+    """The keys of every layer and head, and the digest after the last token, computed with no pool at all."""
+    before = _state(tokens[:-1])[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
+    keys, lanes = [], []
+    for head in range(HEADS):
+        hidden = embed(tokens[-1], len(tokens) - 1)
+        for layer in range(LAYERS):
+            keys.append((*before[len(keys)], mix((hidden, layer + 1, head + 1))))
+            hidden = mix(keys[-1])
+        lanes.append(hidden)
+    return keys, mix(tuple(lanes))
+
+
+def digest_after(tokens):
+    return _state(tuple(tokens))[1]
+
+
+forget_digests = _state.cache_clear
+
+
+@dataclass
+class KV:
+    values: tuple
+    nbytes: int = 1
+
+
+class FakeModel:
+    """One shard. `group` is where the ranks of its stage leave their heads' results for rank 0, which runs last."""
+
+    fingerprint = "fake"
+
+    def __init__(self, shard, rank, page_size, group, hazards):
+        self.shard, self.rank, self.page_size, self.group, self.hazards = shard, rank, page_size, group, hazards
+        self.pool = {(layer, head): {} for layer in range(*shard.layers) for head in range(*shard.heads)}
+        self.samples_here = shard.layers[1] == LAYERS and rank == 0
+        self.streams = {}
+        self.compiling = set()
+        self.previous = {}
+
+    def begin(self, begin, prepared):
+        if not self.samples_here:
+            return
+        self.streams[begin.request] = begin, list(begin.tokens)
+        if begin.sampling.grammar is not None:
+            self.compiling.add((begin.request, begin.attempt))
+
+            def compiled():
+                self.compiling.discard((begin.request, begin.attempt))
+                prepared()
+
+            self.hazards.later(compiled)
+
+    def end(self, request):
+        self.streams.pop(request, None)
+
+    def _slots(self, blocks, start, end):
+        page = self.page_size
+        return [blocks[position // page] * page + position % page for position in range(start, end)]
+
+    def forward(self, works, hidden):
+        previous, self.previous = self.previous, {}
+        self.hazards.before_forward(self, works)
+        results = []
+        for index, work in enumerate(works):
+            slots = self._slots(work.blocks, 0, work.start + len(work.tokens))
+            lanes = {}
+            for head in range(*self.shard.heads):
+                if hidden is None:
+                    tokens = [previous.get(work.request, 0) if token == m.FEED else token for token in work.tokens]
+                    rows = [embed(token, work.start + row) for row, token in enumerate(tokens)]
+                else:
+                    rows = hidden[index][head]
+                for layer in range(*self.shard.layers):
+                    pool = self.pool[layer, head]
+                    for slot, row in zip(slots[work.start :], rows, strict=True):
+                        pool[slot] = mix((row, layer + 1, head + 1))
+                    seen = tuple([pool.get(slot, NAN) for slot in slots])
+                    rows = [mix(seen[:end]) for end in range(work.start + 1, len(seen) + 1)]
+                lanes[head] = self.group[index, head] = rows
+            results.append(lanes)
+        self.hazards.maybe_raise()
+        if self.shard.layers[1] < LAYERS:
+            return Forward(hidden=results)
+        return self._sample(works) if self.samples_here else Forward()
+
+    def _sample(self, works):
+        scores, samples = [], []
+        for index, work in enumerate(works):
+            digests = [mix(lanes) for lanes in zip(*(self.group[index, head] for head in range(HEADS)), strict=True)]
+            if work.targets:
+                scores.append(tuple(map(logprob, digests, work.targets)))
+            if work.sample:
+                begin, history = self.streams[work.request]
+                assert (begin.request, begin.attempt) not in self.compiling, "sampled before its grammar was ready"
+                samples.append(draw(digests[-1], begin.sampling, begin.choice, history))
+                history.append(samples[-1].token)
+                self.previous[work.request] = samples[-1].token
+        return Forward(scores=tuple(scores), samples=lambda: samples)
+
+    def read_kv(self, blocks, tokens, layers, heads):
+        self.hazards.maybe_raise()
+        slots = self._slots(blocks, *tokens)
+        cells = [self.pool[layer, head] for layer in range(*layers) for head in range(*heads)]
+        return KV(tuple([cell.get(slot, NAN) for cell in cells for slot in slots]))
+
+    def write_kv(self, blocks, tokens, layers, heads, kv):
+        self.hazards.maybe_raise()
+        slots, values = self._slots(blocks, *tokens), iter(kv.values)
+        for layer in range(*layers):
+            for head in range(*heads):
+                self.pool[layer, head].update(zip(slots, values, strict=False))
+
+    def checksum(self, kv):
+        return hash(kv.values)
+
+    def recover(self, error):
+        if not isinstance(error, MemoryError):
+            raise error  # a bug, not one of the simulator's faults
+        return True

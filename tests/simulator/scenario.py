@@ -1,0 +1,89 @@
+"""Everything about a run that its seed decides beforehand: the cluster, the traffic and which faults are on."""
+
+from dataclasses import dataclass
+
+from baton.common import messages as m
+from baton.common.scheduler.state import Limits
+from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISING_TOKEN, VOCABULARY
+
+FAULTS_END = 60.0
+TRANSFER_TIMEOUT = 200.0  # far above what a healthy transfer takes, as in production
+RATES = {"step_failure": 0.02, "delayed": 0.06, "repeated": 0.08, "lost": 0.03, "corrupt": 0.03}
+
+
+@dataclass
+class Request:
+    at: float
+    prompt: list[int]
+    sampling: m.Sampling
+    n: int
+    scored: bool
+    abort_at: float | None
+
+
+def make_layout(rng, name, epoch, stages, tp):
+    cuts = [0, *sorted(rng.sample(range(1, LAYERS), stages - 1)), LAYERS]
+    shards = []
+    for stage in range(stages):
+        for rank in range(tp):
+            first = rank * HEADS // tp
+            heads = first, max(first + 1, (rank + 1) * HEADS // tp)
+            address = f"{name}/{len(shards)}@{epoch}"
+            shards.append(m.Shard(f"{name}/{len(shards)}", address, (cuts[stage], cuts[stage + 1]), heads))
+    return m.Layout(name, epoch, tp, tuple(shards))
+
+
+class Scenario:
+    def __init__(self, rng):
+        self.replicas = {"prefill": rng.choice((0, 1, 1, 1, 2, 2, 3)), "decode": rng.choice((1, 1, 2, 3))}
+        self.stages = {role: rng.choice((1, 1, 2, 2, 3)) for role in self.replicas}
+        self.tp = {role: rng.choice((1,) * 14 + (2, 2, 4)) for role in self.replicas}
+        self.max_senders = rng.choice((1, 2))
+        self.max_queued = rng.choice((2, 100, 100))
+        self.rates = {fault: rate for fault, rate in RATES.items() if rng.random() < 0.3}
+        self.crashes = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.choice((0, 0, 1, 1, 2, 3)))]
+        self.retirements = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.random() < 0.15)]
+        self.flushes = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.random() < 0.1)]
+        # Steps above this size run out of memory for good. With TP, any failed step would cost the pipeline.
+        self.largest_step = rng.randint(1, 4) if rng.random() < 0.1 and set(self.tp.values()) == {1} else None
+        self.requests = self._traffic(rng)
+        page, chunk = rng.choice((1, 2, 3, 4)), rng.choice((2, 3, 4, 5, 8, 16))
+        need = max(-(-(len(each.prompt) + each.sampling.max_tokens - 1) // page) for each in self.requests)
+        self.limits = {
+            role: Limits(
+                blocks=need + rng.choice((0, 0, 2, need, 4 * need)),
+                page_size=page,
+                chunk_tokens=chunk,
+                max_running=rng.choice((1, 3, 8, 8)),
+                credit_tokens=chunk * rng.randint(1, 4),
+                transfer_timeout=TRANSFER_TIMEOUT,
+                attention_knee=50.0,
+                prefix_cache=rng.random() < 0.85,
+                local_tokens=rng.choice((0, 0, 0, 2, 6)),
+                lookahead=role == "decode" and self.stages[role] == self.tp[role] == 1 and rng.random() < 0.5,
+                max_grants=rng.choice((1, 2, 32)),
+                headroom_tokens=rng.choice((0, 0, 2)),
+            )
+            for role in self.replicas
+        }
+
+    def _traffic(self, rng):
+        requests, spread = [], rng.choice((1, 10, FAULTS_END / 2))
+        for _ in range(rng.randint(2, 4)):
+            shared = rng.choice(requests).prompt[: rng.randint(0, 16)] if requests else []
+            prompt = shared + [rng.randrange(VOCABULARY) for _ in range(rng.randint(0 if shared else 1, 11))]
+            sampling = m.Sampling(
+                max_tokens=rng.choice((1, 2, 3, 5, 10)),
+                seed=rng.randrange(3),
+                stop_token_ids=(0,) * (rng.random() < 0.2),
+                presence_penalty=float(rng.random() < 0.2),
+                grammar="any" if rng.random() < 0.1 else None,
+            )
+            at = rng.uniform(0, spread)
+            abort_at = at + rng.expovariate(0.1) if rng.random() < 0.2 else None
+            requests.append(Request(at, prompt, sampling, rng.choice((1, 1, 1, 1, 2, 3)), rng.random() < 0.2, abort_at))
+        if rng.random() < 0.15:
+            victim = rng.choice(requests)
+            victim.prompt[rng.randrange(len(victim.prompt))] = rng.choice((NAN_TOKEN, RAISING_TOKEN, KILLING_TOKEN))
+            victim.n = 1
+        return requests

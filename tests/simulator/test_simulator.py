@@ -1,0 +1,106 @@
+import logging
+from collections import Counter
+
+import pytest
+
+from baton.common.scheduler.ledger import Chunk
+from baton.decode.scheduler import DecodeScheduler
+from baton.prefill.scheduler import PrefillScheduler
+from tests.simulator import world
+
+SEEDS = range(3500)
+PATHS = [
+    *(f"fault: {name}" for name in ("abort", "step failure", "delayed", "repeated", "reordered", "lost", "corrupt")),
+    *(f"fault: crash{where}, {role}" for where in ("", " inside a step") for role in ("prefill", "decode")),
+    *(f"recovery: {name}" for name in ("preemptions", "transfer timeouts", "pieces dropped", "pieces corrupt")),
+    *(f"recovery: {name}" for name in ("fetches committed", "prompt resumed", "stream continued", "retried alone")),
+    "recovery: step retried smaller",
+    "fault: scaled away",
+    "ended: 429",
+    "ended: error, poisoned",
+    "choice forked with a copy",
+    "row planned ahead",
+]
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    caplog.set_level(logging.CRITICAL, "baton")
+
+
+def test_every_seed_keeps_the_five_promises_and_every_path_is_taken():
+    seen = Counter()
+    for seed in SEEDS:
+        seen.update(world.simulate(seed))
+    assert [path for path in PATHS if seen[path] < 20] == []
+
+
+def test_a_seed_replays_exactly():
+    assert world.simulate(7) == world.simulate(7) != world.simulate(8)
+
+
+class RunsAChunkTwice(PrefillScheduler):
+    """Its cursor has not moved yet when the next step is planned."""
+
+    def _issued_work(self, tenant, work):
+        if work.start == 0 and tenant.unread and tenant.steps == 1:
+            tenant.cursor = tenant.outlet.next = 0
+        super()._issued_work(tenant, work)
+
+
+class SkipsARelease(DecodeScheduler):
+    """Goes on after a failed step, and forgets the blocks that the step had."""
+
+    def _fail(self, flight, error):
+        super()._fail(flight, error)
+        flight.named.clear()
+
+
+class FreesEarly(PrefillScheduler):
+    """Frees an aborted request's blocks while steps that name them are in flight."""
+
+    def _release_when_unnamed(self, tenant):
+        if tenant.closed:
+            self.pool.release(tenant)
+            self._holders.pop(tenant, None)
+            tenant.blocks = []  # so that its own audit sees nothing wrong
+
+
+class AcceptsAStalePiece(DecodeScheduler):
+    """Writes a late piece into the blocks that its request had, which another request holds now."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.gone = {}
+
+    def _drop(self, tenant, *arguments, **keywords):
+        self.gone[tenant.request] = tenant
+        super()._drop(tenant, *arguments, **keywords)
+
+    def _arrived(self, arrival):
+        piece = arrival.piece
+        old = self.gone.get(piece.request)
+        if piece.request in self._tenants or not old or not {*old.blocks} <= self.pool._holders.keys():
+            super()._arrived(arrival)
+        else:
+            self._chores.writes.append((old, Chunk(piece.attempt, *piece.tokens, piece.source, [], [arrival.ticket])))
+            self._chores.ends.append(piece.request)
+
+
+@pytest.mark.parametrize(
+    ("role", "scheduler", "finding"),
+    [
+        ("prefill", RunsAChunkTwice, "promise 1: a token is computed twice"),
+        ("decode", SkipsARelease, "promise 2: .* blocks are not"),
+        ("prefill", FreesEarly, "promise 2: a step names a block that is not held"),
+        ("decode", AcceptsAStalePiece, "promise 4: other bits"),
+    ],
+)
+def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, role, scheduler, finding):
+    monkeypatch.setitem(world.SCHEDULERS, role, scheduler)
+    with pytest.raises(AssertionError, match=finding) as caught:
+        for seed in SEEDS:
+            world.simulate(seed)
+    assert f"--first {seed} " in caught.value.__notes__[0]
+    with pytest.raises(AssertionError, match=finding):
+        world.simulate(seed)

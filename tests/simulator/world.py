@@ -1,0 +1,286 @@
+"""A whole cluster in one thread. The dispatcher, schedulers, pools, ledgers and stages are the production ones.
+
+Only the model, the clock, the links and the supervisor are the simulator's. A seed decides everything.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter, deque
+from functools import partial
+
+from baton.common import messages as m
+from baton.common.stage.stage import Stage, StageLostError
+from baton.decode.scheduler import DecodeScheduler
+from baton.prefill.scheduler import PrefillScheduler
+from baton.router.backend import Job, OverloadedError
+from baton.router.dispatch import Dispatcher
+from baton.router.prefixes import Prefixes
+from baton.router.records import Pipeline
+from tests.simulator import model
+from tests.simulator.checks import Client, PipelineChecks
+from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT, Scenario, make_layout
+
+SCHEDULERS = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
+MAX_EVENTS = 100_000
+
+
+class Node:
+    """One epoch of a pipeline."""
+
+    def __init__(self, world, role, name, epoch):
+        scenario = world.scenario
+        self.world, self.role, self.alive = world, role, True
+        self.layout = layout = make_layout(world.rng, name, epoch, scenario.stages[role], scenario.tp[role])
+        self.scheduler = SCHEDULERS[role](layout, scenario.limits[role])
+        self.checks = PipelineChecks(self.scheduler, role)
+        self.record = Pipeline(role, layout, Prefixes(1000), scenario.max_senders)
+        self.relays = [deque() for _ in layout.shards]
+        self.stages, self.ticking = [], False
+        groups = [{} for _ in range(scenario.stages[role])]
+        for index, shard in enumerate(layout.shards):
+            stage, rank = divmod(index, layout.tp)
+            fake = model.FakeModel(shard, rank, scenario.limits[role].page_size, groups[stage], world)
+            self.stages.append(Stage(layout, index, fake, partial(self.post, index), lambda: world.now))
+            world.addresses[shard.name] = self, index
+
+    def post(self, sender, to, letter, payload):
+        if isinstance(letter, m.Piece):
+            self.world.carry_piece(to, letter, payload)
+        elif self.alive:
+            index = self.layout.shards.index(to)
+            self.world.in_order((self, sender, index), self.receive, index, letter, payload)
+
+    def receive(self, index, letter, payload):
+        if not self.alive:
+            return
+        if not isinstance(letter, m.Relay):
+            self.scheduler.letter(letter, self.world.now)
+            self.turn()
+            return
+        self.relays[index].append((letter, payload))
+        first = index - index % self.layout.tp
+        ranks = range(first, first + self.layout.tp)
+        if all(self.relays[rank] for rank in ranks):
+            try:
+                for stage, relays in ((self.stages[rank], self.relays[rank]) for rank in reversed(ranks)):
+                    stage.run(*relays.popleft())
+                    if stage.unsettled:
+                        stage.settle()
+            except (model.KilledError, StageLostError):
+                self.world.crash(self, "crash inside a step")
+
+    def obey(self, commands):
+        if self.alive:
+            for command in commands:
+                self.checks.command(command)
+                self.scheduler.command(command)
+            self.turn()
+
+    def turn(self):
+        world, scheduler = self.world, self.scheduler
+        while step := scheduler.next_step(world.now):
+            self.checks.step(step)
+            world.note_step(step)
+            for rank in range(self.layout.tp):
+                world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
+        self.checks.books()
+        events = scheduler.take_events()
+        self.checks.events(events)
+        if events:
+            world.in_order((self, "router"), world.report, self, m.Report(events, scheduler.status()))
+        if scheduler._credit._deadlines and not self.ticking:
+            self.ticking = True
+            world.at(world.now + TRANSFER_TIMEOUT / 2, self.tick)
+
+    def tick(self):
+        self.ticking = False
+        if self.alive:
+            self.turn()
+
+    def assert_drained(self):
+        assert not self.scheduler.pool.counts().held, "promise 2: blocks are held by nobody"
+        assert self.scheduler._credit.available == self.scheduler.limits.credit_tokens, "credit was lost"
+        assert not any(stage.staged or stage.model.streams for stage in self.stages), "a stage still keeps something"
+        assert not (self.record.load or self.record.choices or self.record.senders), "the router still counts something"
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.scenario = scenario = Scenario(rng)
+        self.now, self.faults = 0.0, 0
+        self.poisoned = any(max(request.prompt) >= model.VOCABULARY for request in scenario.requests)
+        self.seen = Counter()
+        self.addresses, self.nodes, self.clients = {}, {}, []
+        self._queue, self._order, self._last = [], itertools.count(), {}
+        self._pace = rng.choice((0.1, 0.5, 1.0))
+        self.dispatcher = Dispatcher(scenario.max_queued, colocated=not scenario.replicas["prefill"])
+        for role, count in scenario.replicas.items():
+            for number in range(count):
+                self.start(role, f"{role}-{number}", 1)
+        for number, request in enumerate(scenario.requests):
+            self.at(request.at, self.submit, str(number), request)
+        for times, act in ((scenario.crashes, self.crash_any), (scenario.retirements, self.retire)):
+            for time in times:
+                self.at(time, act)
+        for time in scenario.flushes:
+            self.at(time, lambda: [self.dispatcher.send(record, m.Flush()) for record in self.nodes])
+
+    def run(self):
+        for _ in range(MAX_EVENTS):
+            if not self._queue:
+                break
+            self.now, _, act, arguments = heapq.heappop(self._queue)
+            act(*arguments)
+            self.seen["events"] += 1
+            for record, commands in self.dispatcher.take_commands(self.now).items():
+                if node := self.nodes.get(record):
+                    self.note_commands(commands)
+                    self.in_order(("router", node), node.obey, commands)
+        assert not self._queue, "the cluster never comes to rest"
+        assert all(all(client.ended) for client in self.clients), "promise 5: a request never ends"
+        dispatcher = self.dispatcher
+        assert dispatcher.idle and not dispatcher.queued and not dispatcher.running, "the router still has requests"
+        for node in self.nodes.values():
+            node.assert_drained()
+            node.record.status = node.scheduler.status()
+        assert dispatcher.totals.sum("chunks_issued") == dispatcher.totals.sum("chunks_released"), "a chunk stays open"
+        for name in ("preemptions", "transfer_timeouts", "pieces_dropped", "pieces_corrupt", "fetches_committed"):
+            self.seen[f"recovery: {name.replace('_', ' ')}"] += int(dispatcher.totals.sum(name))
+        return self.seen
+
+    # Time and links
+
+    def at(self, time, act, *arguments):
+        heapq.heappush(self._queue, (time, next(self._order), act, arguments))
+
+    def _soon(self):
+        return self.now + self.rng.random() * self._pace
+
+    def later(self, act):
+        self.at(self.now + self.rng.random() * 5, act)
+
+    def in_order(self, link, act, *arguments):
+        time = self._last[link] = max(self._soon(), self._last.get(link, 0.0))
+        self.at(time, act, *arguments)
+
+    def carry_piece(self, to, piece, kv):
+        """Each piece takes its own time, so they overtake each other even with no fault."""
+        if self._strikes("lost"):
+            return
+        if self._strikes("corrupt"):
+            kv = model.KV((kv.values[0] + 2, *kv.values[1:]))
+        delay = self.rng.choice((10, 2 * TRANSFER_TIMEOUT)) if self._strikes("delayed") else 0
+        sent = next(self._order)
+        self.at(self._soon() + delay, self._deliver_piece, to, piece, kv, sent)
+        if self._strikes("repeated"):
+            self.at(self._soon() + self.rng.choice((0, 5, 30)), self._deliver_piece, to, piece, kv, sent)
+
+    def _deliver_piece(self, to, piece, kv, sent):
+        node, index = self.addresses[to.name]  # whichever epoch listens there now
+        link = "pieces", piece.source, to.name
+        self.seen["fault: reordered"] += sent < self._last.get(link, 0)
+        self._last[link] = max(sent, self._last.get(link, 0))
+        if node.alive:
+            node.stages[index].receive(piece, kv)
+
+    # Faults
+
+    def _strikes(self, fault):
+        rate = self.scenario.rates.get(fault)
+        if not rate or self.now >= FAULTS_END or self.rng.random() >= rate:
+            return False
+        self.seen[f"fault: {fault.replace('_', ' ')}"] += 1
+        self.faults += fault != "repeated"
+        return True
+
+    def maybe_raise(self):
+        if self._strikes("step_failure"):
+            raise MemoryError
+
+    def before_forward(self, fake, works):
+        tokens = [token for work in works for token in work.tokens]
+        if model.KILLING_TOKEN in tokens:
+            raise model.KilledError
+        if model.RAISING_TOKEN in tokens or len(tokens) > (self.scenario.largest_step or len(tokens)):
+            self.seen["fault: step that always fails"] += 1
+            raise MemoryError
+
+    def crash_any(self):
+        if alive := [node for node in self.nodes.values() if node.alive]:
+            self.faults += 1
+            self.crash(self.rng.choice(alive), "crash")
+
+    def crash(self, node, kind):
+        """The router learns of it later, and may or may not get the reports that were on their way."""
+        self.seen[f"fault: {kind}, {node.role}"] += 1
+        node.alive = False
+        self.at(self.now + self.rng.choice((0, 0.5, 10)), self.replace, node, "lost")
+
+    def retire(self):
+        if self.nodes:
+            self.seen["fault: scaled away"] += 1
+            node = self.rng.choice(list(self.nodes.values()))
+            node.record.accepting = False
+            self.at(self.now + self.rng.random() * 3, self.replace, node, None)
+            if node.role == "prefill" and self.rng.random() < 0.5:
+                self.dispatcher.set_colocated(True)
+
+    def replace(self, node, failure):
+        if self.nodes.pop(node.record, None):
+            node.alive = False
+            self.dispatcher.pipeline_down(node.record, self.now, failure)
+            self.later(partial(self.start, node.role, node.layout.pipeline, node.layout.epoch + 1))
+
+    def start(self, role, name, epoch):
+        node = Node(self, role, name, epoch)
+        self.nodes[node.record] = node
+        self.dispatcher.pipeline_up(node.record)
+
+    # The router's side
+
+    def submit(self, name, request):
+        client = Client(request, self)
+        job = Job(name, request.prompt, request.sampling, client.receive, request.n, 1 if request.scored else None)
+        try:
+            self.dispatcher.submit([job], self.now)
+        except OverloadedError:
+            self.seen["ended: 429"] += 1
+            return
+        self.clients.append(client)
+        if request.abort_at is not None:
+            self.at(request.abort_at, self.abort, name, client, self.rng.choice((None, *range(request.n))))
+
+    def abort(self, name, client, choice):
+        self.seen["fault: abort"] += 1
+        self.dispatcher.abort(name, None, choice, self.now)
+        client.ended = [ended or choice in (None, index) for index, ended in enumerate(client.ended)]
+
+    def report(self, node, report):
+        if node.record in self.nodes:
+            self.seen["recovery: step retried smaller"] += sum(getattr(event, "shrunk", 0) for event in report.events)
+            self.dispatcher.report(node.record, report, self.now)
+
+    def note_commands(self, commands):
+        for command in commands:
+            if isinstance(command, m.Open):
+                self.seen["recovery: stream continued"] += len(command.tokens) > command.prompt_length
+            self.seen["recovery: prompt resumed"] += (
+                isinstance(command, m.Read) and command.attempt > 1 <= command.start
+            )
+            self.seen["recovery: retried alone"] += isinstance(command, m.Open | m.Regrant) and command.alone
+
+    def note_step(self, step):
+        self.seen["choice forked with a copy"] += len(step.copies)
+        self.seen["row planned ahead"] += sum(work.tokens == [m.FEED] for work in step.works)
+
+
+def simulate(seed):
+    """Run one seed, and return how often each fault and recovery path fired."""
+    model.forget_digests()
+    try:
+        return World(seed).run()
+    except Exception as error:
+        error.add_note(f"Replay with: python -m tests.simulator --first {seed} --seeds 1")
+        raise

@@ -1,0 +1,166 @@
+"""Faults for real stage processes. They enter as a model, a mailbox and a scheduler, like the production ones.
+
+A test sets rules in a folder that the stages watch. Always on: every step is logged, and every block that holds
+nothing is filled with NaN, so that a read of the wrong slot cannot pass for a right one.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+
+from baton.common import messages as m
+from baton.decode.actor import DecodeActor
+from baton.prefill.actor import PrefillActor
+from tests.support.cluster import ROOT, Server, wait_for
+
+FOLDER = "BATON_TEST_FAULTS"
+NAN_TOKEN = 0
+
+
+class Rules:
+    """Each kind of rule names its shards with a pattern.
+
+    pause    a step that reaches position `at` waits until the rule goes
+    hold     pieces from position `at` on are kept back until the rule goes
+    fail     a step of more than `above` tokens runs, and then raises MemoryError
+    slow     every step takes `seconds` more
+    nan      the activations of NAN_TOKEN become NaN
+    leak     the next release is skipped
+    """
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def set(self, kind, shards, **details):
+        self.clear(kind)
+        (self.folder / "new").write_text(json.dumps({"shards": shards} | details))
+        (self.folder / "new").rename(self.folder / f"{kind}.rule")
+
+    def clear(self, kind="*"):
+        for path in (*self.folder.glob(f"{kind}.rule"), *self.folder.glob(f"{kind}.struck")):
+            path.unlink(missing_ok=True)
+
+    def get(self, kind, shard):
+        try:
+            rule = json.loads((self.folder / f"{kind}.rule").read_text())
+        except FileNotFoundError:
+            return None
+        return rule if fnmatch(shard, rule["shards"]) else None
+
+    def strike(self, kind, shard):
+        (self.folder / f"{kind}.struck").write_text(shard)
+
+    def struck(self, kind):
+        """Wait until the rule has met a shard, and return its name."""
+        path = self.folder / f"{kind}.struck"
+        return wait_for(lambda: path.exists() and path.read_text(), f"a stage to {kind}")
+
+    def note(self, **event):
+        with (self.folder / "steps").open("a") as log:
+            log.write(json.dumps(event) + "\n")
+
+    def take_steps(self):
+        """The beginnings and ends of steps since the last call, of all shards, in the order that they happened."""
+        path = self.folder / "steps"
+        lines = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return [json.loads(line) for line in lines]
+
+
+def spoil(pool, blocks):
+    pool.keys[:, blocks] = pool.values[:, blocks] = float("nan")
+
+
+class FaultyModel:
+    def __init__(self, model, rules, name, page_size):
+        self.model, self.rules, self.name, self.page_size = model, rules, name, page_size
+
+    def __getattr__(self, name):
+        return getattr(self.model, name)
+
+    def warm_up(self):
+        self.model.warm_up()
+        spoil(self.model.pool, slice(None))
+
+    def forward(self, works, hidden):
+        rules, name, page = self.rules, self.name, self.page_size
+        while (rule := rules.get("pause", name)) and any(work.start >= rule["at"] for work in works):
+            rules.strike("pause", name)
+            time.sleep(0.02)
+        rules.note(shard=name, begins=[(work.request, work.start, work.start + len(work.tokens)) for work in works])
+        # Only the first stage hears of a release, so every stage also spoils a block before its first write.
+        spoil(self.model.pool, [block for work in works for block in work.blocks[-(-work.start // page) :]])
+        forward = self.model.forward(works, hidden)
+        tokens = [token for work in works for token in work.tokens]
+        if rules.get("nan", name):
+            forward.hidden[[row for row, token in enumerate(tokens) if token == NAN_TOKEN]] = float("nan")
+        if rule := rules.get("slow", name):
+            time.sleep(rule["seconds"])
+        rules.note(shard=name, ends=True)
+        if (rule := rules.get("fail", name)) and len(tokens) > rule["above"]:
+            raise MemoryError("planted")
+        return forward
+
+
+class FaultyMailbox:
+    def __init__(self, mailbox, rules, name):
+        self.mailbox, self.rules, self.name, self.address = mailbox, rules, name, mailbox.address
+
+    def send(self, to, letter, payload=None):
+        rule = self.rules.get("hold", self.name) if isinstance(letter, m.Piece) else None
+        if rule and letter.tokens[0] >= rule["at"]:
+            self.rules.strike("hold", self.name)
+            threading.Thread(target=self._send_later, args=(to, letter, payload), daemon=True).start()
+        else:
+            self.mailbox.send(to, letter, payload)
+
+    def _send_later(self, *letter):
+        while self.rules.get("hold", self.name):
+            time.sleep(0.02)
+        self.mailbox.send(*letter)
+
+
+def faulty(role):
+    class Actor(role):
+        def make_model(self, *arguments):
+            self.rules, given = Rules(os.environ[FOLDER]), self.assignment
+            return FaultyModel(super().make_model(*arguments), self.rules, given.name, given.options.page_size)
+
+        def make_mailbox(self, deliver):
+            return FaultyMailbox(super().make_mailbox(deliver), self.rules, self.assignment.name)
+
+        def make_scheduler(self, layout, limits):
+            scheduler = super().make_scheduler(layout, limits)
+            pool, release = scheduler.pool, scheduler.pool.release
+
+            def release_and_spoil(owner):
+                if self.rules.get("leak", self.assignment.name):
+                    self.rules.clear("leak")
+                    return
+                free = len(pool._free)
+                release(owner)
+                spoil(self.model.pool, pool._free[free:])
+
+            pool.release = release_and_spoil
+            return scheduler
+
+    return Actor
+
+
+class FaultyServer(Server):
+    def __init__(self, folder, model, *flags):
+        self.rules = Rules(folder)
+        launcher = "from tests.support.faults import launch; launch()"
+        env = {FOLDER: str(folder), "PYTHONPATH": str(ROOT)}
+        super().__init__(model, *flags, command=(sys.executable, "-c", launcher), env=env)
+
+
+def launch():
+    from baton.deploy.cli import parse_serve_args
+    from baton.deploy.serve import serve
+
+    serve(parse_serve_args(sys.argv[1:]), {"prefill": faulty(PrefillActor), "decode": faulty(DecodeActor)})

@@ -1,0 +1,37 @@
+"""Schedulers with no model, driven by hand."""
+
+from baton.common import messages as m
+from baton.common.scheduler.state import Limits
+
+
+def layout(name, stages=1):
+    shards = [m.Shard(f"{name}/{stage}", "", (stage, stage + 1), (0, 1)) for stage in range(stages)]
+    return m.Layout(name, 1, 1, tuple(shards))
+
+
+def limits(**changes):
+    usual = {"blocks": 64, "page_size": 16, "chunk_tokens": 16, "max_running": 64, "credit_tokens": 1024}
+    return Limits(**usual | {"transfer_timeout": 30, "attention_knee": 1e9} | changes)
+
+
+def steps(scheduler, now=0.0):
+    """All that the scheduler will issue before it hears anything."""
+    return list(iter(lambda: scheduler.next_step(now), None))
+
+
+def finish(scheduler, step, error=None, now=0.0):
+    samples = tuple(m.Sample(7) for work in step.works if work.sample)
+    scheduler.letter(m.StepDone(step.number, 0, error, (), 0, samples), now)
+
+
+def run(scheduler):
+    """Finish steps until there are none, and return their works."""
+    works = []
+    while step := scheduler.next_step(0.0):
+        works += step.works
+        finish(scheduler, step)
+    return works
+
+
+def events(scheduler, kind):
+    return [event for event in scheduler.take_events() if isinstance(event, kind)]
