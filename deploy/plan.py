@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from baton.common.errors import UserError
-from baton.common.models.config import ModelConfig, read_config
+from baton.common.models.config import read_config
 from baton.common.models.source import locate
 from baton.common.options import Options
 from baton.common.plan import host
-from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
+from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes, short_pool_cure
 from baton.common.plan.resolve import resolve, roles, shard_count
 
 TERMS = {
@@ -51,10 +51,15 @@ def show_plan(
     weights = "4-bit AWQ" if config.awq_group else options.dtype
     print(f"{config.family}, {config.layers} layers, {weights} weights, {options.kv_cache_dtype} KV")
     print(f"{_count(shards, 'shard')} on {where} of {format_bytes(memory)}: a share of {format_bytes(share)} each")
-    print(f"context {options.context_length}, chunk {options.chunked_prefill_size}, transport {options.kv_transport}")
+    context = options.context_length or config.context_length
+    transport = f", transport {options.kv_transport}" * (shards > 1)
+    print(f"context {context}, chunk {options.chunked_prefill_size}{transport}")
     print(f"\n{_table(plans)}\n")
     for plan in plans:
-        print(_pool_line(plan, options, config))
+        print(f"{plan.role} pool: {plan.tokens} tokens in {plan.blocks} blocks")
+    if (tokens := min(plan.tokens for plan in plans)) < context:
+        print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
+        print(f"For a larger pool, {short_pool_cure(options)}.")
 
 
 def _count(number: int, noun: str) -> str:
@@ -74,10 +79,3 @@ def _table(plans: Sequence[PipelinePlan]) -> str:
     return "\n".join(
         f"{label:<20}" + "".join(f"{cell:>12}" for cell in cells) for label, *cells in rows if set(cells) != {"-"}
     )
-
-
-def _pool_line(plan: PipelinePlan, options: Options, config: ModelConfig) -> str:
-    line = f"{plan.role} pool: {plan.tokens} tokens in {plan.blocks} blocks"
-    if plan.tokens < (options.context_length or config.context_length):
-        line += ", less than the context: longer requests are refused"
-    return line

@@ -119,16 +119,27 @@ def split_layers(config: ModelConfig, options: Options, role: Role) -> list[Rang
     layer = sum(costs.values())
     # Decode's last stage runs the LM head as well. Prefill's last layer only has to store its KV.
     extra = table_bytes(config, options.dtype) if role == "decode" else costs["qkv"] - layer
+    even = (config.layers * layer + extra) / (earlier + 1)
 
     def slowest(last: int) -> tuple[int, float]:
-        time = max(math.ceil((config.layers - last) / earlier) * layer, last * layer + extra)
-        return time, abs(last - config.layers / (earlier + 1))
+        own = last * layer + extra
+        return max(math.ceil((config.layers - last) / earlier) * layer, own), abs(own - even)
 
     last = min(range(1, config.layers - earlier + 1), key=slowest)
     each, spare = divmod(config.layers - last, earlier)
     # The first stage also holds the embedding and the scheduler, so it is the last to get a spare layer.
     counts = [each] * (earlier - spare) + [each + 1] * spare + [last]
     return list(pairwise(accumulate(counts, initial=0)))
+
+
+def short_pool_cure(options: Options) -> str:
+    """What to change when a pool holds less than the context."""
+    if options.max_total_tokens is not None:
+        return "raise --max-total-tokens"
+    cures = ["raise --mem-fraction-static"] * (options.mem_fraction_static < 1) + ["lower --max-running-requests"]
+    if options.prefill_replicas and options.kv_transport == "zmq":  # as it is wherever shards share a device
+        cures.insert(0, "keep one copy of the weights with --prefill-replicas 0")
+    return ", or ".join(cures)
 
 
 def _without_pool(costs: Costs, stage: int, margin: int) -> ShardPlan:
@@ -176,7 +187,7 @@ def _shortage(options: Options, role: Role, share: int, shard: ShardPlan, blocks
         f"a pool of {tokens} tokens": tokens * shard.token_bytes,
     }
     need = sum(terms.values())
-    cures = [f"raise --mem-fraction-static (now {options.mem_fraction_static:g})"] * (options.mem_fraction_static < 1)
+    cures = ["raise that fraction"] * (need * options.mem_fraction_static < share)
     if room > 0:
         cures.insert(0, f"set --max-total-tokens to {room * options.page_size} or less")
     elif need - shard.step_bytes - shard.staging_bytes < share:
@@ -188,5 +199,6 @@ def _shortage(options: Options, role: Role, share: int, shard: ShardPlan, blocks
     arithmetic = " + ".join(f"{name} {format_bytes(size)}" for name, size in terms.items())
     return (
         f"Stage {shard.stage} of {role} needs {format_bytes(need)} ({arithmetic}), "
-        f"but its share of memory is {format_bytes(share)}; {', or '.join(cures)}."
+        f"but its share of memory is {format_bytes(share)} at --mem-fraction-static {options.mem_fraction_static:g}; "
+        f"{', or '.join(cures)}."
     )

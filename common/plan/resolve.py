@@ -1,5 +1,7 @@
 """Settles what the flags leave open, and refuses what cannot work, before any stage starts."""
 
+import os
+
 from baton.common.errors import UserError
 from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
@@ -58,8 +60,8 @@ def _wants_gpu(options: Options, gpus: int) -> bool:
     cuda = options.device == "cuda" or (options.device == "auto" and gpus > 0 and options.kernels != "native")
     if cuda and options.kernels == "native":
         raise UserError("--kernels native runs on the CPU only; use --device cpu or --kernels triton.")
-    if not cuda and options.kernels == "triton":
-        raise UserError("--kernels triton needs an NVIDIA GPU, but the device is the CPU; use --kernels auto.")
+    if not cuda and options.kernels == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError("--kernels triton needs an NVIDIA GPU, or TRITON_INTERPRET=1 on a CPU; use --kernels auto.")
     return cuda
 
 

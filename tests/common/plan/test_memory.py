@@ -1,0 +1,150 @@
+import pickle
+import random
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from baton.common.errors import UserError
+from baton.common.models.config import read_config
+from baton.common.options import Options
+from baton.common.plan.memory import plan_pipeline, share_bytes
+from baton.common.plan.resolve import resolve
+from baton.deploy.cli import main
+from tests.support.shapes import SHAPES, write_shape
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    return {name: write_shape(folder / name, name) for name in SHAPES}
+
+
+@pytest.fixture
+def plan(shapes):
+    def make(shape, role="decode", share=64 * GIB, gpus=0, **flags):
+        config = read_config(shapes[shape])
+        return plan_pipeline(config, resolve(Options(**flags), config, gpus=gpus), role, share)
+
+    return make
+
+
+def test_shards_on_one_device_divide_its_fraction():
+    assert share_bytes(24 * GIB, Options(mem_fraction_static=0.5), 3) == 4 * GIB
+
+
+def test_every_plan_tiles_the_model_and_fills_a_gpu_without_passing_its_share(plan):
+    rng = random.Random(0)
+    for _ in range(100):
+        role, pp, tp = rng.choice(["prefill", "decode"]), rng.randint(4, 80), rng.choice([1, 2, 4, 8, 16])
+        share, page = rng.randrange(60 * GIB, 80 * GIB), rng.choice([1, 16, 100])
+        made = plan("llama-3.1-70b", role, share, 9999, page_size=page, **{f"{role}_pp": pp, f"{role}_tp": tp})
+        assert [(shard.stage, shard.rank) for shard in made.shards] == [divmod(index, tp) for index in range(pp * tp)]
+        edges = [0] + [shard.layers[1] for shard in made.shards[::tp]]
+        assert [shard.layers for shard in made.shards[::tp]] == list(pairwise(edges))
+        assert edges == sorted({*edges, 80})
+        held = [head for shard in made.shards[:tp] for head in range(*shard.heads)]
+        assert held == sorted([*range(8)] * max(tp // 8, 1))
+        for shard in made.shards:
+            heads, layers = len(range(*shard.heads)), len(range(*shard.layers))
+            assert shard.pool_bytes == made.tokens * layers * heads * 128 * 2 * 2
+            assert shard.total_bytes <= share
+            assert shard.margin_bytes <= 0.05 * share
+        full = any(shard.total_bytes + page * shard.token_bytes > share for shard in made.shards)
+        assert full or made.tokens >= 1 << 22
+    assert pickle.loads(pickle.dumps(made)) == made
+
+
+@pytest.mark.parametrize(
+    ("role", "pp", "counts"),
+    [("prefill", 2, [15, 15]), ("prefill", 3, [10, 10, 10]), ("prefill", 4, [7, 7, 8, 8]), ("decode", 2, [19, 11])],
+)
+def test_layers_are_divided_by_cost(plan, role, pp, counts):
+    """SmolLM2's LM head weighs as much as eight of its layers."""
+    assert [len(range(*shard.layers)) for shard in plan("smollm2-135m", role, **{f"{role}_pp": pp}).shards] == counts
+
+
+@pytest.mark.parametrize(("shape", "parameters"), [("smollm2-135m", 134_515_008), ("qwen2.5-7b", 7_615_616_512)])
+def test_weights_weigh_what_the_published_models_do(plan, shape, parameters):
+    assert plan(shape, context_length=16).shards[0].weight_bytes == pytest.approx(2 * parameters, rel=1e-3)
+
+
+def test_a_cpu_pool_is_modest_but_holds_the_context_if_it_can(plan):
+    assert plan("smollm2-135m").tokens == 65536
+    assert plan("qwen2.5-7b", context_length=4096).shards[0].pool_bytes == pytest.approx(1.5 * GIB, rel=0.001)
+    assert plan("qwen2.5-7b").tokens == 32768
+    assert 256 < plan("qwen2.5-7b", share=17 * GIB).tokens < 32768
+
+
+def test_a_pool_that_does_not_fit_is_refused_with_the_largest_that_does(plan):
+    with pytest.raises(UserError, match=r"weights 259 MiB \+ worst step .* share of memory is 2.00 GiB") as refusal:
+        plan("smollm2-135m", share=2 * GIB, max_total_tokens=10**6)
+    largest = int(re.search(r"--max-total-tokens to (\d+)", str(refusal.value))[1])
+    assert plan("smollm2-135m", share=2 * GIB, max_total_tokens=largest).tokens == largest
+    with pytest.raises(UserError):
+        plan("smollm2-135m", share=2 * GIB, max_total_tokens=largest + 16)
+
+
+@pytest.mark.parametrize(
+    ("share", "cure", "fraction_helps"), [(8, "--decode-pp", False), (18, "lower --chunked-prefill-size", True)]
+)
+def test_a_budget_too_small_names_the_flags_to_change(plan, share, cure, fraction_helps):
+    with pytest.raises(UserError, match=f"--mem-fraction-static 0.9; .*{cure}") as refusal:
+        plan("qwen2.5-7b", share=share * GIB, gpus=3)
+    assert ("raise that fraction" in str(refusal.value)) == fraction_helps
+
+
+def run_plan(folder, flags):
+    with pytest.raises(SystemExit) as ending:
+        main(["plan", str(folder), *flags.split()])
+    return ending.value.code
+
+
+def test_the_command_fails_with_arithmetic_that_adds_up(shapes):
+    sentence = run_plan(shapes["qwen2.5-7b"], "--device-memory 16GiB")
+    sizes = re.findall(r"([\d.]+) ([MG])iB", sentence)
+    need, *terms, share = (float(number) / (1024 if unit == "M" else 1) for number, unit in sizes)
+    assert (len(terms), share) == (6, 14.4)
+    assert need == pytest.approx(sum(terms), abs=0.03)
+    assert "\n" not in sentence and "--prefill-replicas 0" in sentence
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ("", "--prefill-replicas 0"),
+        ("--prefill-replicas 0 --max-total-tokens 2048", "raise --max-total-tokens"),
+        ("--prefill-replicas 0", None),
+    ],
+)
+def test_a_pool_smaller_than_the_context_is_announced_with_its_cure(shapes, capsys, flags, cure):
+    assert run_plan(shapes["llama-2-13b-awq"], f"--device-memory 24GiB --gpus 1 {flags}") == 0
+    printed = capsys.readouterr().out
+    assert ("less than the context" in printed) == bool(cure)
+    assert (cure or "decode pool") in printed.splitlines()[-1]
+
+
+def test_a_cpu_plan_divides_the_cgroups_limit_among_all_shards(shapes, capsys, monkeypatch):
+    monkeypatch.setattr("baton.common.plan.host.memory_bytes", lambda: 10 * GIB)
+    assert run_plan(shapes["smollm2-135m"], "") == 0
+    assert "3 shards on one host of 10.00 GiB: a share of 3.00 GiB each" in capsys.readouterr().out
+
+
+def test_staging_follows_the_credit_and_is_absent_when_nothing_is_sent(plan):
+    (direct,), (through_host,) = (plan("qwen2.5-7b", gpus=3, kv_transport=way).shards for way in ("torch", "zmq"))
+    assert direct.staging_bytes == (3 + 2 * 4 + 1) * 2048 * direct.token_bytes
+    assert through_host.staging_bytes + through_host.host_staging_bytes == direct.staging_bytes
+    assert plan("qwen2.5-7b", gpus=1, prefill_replicas=0).shards[0].staging_bytes == 0
+
+
+@pytest.mark.parametrize(("page", "count"), [("models", 3), ("memory", 2)])
+def test_the_plans_in_the_manual_are_what_the_command_prints(shapes, capsys, page, count):
+    manual = (Path(__file__).parents[3] / f"docs/{page}.md").read_text()
+    examples = re.findall(r"^\$ baton plan (\S+) (.*?)\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
+    assert len(examples) == count
+    for shape, flags, printed in examples:
+        refusal = run_plan(shapes[shape], flags)
+        assert (f"{refusal}\n" if refusal else capsys.readouterr().out) == printed

@@ -1,0 +1,65 @@
+import pytest
+
+from baton.common.errors import UserError
+from baton.common.models.config import read_config
+from baton.common.options import Options
+from baton.common.plan.resolve import resolve
+from tests.support.shapes import write_shape
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "gpus", "settled"),
+    [
+        ("smollm2-135m", {}, 0, ("cpu", "bfloat16", "float16", 2, 256, "zmq")),
+        ("smollm2-135m", {"kernels": "native"}, 4, ("cpu", "bfloat16", "float16", 2, 256, "zmq")),
+        ("qwen2.5-7b", {}, 1, ("cuda", "bfloat16", "bfloat16", 1, 2048, "zmq")),
+        ("qwen2.5-7b", {}, 2, ("cuda", "bfloat16", "bfloat16", 2, 2048, "zmq")),
+        ("qwen2.5-7b", {"dtype": "float32"}, 3, ("cuda", "float32", "float16", 2, 2048, "torch")),
+        ("llama-2-13b-awq", {}, 3, ("cuda", "float16", "float16", 2, 512, "torch")),
+        ("llama-2-13b-awq", {"chunked_prefill_size": 4096}, 1, ("cuda", "float16", "float16", 1, 4096, "zmq")),
+    ],
+)
+def test_open_choices_are_settled_once(tmp_path, shape, flags, gpus, settled):
+    config = read_config(write_shape(tmp_path, shape))
+    options = resolve(Options(**flags), config, gpus=gpus)
+    fields = "device", "dtype", "kv_cache_dtype", "prefill_pp", "chunked_prefill_size", "kv_transport"
+    assert tuple(getattr(options, field) for field in fields) == settled
+    assert (options.context_length, options.max_total_tokens) == (config.context_length, None)
+    assert resolve(options, config, gpus=gpus) == options
+
+
+def test_a_single_layer_gets_a_single_stage(tmp_path):
+    config = read_config(write_shape(tmp_path, "smollm2-135m", num_hidden_layers=1))
+    assert resolve(Options(), config, gpus=0).prefill_pp == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "cause"),
+    [
+        ({"prefill_pp": 29}, 0, "--prefill-pp 29 .* more stages than the model's 28 layers"),
+        ({"decode_pp": 29}, 0, "--decode-pp 29"),
+        ({"decode_tp": 8}, 0, "--decode-tp 8 does not divide the model's 28 attention heads.* 1, 2, 4, 28"),
+        ({"prefill_tp": 7}, 0, "--prefill-tp 7 .* 4 KV heads"),
+        ({"context_length": 32769}, 0, "--context-length 32769 .* 32768"),
+        ({"max_total_tokens": 15}, 0, "less than one block"),
+        ({"device": "cuda"}, 0, "none was found"),
+        ({"kernels": "triton"}, 0, "needs an NVIDIA GPU"),
+        ({"kernels": "native", "device": "cuda"}, 1, "CPU only"),
+        ({"kv_transport": "torch"}, 2, "a GPU for each stage"),
+    ],
+)
+def test_an_impossible_layout_is_refused(tmp_path, monkeypatch, flags, gpus, cause):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(UserError, match=cause):
+        resolve(Options(**flags), read_config(write_shape(tmp_path, "qwen2.5-7b")), gpus=gpus)
+
+
+def test_tritons_interpreter_needs_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert resolve(Options(kernels="triton"), read_config(write_shape(tmp_path, "qwen2.5-7b")), gpus=0).device == "cpu"
+
+
+def test_tp_may_not_cut_an_awq_group(tmp_path):
+    config = read_config(write_shape(tmp_path, "llama-2-13b-awq", head_dim=64))
+    with pytest.raises(UserError, match="AWQ groups of 128"):
+        resolve(Options(decode_tp=8), config, gpus=0)
