@@ -1,0 +1,89 @@
+"""A model in 4 bits beside its 16-bit original: the memory of its linear layers, and the speed of one stream.
+
+The 4-bit copy is rounded to the nearest level and stored in AWQ's GEMM layout. It has a calibrated model's size and
+speed, not its quality.
+
+python -m benchmarks.awq
+"""
+
+import argparse
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from baton.common.errors import UserError
+from baton.common.models.checkpoint import checked_tensors
+from baton.common.models.config import AWQ_GROUPS, read_config
+from baton.common.models.source import locate
+from baton.common.models.weights import Loader, torch_dtype
+from baton.deploy.bench.client import Client
+from baton.deploy.bench.runner import run
+from baton.deploy.bench.workloads import Workloads
+from baton.kernels.cpu.kernels import NativeKernels
+from benchmarks import servers
+from tests.support.checkpoints import write_awq
+
+MEMORY_TARGET = 0.3
+SPEED_TARGET = 1.3
+
+
+def linear_bytes(folder: Path) -> int:
+    """What the native kernels hold for the layers' matrices once they are loaded, padding included."""
+    config = read_config(folder)
+    loader = Loader(checked_tensors(folder, config), config, NativeKernels(1), torch_dtype(config.dtype))
+    layers = loader.load((0, config.layers), tp=1, rank=0).layers
+    return sum(linear.nbytes for layer in layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down))
+
+
+def stream_speeds(folders: list[Path], rounds: int) -> list[list[float]]:
+    """Tokens a second, by folder and round. The servers take turns, so a drift of the machine falls on both."""
+    make = Workloads(read_config(folders[0]).vocab_size, repeats=1)
+    speeds: list[list[float]] = [[] for _ in folders]
+    with ExitStack() as stack:
+        launches = [servers.baton(str(folder), ["--kernels", "native"]) for folder in folders]
+        urls = [stack.enter_context(servers.serving(launch)).url for launch in launches]
+        for _ in range(rounds):
+            for url, measured in zip(urls, speeds, strict=True):
+                result = run(Client(url), make.fixed("single"), make.warm_up())
+                if error := result.requests[0].error:
+                    raise UserError(f"A request failed: {error}.")
+                measured.append(result.figures["tokens_per_s"])
+    return speeds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=servers.DEFAULT_MODEL, help="hub id or folder, with one weights file")
+    parser.add_argument("--group", type=int, default=64, choices=AWQ_GROUPS, help="inputs a scale (default: 64)")
+    parser.add_argument("--rounds", type=int, default=5, help="requests to each server (default: 5)")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be above 0")
+    original = locate(arguments.model)
+    config = read_config(original)
+    if config.awq_group or not (original / "model.safetensors").is_file():
+        parser.error("--model must be unquantized and in one file")
+    if config.hidden_size % arguments.group or config.intermediate_size % arguments.group:
+        parser.error(f"--group must divide the model's widths, {config.hidden_size} and {config.intermediate_size}")
+
+    with tempfile.TemporaryDirectory(prefix="baton-awq-") as scratch:
+        folders = [original, write_awq(original, scratch, arguments.group)]
+        sizes = [linear_bytes(folder) for folder in folders]
+        speeds = stream_speeds(folders, arguments.rounds)
+
+    print(servers.machine())
+    for name, size, measured in zip((config.dtype, "4-bit"), sizes, speeds, strict=True):
+        spread = f"{min(measured):.1f} to {max(measured):.1f}"
+        print(f"{name}: linear layers {size / 2**20:.1f} MiB, one stream {median(measured):.1f} tokens/s ({spread})")
+    memory, speed = sizes[1] / sizes[0], median(speeds[1]) / median(speeds[0])
+    print(f"memory: ratio {memory:.3f}, target ≤ {MEMORY_TARGET}: {'met' if memory <= MEMORY_TARGET else 'MISSED'}")
+    print(f"speed: ratio {speed:.2f}, target ≥ {SPEED_TARGET}: {'met' if speed >= SPEED_TARGET else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except UserError as error:
+        sys.exit(str(error))
