@@ -1,14 +1,28 @@
 """The operator's routes."""
 
-from typing import Any
+import time
+from typing import Annotated, Any
 
-from fastapi import FastAPI, HTTPException, Request
+from fastapi import FastAPI, Query, Request, Response
 
 from baton.router.cluster import Cluster
+from baton.router.front.reply import json_response
 from baton.router.ops import scale
+from baton.router.ops.metrics import CONTENT_TYPE, Metrics
+from baton.router.ops.page import add_page
+from baton.router.ops.requests import MOST_LISTED, Order, Requests
 
 
 def add_routes(app: FastAPI, cluster: Cluster, model_name: str) -> None:
+    metrics = cluster.dispatcher.observer = Metrics(cluster, model_name)
+    requests = Requests(cluster.dispatcher)
+    add_page(app)
+
+    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    async def scrape() -> Response:
+        """Prometheus metrics."""
+        return Response(metrics.render(), media_type=CONTENT_TYPE)
+
     @app.get("/admin/state")
     async def state() -> dict[str, Any]:
         """Pipelines, pools, chunks and queues, fresh from the live pipelines."""
@@ -19,11 +33,14 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str) -> None:
         """Add or retire pipelines, and answer with the new state."""
         return await scale.scale(cluster, request)
 
+    @app.get("/admin/requests")
+    async def list_requests(
+        order: Order = "newest", limit: Annotated[int, Query(ge=1, le=MOST_LISTED)] = 50
+    ) -> Response:
+        """Running and recent requests."""
+        return json_response({"requests": requests.listing(order, limit, time.time())})
+
     @app.get("/admin/requests/{request_id}")
-    async def request(request_id: str) -> dict[str, Any]:
-        """The attempts and committed chunks of a running or recent request."""
-        traces = cluster.dispatcher.traces(request_id)
-        if not traces:
-            raise HTTPException(404, "No running or recent request has this id.")
-        chunks = [{"start": start, "end": end, "computed_by": source} for start, end, source in traces[0].chunks]
-        return {"attempts": traces[0].attempts, "chunks": chunks}
+    async def show_request(request_id: str, index: Annotated[int, Query(ge=0)] = 0) -> Response:
+        """The attempts, committed chunks and timeline of a running or recent request. `index` picks from a batch."""
+        return json_response(requests.detail(request_id, index, time.time()))

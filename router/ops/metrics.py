@@ -1,0 +1,195 @@
+"""/metrics. A scrape reads what the router already knows and asks no pipeline anything."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.router.cluster import Cluster
+from baton.router.dispatch import Observer
+from baton.router.ops import phases
+from baton.router.records import Trace
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
+_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0)
+_OUTCOMES = ("stop", "length", "aborted", "error", "refused")
+_PIPELINE_COUNTERS = (
+    # The metric, its name in `Totals`, and its help.
+    ("baton_computed_prompt_tokens", "prompt_tokens_computed", "Prompt tokens run forward, repeats included."),
+    ("baton_chunks_committed", "chunks_committed", "Chunks that this pipeline committed."),
+    ("baton_chunks_released", "chunks_released", "Chunks that this pipeline issued and has released."),
+    ("baton_kv_sent_bytes", "kv_bytes_sent", "KV sent to other pipelines."),
+    ("baton_preemptions", "preemptions", "Requests that made way for lack of blocks."),
+    ("baton_retries", "retries", "Attempts that failed here and were followed by another."),
+    ("baton_restarts", "restarts", "Times that this pipeline was lost."),
+    ("baton_audit_failures", "audit_failures", "Times that its blocks or credit did not add up."),
+)
+_POLL_SECONDS = 0.05  # of a gateway
+_MOST_OF_THE_LOOP = 0.05
+
+
+class _Histogram:
+    """prometheus-client's own takes two locks and a linear search for each observation, and we make one a token."""
+
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += 1
+        if seconds > 0:  # the wall clock may have been set back, and a sum must not fall
+            self.sum += seconds
+
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
+        buckets = zip([*map(str, self.bounds), "+Inf"], accumulate(self.counts), strict=True)
+        family.add_metric(labels, list(buckets), self.sum)
+        return family
+
+
+class _Source(Collector):
+    def __init__(self, families: Callable[[], Iterator[Metric]]) -> None:
+        self._families = families
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        return self._families()
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class Metrics(Observer):
+    def __init__(self, cluster: Cluster, model_name: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self._cluster = cluster
+        self._model_name = model_name
+        self._clock = clock
+        self._started = clock()
+        self._first_tokens = _Histogram(_WAITS)
+        self._phases = {phase: _Histogram(_WAITS) for phase in phases.FIRST_TOKEN_PHASES}
+        self._gaps = _Histogram(_GAPS)
+        self._durations = _Histogram(_WAITS)
+        self._outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self._prompt_tokens = self._cached_tokens = self._answers = 0
+        self._idle: dict[tuple[str, str], float] = {}
+        self._gateway, self._own = _Source(self._gateway_families), _Source(self._own_families)
+        self._rendered, self._fresh_until = b"", self._started
+
+    # From the dispatcher
+
+    def first_token(self, trace: Trace) -> None:
+        self._answers += 1
+        if self._is_first_choice(trace):
+            self._prompt_tokens += trace.prompt_tokens
+            self._cached_tokens += trace.cached_tokens
+            seconds = phases.seconds_by_phase(phases.to_first_token(trace))
+            self._first_tokens.observe(sum(seconds.values()))
+            for phase, histogram in self._phases.items():
+                histogram.observe(seconds[phase])
+
+    def gap(self, seconds: float) -> None:
+        self._gaps.observe(seconds)
+
+    def ended(self, trace: Trace) -> None:
+        if self._is_first_choice(trace):
+            assert trace.outcome and trace.ended is not None
+            self._outcomes[trace.outcome] += 1
+            self._durations.observe(trace.ended - trace.arrived)
+
+    def refused(self, prompts: int) -> None:
+        self._outcomes["refused"] += prompts
+
+    def _is_first_choice(self, trace: Trace) -> bool:
+        """A prompt counts once, as in the queue, however many choices share it."""
+        return any(each is trace for each in self._cluster.dispatcher.traces(trace.id))
+
+    # For a scrape
+
+    def render(self) -> bytes:
+        """The gateway's gauges are always fresh. So is the rest, unless the cluster is too large to afford it."""
+        now = self._clock()
+        if now >= self._fresh_until:
+            began = time.thread_time()
+            self._rendered = self._own.render()
+            self._fresh_until = now + (time.thread_time() - began) / _MOST_OF_THE_LOOP - _POLL_SECONDS
+        return self._gateway.render() + self._rendered
+
+    def _gateway_families(self) -> Iterator[Metric]:
+        dispatcher = self._cluster.dispatcher
+        usage = 0.0
+        for pipelines in dispatcher.pipelines.values():
+            if pools := [pipeline.status.blocks for pipeline in pipelines if pipeline.status]:
+                usage = max(usage, sum(pool.held for pool in pools) / sum(pool.total for pool in pools))
+        for name, about, value in (
+            ("vllm:num_requests_waiting", "Requests accepted and not yet granted.", dispatcher.queued),
+            ("vllm:num_requests_running", "Requests granted and not yet ended.", dispatcher.running),
+            ("vllm:kv_cache_usage_perc", "Held blocks over all blocks, in the fuller role. 1 is full.", usage),
+        ):
+            family = GaugeMetricFamily(name, about, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+
+    def _own_families(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("baton_ready", "1 while /ready answers 200.", int(self._cluster.ready))
+        yield from self._request_families()
+        yield from self._pipeline_families()
+
+    def _request_families(self) -> Iterator[Metric]:
+        outcomes = CounterMetricFamily("baton_requests", "Requests that have ended.", labels=["outcome"])
+        for outcome, count in self._outcomes.items():
+            outcomes.add_metric([outcome], count)
+        yield outcomes
+        yield CounterMetricFamily("baton_prompt_tokens", "Prompt tokens of answered requests.", self._prompt_tokens)
+        yield CounterMetricFamily("baton_cached_prompt_tokens", "Those that a prefix cache held.", self._cached_tokens)
+        yield CounterMetricFamily("baton_generated_tokens", "Tokens sampled.", self._answers + sum(self._gaps.counts))
+        for name, about, histogram in (
+            ("baton_request_duration_seconds", "From acceptance to the end.", self._durations),
+            ("baton_time_to_first_token_seconds", "From acceptance to the first token.", self._first_tokens),
+            ("baton_token_gap_seconds", "Between two tokens of one choice.", self._gaps),
+        ):
+            yield histogram.add_to(HistogramMetricFamily(name, about))
+        parts = HistogramMetricFamily("baton_first_token_phase_seconds", "Time to first token.", labels=["phase"])
+        for phase, histogram in self._phases.items():
+            histogram.add_to(parts, phase)
+        yield parts
+
+    def _pipeline_families(self) -> Iterator[Metric]:
+        state, totals = self._cluster.snapshot(), self._cluster.dispatcher.totals
+        up = GaugeMetricFamily("baton_pipeline_up", "1 while it is ready or draining.", labels=["pipeline", "role"])
+        blocks = GaugeMetricFamily("baton_pool_blocks", "Blocks in its KV pool.", labels=["pipeline", "state"])
+        for pipeline in state["pipelines"]:
+            up.add_metric([pipeline["id"], pipeline["role"]], int(pipeline["state"] != "starting"))
+            for kind in ("free", "cached", "held"):
+                blocks.add_metric([pipeline["id"], kind], pipeline["blocks"][kind])
+        yield from (up, blocks)
+        yield GaugeMetricFamily("baton_chunks_open", "Chunks issued and not yet released.", state["chunks"]["open"])
+        # Pipelines that were scaled away stay, so that sums over the cluster never fall.
+        counters = {name: totals.of(name) for name in sorted({*totals.pipelines(), *self._cluster.listings})}
+        for name, key, about in _PIPELINE_COUNTERS:
+            family = CounterMetricFamily(name, about, labels=["pipeline"])
+            for pipeline_id, counted in counters.items():
+                family.add_metric([pipeline_id], counted[key])
+            yield family
+        yield self._idle_family(counters)
+
+    def _idle_family(self, counters: Mapping[str, Mapping[str, float]]) -> Metric:
+        about = "Time since the router started in which the stage ran no step."
+        family = CounterMetricFamily("baton_stage_idle_seconds", about, labels=["pipeline", "stage"])
+        elapsed = self._clock() - self._started
+        for listing in self._cluster.listings.values():
+            for stage in range(self._cluster.options.pp(listing.role)):
+                key = listing.id, str(stage)
+                # A step is reported only when it is over, and a counter must not fall when that news comes.
+                idle = elapsed - counters[listing.id][f"busy_seconds_{stage}"]
+                self._idle[key] = max(self._idle.get(key, 0.0), idle)
+                family.add_metric(key, self._idle[key])
+        return family

@@ -1,0 +1,11 @@
+import { poll } from "./api.js";
+import "./chat.js";
+import { $ } from "./dom.js";
+import { refreshPipelines } from "./pipelines.js";
+import { refreshRequests } from "./requests.js";
+
+// Apart, because a frozen pipeline holds up the state for seconds.
+poll(refreshPipelines);
+const showRequests = poll(refreshRequests);
+addEventListener("hashchange", showRequests);
+$("order").addEventListener("change", showRequests);

@@ -1,0 +1,38 @@
+"""The page at / and its assets, which lie beside this file."""
+
+from importlib.resources import files
+
+from fastapi import FastAPI, HTTPException, Response
+
+_TYPES = {"css": "text/css", "js": "text/javascript"}
+_HEADERS = {
+    # Trusted types with no policy make the browser refuse any string as markup, so users' text stays text.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "
+        "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def add_page(app: FastAPI) -> None:
+    folder = files("baton.router.ops")
+    index = folder.joinpath("page.html").read_bytes()
+    assets = {
+        each.name: (each.read_bytes(), kind)
+        for each in folder.iterdir()
+        if (kind := _TYPES.get(each.name.rpartition(".")[2]))
+    }
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return Response(index, headers=_HEADERS, media_type="text/html")
+
+    @app.get("/static/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in assets:
+            raise HTTPException(404)
+        content, kind = assets[name]
+        return Response(content, headers=_HEADERS, media_type=kind)

@@ -1,0 +1,77 @@
+// The list of requests, and which one the timeline shows: that of the address (#id or #id/index), else the first.
+
+import { get } from "./api.js";
+import { $, count, duration, element, stack } from "./dom.js";
+import { showNotice, showTimeline } from "./timeline.js";
+
+const rows = new Map();
+let selected = null;
+let refreshes = 0;
+
+export async function refreshRequests() {
+  const refresh = ++refreshes;
+  const { requests } = await get(`admin/requests?order=${$("order").value}`);
+  if (refresh !== refreshes) return;
+  const [id, index] = location.hash.slice(1).split("/");
+  selected = id ? { id, index: index || 0 } : requests[0];
+  showRows(requests);
+  if (!selected) return;
+  try {
+    const path = `admin/requests/${encodeURIComponent(selected.id)}?index=${encodeURIComponent(selected.index)}`;
+    const request = await get(path);
+    if (refresh === refreshes) showTimeline(request);
+  } catch (error) {
+    if (![400, 404].includes(error.status)) throw error;
+    if (refresh === refreshes) showNotice(error.message);
+  }
+}
+
+// Rows are kept and never moved without need, so that the keyboard's focus survives a refresh.
+function showRows(requests) {
+  const listed = new Set(requests.map((request) => request.id));
+  for (const [id, row] of rows) {
+    if (!listed.has(id)) {
+      row.remove();
+      rows.delete(id);
+    }
+  }
+  const body = $("request-rows");
+  const focused = body.contains(document.activeElement) && document.activeElement;
+  requests.forEach((request, place) => {
+    if (!rows.has(request.id)) rows.set(request.id, element("tr", "", element("td", "", element("a", "", short(request)))));
+    const row = rows.get(request.id);
+    fill(row, request);
+    if (body.children[place] !== row) body.insertBefore(row, body.children[place] ?? null);
+  });
+  if (focused) focused.focus({ preventScroll: true });
+}
+
+const short = ({ id, prompts }) => id.split("-").at(-1).slice(0, 8) + (prompts > 1 ? ` ×${prompts}` : "");
+
+function fill(row, request) {
+  const link = row.querySelector("a");
+  link.href = request.prompts > 1 ? `#${request.id}/${request.index}` : `#${request.id}`;
+  link.title = `${request.id}, at ${new Date(request.arrived * 1000).toLocaleTimeString()}`;
+  link.ariaCurrent = String(request.id === selected?.id);
+  const cached = request.cached_tokens ? [element("span", "muted", `(${count(request.cached_tokens)} cached) `)] : [];
+  while (row.cells.length > 1) row.deleteCell(-1);
+  row.append(
+    element("td", "number wide", ...cached, count(request.prompt_tokens)),
+    element("td", "number wide", count(request.completion_tokens)),
+    element("td", "number", duration(request.first_token_seconds)),
+    element("td", "number", duration(request.seconds)),
+    element("td", "wide", stack(request.phases, duration)),
+    element("td", request.outcome === "error" ? "error" : "", request.outcome ?? "running"),
+  );
+}
+
+$("find").addEventListener("submit", (event) => {
+  event.preventDefault();
+  location.hash = $("find-id").value.trim();
+});
+$("prompt-index").addEventListener("change", ({ target }) => {
+  if (target.reportValidity()) location.hash = `${selected.id}/${target.value}`;
+});
+$("request-rows").addEventListener("click", ({ target }) => {
+  if (target.closest("a")) $("timeline").scrollIntoView({ block: "nearest" });
+});

@@ -1,0 +1,79 @@
+"""The replies of /admin/requests. They hold counts and times, never text or tokens."""
+
+import heapq
+from typing import Any, Literal
+
+from baton.router.dispatch import Dispatcher
+from baton.router.front.errors import RequestError
+from baton.router.ops import phases
+from baton.router.ops.verdict import verdict
+from baton.router.records import Trace
+
+Order = Literal["newest", "slowest"]
+MOST_LISTED = 200
+
+
+class Requests:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._ended: dict[str, dict[str, Any]] = {}  # of the last listing: the page asks for the same every second
+
+    def listing(self, order: Order, limit: int, now: float) -> list[dict[str, Any]]:
+        """A batch is listed once, by its slowest prompt."""
+
+        def rank(traces: list[Trace]) -> float:
+            return traces[0].arrived if order == "newest" else max(_seconds(trace, now) for trace in traces)
+
+        recent = self._dispatcher.recent
+        rows = []
+        for traces in heapq.nlargest(limit, [*self._dispatcher.live_traces(), *recent.values()], key=rank):
+            if (row := self._ended.get(traces[0].id)) is None:
+                index = max(range(len(traces)), key=[_seconds(trace, now) for trace in traces].__getitem__)
+                row = _summary(traces, index, phases.course(traces[index], now), now)
+            rows.append(row)
+        self._ended = {row["id"]: row for row in rows if row["id"] in recent}
+        return rows
+
+    def detail(self, request_id: str, index: int, now: float) -> dict[str, Any]:
+        traces = self._dispatcher.traces(request_id)
+        if not traces:
+            raise RequestError("No running or recent request has this id.", status=404)
+        if index >= len(traces):
+            raise RequestError(f"The last prompt of this request has index {len(traces) - 1}.", "index", status=404)
+        trace = traces[index]
+        course = phases.course(trace, now)
+        marks = sorted([*trace.timeline, *phases.transfers(trace)], key=lambda mark: mark["time"])
+        return _summary(traces, index, course, now) | {
+            "chunks": [{"start": start, "end": end, "computed_by": source} for start, end, source in trace.chunks],
+            "verdict": verdict(trace, phases.seconds_by_phase(course)),
+            "course": [_since_arrival(span._asdict(), trace) for span in course],
+            "timeline": [_since_arrival(mark, trace) for mark in marks],
+            "timeline_truncated": phases.truncated(trace),
+        }
+
+
+def _seconds(trace: Trace, now: float) -> float:
+    return phases.horizon(trace, now) - trace.arrived
+
+
+def _summary(traces: list[Trace], index: int, course: list[phases.Span], now: float) -> dict[str, Any]:
+    trace = traces[index]
+    return {
+        "id": trace.id,
+        "prompts": len(traces),
+        "index": index,
+        "outcome": trace.outcome,
+        "attempts": trace.attempts,
+        "prompt_tokens": trace.prompt_tokens,
+        "cached_tokens": trace.cached_tokens,
+        "completion_tokens": trace.completion_tokens,
+        "arrived": trace.arrived,
+        "first_token_seconds": None if trace.first_token is None else round(trace.first_token - trace.arrived, 6),
+        "seconds": round(_seconds(trace, now), 6),
+        "phases": {phase: round(seconds, 6) for phase, seconds in phases.seconds_by_phase(course).items()},
+    }
+
+
+def _since_arrival(mark: phases.Mark, trace: Trace) -> phases.Mark:
+    times = {key: mark[key] for key in ("time", "until", "last_token") if mark.get(key) is not None}
+    return mark | {key: round(time - trace.arrived, 6) for key, time in times.items()}

@@ -1,0 +1,58 @@
+"""One line that says where a request's time went, and why."""
+
+from collections.abc import Mapping
+
+from baton.router.ops.phases import FIRST_TOKEN_PHASES, Phase, is_setback, seconds_by_phase, to_first_token
+from baton.router.records import Trace
+
+_CAUSES = {"step": "a step failed on {}", "transfer": "a transfer failed at {}"}
+
+
+def verdict(trace: Trace, seconds: Mapping[Phase, float]) -> str:
+    total = sum(seconds.values())
+    phase = max(seconds, key=seconds.__getitem__)
+    lead = "Mostly" if seconds[phase] >= total / 2 else "The largest part is"
+    so_far = " so far" if trace.ended is None else ""
+    reason = _reason(trace, phase, seconds[phase])
+    line = f"{lead} {phase}: {_duration(seconds[phase])} of {_duration(total)}{so_far}, {reason}."
+    if phase == "decode":
+        waits = seconds_by_phase(to_first_token(trace))
+        longest = max(FIRST_TOKEN_PHASES, key=waits.__getitem__)
+        line += f" The first token took {_duration(sum(waits.values()))}, {_duration(waits[longest])} in {longest}."
+    return line
+
+
+def _reason(trace: Trace, phase: Phase, seconds: float) -> str:
+    setbacks = [mark for mark in trace.timeline if is_setback(mark)]
+    match phase:
+        case "queue":
+            granted = next((mark["time"] for mark in trace.timeline if mark["event"] == "granted"), None)
+            if granted is None or granted - trace.arrived >= seconds / 2:
+                return "waiting for decode to grant it room"
+            if trace.first_token is None:  # stages' times come with a commit, so the chunk may be under way
+                return "waiting for a chunk of its prompt to commit"
+            return "waiting for its turn to have its prompt read"
+        case "prefill":
+            cached = f" ({trace.cached_tokens:,} more were cached)" if trace.cached_tokens else ", none cached"
+            return f"reading {_count(trace.prompt_tokens - trace.cached_tokens, 'prompt token')}{cached}"
+        case "transfer":
+            return "moving KV between pipelines and waiting for its commit"
+        case "decode":
+            return f"writing {_count(trace.completion_tokens, 'token')}"
+        case "preemption":
+            preempted = [mark for mark in setbacks if mark.get("cause") == "preempted"]
+            return f"after {_count(len(preempted), 'preemption')} for lack of blocks on {preempted[-1]['pipeline']}"
+        case "retry":
+            last = [mark for mark in setbacks if mark.get("cause") != "preempted"][-1]
+            cause = _CAUSES.get(last.get("cause", ""), "{} went away").format(last["pipeline"])
+            return f"recovering after {cause}" + (f" ({trace.attempts} attempts)" if trace.attempts > 1 else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    return f"{seconds * 1000:.{1 if seconds < 0.01 else 0}f} ms"

@@ -1,0 +1,78 @@
+"""The real dispatcher, told what its pipelines did by a script."""
+
+from baton.common import messages as m
+from baton.common.options import Options
+from baton.router.backend import Job
+from baton.router.cluster import Cluster, Listing
+from baton.router.ops.requests import Requests
+from baton.router.prefixes import Prefixes
+from baton.router.records import Pipeline
+
+EPOCH = 1_000_000.0  # scripts count seconds from here
+
+
+class Story:
+    """Events go to the request that arrived last, in its present attempt."""
+
+    def __init__(self, cluster=None):
+        self.cluster = cluster or Cluster(Options(), max_queued=8)
+        self.dispatcher = self.cluster.dispatcher
+        self.requests = Requests(self.dispatcher)
+        self.up("prefill-0")
+        self.up("decode-0")
+
+    def up(self, name):
+        role = name.partition("-")[0]
+        pipeline = Pipeline(role, m.Layout(name, 1, 1, ()), Prefixes(0), 2)
+        self.cluster.listings[name] = Listing(name, role, 1, "ready", blocks=100, live=pipeline)
+        self.dispatcher.pipeline_up(pipeline)
+        self.dispatcher.take_commands(EPOCH)
+        self.status(name)
+
+    def down(self, time, name):
+        listing = self.cluster.listings[name]
+        self.dispatcher.pipeline_down(listing.live, EPOCH + time, "it died")
+        listing.live, listing.state = None, "starting"
+
+    def status(self, name, held=0, cached=0, **counters):
+        blocks = m.Blocks(100, 100 - held - cached, cached, held)
+        self.cluster.listings[name].live.status = m.Status(blocks, 0, 0, counters)
+
+    def arrive(self, time, name="cmpl-a", prompts=(33,), n=1):
+        sampling = m.Sampling(max_tokens=9)
+        jobs = [Job(name, [7] * size, sampling, lambda _: None, n, index=at) for at, size in enumerate(prompts)]
+        self.dispatcher.submit(jobs, EPOCH + time)
+        held = self.cluster.listings["decode-0"].live.choices.values()
+        self.choices = [choice for choice in held if choice.job.id == name]
+        self.choice = self.choices[0]
+
+    def tell(self, time, name, kind, *fields):
+        pipeline = self.cluster.listings[name].live
+        event = kind(self.choice.number, self.choice.attempt, *fields)
+        self.dispatcher.report(pipeline, m.Report([event], pipeline.status), EPOCH + time)
+        self.dispatcher.take_commands(EPOCH + time)
+
+    def grant(self, time, start=0, cached=0, remote=True):
+        self.tell(time, "decode-0", m.Granted, start, remote)
+        if remote:
+            self.tell(time, "prefill-0", m.Admitted, cached)
+
+    def chunk(self, start, end, spans, committed, source="prefill-0"):
+        spans = tuple((EPOCH + began, EPOCH + ended) for began, ended in spans)
+        self.tell(committed, "decode-0", m.Committed, start, end, source, (), spans)
+
+    def token(self, time, finish=None):
+        self.tell(time, "decode-0", m.Generated, 5, None, finish)
+
+    def read_prompt(self):
+        """Queued for 1 s, two chunks on two stages for 3 s, 0.5 s in transfer, and 0.5 s for the last token."""
+        self.grant(0.5)
+        self.chunk(0, 16, [(1, 2), (2, 3)], 3.25)
+        self.chunk(16, 32, [(2, 3), (3, 4)], 4.5)
+        self.token(5)
+
+    def detail(self, time=100, name="cmpl-a", index=0):
+        return self.requests.detail(name, index, EPOCH + time)
+
+    def phases(self, time=100):
+        return {phase: seconds for phase, seconds in self.detail(time)["phases"].items() if seconds}

@@ -1,0 +1,107 @@
+import itertools
+from unittest import mock
+
+import pytest
+
+from baton.router.backend import OverloadedError
+from baton.router.ops import metrics as metrics_module
+from baton.router.ops.metrics import Metrics
+from tests.router.ops.exposition import samples
+from tests.router.ops.stories import EPOCH, Story
+
+MODEL = 'a "model"\\with\nodd marks'
+
+
+@pytest.fixture
+def story():
+    story, ticks = Story(), itertools.count()
+    story.clock = lambda: next(ticks)
+    story.metrics = story.dispatcher.observer = Metrics(story.cluster, MODEL, lambda: story.clock())
+    story.scrape = lambda: samples(story.metrics.render().decode())
+    return story
+
+
+def test_the_gateways_gauges_follow_the_queue_and_the_fuller_role(story):
+    story.arrive(0, prompts=[33, 33, 33])
+    story.grant(1)
+    story.up("decode-1")
+    story.status("prefill-0", held=10, cached=90)
+    story.status("decode-0", held=50)
+    names = ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc")
+    assert [story.scrape()[f"vllm:{name}", MODEL] for name in names] == [2, 1, 0.25]
+    story.status("prefill-0", held=100)
+    assert story.scrape()["vllm:kv_cache_usage_perc", MODEL] == 1
+
+
+def test_a_scrape_sends_nothing_to_a_pipeline(story):
+    story.scrape()
+    assert not story.dispatcher.take_commands(EPOCH)
+
+
+def test_the_phases_add_up_to_the_time_to_first_token(story):
+    story.arrive(0)
+    story.read_prompt()
+    story.token(5.25)
+    story.token(7.25, "length")
+    seen = story.scrape()
+    phases = [seen["baton_first_token_phase_seconds_sum", phase] for phase in ("queue", "prefill", "transfer")]
+    assert (phases, seen["baton_time_to_first_token_seconds_sum",]) == ([1, 3.5, 0.5], 5)
+    assert [seen["baton_token_gap_seconds_bucket", edge] for edge in ("0.1", "0.25", "1.0", "+Inf")] == [0, 1, 1, 2]
+    assert seen["baton_request_duration_seconds_sum",] == 7.25
+
+
+def test_a_prompt_counts_once_and_every_choices_tokens_count(story):
+    story.arrive(0, n=3)
+    for choice in story.choices:
+        story.choice = choice
+        story.grant(1, start=16, remote=False)
+        story.token(2)
+        story.token(3, "stop")
+    seen = story.scrape()
+    assert [seen[f"baton_{kind}_tokens_total",] for kind in ("prompt", "cached_prompt", "generated")] == [33, 16, 6]
+    assert seen["baton_requests_total", "stop"] == seen["baton_time_to_first_token_seconds_count",] == 1
+
+
+def test_requests_that_never_got_a_token_are_counted_by_outcome(story):
+    story.arrive(0, "a")
+    story.dispatcher.abort("a", None, None, EPOCH)
+    story.arrive(0, "b", prompts=[3, 3])
+    with pytest.raises(OverloadedError):
+        story.arrive(0, "c", prompts=[3] * 7)
+    story.dispatcher.fail_all("no", EPOCH)
+    outcomes = ("aborted", "error", "refused", "stop")
+    assert [story.scrape()["baton_requests_total", outcome] for outcome in outcomes] == [1, 2, 7, 0]
+
+
+def test_counters_outlive_an_epoch_and_a_pipeline(story):
+    story.arrive(0)
+    story.grant(0)
+    story.status("prefill-0", prompt_tokens_computed=16)
+    story.down(1, "prefill-0")
+    assert story.scrape()["baton_pipeline_up", "prefill-0", "prefill"] == 0
+    del story.cluster.listings["prefill-0"]
+    seen = story.scrape()
+    assert seen["baton_computed_prompt_tokens_total", "prefill-0"] == 16
+    assert seen["baton_retries_total", "prefill-0"] == 1
+    assert ("baton_pipeline_up", "prefill-0", "prefill") not in seen
+
+
+def test_idle_time_never_falls_when_a_long_step_is_reported(story):
+    idle = []
+    for now, busy in ((10, 2), (20, 2), (21, 13), (30, 13)):
+        story.clock = lambda now=now: now
+        story.status("prefill-0", busy_seconds_1=busy)
+        idle.append(story.scrape()["baton_stage_idle_seconds_total", "prefill-0", "1"])
+    assert idle == [8, 18, 18, 18]
+    assert story.scrape()["baton_stage_idle_seconds_total", "prefill-0", "0"] == 30
+
+
+def test_a_costly_rendering_is_reused_but_the_gateways_gauges_are_not(story):
+    story.clock = lambda: 100
+    with mock.patch.object(metrics_module.time, "thread_time", side_effect=[0, 0.1]):
+        story.scrape()
+    story.status("decode-0", held=50)
+    seen = story.scrape()
+    assert (seen["vllm:kv_cache_usage_perc", MODEL], seen["baton_pool_blocks", "decode-0", "held"]) == (0.5, 0)
+    story.clock = lambda: 102
+    assert story.scrape()["baton_pool_blocks", "decode-0", "held"] == 50

@@ -1,0 +1,96 @@
+import asyncio
+import socket
+
+import httpx
+
+from baton.common.errors import UserError
+from tests.router.front.fake import until
+
+
+def allow_scaling(front):
+    calls = []
+
+    async def scale(prefill, decode):
+        if prefill == 99:
+            raise UserError("There is no room.")
+        calls.append((prefill, decode))
+
+    front.cluster.scale, front.cluster.open = scale, True
+    return calls
+
+
+def test_scale_passes_on_the_numbers_and_answers_with_the_state(front):
+    calls = allow_scaling(front)
+    for body in ({"prefill": 0, "decode": 2}, {"prefill": None, "decode": 3}, {"prefill": 1}):
+        assert front.http.post("/admin/scale", json=body).json() == front.http.get("/admin/state").json()
+    assert calls == [(0, 2), (None, 3), (1, None)]
+
+
+def test_scale_refuses_in_one_sentence_and_changes_nothing(front):
+    assert front.http.post("/admin/scale", json={"decode": 2}).status_code == 503
+    calls = allow_scaling(front)
+    for body, status, words in (
+        ({"prefill": 99}, 409, "There is no room."),
+        ({"decode": 0}, 400, "decode"),
+        ({"prefill": -1}, 400, "prefill"),
+        ({"prefill": True}, 400, "prefill"),
+        ({"decode": 1.5}, 400, "decode"),
+        ({"decodes": 2}, 400, "decodes"),
+        ([2], 400, "JSON object"),
+    ):
+        reply = front.http.post("/admin/scale", json=body)
+        assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True), reply.text
+    front.cluster.open = False
+    assert front.http.post("/admin/scale", json={"decode": 2}).status_code == 503
+    assert not calls
+
+
+def test_a_page_of_another_site_cannot_scale(front):
+    calls = allow_scaling(front)
+    for kind in (None, "text/plain", "text/plain; application/json", "application/x-www-form-urlencoded"):
+        headers = {"Content-Type": kind} if kind else {}
+        assert front.http.post("/admin/scale", content='{"decode": 2}', headers=headers).status_code == 415
+    preflight = {"Origin": "http://other.invalid", "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in front.http.options("/admin/scale", headers=preflight).headers
+    assert not calls
+
+
+def test_a_hang_up_does_not_stop_a_change_of_scale(front):
+    steps, go_on = [], asyncio.Event()
+
+    async def scale(prefill, decode):
+        steps.append("began")
+        await go_on.wait()
+        steps.append("ended")
+
+    front.cluster.scale, front.cluster.open = scale, True
+    head = f"Host: a\r\nAuthorization: Bearer {front.key}\r\nContent-Type: application/json\r\nContent-Length: 2"
+    with socket.create_connection(("127.0.0.1", front.port)) as client:
+        client.sendall(f"POST /admin/scale HTTP/1.1\r\n{head}\r\n\r\n{{}}".encode())
+        until(lambda: steps)
+        client.shutdown(socket.SHUT_WR)
+        assert client.recv(1) == b""  # the server has seen us go
+    front.http.get("/health")
+    front.loop.call_soon_threadsafe(go_on.set)
+    until(lambda: steps == ["began", "ended"])
+
+
+def test_only_the_page_and_the_metrics_are_open(front):
+    with httpx.Client(base_url=front.http.base_url, trust_env=False, verify=False) as stranger:
+        assert {stranger.get(path).status_code for path in ("/", "/static/page.js", "/metrics")} == {200}
+        closed = ("/admin/state", "/admin/requests", "/admin/requests/a")
+        assert {stranger.get(path).status_code for path in closed} == {401}
+        assert stranger.post("/admin/scale", json={}).status_code == 401
+        assert {stranger.get(f"/static/{name}").status_code for name in ("page.py", "..%2Fcluster.py", "")} == {404}
+
+
+def test_bad_queries_are_named(front):
+    for path, status, words in (
+        ("/admin/requests?limit=0", 400, "limit"),
+        ("/admin/requests?limit=201", 400, "limit"),
+        ("/admin/requests?order=best", 400, "order"),
+        ("/admin/requests/a?index=-1", 400, "index"),
+        ("/admin/requests/a", 404, "No running or recent request"),
+    ):
+        reply = front.http.get(path)
+        assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True), reply.text
