@@ -115,9 +115,7 @@ class Kernels(ABC):
         """Add `delta` to `hidden` in place, then return the normalised sum."""
 
     @abstractmethod
-    def rope_write(
-        self, qkv: Tensor, layer: Layer, geometry: Geometry, pool: Pool, index: int, batch: Batch
-    ) -> Tensor:
+    def rope_write(self, qkv: Tensor, layer: Layer, geometry: Geometry, pool: Pool, index: int, batch: Batch) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values in the pool's layer, return the queries."""
 
     @abstractmethod

@@ -1,15 +1,16 @@
 """Chooses a kernel set. Only the chosen one is imported."""
 
+import os
 from importlib.util import find_spec
 
 import torch
 
 from baton.kernels.cpu.cores import CoreShare
+from baton.kernels.cuda.scratch import HEAD_SIZES
 from baton.kernels.interface import Kernels
 from baton.kernels.reference.kernels import ReferenceKernels
 
-HEAD_SIZES = range(16, 257, 16)
-"""Of the native and Triton kernels. The reference takes any."""
+OLDEST_GPU = (8, 0)
 
 
 class KernelsUnavailableError(Exception):
@@ -20,15 +21,16 @@ def select_kernels(
     name: str, device: torch.device, dtype: torch.dtype, head_size: int, *, threads: int, share: CoreShare | None
 ) -> Kernels:
     """`dtype` is that of a GPU's activations; a CPU's are float32. Only "auto" falls back to the reference."""
+    dtype = torch.float32 if device.type == "cpu" else dtype
     if name != "reference":
         try:
             if head_size not in HEAD_SIZES:
                 raise KernelsUnavailableError(f"the model's head size, {head_size}, is not a multiple of 16 up to 256")
-            return _native(threads, share) if device.type == "cpu" else _triton(device, dtype)
+            return _native(threads, share) if device.type == "cpu" and name != "triton" else _triton(device, dtype)
         except KernelsUnavailableError:
             if name != "auto":
                 raise
-    return ReferenceKernels(device, torch.float32 if device.type == "cpu" else dtype)
+    return ReferenceKernels(device, dtype)
 
 
 def _native(threads: int, share: CoreShare | None) -> Kernels:
@@ -42,6 +44,11 @@ def _native(threads: int, share: CoreShare | None) -> Kernels:
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     if find_spec("triton") is None:
         raise KernelsUnavailableError("the triton package is not installed")
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            raise KernelsUnavailableError("on a CPU they run only with TRITON_INTERPRET=1")
+    elif (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
+        raise KernelsUnavailableError(f"the GPU's compute capability, {capability[0]}.{capability[1]}, is below 8.0")
     from baton.kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(device, dtype)

@@ -10,14 +10,16 @@ from baton.common.models.files import DTYPE_BYTES
 from baton.common.models.shapes import Matrix, kv_heads_of, layer_matrices, layer_norms
 from baton.common.options import Options
 from baton.common.plan.resolve import shard_count
-from baton.kernels.cuda.scratch import attention_scratch_bytes, awq_scratch_bytes
+from baton.kernels.cuda.scratch import HEAD_SIZES, attention_scratch_bytes, awq_scratch_bytes
 
 MIB = 1 << 20
 
 CPU_PROCESS = 384 * MIB  # Python, torch, Ray's worker and the scheduler's records
 CUDA_CONTEXT = 640 * MIB  # with the libraries' workspaces
 NCCL_BUFFERS = 512 * MIB
-CUDA_GRAPHS = 256 * MIB
+GRAPH_LAYER = MIB // 4  # what the driver keeps for one layer's launches in one graph
+GRAPH_STREAM = 64 * MIB  # the capturing stream's cuBLAS workspace, and the rounding of the graphs' allocations
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 KERNEL_SLICE = 1 << 21  # elements of a weight, or of attention scores, that a kernel set widens at a time
 SCORE_SLICE = 16 * MIB  # of float32 prompt logits
 SAMPLER_SLICE = 64 * MIB
@@ -26,6 +28,12 @@ SAMPLER_SLICE = 64 * MIB
 def score_rows(vocab_size: int) -> int:
     """The prompt tokens whose logits exist at one time."""
     return max(SCORE_SLICE // (4 * vocab_size), 1)
+
+
+def graph_buckets(max_running: int) -> list[int]:
+    """The batch sizes that a decode step is padded to. A larger step is long enough to hide its launches."""
+    most = min(max_running, GRAPH_ROWS[-1])
+    return [rows for rows in GRAPH_ROWS if rows < most] + [most]
 
 
 def matrix_bytes(config: ModelConfig, dtype: str, matrix: Matrix) -> int:
@@ -71,12 +79,15 @@ class Costs:
         )
 
     def activations(self) -> int:
+        return self._activations(self._rows)
+
+    def _activations(self, rows: int) -> int:
         qkv, gate_up = (sum(matrix.shape[0] for matrix in self._matrices[name]) for name in ("qkv", "gate_up"))
         # Norms and RoPE may work in float32. A sum over ranks holds every rank's part.
         row = 4 * (4 * self.config.hidden_size + 3 * qkv)
         row += self._activation * (2 * gate_up + (2 + self._tp) * self.config.hidden_size)
         block_tables = 4 * (self.options.max_running_requests + 1) * math.ceil(self._context / self.options.page_size)
-        return self._rows * row + block_tables
+        return rows * row + block_tables
 
     def attention(self) -> int:
         heads, size = self.config.heads // self._tp, self.config.head_size
@@ -122,7 +133,12 @@ class Costs:
         return CUDA_CONTEXT + (NCCL_BUFFERS if linked else 0)
 
     def graphs(self) -> int:
-        return CUDA_GRAPHS if self._triton and self.role == "decode" else 0
+        """The graphs share one step's worth of memory, which no other step can use."""
+        if not (self._triton and self.role == "decode"):
+            return 0
+        buckets = graph_buckets(self.options.max_running_requests)
+        launches = len(buckets) * (self.layers[1] - self.layers[0]) * GRAPH_LAYER
+        return GRAPH_STREAM + launches + self._activations(buckets[-1]) + self.attention() + self.matmul()
 
     def _waiting(self) -> int:
         options, role = self.options, self.role
@@ -138,7 +154,7 @@ class Costs:
 
     @property
     def _triton(self) -> bool:
-        return self._cuda and self.options.kernels != "reference"
+        return self._cuda and self.options.kernels != "reference" and self.config.head_size in HEAD_SIZES
 
     @property
     def _activation(self) -> int:

@@ -11,7 +11,7 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.weights import Loader, torch_dtype
 from baton.common.options import Options
 from baton.common.plan.memory import PipelinePlan
-from baton.common.stage.runner import Runner
+from baton.common.stage.runner import Runner, gpu_shortage_explained
 from baton.common.stage.sampler import Sampler
 from baton.common.transfer.groups import TensorGroup
 from baton.kernels.cpu.cores import CoreShare
@@ -44,16 +44,22 @@ def load_model(
     torch.set_num_threads(threads if kernels.name == "reference" and device.type == "cpu" else 1)
 
     tensors = checked_tensors(folder, config)
-    weights = Loader(tensors, config, kernels, dtype).load(shard.layers, tp, shard.rank)
-    samples = sampler is not None and plan.role == "decode" and weights.head is not None
-    return Runner(
-        config,
-        options,
-        plan,
-        shard,
-        kernels,
-        weights,
-        fingerprint(tensors, config, options),
-        sampler(device) if sampler is not None and samples else None,
-        group,
-    )
+    if device.type == "cuda":
+        # Without a ceiling, what one shard's allocator caches could starve another shard on the same GPU.
+        ceiling = plan.share_bytes / options.mem_fraction_static - shard.runtime_bytes
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
+    with gpu_shortage_explained(plan):
+        weights = Loader(tensors, config, kernels, dtype).load(shard.layers, tp, shard.rank)
+        samples = sampler is not None and plan.role == "decode" and weights.head is not None
+        return Runner(
+            config,
+            options,
+            plan,
+            shard,
+            kernels,
+            weights,
+            fingerprint(tensors, config, options),
+            sampler(device) if sampler is not None and samples else None,
+            group,
+        )

@@ -3,22 +3,27 @@
 import ctypes
 import gc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from baton.common.errors import UserError
 from baton.common.messages import FEED, Begin, Range, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.rope import rope_table
 from baton.common.models.weights import Weights, torch_dtype
 from baton.common.options import Options
-from baton.common.plan.costs import score_rows
-from baton.common.plan.memory import PipelinePlan, ShardPlan
+from baton.common.plan.costs import graph_buckets, score_rows
+from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
 from baton.common.stage.batch import Rows, Wanted, lay_out, to_batch, upload, wanted_rows
+from baton.common.stage.graphs import DecodeGraphs
 from baton.common.stage.model import Forward
+from baton.common.stage.payloads import Payloads
 from baton.common.stage.sampler import Sampler
 from baton.common.stage.scores import score_works
 from baton.common.transfer.groups import TensorGroup
@@ -56,8 +61,7 @@ class Runner:
         self._reduce = group.sum if group is not None and group.size > 1 else None
         self._last = shard.layers[1] == config.layers
         self._drawn: Drawn | None = None
-        # KV that travels through host memory also waits there, not in the GPU's share.
-        self._kv_device = torch.device("cpu") if options.kv_transport == "zmq" else self.device
+        self._payloads = Payloads(self.device, through_host=options.kv_transport != "torch")
 
         kv_heads = shard.heads[1] - shard.heads[0]
         rope = rope_table(config.rope, config.head_size, options.context_length or config.context_length)
@@ -67,6 +71,17 @@ class Runner:
         self.pool = kernels.new_pool(
             len(weights.layers), plan.blocks, plan.page_size, kv_heads, config.head_size, kv_dtype
         )
+        self._context = min(len(rope), plan.tokens)
+        # Ranks that share a GPU add through host memory, which a graph cannot hold.
+        capturable = kernels.name == "triton" and (group is None or group.device == self.device)
+        self._graphs = self._make_graphs() if capturable and plan.role == "decode" else None
+
+    def _make_graphs(self) -> DecodeGraphs:
+        buckets = graph_buckets(self._options.max_running_requests)
+        outputs = torch.empty(buckets[-1], self._config.hidden_size, dtype=self._kernels.dtype, device=self.device)
+        inputs = torch.empty_like(outputs) if self._shard.stage else outputs.new_empty(len(outputs), dtype=torch.int64)
+        step = partial(self._run, layers=self.weights.layers, keep=None)
+        return DecodeGraphs(step, inputs, outputs, buckets, self._context, self._plan.page_size)
 
     def begin(self, begin: Begin, prepared: Callable[[], None]) -> None:
         if self._sampler is not None:
@@ -82,26 +97,29 @@ class Runner:
 
     def read_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> Tensor:
         """[layers, 2, tokens, heads, head_size], keys first."""
-        return self._kernels.gather(self.pool, *self._locate(blocks, tokens, layers, heads)).to(self._kv_device)
+        kv = self._kernels.gather(self.pool, *self._locate(blocks, tokens, layers, heads))
+        return self._payloads.hand_over_piece(kv)
 
     def write_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range, kv: Tensor) -> None:
         shape = (layers[1] - layers[0], 2, tokens[1] - tokens[0], heads[1] - heads[0], self.pool.head_size)
         if kv.shape != shape or kv.dtype != self.pool.keys.dtype:
             raise ValueError(f"a piece is {kv.dtype} {tuple(kv.shape)}, not {self.pool.keys.dtype} {shape}")
-        self._kernels.scatter(self.pool, *self._locate(blocks, tokens, layers, heads), kv.to(self.device).contiguous())
+        kv = kv.to(self.device, non_blocking=True).contiguous()
+        self._kernels.scatter(self.pool, *self._locate(blocks, tokens, layers, heads), kv)
 
     def checksum(self, kv: Tensor) -> int:
         digest = xxhash.xxh3_64(repr((kv.dtype, tuple(kv.shape))).encode())
-        digest.update(kv.reshape(-1).view(torch.uint8).cpu().numpy().data)
+        digest.update(self._payloads.essence(kv))
         return digest.intdigest()
 
     def recover(self, error: Exception) -> bool:
-        self._drawn = None
+        """The last draw stays: the failure may be that of an earlier step, and the next may still feed on it."""
         if self._reduce is not None:
             return False  # the ranks may be out of step, and would then add up parts of different steps
         if self.device.type == "cuda":
             try:
-                torch.cuda.synchronize(self.device)
+                # A fault inside a kernel spoils the context for good, and then this raises.
+                torch.cuda.current_stream(self.device).synchronize()
                 torch.cuda.empty_cache()
             except RuntimeError:
                 return False
@@ -110,9 +128,19 @@ class Runner:
     def warm_up(self) -> None:
         """Try the plan's worst step, then give back what loading and trying left behind. All ranks call it together."""
         assert self._options.chunked_prefill_size is not None
-        context = min(len(self._geometry.rope), self._plan.tokens)
-        chunk = min(self._options.chunked_prefill_size, context)
         sampled = self._options.max_running_requests if self._plan.role == "decode" else 0
+        with gpu_shortage_explained(self._plan):
+            if self._graphs is not None:
+                self._graphs.capture()
+            if self.kernels_name == "triton":
+                # Few rows and lone tokens have kernels of their own, and no request should wait for a compiler.
+                self._try_step(1, 1, min(sampled, 1))
+                self._try_step(min(2, self._context), min(2, self._context), 0)
+            if self.kernels_name != "triton" or self.device.type != "cpu":  # the interpreter would take minutes
+                self._try_step(min(self._options.chunked_prefill_size, self._context), self._context, sampled)
+        release_garbage(self.device)
+
+    def _try_step(self, chunk: int, context: int, sampled: int) -> None:
         # Every page of every work is block 0, so the rest of the pool stays untouched.
         self.pool.keys[:, 0] = 0
         self.pool.values[:, 0] = 0
@@ -132,20 +160,25 @@ class Runner:
         for work in streams:
             self.end(work.request)
         piece = (blocks, (0, 1), self._shard.layers, self._shard.heads)
-        self.write_kv(*piece, self.read_kv(*piece))
-        self._drawn = hidden = None
-        release_garbage(self.device)
+        kv = self.read_kv(*piece)
+        self.checksum(kv)
+        self.write_kv(*piece, kv)
+        self._drawn = None
 
     @torch.inference_mode()
     def _forward(self, works: Sequence[Work], hidden: Tensor | None, layers: Sequence[Layer]) -> Forward:
         drawn, self._drawn = self._drawn, None
         rows = lay_out(works, self._plan.page_size)
-        inputs = self._tokens(works, rows, drawn) if hidden is None else hidden.to(self.device)
+        inputs = self._tokens(works, rows, drawn) if hidden is None else hidden.to(self.device, non_blocking=True)
         wanted = wanted_rows(works) if self._last else None
         keep = None if wanted is None or len(wanted.keep) == len(rows.tokens) else upload(wanted.keep, self.device)
-        hidden = self._run(inputs, to_batch(rows, self.device), layers, keep)
+        batch = to_batch(rows, self.device)
+        if self._graphs is not None and keep is None and self._graphs.fits(batch):
+            hidden = self._graphs.run(inputs, batch)
+        else:
+            hidden = self._run(inputs, batch, layers, keep)
         if wanted is None:
-            return Forward(hidden)
+            return Forward(self._payloads.hand_over(hidden))
         return self._finish(works, wanted, hidden) if wanted.keep and self._shard.rank == 0 else Forward()
 
     def _tokens(self, works: Sequence[Work], rows: Rows, drawn: Drawn | None) -> Tensor:
@@ -222,6 +255,18 @@ def _within(part: Range, whole: Range) -> Range:
     if not whole[0] <= part[0] < part[1] <= whole[1]:
         raise ValueError(f"the range {part} is not inside this shard's {whole}")
     return part[0] - whole[0], part[1] - whole[0]
+
+
+@contextmanager
+def gpu_shortage_explained(plan: PipelinePlan) -> Iterator[None]:
+    """The plan never looks at free memory, so this is where a GPU that is not empty shows."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"A {plan.role} stage ran out of GPU memory within its share of {format_bytes(plan.share_bytes)}; "
+            "stop other programs on that GPU, or lower --mem-fraction-static."
+        ) from None
 
 
 def release_garbage(device: torch.device) -> None:

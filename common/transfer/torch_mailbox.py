@@ -25,7 +25,7 @@ from torch import Tensor
 from baton.common.messages import Freight, Letter, Parcel, Relay, Shard
 from baton.common.stage.model import Payload
 from baton.common.transfer.mailbox import Deliver, Mailbox
-from baton.common.transfer.wire import RECEIVER, SENDER, Rendezvous, Wire
+from baton.common.transfer.wire import RECEIVER, SENDER, Switchboard, Wire
 
 log = logging.getLogger(__name__)
 
@@ -130,11 +130,11 @@ class Outgoing:
 
 
 class Outbound(LinkEnd[Outgoing]):
-    def __init__(self, site: Site, to: Shard, inner: Mailbox, rendezvous: Rendezvous) -> None:
+    def __init__(self, site: Site, to: Shard, inner: Mailbox, switchboard: Switchboard) -> None:
         self.breaks = 0
         self._to = to
         self._inner = inner
-        self._rendezvous = rendezvous
+        self._switchboard = switchboard
         self._group: str | None = None
         self._posting = threading.Lock()
         super().__init__(site, to.name, to.address)
@@ -168,9 +168,9 @@ class Outbound(LinkEnd[Outgoing]):
     def _describe(self, payload: Tensor) -> Freight:
         if self._group is None:
             self._group = uuid.uuid4().hex
-            self._rendezvous.offer(self._group)
+            self._switchboard.offer(self._group)
         dtype = str(payload.dtype).removeprefix("torch.")
-        return Freight(self._rendezvous.host, self._rendezvous.port, self._group, dtype, tuple(payload.shape))
+        return Freight(*self._switchboard.address, self._group, dtype, tuple(payload.shape))
 
     def _post(self, letter: Letter, freight: Freight | None = None) -> bool:
         assert not isinstance(letter, Parcel)
@@ -183,7 +183,7 @@ class Outbound(LinkEnd[Outgoing]):
     def _cut(self) -> None:
         group, self._group = self._group, None
         if group is not None:
-            self._rendezvous.withdraw(group)
+            self._switchboard.withdraw(group)
         super()._cut()
 
 
@@ -240,7 +240,7 @@ class TorchMailbox:
         self._lock = threading.Lock()
         self._outbound: dict[str, Outbound] = {}
         self._inbound: dict[str, Inbound] = {}
-        self._rendezvous: Rendezvous | None = Rendezvous(host, timeout)  # None once closed
+        self._switchboard: Switchboard | None = Switchboard(host, timeout)  # None once closed
         self._inner = inner_factory(self._receive)
         self.address = self._inner.address
 
@@ -249,14 +249,14 @@ class TorchMailbox:
         if payload is not None and payload.is_cuda:
             ready = torch.cuda.current_stream(payload.device).record_event()
         with self._lock:
-            if self._rendezvous is None:
+            if self._switchboard is None:
                 return
             link = self._outbound.get(to.name)
             if link is not None and link.address != to.address:
                 self._outbound.pop(to.name).close()
                 link = None
             if link is None and payload is not None:
-                link = self._outbound[to.name] = Outbound(self._site, to, self._inner, self._rendezvous)
+                link = self._outbound[to.name] = Outbound(self._site, to, self._inner, self._switchboard)
             if link is not None:
                 link.put(Outgoing(letter, payload, ready, link.breaks))
                 return
@@ -267,7 +267,7 @@ class TorchMailbox:
             self._deliver(letter, payload)
             return
         with self._lock:
-            if self._rendezvous is None:
+            if self._switchboard is None:
                 return
             link = self._inbound.get(letter.sender)
             if link is None or link.address != letter.address:
@@ -279,7 +279,7 @@ class TorchMailbox:
     def close(self) -> None:
         with self._lock:
             links: list[Outbound | Inbound] = [*self._outbound.values(), *self._inbound.values()]
-            self._rendezvous = None  # the store stops listening when its last link has ended
+            self._switchboard = None  # the store stops listening when its last link has ended
             self._outbound.clear()
             self._inbound.clear()
         for link in links:

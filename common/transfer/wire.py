@@ -27,16 +27,14 @@ EAGER_SECONDS = 0.002
 """How long a wait on a GPU polls closely. torch's own wait sleeps for a millisecond at a time."""
 
 
-class Rendezvous:
+class Switchboard:
     """The store at which a mailbox's outgoing wires meet their receivers. It listens on one interface."""
 
     def __init__(self, host: str, timeout: float) -> None:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.host = host
-        self.port: int = listener.getsockname()[1]
+        self.address: tuple[str, int] = host, listener.getsockname()[1]
         self._store = TCPStore(
-            host,
-            self.port,
+            *self.address,
             is_master=True,
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
@@ -61,14 +59,14 @@ class Wire:
     """One end of a group. After any error it is good only for `close`."""
 
     def __init__(
-        self, rendezvous: tuple[str, int], group: str, rank: int, *, host: str, device: torch.device, timeout: float
+        self, switchboard: tuple[str, int], group: str, rank: int, *, host: str, device: torch.device, timeout: float
     ) -> None:
         self.group = group
         self._rank = rank
         self._device = device
         self._timeout = timedelta(seconds=timeout)
         # A connection of its own: a blocked read holds up every other user of a store client.
-        store = TCPStore(*rendezvous, is_master=False, timeout=self._timeout, wait_for_workers=False)
+        store = TCPStore(*switchboard, is_master=False, timeout=self._timeout, wait_for_workers=False)
         if not store.check([_offer_key(group)]):
             raise ConnectionError("the sender has given this group up")
         prefixed = PrefixStore(group, store)
@@ -85,6 +83,8 @@ class Wire:
     def _nccl(self, store: Store) -> Any:
         # torch reads these only from the environment. Its default answer to a failed transfer is to end the process.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        # So is its answer to a timeout, after a dump. The supervisor's watchdog is what ends a stuck stage.
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(self._timeout.total_seconds())))
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options(is_high_priority_stream=True)

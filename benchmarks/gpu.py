@@ -1,0 +1,201 @@
+"""The tests that need a GPU, then a Llama-8B-shaped prefill and decode step beside the card's measured limits.
+
+Run as `python -m benchmarks.gpu`. Weights are random, and nothing uses Ray, ZeroMQ or the network.
+Arguments that are not listed go to pytest.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from baton.common.messages import FEED, Begin, Sampling, Work
+from baton.common.models.config import ModelConfig, Rope
+from baton.common.models.weights import Weights
+from baton.common.options import Options
+from baton.common.plan.memory import plan_pipeline
+from baton.common.plan.resolve import resolve
+from baton.common.stage.runner import Runner
+from baton.decode.sampling.sampler import TokenSampler
+from baton.kernels.select import select_kernels
+from tests.gpu import synthetic
+
+PAGE = 16
+DECODE_AIM, PREFILL_AIM = 0.70, 0.55
+LLAMA_8B = ModelConfig(
+    family="llama", layers=32, heads=32, kv_heads=8, head_size=128, hidden_size=4096, intermediate_size=14336,
+    vocab_size=128256, context_length=8192, eos_token_ids=(), eps=1e-5, rope=Rope("default", 5e5, 8192), windows=(),
+    qkv_bias=False, out_bias=False, mlp_bias=False, qk_norm=False, tied=False, dtype="bfloat16", awq_group=None,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Sizes:
+    config: ModelConfig
+    chunk: int
+    streams: int
+    context: int
+    square: int  # the side of the product that measures the matmul rate
+    repeats: int
+
+
+FULL = Sizes(LLAMA_8B, chunk=2048, streams=32, context=1024, square=8192, repeats=10)
+TINY = Sizes(
+    replace(LLAMA_8B, layers=1, heads=2, kv_heads=1, head_size=32, hidden_size=64, intermediate_size=64, vocab_size=99),
+    chunk=4, streams=2, context=16, square=64, repeats=1,
+)  # fmt: skip
+
+
+class Bench:
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+        self.kernels = select_kernels("triton", device, torch.bfloat16, sizes.config.head_size, threads=1, share=None)
+
+    def seconds(self, run: Callable[[], object], *, graph: bool = False) -> float:
+        """The median of several rounds of calls. A graph takes Python's launch time out of a short kernel's."""
+        cuda, repeats = self.device.type == "cuda", self.sizes.repeats
+        run()
+
+        def one_round() -> None:
+            for _ in range(repeats):
+                run()
+
+        if graph and cuda:
+            with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+                one_round()
+            one_round = captured.replay
+        wait, rounds = torch.cuda.synchronize if cuda else lambda: None, []
+        for _ in range(min(repeats, 5)):
+            wait()
+            began = time.perf_counter()
+            one_round()
+            wait()
+            rounds.append((time.perf_counter() - began) / repeats)
+        return statistics.median(rounds)
+
+    def random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.kernels.dtype, device=self.device)
+
+    def limits(self) -> tuple[float, float]:
+        """Bytes a second, by the faster of a read and a copy, and operations a second."""
+        side = self.sizes.square
+        source, target = self.random(8, side, side), self.random(8, side, side)
+        read, copy = self.seconds(source.sum), self.seconds(partial(target.copy_, source))
+        product = self.seconds(partial(torch.mm, source[0], source[1].T, out=target[0]))
+        return source.nbytes / min(read, copy / 2), 2 * side**3 / product
+
+    def attention(self, sequences: int, queries: int, context: int) -> tuple[float, float]:
+        """Seconds for ours, on scattered blocks, and for torch's flash attention, on contiguous keys."""
+        config, kernels = self.sizes.config, self.kernels
+        tables = synthetic.scattered_blocks([context] * sequences, PAGE)
+        shape = PAGE, config.kv_heads, config.head_size, kernels.dtype
+        pool = synthetic.filled_pool(kernels, 1, [context] * sequences, tables, *shape)
+        batch = synthetic.batch([(queries, context)] * sequences, tables, PAGE, self.device)
+        q = self.random(sequences, queries, config.heads, config.head_size)
+        k, v = self.random(2, sequences, context, config.kv_heads, config.head_size).transpose(2, 3)
+        flash = partial(scaled_dot_product_attention, q.transpose(1, 2), k, v, is_causal=queries > 1, enable_gqa=True)
+        ours = partial(kernels.attention, q.view(sequences * queries, -1), 0, pool, 0, batch)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return self.seconds(ours, graph=True), self.seconds(flash, graph=True)
+
+    def runner(self) -> Runner:
+        sizes, kernels, config = self.sizes, self.kernels, self.sizes.config
+        flags = {"chunked_prefill_size": sizes.chunk, "max_running_requests": sizes.streams, "page_size": PAGE}
+        flags["max_total_tokens"] = max(sizes.streams * sizes.context, sizes.chunk)
+        options = Options(prefill_replicas=0, device=self.device.type, kernels="triton", **flags)
+        options = resolve(options, config, gpus=1)
+        plan = plan_pipeline(config, options, "decode", 1 << 40)
+        shape = synthetic.geometry(config.heads, config.kv_heads, config.head_size, self.device)
+        widths = config.hidden_size, config.intermediate_size
+        layers = tuple(synthetic.layer(kernels, shape, *widths) for _ in range(config.layers))
+        embedding, head = (
+            kernels.pack(synthetic.dense(config.hidden_size, config.vocab_size, kernels.dtype, self.device))
+            for _ in range(2)
+        )
+        weights = Weights(embedding, layers, layers[0].mlp_norm, head)
+        sampler = TokenSampler(Path(), config.vocab_size, self.device)
+        runner = Runner(config, options, plan, plan.shards[0], kernels, weights, "", sampler, None)
+        runner.warm_up()
+        runner.pool.keys.normal_()
+        runner.pool.values.normal_()
+        for request in range(sizes.streams):
+            runner.begin(Begin(request, 0, [0], 1, Sampling(1 << 20, temperature=0), 0), lambda: None)
+        return runner
+
+    def prefill(self, runner: Runner) -> tuple[float, float]:
+        """Seconds and operations of a first chunk. Beyond attention, the last layer runs for one token only."""
+        config, chunk, layer = self.sizes.config, self.sizes.chunk, runner.weights.layers[0]
+        tokens = torch.randint(config.vocab_size, (chunk,)).tolist()
+        work = Work(0, 0, tokens, list(range(-(-chunk // PAGE))), sample=True)
+        qkv, *rest = (matrix.inputs * matrix.outputs for matrix in (layer.qkv, layer.out, layer.gate_up, layer.down))
+        operations = 2 * chunk * (config.layers * qkv + (config.layers - 1) * sum(rest))
+        operations += 2 * config.layers * config.heads * config.head_size * chunk * (chunk + 1)
+        return self.seconds(lambda: runner.forward([work], None).samples()), operations
+
+    def decode(self, runner: Runner, streams: int) -> tuple[float, float]:
+        """Seconds and bytes of a step, sampling included. As in a server, each is launched before the last is read."""
+        context, weights, pool = self.sizes.context, runner.weights, runner.pool
+        tables = torch.randperm(streams * context // PAGE).view(streams, -1).tolist()
+        works = [Work(request, context - 1, [FEED], blocks, sample=True) for request, blocks in enumerate(tables)]
+        launched = [runner.forward(works, None)]
+
+        def step() -> None:
+            launched.append(runner.forward(works, None))
+            if errors := [sample.error for sample in launched.pop(0).samples() if sample.error]:
+                raise RuntimeError(errors[0])
+
+        matrices = [each for layer in weights.layers for each in (layer.qkv, layer.out, layer.gate_up, layer.down)]
+        kv = 2 * streams * context * pool.keys[:, 0, 0].nbytes
+        return self.seconds(step), sum(matrix.nbytes for matrix in (*matrices, weights.head)) + kv
+
+    def report(self) -> None:
+        sizes = self.sizes
+        bandwidth, rate = self.limits()
+        print(f"Measured limits: {bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.1f} TFLOP/s in {self.kernels.dtype}")
+        for case in (1, sizes.chunk, sizes.chunk), (sizes.streams, 1, sizes.context), (1, 1, 32 * sizes.context):
+            ours, flash = self.attention(*case)
+            what = "{} x {} queries at context {}".format(*case)
+            print(f"Attention, {what}: {ours * 1e6:.0f} us; flash attention {flash * 1e6:.0f} us")
+        runner = self.runner()
+        seconds, operations = self.prefill(runner)
+        part = f"{operations / seconds / rate:.0%} of the matmul rate (aim: {PREFILL_AIM:.0%})"
+        print(f"Prefill, {sizes.chunk} tokens, {sizes.config.layers} layers: {seconds * 1e3:.2f} ms, {part}")
+        for streams in 1, sizes.streams:
+            seconds, read = self.decode(runner, streams)
+            part = f"{read / seconds / bandwidth:.0%} of the bandwidth (aim: {DECODE_AIM:.0%})"
+            print(f"Decode, batch {streams} at context {sizes.context}: {seconds * 1e3:.2f} ms, {part}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--layers", type=int, default=32, choices=range(1, 33), metavar="N", help="for a small card")
+    parser.add_argument("--no-tests", action="store_true", help="only the benchmark")
+    arguments, for_pytest = parser.parse_known_args()
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        device, sizes, name = torch.device("cpu"), TINY, "Triton's interpreter and tiny shapes: no time means anything"
+    elif torch.cuda.is_available():
+        device, name = torch.device("cuda", 0), torch.cuda.get_device_name(0)
+        sizes = replace(FULL, config=replace(LLAMA_8B, layers=arguments.layers))
+    else:
+        parser.exit(1, f"torch {torch.__version__} sees no GPU. TRITON_INTERPRET=1 rehearses this command on a CPU.\n")
+    failed = 0
+    if not arguments.no_tests:
+        tests = [sys.executable, "-m", "pytest", "tests/gpu", "--confcutdir=tests/gpu", "-q", "-rfEs", *for_pytest]
+        failed = subprocess.run(tests, cwd=Path(__file__).parents[1]).returncode
+    print(f"torch {torch.__version__} on {name}")
+    Bench(sizes, device).report()
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""The decode step over fixed buffers, padded to one of a few batch sizes, so that a GPU replays it as one graph.
+
+Everything happens in the order of one stream. So the next step may be launched while this one runs: its
+inputs reach the buffers only after this replay, and this one's result has been copied out before the next.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from baton.kernels.interface import Batch
+
+Step = Callable[[Tensor, Batch], Tensor]
+"""Tokens or activations to activations, one row for each. It may overwrite its input, and never waits for the host."""
+
+
+class DecodeGraphs:
+    """Until `capture`, and always on a CPU, the same padded step runs eagerly."""
+
+    def __init__(
+        self, step: Step, inputs: Tensor, outputs: Tensor, buckets: Sequence[int], max_context: int, page_size: int
+    ) -> None:
+        """`inputs` and `outputs` become the fixed buffers, and have a row for each of the last bucket's."""
+        self._step = step
+        self._buckets = buckets
+        self._max_context = max_context
+        self._inputs, self._outputs = inputs, outputs
+        rows, zeros = buckets[-1], partial(torch.zeros, dtype=torch.int32, device=inputs.device)
+        self._positions, self._slots, self._contexts = zeros(rows), zeros(rows), zeros(rows)
+        self._tables = zeros(rows, -(-max_context // page_size))
+        self._starts = torch.arange(rows + 1, dtype=torch.int32, device=inputs.device)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def fits(self, batch: Batch) -> bool:
+        rows, width = batch.block_tables.shape
+        return batch.max_query == 1 and rows <= self._buckets[-1] and width <= self._tables.shape[1]
+
+    def run(self, inputs: Tensor, batch: Batch) -> Tensor:
+        """What the step would give for a batch that `fits`. The result is the caller's to keep."""
+        rows, width = batch.block_tables.shape
+        bucket = self._buckets[bisect_left(self._buckets, rows)]
+        self._inputs[:rows].copy_(inputs)
+        self._positions[:rows].copy_(batch.positions)
+        self._slots[:rows].copy_(batch.slots)
+        self._contexts[:rows].copy_(batch.context_lengths)
+        self._tables[:rows, :width].copy_(batch.block_tables)
+        if rows < bucket:
+            self._pad(rows, bucket)
+        if bucket in self._graphs:
+            self._graphs[bucket].replay()
+        else:
+            self._padded(bucket)
+        return self._outputs[:rows].clone()
+
+    def capture(self) -> None:
+        """Writes no KV. Call it before any link is up, and on all ranks of a stage together."""
+        device = self._inputs.device
+        if device.type != "cuda":
+            return
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pad(0, self._buckets[-1])
+        stream.wait_stream(torch.cuda.current_stream(device))
+        # Largest first, so that each later graph fits in the memory of the first. Only one ever runs at a time.
+        for bucket in reversed(self._buckets):
+            with torch.cuda.stream(stream):
+                self._padded(bucket)  # compiling kernels and giving cuBLAS its workspace cannot be captured
+            graph = torch.cuda.CUDAGraph()
+            # In the default mode, NCCL's watchdog or any other thread that touches CUDA would spoil the capture.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                self._padded(bucket)
+            self._graphs[bucket] = graph
+        torch.cuda.current_stream(device).wait_stream(stream)
+
+    def _pad(self, start: int, end: int) -> None:
+        """Such rows may keep the positions and block tables of an earlier step, which are still in range."""
+        self._inputs[start:end].zero_()
+        self._slots[start:end].fill_(-1)
+        self._contexts[start:end].zero_()
+
+    def _padded(self, rows: int) -> None:
+        batch = Batch(
+            self._positions[:rows],
+            self._slots[:rows],
+            self._starts[: rows + 1],
+            self._contexts[:rows],
+            self._tables[:rows],
+            max_query=1,
+            max_context=self._max_context,
+        )
+        self._outputs[:rows].copy_(self._step(self._inputs[:rows], batch))

@@ -1,0 +1,49 @@
+"""Readies payloads for their transport: on the device for torch.distributed, in pinned host memory for ZeroMQ."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+ROW_WORDS = 4096
+SLICE_ROWS = 256
+"""Rows that are folded at a time. Their products take 8 MiB."""
+
+
+class Payloads:
+    def __init__(self, device: torch.device, *, through_host: bool) -> None:
+        self._through_host = through_host
+        keys = bytearray(hashlib.shake_128(b"baton").digest(8 * ROW_WORDS))
+        self._keys = (torch.frombuffer(keys, dtype=torch.int64) | 1).to(device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """A tensor that the current stream is still computing, in the form that the mailbox wants."""
+        if self._stream is None or not self._through_host:
+            return tensor
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor, non_blocking=True)
+        torch.cuda.current_stream(tensor.device).synchronize()
+        return pinned
+
+    def hand_over_piece(self, kv: Tensor) -> Tensor:
+        """The same, for a tensor whose `essence` may be asked for."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(kv.device))
+        return self.hand_over(kv)
+
+    def essence(self, kv: Tensor) -> memoryview:
+        """The bytes to hash, of a piece that was handed over or received. Only a 2,048th of it leaves a GPU."""
+        if self._through_host:
+            return kv.reshape(-1).view(torch.uint8).numpy().data
+        if self._stream is None:
+            return self._fold(kv).numpy().data
+        # Apart from compute, so that checking a received piece does not wait for the steps in flight.
+        with torch.cuda.stream(self._stream):
+            return self._fold(kv).cpu().numpy().data
+
+    def _fold(self, kv: Tensor) -> Tensor:
+        """Each row of 32-bit words times odd 64-bit keys, summed with wrap-around: any one wrong word shows."""
+        words = kv.reshape(-1).view(torch.int32)
+        whole = len(words) // ROW_WORDS * ROW_WORDS
+        slices = *torch.split(words[:whole].view(-1, ROW_WORDS), SLICE_ROWS), words[None, whole:]
+        return torch.cat([(rows * self._keys[: rows.shape[1]]).sum(1) for rows in slices])

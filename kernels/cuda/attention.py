@@ -1,0 +1,216 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Paged grouped-query attention.
+
+A sequence with several queries is a chunk: each program takes a tile of its (token, head) pairs that share
+one KV head. A sequence with one query has too few rows to fill the card, so its context is split among
+programs and their parts are merged. Each kernel skips the other's sequences, so a batch may mix them freely.
+Scores are in base 2 throughout.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.cuda.scratch import decode_splits
+from baton.kernels.interface import Batch, Pool
+
+# A batch's tensors are views at any offset and its sizes change with every step. Neither may cause a compilation.
+BATCH = ["query_starts", "context_lengths", "tables", "table_stride", "sequences", "window", "splits", "least"]
+
+STAGES = 5
+"""Keys are found through the block table, and Triton shares its stages between the two loads: 5 buffers each twice."""
+
+
+@triton.jit
+def _fold(
+    state, q, own, keys, values, table, start, end, window, scale,
+    STRIDE: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold the KEYS positions from `start` into a running softmax. Nothing at or after `end` is loaded."""
+    weighted, peak, total = state
+    positions = start + tl.arange(0, KEYS)
+    features = tl.arange(0, q.shape[1])[None, :]
+    if MASKED:
+        blocks = tl.load(table + positions // PAGE, mask=positions < end, other=0)
+        real = (positions < end)[:, None] & (features < SIZE)
+    else:
+        blocks = tl.load(table + positions // PAGE)
+        real = features < SIZE
+    at = (blocks.to(tl.int64) * PAGE + positions % PAGE)[:, None] * STRIDE + features
+    k = tl.load(keys + at, mask=real, other=0.0).to(q.dtype)
+    v = tl.load(values + at, mask=real, other=0.0).to(q.dtype)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if MASKED:
+        behind = own[:, None] - positions[None, :]
+        scores = tl.where((behind >= 0) & (behind < window), scores, float("-inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - higher[:, None])
+    decay = tl.exp2(peak - higher)
+    weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
+    return weighted, higher, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    # The peak is finite so that a row which sees nothing of a tile gets weights of 0, not NaN.
+    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+
+
+@triton.jit(do_not_specialize=BATCH)
+def chunk_attention(
+    queries, result, keys, values, query_starts, context_lengths, tables, table_stride, sequences, window, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    kv_head = tl.program_id(0)
+    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # later tokens see more keys, so they start first
+    # Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i on, which always leaves it enough.
+    sequence = -1
+    for base in range(0, sequences, 256):
+        i = base + tl.arange(0, 256)
+        starts = tl.load(query_starts + i, mask=i < sequences, other=0)
+        sequence += tl.sum(((i < sequences) & (starts * GROUP // ROWS + i <= tile)).to(tl.int32))
+    first = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - first
+    row = (tile - first * GROUP // ROWS - sequence) * ROWS
+    if (count == 1) | (row >= count * GROUP):
+        return
+    context = tl.load(context_lengths + sequence)
+
+    rows = row + tl.arange(0, ROWS)
+    features = tl.arange(0, WIDTH)[None, :]
+    heads = (first + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
+    at = heads[:, None] * SIZE + features
+    real = (rows < count * GROUP)[:, None] & (features < SIZE)
+    q = tl.load(queries + at, mask=real, other=0.0)
+    own = context - count + rows // GROUP
+
+    # Every row sees all of [inner, outer), which needs no mask. The window's edge and the diagonal do.
+    earliest = context - count + row // GROUP
+    end = tl.maximum(tl.minimum(context - count + (row + ROWS - 1) // GROUP + 1, context), 0)
+    begin = tl.maximum(earliest + 1 - window, 0) // KEYS * KEYS
+    inner = tl.cdiv(tl.maximum(end - window, 0), KEYS) * KEYS
+    outer = tl.maximum(tl.maximum(earliest + 1, 0) // KEYS * KEYS, inner)
+    table = tables + sequence * table_stride
+    keys += kv_head * SIZE
+    values += kv_head * SIZE
+    state = _empty_softmax(ROWS, WIDTH)
+    for start in range(inner, outer, KEYS):
+        state = _fold(state, q, own, keys, values, table, start, end, window, scale,
+                      KV_HEADS * SIZE, PAGE, SIZE, KEYS, False)  # fmt: skip
+    for edge in range(begin, end - (outer - inner), KEYS):
+        past = edge + tl.where(edge < inner, 0, outer - inner)
+        state = _fold(state, q, own, keys, values, table, past, end, window, scale,
+                      KV_HEADS * SIZE, PAGE, SIZE, KEYS, True)  # fmt: skip
+    weighted, _, total = state
+    tl.store(result + at, weighted * (1 / tl.where(total == 0, 1.0, total))[:, None], mask=real)
+
+
+@triton.jit
+def _parts(context, window, splits, least, KEYS: tl.constexpr):
+    """The first position that a lone query sees, and the length of each part. A graph's replay follows both."""
+    begin = tl.maximum(context - window, 0)
+    return begin, tl.cdiv(tl.maximum(tl.cdiv(context - begin, splits), least), KEYS) * KEYS
+
+
+@triton.jit(do_not_specialize=BATCH)
+def split_attention(
+    queries, means, masses, keys, values, query_starts, context_lengths, tables, table_stride, window, splits, least,
+    scale, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    kv_head, sequence, split = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
+    first = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - first
+    context = tl.load(context_lengths + sequence)
+    begin, length = _parts(context, window, splits, least, KEYS)
+    begin += split * length
+    if (count != 1) | (begin >= context):
+        return
+    end = tl.minimum(begin + length, context)
+
+    rows = tl.arange(0, ROWS)
+    features = tl.arange(0, WIDTH)[None, :]
+    heads = kv_head * GROUP + rows
+    real = (rows < GROUP)[:, None] & (features < SIZE)
+    at = (first.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + features
+    q = tl.load(queries + at, mask=real, other=0.0)
+    last = tl.zeros((ROWS,), tl.int32) + end - 1
+    table = tables + sequence * table_stride
+    keys += kv_head * SIZE
+    values += kv_head * SIZE
+    state = _empty_softmax(ROWS, WIDTH)
+    for start in range(begin, end, KEYS):
+        state = _fold(state, q, last, keys, values, table, start, end, window, scale,
+                      KV_HEADS * SIZE, PAGE, SIZE, KEYS, True)  # fmt: skip
+    weighted, peak, total = state
+    parts = (sequence.to(tl.int64) * (KV_HEADS * GROUP) + heads) * splits + split
+    tl.store(means + parts[:, None] * SIZE + features, weighted / total[:, None], mask=real)
+    tl.store(masses + parts, peak + tl.log2(total), mask=rows < GROUP)
+
+
+@triton.jit(do_not_specialize=BATCH)
+def merge_splits(
+    means, masses, result, query_starts, context_lengths, window, splits, least,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    first = tl.load(query_starts + sequence)
+    context = tl.load(context_lengths + sequence)
+    if tl.load(query_starts + sequence + 1) - first != 1:
+        return
+    begin, length = _parts(context, window, splits, least, KEYS)
+    used = tl.cdiv(context - begin, length)
+    features = tl.arange(0, WIDTH)
+    weighted = tl.zeros((WIDTH,), tl.float32)
+    peak, total = -1e30, 0.0
+    for base in range(0, used, PARTS):
+        split = base + tl.arange(0, PARTS)
+        parts = (sequence.to(tl.int64) * HEADS + head) * splits + split
+        mass = tl.load(masses + parts, mask=split < used, other=float("-inf"))
+        real = (split < used)[:, None] & (features < SIZE)[None, :]
+        mean = tl.load(means + parts[:, None] * SIZE + features[None, :], mask=real, other=0.0)
+        higher = tl.maximum(peak, tl.max(mass))
+        weights, decay = tl.exp2(mass - higher), tl.exp2(peak - higher)
+        weighted = weighted * decay + tl.sum(mean * weights[:, None], 0)
+        total = total * decay + tl.sum(weights)
+        peak = higher
+    at = (first.to(tl.int64) * HEADS + head) * SIZE + features
+    tl.store(result + at, weighted / tl.where(total == 0, 1.0, total), mask=features < SIZE)
+
+
+def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch) -> Tensor:
+    tokens, sequences = len(queries), len(batch.context_lengths)
+    size, heads = pool.head_size, queries.shape[1] // pool.head_size
+    group, width = heads // pool.kv_heads, triton.next_power_of_2(size)
+    keys, values, result = pool.keys[index], pool.values[index], torch.empty_like(queries)
+    window = min(window or 1 << 30, 1 << 30)
+    scale = math.log2(math.e) / math.sqrt(size)
+    spans = batch.query_starts, batch.context_lengths
+    tables = batch.block_tables, batch.block_tables.stride(0)
+    shape = {"KV_HEADS": pool.kv_heads, "GROUP": group, "PAGE": pool.page_size, "SIZE": size, "WIDTH": width}
+    # Tiles shrink as a head's bytes grow, to stay within the 99 KiB of the smallest cards.
+    tile_keys = min((16 << 10) // (width * max(queries.itemsize, keys.itemsize)), 64)
+
+    if batch.max_query > 1:
+        rows = (128 if width <= 128 else 32) if queries.itemsize == 2 else 16  # float32 has no tensor cores
+        chunk_attention[pool.kv_heads, tokens * group // rows + sequences](
+            queries, result, keys, values, *spans, *tables, sequences, window, scale,
+            **shape, ROWS=rows, KEYS=tile_keys, num_warps=8 if width == 128 else 4, num_stages=STAGES,
+        )  # fmt: skip
+    if batch.max_query == 1 or tokens < sequences * batch.max_query:
+        splits, least = decode_splits(sequences, pool.kv_heads, min(batch.max_context, window))
+        means = queries.new_empty((sequences, heads, splits, size), dtype=torch.float32)
+        masses = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
+        split_attention[sequences * pool.kv_heads, splits](
+            queries, means, masses, keys, values, *spans, *tables, window, splits, least, scale,
+            **shape, ROWS=max(triton.next_power_of_2(group), 16), KEYS=tile_keys, num_warps=4, num_stages=STAGES,
+        )  # fmt: skip
+        merge_splits[sequences, heads](
+            means, masses, result, *spans, window, splits, least,
+            HEADS=heads, SIZE=size, WIDTH=width, KEYS=tile_keys, PARTS=16, num_warps=2, num_stages=1,
+        )  # fmt: skip
+    return result

@@ -1,0 +1,45 @@
+"""How the Triton kernels divide their work, and the scratch that follows. The memory plan reads this, without torch."""
+
+HEAD_SIZES = range(16, 257, 16)
+"""The native kernels take the same. The reference takes any."""
+
+PROGRAMS = 512
+"""Enough programs to fill an A100 or H100 a few times over."""
+
+MIN_SPLITS, MAX_SPLITS = 4, 64
+"""Even a large batch splits, or one long context among short ones would run alone at the end."""
+
+AWQ_FUSED_ROWS = 96
+"""Beyond this many rows, widening the weight once costs less than unpacking it for each tile of rows."""
+
+AWQ_MAX_SPLITS = 16
+AWQ_SLAB_BYTES = 128 << 20
+
+
+def decode_splits(sequences: int, kv_heads: int, max_context: int) -> tuple[int, int]:
+    """The most parts that a context is cut into, and the fewest positions that are worth a part."""
+    wanted = PROGRAMS // (sequences * kv_heads)
+    least = 128 if wanted >= MIN_SPLITS else 512
+    return max(min(max(wanted, MIN_SPLITS), MAX_SPLITS, -(-max_context // least)), 1), least
+
+
+def attention_scratch_bytes(sequences: int, heads: int, kv_heads: int, head_size: int) -> int:
+    """For a step of up to this many sequences, whatever their lengths."""
+    parts = max(sequences * MIN_SPLITS, min(PROGRAMS // kv_heads, sequences * MAX_SPLITS))
+    return parts * heads * (head_size + 1) * 4
+
+
+def awq_slab_columns(inputs: int, outputs: int, itemsize: int) -> int:
+    """How many outputs are widened at a time."""
+    return min(max(AWQ_SLAB_BYTES // (inputs * itemsize) // 128, 1) * 128, outputs)
+
+
+def awq_splits(inputs: int, outputs: int) -> int:
+    """The parts that the fused kernel cuts the inputs into, so that a narrow matrix still fills the card."""
+    return max(min(PROGRAMS * 128 // outputs, inputs // 256, AWQ_MAX_SPLITS), 1)
+
+
+def awq_scratch_bytes(inputs: int, outputs: int, itemsize: int) -> int:
+    """For one multiplication by such a matrix, of any number of rows."""
+    slab = inputs * awq_slab_columns(inputs, outputs, itemsize) * itemsize
+    return max(slab, awq_splits(inputs, outputs) * AWQ_FUSED_ROWS * outputs * 4)

@@ -1,0 +1,122 @@
+"""The branches of the loader, the runner and the sampler that only CUDA takes, on a pretended GPU."""
+
+import pytest
+import torch
+
+from baton.common.errors import UserError
+from baton.common.messages import FEED, Sampling
+from baton.common.plan.costs import graph_buckets
+from baton.common.plan.resolve import resolve
+from baton.common.stage.runner import Runner
+from tests.support import pipelines
+from tests.support.checkpoints import write_awq
+
+pretend = pytest.importorskip("tests.gpu.pretend")
+
+SAMPLINGS = [
+    Sampling(9, temperature=0),
+    Sampling(9, top_k=9, top_p=0.9, min_p=0.01, logprobs=2),
+    Sampling(9, logit_bias=((7, 1.0),), min_tokens=3, stop_token_ids=(2,)),
+]
+
+
+@pytest.fixture
+def gpu(tiny_model, monkeypatch):
+    monkeypatch.setattr(pipelines, "resolve", lambda options, config, gpus: resolve(options, config, gpus=8))
+    monkeypatch.setattr("baton.common.stage.runner.release_garbage", lambda device: None)
+    with pretend.PretendedGpu(monkeypatch) as gpu:
+        yield gpu
+
+
+def start(folder, **flags):
+    pipeline = pipelines.LocalPipeline(folder, chunked_prefill_size=128, max_running_requests=5, **flags)
+    for runner in pipeline.runners:
+        runner.warm_up()
+    return pipeline
+
+
+def test_a_decode_step_replays_a_graph_and_waits_only_for_its_tokens(gpu, tiny_model):
+    pipeline = start(tiny_model)
+    assert gpu.cuda.graph.call_count == len(graph_buckets(5)) == 4
+    for request, sampling in enumerate(SAMPLINGS):
+        pipeline.begin(request, [5], sampling)
+    replay = gpu.cuda.CUDAGraph.return_value.replay
+    del gpu.waits[:], gpu.launches[:]
+    replay.reset_mock()
+
+    schedule = [(5, [0, 1, 2]), (FEED, [0, 1, 2]), (FEED, [2, 0])]
+    steps = [
+        pipeline.step([pipeline.work(request, position, [token], sample=True) for request in requests])
+        for position, (token, requests) in enumerate(schedule)
+    ]
+    assert (gpu.waits, replay.call_count, gpu.launches) == ([], 3, ["rms_norm"] * 3)
+    mixed = pipeline.step([pipeline.work(0, 3, [FEED], sample=True), pipeline.work(4, 0, [7, 8, 9])])
+    assert (gpu.waits, replay.call_count) == ([], 3)
+    assert [len(step.samples()) for step in (*steps, mixed)] == [3, 3, 2, 1]
+    assert gpu.waits == ["event"] * 4
+
+
+@pytest.mark.parametrize(("transport", "place", "waits"), [("zmq", "pinned", ["stream"]), ("torch", "gpu", [])])
+def test_payloads_leave_complete_and_enter_without_a_wait(gpu, tiny_model, transport, place, waits):
+    pipeline = start(tiny_model, role="prefill", pp=2, kv_transport=transport)
+    first, last = pipeline.runners
+    works, shard = [pipeline.work(0, 0, [7, 8, 9])], pipeline.plan.shards[0]
+    piece = works[0].blocks, (0, 3), shard.layers, shard.heads
+    for produce, consume in [
+        (lambda: first.forward(works, None).hidden, lambda hidden: last.forward(works, hidden)),
+        (lambda: first.read_kv(*piece), lambda kv: first.write_kv(*piece, kv)),
+    ]:
+        gpu.waits.clear()
+        payload = produce()
+        assert (pretend.place(payload), gpu.waits) == (place, waits)
+        consume(payload)
+        assert gpu.waits == waits
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_warm_up_launches_every_kernel(gpu, tiny_model, tmp_path, role):
+    from tests.kernels.test_triton_compiles import KERNELS
+
+    start(write_awq(tiny_model, tmp_path), role=role, pp=1 + (role == "prefill"))
+    assert set(gpu.launches) == KERNELS
+
+
+def test_a_runner_survives_a_shortage_but_not_a_spoilt_context(gpu, tiny_model):
+    (runner,) = start(tiny_model).runners
+    assert runner.recover(torch.OutOfMemoryError())
+    gpu.stream.synchronize.side_effect = torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+    assert not runner.recover(RuntimeError())
+
+
+def test_a_failure_does_not_cost_the_next_step_its_fed_tokens(tiny_model):
+    def run(fail):
+        pipeline = pipelines.LocalPipeline(tiny_model)
+        pipeline.begin(0, [5])
+        pipeline.step([pipeline.work(0, 0, [5], sample=True)])
+        assert not fail or pipeline.runners[0].recover(MemoryError())  # of an earlier step, settled only now
+        return pipeline.step([pipeline.work(0, 1, [FEED], sample=True)]).samples()
+
+    assert run(fail=True) == run(fail=False)
+
+
+@pytest.mark.parametrize("method", ["__init__", "_try_step"])
+def test_a_gpu_that_is_not_empty_gets_one_sentence(gpu, tiny_model, monkeypatch, method):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Runner, method, full)
+    with pytest.raises(UserError, match=r"ran out of GPU memory .* --mem-fraction-static"):
+        start(tiny_model)
+
+
+def test_a_shard_may_cache_no_more_than_its_part_of_the_gpu(gpu, tiny_model):
+    start(tiny_model, mem_fraction_static=0.5)  # its share is a quarter of this GPU
+    fraction, _ = gpu.cuda.set_per_process_memory_fraction.call_args.args
+    assert 0.49 < fraction < 0.5
+
+
+def test_an_old_gpu_gets_the_reference_kernels_or_one_sentence(gpu, tiny_model, tmp_path):
+    gpu.cuda.get_device_capability.return_value = (7, 5)
+    assert start(write_awq(tiny_model, tmp_path)).runners[0].kernels_name == "reference"
+    with pytest.raises(UserError, match=r"compute capability, 7\.5, is below 8\.0"):
+        start(tiny_model, kernels="triton")

@@ -1,0 +1,61 @@
+"""Checks the padded decode step against the ordinary one, on any kernel set and device."""
+
+import dataclasses
+
+import torch
+
+from baton.common.stage.graphs import DecodeGraphs
+from tests.gpu import synthetic
+
+PAGE, HIDDEN, VOCABULARY, BUCKETS, MAX_CONTEXT = 4, 64, 50, (1, 2, 4), 400
+
+
+class Streams:
+    """Four requests that decode in two copies of one pool: by the ordinary step, and by `graphs`."""
+
+    def __init__(self, kernels, *, first_stage, reduce=None, group=None):
+        torch.manual_seed(0)
+        self.kernels, self.first_stage, self.reduce = kernels, first_stage, reduce
+        device, dtype = kernels.device, kernels.dtype
+        self.shape = synthetic.geometry(2, 1, 32, device)
+        self.layers = [synthetic.layer(kernels, self.shape, HIDDEN, 96, group=group, window=w) for w in (0, 9)]
+        self.table = kernels.pack(torch.randn(VOCABULARY, HIDDEN, dtype=dtype))
+        self.contexts = [3, 140, 1, 15]
+        self.tables = synthetic.scattered_blocks([context + 8 for context in self.contexts], PAGE)
+        self.pool = synthetic.filled_pool(kernels, 2, self.contexts, self.tables, PAGE, 1, 32, dtype)
+        self.twin = dataclasses.replace(self.pool, keys=self.pool.keys.clone(), values=self.pool.values.clone())
+        outputs = torch.empty(BUCKETS[-1], HIDDEN, dtype=dtype, device=device)
+        self.graphs = DecodeGraphs(
+            lambda inputs, batch: self.step(inputs, batch, self.twin),
+            self.inputs(BUCKETS[-1]),
+            outputs,
+            BUCKETS,
+            MAX_CONTEXT,
+            PAGE,
+        )
+
+    def inputs(self, rows):
+        if self.first_stage:
+            return torch.randint(VOCABULARY, (rows,)).to(self.kernels.device)
+        return torch.randn(rows, HIDDEN).to(self.kernels.device, self.kernels.dtype)
+
+    def step(self, inputs, batch, pool):
+        hidden = self.kernels.embed(self.table, inputs) if self.first_stage else inputs
+        return self.kernels.run_layers(hidden, self.layers, self.shape, pool, batch, reduce=self.reduce)
+
+    def plan(self, requests):
+        for request in requests:
+            self.contexts[request] += 1
+        spans = [(1, self.contexts[request]) for request in requests]
+        batch = synthetic.batch(spans, [self.tables[request] for request in requests], PAGE, self.kernels.device)
+        return self.inputs(len(requests)), batch
+
+    def check(self, schedule, tolerance):
+        """All steps are launched before any result is read, so a result that a later step overwrites shows."""
+        steps = [self.plan(requests) for requests in schedule]
+        assert all(self.graphs.fits(batch) for _, batch in steps)
+        padded = [self.graphs.run(inputs, batch) for inputs, batch in steps]
+        ordinary = [self.step(inputs, batch, self.pool) for inputs, batch in steps]
+        torch.testing.assert_close(padded, ordinary, rtol=tolerance, atol=tolerance)
+        for store, twin in ((self.pool.keys, self.twin.keys), (self.pool.values, self.twin.values)):
+            torch.testing.assert_close(twin, store, rtol=tolerance, atol=tolerance, equal_nan=True)

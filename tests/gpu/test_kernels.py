@@ -1,0 +1,170 @@
+"""Each Triton kernel against the reference, which works in float32 on the same rounded inputs."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from baton.kernels.cuda import scratch
+from baton.kernels.reference.kernels import ReferenceKernels
+from tests.gpu import synthetic
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+
+
+def close(actual, expected, dtype=None):
+    tolerance = TOLERANCE[dtype or actual.dtype]
+    torch.testing.assert_close(actual.float(), expected.float(), rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def random(kernels, *shape):
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+def reference(kernels):
+    return ReferenceKernels(kernels.device, torch.float32)
+
+
+ATTENTION = {
+    # heads, KV heads, head size, page size, window, and each sequence's (queries, context)
+    "ragged": (4, 2, 64, 16, 0, [(5, 5), (1, 17), (16, 32), (1, 1), (33, 161), (2, 16), (1, 64)]),
+    "page-edges": (2, 1, 128, 16, 0, [(1, 15), (1, 16), (1, 17), (15, 15), (16, 16), (17, 17), (3, 65)]),
+    "odd-group-and-page": (7, 1, 96, 5, 0, [(41, 110), (1, 131), (2, 2)]),
+    "page-of-one": (2, 2, 32, 1, 0, [(140, 140), (1, 70)]),
+    "page-of-256": (3, 1, 64, 256, 0, [(4, 258), (1, 257)]),
+    "narrow-window": (2, 1, 32, 16, 7, [(70, 150), (1, 200), (1, 3), (9, 9)]),
+    "wide-window": (8, 1, 32, 16, 200, [(20, 420), (1, 420), (17, 205)]),
+    "padding": (2, 1, 32, 16, 0, [(1, 0), (3, 20), (4, 0), (1, 9), (1, 0)]),
+    "equal-chunks": (2, 1, 32, 16, 0, [(4, 9), (4, 4)]),
+    "head-of-256": (2, 1, 256, 16, 0, [(35, 40), (1, 40)]),
+    "head-of-16": (2, 1, 16, 16, 0, [(3, 9), (1, 9)]),
+    "many-splits": (20, 1, 32, 16, 0, [(1, 2200), (1, 0)]),
+}
+
+
+def check_attention(kernels, case, kv_dtype):
+    heads, kv_heads, size, page_size, window, spans = case
+    contexts = [context for _, context in spans]
+    tables = synthetic.scattered_blocks(contexts, page_size)
+    pool = synthetic.filled_pool(kernels, 2, contexts, tables, page_size, kv_heads, size, kv_dtype)
+    batch = synthetic.batch(spans, tables, page_size, kernels.device)
+    queries = random(kernels, len(batch.positions), heads * size)
+    expected = reference(kernels).attention(queries.float(), window, pool, 1, batch)
+    close(kernels.attention(queries, window, pool, 1, batch), expected)
+
+
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_matches_the_reference(kernels, case):
+    check_attention(kernels, ATTENTION[case], kernels.dtype)
+
+
+def test_attention_reads_a_pool_of_another_dtype(kernels):
+    other = torch.float16 if kernels.dtype == torch.float32 else torch.float32
+    check_attention(kernels, (2, 1, 128, 16, 0, [(3, 70), (1, 40)]), other)
+
+
+def test_attention_finds_a_chunk_behind_hundreds_of_sequences(kernels):
+    if kernels.device.type == "cpu" and kernels.dtype != torch.float16:
+        pytest.skip("once is enough for the interpreter")
+    check_attention(kernels, (1, 1, 32, 16, 0, [(0, 0)] * 258 + [(3, 20)]), kernels.dtype)
+
+
+def test_offsets_beyond_32_bits_reach_the_right_slots(kernels):
+    """On the CPU the pool is only address space: the few pages that are touched become real."""
+    kv_heads, size, page_size = 1, 128, 16
+    first = 2**31 // (page_size * size) + 1
+    keys = torch.empty(1, first + 4, page_size, kv_heads, size, dtype=torch.float16, device=kernels.device)
+    # The values share the keys' address space, two blocks further on.
+    pool = kernels.new_pool(1, 1, page_size, kv_heads, size, torch.float16)
+    pool = dataclasses.replace(pool, keys=keys[:, :-2], values=keys[:, 2:])
+    shape = synthetic.geometry(2, kv_heads, size, kernels.device)
+    batch = synthetic.batch([(5, 5), (1, 1)], [[first], [first + 1]], page_size, kernels.device)
+    layer, qkv = synthetic.layer(kernels, shape, 8, 8), random(kernels, 6, 4 * size)
+    queries = kernels.rope_write(qkv, layer, shape, pool, 0, batch)
+    close(pool.values[0, first, :5, 0], qkv[:5, -size:].half())
+    expected = reference(kernels).attention(queries.float(), 0, pool, 0, batch)
+    close(kernels.attention(queries, 0, pool, 0, batch), expected)
+    assert torch.equal(kernels.gather(pool, (0, 1), (0, 1), batch.slots)[0, 1, :, 0], qkv[:, -size:].half())
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "qk_norm"),
+    [(4, 2, 32, True), (9, 3, 64, False), (14, 7, 96, True), (2, 1, 128, False)],
+)
+def test_rope_write_rotates_and_stores_all_but_padding(kernels, heads, kv_heads, size, qk_norm):
+    shape = synthetic.geometry(heads, kv_heads, size, kernels.device)
+    layer = synthetic.layer(kernels, shape, 8, 8, qk_norm=qk_norm)
+    batch = synthetic.batch([(3, 9), (1, 0), (1, 4)], [[3, 1, 2], [], [4]], 4, kernels.device)
+    qkv = random(kernels, 5, (heads + 2 * kv_heads) * size)
+    pool, expected = (kernels.new_pool(2, 5, 4, kv_heads, size, torch.float16) for _ in range(2))
+    for store in (pool.keys, pool.values, expected.keys, expected.values):
+        store.fill_(7)
+    queries = kernels.rope_write(qkv, layer, shape, pool, 1, batch)
+    close(queries, reference(kernels).rope_write(qkv.float(), layer, shape, expected, 1, batch))
+    close(pool.keys, expected.keys)
+    assert torch.equal(pool.values, expected.values)
+
+
+@pytest.mark.parametrize("features", [64, 576, 4096])
+def test_rms_norm_adds_the_residual_in_place(kernels, features):
+    hidden, delta = random(kernels, 3, features) * 100, random(kernels, 3, features) * 30
+    weight = torch.rand(features, device=kernels.device) + 0.5
+    close(kernels.rms_norm(hidden, weight, 1e-5), reference(kernels).rms_norm(hidden.float(), weight, 1e-5))
+    total = hidden + delta
+    close(kernels.rms_norm(hidden, weight, 1e-5, delta), reference(kernels).rms_norm(total.float(), weight, 1e-5))
+    assert torch.equal(hidden, total)
+
+
+def test_swiglu_matches_the_reference(kernels):
+    x, weight = random(kernels, 3, 32), synthetic.dense(32, 2 * 1100, kernels.dtype)
+    plain = reference(kernels)
+    expected = plain.swiglu(x.float(), plain.pack(weight, gated=True))
+    close(kernels.swiglu(x, kernels.pack(weight, gated=True)), expected)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_dense_weight_keeps_its_width(kernels, stored, monkeypatch):
+    monkeypatch.setattr("baton.kernels.cuda.kernels.WIDEN_ELEMENTS", 32 * 16)
+    x, weight, bias = random(kernels, 3, 32), synthetic.dense(32, 40, stored), random(kernels, 40).cpu()
+    packed, plain = kernels.pack(weight, bias), reference(kernels)
+    assert packed.nbytes == weight.nbytes + bias.nbytes
+    close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
+    close(kernels.embed(packed, torch.tensor([39, 0], device=kernels.device)).cpu(), weight[[39, 0]])
+
+
+@pytest.mark.parametrize("rows", [1, 33, scratch.AWQ_FUSED_ROWS + 1])
+@pytest.mark.parametrize(("inputs", "outputs", "group"), [(640, 136, 128), (96, 264, 32)])
+def test_awq_matches_its_dequantized_weight(kernels, rows, inputs, outputs, group, monkeypatch):
+    monkeypatch.setattr(scratch, "AWQ_SLAB_BYTES", 1)  # several slabs, the last one short
+    x, weight = random(kernels, rows, inputs), synthetic.awq(inputs, outputs, group)
+    bias = random(kernels, outputs).cpu() if group == 32 else None
+    packed, plain = kernels.pack(weight, bias), reference(kernels)
+    assert packed.nbytes < 0.65 * inputs * outputs
+    close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
+
+
+def test_scatter_undoes_gather_and_touches_nothing_else(kernels):
+    pool, target, expected = (kernels.new_pool(4, 9, 5, 4, 96, kernels.dtype) for _ in range(3))
+    for store in (pool.keys, pool.values):
+        store.copy_(random(kernels, *store.shape))
+    for store in (target.keys, target.values, expected.keys, expected.values):
+        store.zero_()
+    part = (1, 3), (1, 3), torch.randperm(45, device=kernels.device)[:37]
+    piece = kernels.gather(pool, *part)
+    assert torch.equal(piece, reference(kernels).gather(pool, *part))
+    kernels.scatter(target, *part, piece)
+    reference(kernels).scatter(expected, *part, piece)
+    assert torch.equal(target.keys, expected.keys)
+    assert torch.equal(target.values, expected.values)
+
+
+def test_a_piece_that_does_not_fit_is_refused(kernels):
+    pool = kernels.new_pool(2, 2, 4, 2, 32, kernels.dtype)
+    slots = torch.arange(3, device=kernels.device)
+    piece = kernels.gather(pool, (0, 2), (0, 2), slots)
+    with pytest.raises(ValueError, match="does not fit"):
+        kernels.scatter(pool, (0, 2), (0, 2), slots[:2], piece)
+    with pytest.raises(ValueError, match="not all in this pool"):
+        kernels.scatter(pool, (1, 3), (0, 2), slots, piece)

@@ -1,0 +1,98 @@
+"""Checkpoints through the loader, warm-up, pieces, graphs and the sampler, against transformers."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+
+from baton.common.messages import FEED, Sampling
+from baton.common.plan.resolve import resolve
+from tests.support import pipelines
+from tests.support.checkpoints import Oracle, random_prompt, write_awq, write_checkpoint
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = {"float32": 1e-3, "float16": 3e-2, "bfloat16": 0.25}
+SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+MODELS = {
+    "qwen3": partial(write_checkpoint, family="qwen3", head_dim=128, **SMALL),
+    "mistral": partial(write_checkpoint, family="mistral", head_dim=96, sliding_window=5, **SMALL),
+    "qwen2-awq": partial(write_checkpoint, family="qwen2", head_dim=64, **SMALL),
+}
+PROMPT = random_prompt(11)
+
+
+@pytest.fixture
+def start(device, monkeypatch):
+    """Pipelines whose stages all lie on `device`, whatever the transport."""
+    monkeypatch.setattr(pipelines, "resolve", lambda options, config, gpus: resolve(options, config, gpus=8))
+    sizes = {"chunked_prefill_size": 128, "max_running_requests": 4, "page_size": 4}
+
+    def start(folder, dtype, **flags):
+        flags |= {"device": device.type, "kernels": "triton", "dtype": dtype, "kv_cache_dtype": dtype}
+        pipeline = pipelines.LocalPipeline(folder, **sizes, **flags)
+        for runner in pipeline.runners:
+            runner.warm_up()
+            assert (runner.kernels_name, runner.device) == ("triton", device)
+        return pipeline
+
+    return start
+
+
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(("model", "transport"), list(zip(MODELS, ["zmq", "torch", "zmq"], strict=True)))
+def test_prefill_then_decode_matches_transformers(device, start, tmp_path, model, transport, precision):
+    if device.type == "cpu" and precision != "float32":
+        pytest.skip("a CPU's activations are float32")
+    folder = truth = MODELS[model](tmp_path / "dense")
+    if model.endswith("awq"):
+        folder, truth = write_awq(folder, tmp_path / "awq"), write_awq(folder, tmp_path / "wide", dequantized=True)
+    prefill = start(folder, precision, role="prefill", pp=2, kv_transport=transport)
+    decode = start(folder, precision, kv_transport=transport)
+
+    scores = prefill.read(0, PROMPT, chunk=9)
+    prefill.send(decode, 0, len(PROMPT) - 1)
+    samples = decode.decode(0, PROMPT, 2)
+
+    # Rounding may break a near tie the other way, so the oracle follows our tokens.
+    tokens = PROMPT + [sample.token for sample in samples]
+    rows = Oracle(truth).distributions(tokens[:-1])
+    actual = [logprob.value for logprob in scores + [sample.logprob for sample in samples]]
+    assert actual == pytest.approx(rows[range(len(rows)), tokens[1:]].tolist(), abs=TOLERANCE[precision])
+    assert actual[-2:] == pytest.approx(rows[-2:].amax(1).tolist(), abs=TOLERANCE[precision])
+
+
+def test_steps_launched_ahead_wait_for_nothing_and_draw_the_same_tokens(gpu, start, tmp_path):
+    pipeline = start(MODELS["qwen3"](tmp_path), "bfloat16")
+    samplings = [Sampling(9, temperature=0), Sampling(9, top_k=9, top_p=0.9, logprobs=2), Sampling(9, min_p=0.1)]
+    for request, sampling in enumerate(samplings):
+        pipeline.begin(request, [5], sampling)
+
+    def launch(position, tokens):
+        return pipeline.step([pipeline.work(r, position, [token], sample=True) for r, token in enumerate(tokens)])
+
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ahead = [launch(0, [5] * 3), launch(1, [FEED] * 3), launch(2, [FEED] * 2)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    drawn = [[sample.token for sample in step.samples()] for step in ahead]
+    for position, tokens in enumerate([[5] * 3, drawn[0], drawn[1][:2]]):
+        assert [sample.token for sample in launch(position, tokens).samples()] == drawn[position]
+
+
+def test_a_runner_goes_on_after_the_gpu_ran_out_of_memory(gpu, start, tmp_path):
+    pipeline = start(MODELS["qwen3"](tmp_path), "bfloat16")
+    expected = pipeline.greedy(PROMPT, 3)
+    work = pipeline.work(1, 0, random_prompt(4000))
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(torch.OutOfMemoryError) as raised:
+            pipeline.step([work] * 64)  # more than any free fragment holds
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert pipeline.runners[0].recover(raised.value)
+    assert pipeline.greedy(PROMPT, 3) == expected

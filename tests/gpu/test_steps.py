@@ -1,0 +1,44 @@
+"""Whole decode steps: graph replay, and a TP group's sum inside a graph."""
+
+import pytest
+import torch
+
+from baton.common.transfer.groups import Rendezvous, join_group
+from tests.gpu.decoding import Streams
+
+pytestmark = pytest.mark.gpu
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+SCHEDULE = [[0, 1, 2, 3], [3, 0, 1], [1]]
+
+
+@pytest.mark.parametrize(("first_stage", "group"), [(True, None), (False, 32)], ids=["dense", "awq"])
+def test_replay_matches_the_ordinary_step(kernels, first_stage, group):
+    if kernels.device.type == "cpu" and (kernels.dtype == torch.float16) != bool(group):
+        pytest.skip("once is enough for the interpreter")
+    streams = Streams(kernels, first_stage=first_stage, group=group)
+    streams.graphs.capture()
+    streams.check(SCHEDULE, TOLERANCE[kernels.dtype])
+
+
+def test_a_replay_runs_no_python_and_never_waits_for_the_device(gpu, kernels):
+    streams = Streams(kernels, first_stage=True)
+    streams.graphs.capture()
+    step, streams.layers = streams.plan([0, 1, 2]), None
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        hidden = streams.graphs.run(*step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert hidden.isfinite().all()
+
+
+def test_a_graph_holds_the_sums_of_a_one_rank_nccl_group(gpu, kernels):
+    rendezvous = Rendezvous("127.0.0.1")
+    group = join_group(rendezvous.address, 0, 1, host="127.0.0.1", device=gpu, timeout=60)
+    assert group.device == gpu
+    streams = Streams(kernels, first_stage=True, reduce=group.sum)
+    streams.graphs.capture()
+    streams.check(SCHEDULE, TOLERANCE[kernels.dtype])
+    del streams.graphs  # NCCL cannot end a communicator while a graph still refers to it
+    group.raw.shutdown()

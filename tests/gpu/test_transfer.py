@@ -1,0 +1,91 @@
+"""Payloads between two GPUs over NCCL, and out of one GPU. Without any, gloo runs the same tests."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from baton.common.stage.payloads import ROW_WORDS, SLICE_ROWS, Payloads
+from baton.common.transfer.wire import RECEIVER, SENDER, Switchboard, Wire
+
+pytestmark = pytest.mark.gpu
+
+HOST = "127.0.0.1"
+
+
+@pytest.fixture
+def pair(device):
+    if device.type == "cpu":
+        return device, device
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs two GPUs, and there is one")
+    return device, torch.device("cuda", 1)
+
+
+def activations_and_kv():
+    return [torch.randn(3, 4096).bfloat16(), torch.randn(4, 2, 300, 8, 128).half(), torch.randn(1, 4096).bfloat16()]
+
+
+def test_a_wire_carries_activations_and_kv_in_order(pair):
+    switchboard, sent = Switchboard(HOST, 60), activations_and_kv()
+    switchboard.offer("group")
+
+    def end(rank, tensors):
+        wire = Wire(switchboard.address, "group", rank, host=HOST, device=pair[rank], timeout=60)
+        tensors = [tensor.to(pair[rank]) for tensor in tensors]
+        for tensor in tensors:
+            wire.carry(tensor)
+        return wire, [tensor.cpu() for tensor in tensors]
+
+    with ThreadPoolExecutor(2) as threads:
+        ends = list(threads.map(end, (SENDER, RECEIVER), (sent, map(torch.zeros_like, sent))))
+        list(threads.map(Wire.close, [wire for wire, _ in ends]))
+    torch.testing.assert_close(ends[RECEIVER][1], sent, rtol=0, atol=0)
+
+
+def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(pair):
+    pytest.importorskip("msgspec")
+    from baton.common.transfer.torch_mailbox import TorchMailbox
+    from tests.support.post import Post, piece, shard
+
+    post, received, sent = Post(), queue.SimpleQueue(), activations_and_kv()
+    sender, receiver = (
+        TorchMailbox(post.open, lambda _, payload: received.put(payload), name=name, host=HOST, device=on, timeout=60)
+        for name, on in zip("ab", pair, strict=True)
+    )
+    for number, tensor in enumerate(sent):
+        source, payload = tensor.to(pair[0]), torch.zeros_like(tensor, device=pair[0])
+        if payload.is_cuda:
+            torch.cuda._sleep(200_000_000)
+        sender.send(shard("b", receiver.address), piece(number), payload.copy_(source))
+    arrived = [received.get(timeout=120) for _ in sent]
+    sender.close()
+    receiver.close()
+    torch.testing.assert_close(arrived, [tensor.to(pair[1]) for tensor in sent], rtol=0, atol=0)
+
+
+def test_the_host_path_hands_over_finished_pinned_memory(gpu):
+    payloads, tensor = Payloads(gpu, through_host=True), torch.zeros(1 << 20, device=gpu)
+    torch.cuda._sleep(200_000_000)
+    handed = payloads.hand_over(tensor.add_(1))
+    assert handed.is_pinned()
+    assert (handed == 1).all()
+
+
+@pytest.mark.parametrize("words", [16, ROW_WORDS, ROW_WORDS * (SLICE_ROWS + 1) + 48])
+def test_the_device_checksum_notices_flipped_bits_and_swapped_words(device, words):
+    payloads = Payloads(device, through_host=False)
+    kv = torch.randint(-(2**31), 2**31, (words,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+
+    def essence(tensor):
+        return bytes(payloads.essence(payloads.hand_over_piece(tensor.to(device).view(torch.float16))))
+
+    def flipped(places, bit):
+        return kv.index_put([torch.tensor(places)], kv[places] ^ bit)
+
+    assert essence(kv) == bytes(Payloads(torch.device("cpu"), through_host=False).essence(kv))
+    assert len(essence(kv)) == 8 * (words // ROW_WORDS + 1)
+    swapped = torch.cat([kv[:2].flip(0), kv[2:]])
+    damaged = [flipped([0], 1), flipped([words - 1], -(2**31)), flipped([2, 3], -(2**31)), swapped]
+    assert len({essence(tensor) for tensor in [kv, *damaged]}) == 5

@@ -1,0 +1,56 @@
+"""Every kernel becomes a real cubin for an A100 and an H100, exactly as it is launched."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+SHARED_MEMORY = {
+    80: 99 * 1024,  # an A100 has 163 KiB, but the 24 GiB cards run the same tiles
+    90: 227 * 1024,
+}
+MULTIPLYING = {"chunk_attention", "split_attention", "fused_awq"}
+KERNELS = MULTIPLYING | {"merge_splits", "sum_parts", "widen_awq", "rms_norm", "swiglu", "rope_write", "move_piece"}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    compilers = {
+        capability: subprocess.Popen(
+            [sys.executable, "-m", "tests.kernels.triton_targets", str(capability)],
+            cwd=Path(__file__).parents[2],
+            env=environment,
+            stdout=subprocess.PIPE,
+        )
+        for capability in SHARED_MEMORY
+    }
+    printed = {capability: compiler.communicate()[0] for capability, compiler in compilers.items()}
+    assert [compiler.returncode for compiler in compilers.values()] == [0, 0]
+    return {capability: json.loads(text) for capability, text in printed.items()}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+class TestCompiledKernels:
+    def test_every_kernel_fits_in_shared_memory(self, reports, capability, dtype):
+        kernels = reports[capability][dtype]
+        assert {kernel["name"] for kernel in kernels} == KERNELS
+        assert [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY[capability]] == []
+
+    def test_products_use_tensor_cores_and_load_ahead(self, reports, capability, dtype):
+        fast = {k["name"] for k in reports[capability][dtype] if k["tensor_cores"] and k["prefetches"]}
+        assert fast == MULTIPLYING
+
+    def test_other_batch_sizes_and_lengths_compile_nothing(self, reports, capability, dtype):
+        assert reports[capability][f"{dtype} again"] == []
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_attention_on_wider_heads_or_a_float32_pool_fits_in_shared_memory(reports, capability):
+    assert 0 < max(kernel["shared"] for kernel in reports[capability]["wide"]) <= SHARED_MEMORY[capability]

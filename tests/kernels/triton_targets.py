@@ -1,0 +1,83 @@
+"""Compiles what the kernel set launches, for a GPU that is not there: `python -m ... CAPABILITY`, printing JSON.
+
+Triton is given a driver that only names a target, and every launch becomes a compilation. So the constants,
+options and specialisations are those of production, not a copy of them.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton.kernels.cuda.kernels import TritonKernels
+from tests.gpu import synthetic
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def run_layer(kernels, shape, pool, layer, spans, offset=0):
+    tables = synthetic.scattered_blocks([context for _, context in spans], pool.page_size)
+    batch = synthetic.batch(spans, tables, pool.page_size, "cpu")
+    # A runner cuts a batch's tensors out of one buffer, so they start anywhere.
+    for name in ("positions", "slots", "query_starts", "context_lengths", "block_tables"):
+        tensor = getattr(batch, name)
+        tensor.set_(torch.cat([tensor.new_zeros(offset), tensor.flatten()])[offset:].view(tensor.shape))
+    hidden = torch.empty(len(batch.slots), len(layer.attention_norm), dtype=kernels.dtype)
+    kernels.run_layers(hidden, [layer], shape, pool, batch)
+    part = (offset % 2, 2), (offset % 2, shape.kv_heads), batch.slots
+    kernels.scatter(pool, *part, kernels.gather(pool, *part))
+
+
+def main(capability):
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *args, grid, warmup, **options):
+        kernel = run(function, *args, grid=grid, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        compiled[kernel.hash] = kernel
+
+    def drain():
+        kernels = [
+            {
+                "name": kernel.name,
+                "shared": kernel.metadata.shared,
+                "tensor_cores": "mma" in kernel.asm["ptx"],
+                "prefetches": "cp.async" in kernel.asm["ptx"],
+            }
+            for key, kernel in compiled.items()
+            if key not in seen
+        ]
+        seen.update(compiled)
+        return kernels
+
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    triton.JITFunction.run = compile_only
+    report, seen = {}, set()
+    for name, heads, size, page_size in [("bfloat16", 8, 128, 16), ("float16", 14, 96, 5)]:
+        dtype = getattr(torch, name)
+        kernels, shape = TritonKernels("cpu", dtype), synthetic.geometry(heads, 2, size, "cpu")
+        pool = kernels.new_pool(2, 1, page_size, 2, size, dtype)
+        layer = synthetic.layer(kernels, shape, 256, 256, group=64, qk_norm=size == 96)
+        run_layer(kernels, shape, pool, layer, [(200, 300), (1, 9)])
+        run_layer(kernels, shape, pool, layer, [(1, 9), (1, 7)])
+        report[name] = drain()
+        for offset, spans in enumerate([[(1, 1)], [(1, 256)] * 16, [(1, 4000)], [(16, 16)], [(2, 9), (127, 999)]]):
+            run_layer(kernels, shape, pool, layer, spans, offset)
+        report[f"{name} again"] = drain()
+    batch = synthetic.batch([(2, 2), (1, 1)], [[0], [0]], 16, "cpu")
+    for size, kv_dtype in [(128, torch.float32), (256, kernels.dtype)]:
+        pool = kernels.new_pool(1, 1, 16, 2, size, kv_dtype)
+        kernels.attention(torch.empty(3, 8 * size, dtype=kernels.dtype), 0, pool, 0, batch)
+    report["wide"] = drain()
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
