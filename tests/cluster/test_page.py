@@ -50,7 +50,8 @@ def test_the_page_follows_every_chunk_across_stages_transfer_and_commit(page, cl
 
 def test_a_chat_streams_and_its_timeline_is_shown(page, cluster):
     page.enter("Hello", into="#message")
-    page.until("document.querySelector('.assistant').textContent")
+    # Random weights may end the answer before it has any text.
+    page.until("document.querySelector('.assistant').textContent || !document.querySelector('[aria-busy=true]')")
     request_id = page.evaluate("location.hash.slice(1)")
     page.shows("#request-id", request_id)
     page.evaluate("document.getElementById('clear').click()")

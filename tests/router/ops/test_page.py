@@ -56,6 +56,7 @@ def test_text_stays_text_and_a_chat_remembers_only_what_was_answered(page, front
 
     assert page.texts("#messages .user") == [MARKUP, "second"]
     assert page.evaluate("document.querySelectorAll('img, b').length") == 0
+    assert not page.faults
     assert page.evaluate("try { document.body.innerHTML = '<b>'; } catch (error) { error.name; }") == "TypeError"
     page.events.clear()  # of that last breach
 
