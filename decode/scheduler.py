@@ -200,7 +200,7 @@ class DecodeScheduler(Scheduler[Stream]):
 
     def _commit(self, stream: Stream, commit: m.Committed) -> None:
         if not all(math.isfinite(score.value) for score in commit.scores):
-            self._drop(stream, "invalid", "the model gave NaN or infinite logits for this prompt")
+            self._drop(stream, "invalid", "The model's logits were not finite.")
             return
         self.counters["chunks_committed"] += 1
         self._events.append(commit)

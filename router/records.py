@@ -23,7 +23,6 @@ class Trace:
     completion_tokens: int = 0
     chunks: list[tuple[int, int, str]] = field(default_factory=list)  # what its present decode pipeline committed
     timeline: list[dict[str, Any]] = field(default_factory=list)
-    computed: float | None = None  # its last chunk left the last stage
     first_token: float | None = None
     last_token: float | None = None
     ended: float | None = None
@@ -37,8 +36,6 @@ class Trace:
         self.chunks.append((chunk.start, chunk.end, chunk.source))
         for stage, (began, ended) in enumerate(chunk.spans):
             self.mark(began, "computed", chunk.source, stage=stage, until=ended, start=chunk.start, end=chunk.end)
-            if self.first_token is None:
-                self.computed = ended
         self.mark(time, "committed", pipeline, start=chunk.start, end=chunk.end)
 
 

@@ -18,6 +18,7 @@ from baton.common.models.source import locate
 from baton.common.options import Options
 from baton.common.plan import host
 from baton.common.plan.memory import PipelinePlan
+from baton.common.runtime.heap import keep_large_buffers_off_the_heap
 from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.state import Limits
@@ -113,6 +114,7 @@ class StageActor(ABC):
     def load(self, plan: PipelinePlan, threads: int, share: CoreShare | None, rendezvous: str | None) -> Loaded:
         """Load the weights, make the pool and try the worst step."""
         self.plan = plan
+        keep_large_buffers_off_the_heap()
         self.model = self.make_model(threads, share, self._join(rendezvous) if rendezvous else None)
         self.model.warm_up()
         self.mailbox = self.make_mailbox(self._deliver)

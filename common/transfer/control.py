@@ -57,8 +57,8 @@ class ControlServer:
         self._server.stop(grace=None).wait()
 
     def _serve(self, batches: Iterator[list[Command]], context: grpc.ServicerContext) -> Iterator[Report]:
-        proof = dict(context.invocation_metadata()).get(_PROOF, b"")  # type: ignore[arg-type, var-annotated]
-        if not hmac.compare_digest(proof, self._proof):
+        proof = dict(context.invocation_metadata()).get(_PROOF)
+        if not (isinstance(proof, bytes) and hmac.compare_digest(proof, self._proof)):
             log.warning("Refused a peer at %s that lacks the cluster's secret", context.peer())
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "this is not the cluster's secret")
         if not self._taken.acquire(blocking=False):

@@ -97,7 +97,7 @@ class FaultyModel:
         forward = self.model.forward(works, hidden)
         tokens = [token for work in works for token in work.tokens]
         if rules.get("nan", name):
-            forward.hidden[[row for row, token in enumerate(tokens) if token == NAN_TOKEN]] = float("nan")
+            forward.hidden.numpy()[[row for row, token in enumerate(tokens) if token == NAN_TOKEN]] = float("nan")
         if rule := rules.get("slow", name):
             time.sleep(rule["seconds"])
         rules.note(shard=name, ends=True)
