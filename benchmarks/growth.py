@@ -1,0 +1,53 @@
+"""Processor time per step in the schedulers and the router, at ten times the requests, pool and prompt length.
+
+python -m benchmarks.growth
+"""
+
+import gc
+from dataclasses import dataclass, replace
+
+from benchmarks.simulated import SimulatedCluster
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int = 128  # all arrive at once
+    running: int = 16
+    pool: int = 1 << 20
+    prompt: int = 512
+
+
+BASE = Load()
+LOADS = {
+    "base": BASE,
+    "10x queued": replace(BASE, requests=10 * BASE.requests),
+    "10x running": replace(BASE, requests=10 * BASE.requests, running=10 * BASE.running),
+    "10x pool": replace(BASE, pool=10 * BASE.pool),
+    "10x prompt": replace(BASE, prompt=10 * BASE.prompt),
+}
+OUTPUT_TOKENS = 256
+
+
+def measure(load: Load) -> dict[str, float]:
+    cluster = SimulatedCluster(1, load.pool, load.running)
+    for number in range(load.requests):
+        cluster.submit(0, lambda number=number: [number] * load.prompt, OUTPUT_TOKENS)
+    gc.collect()
+    gc.freeze()  # as a server does once it is ready
+    cluster.run()
+    steps = {**cluster.steps, "router": cluster.steps.total()}
+    figures = {f"{part} µs": cluster.seconds[part] / steps[part] * 1e6 for part in ("prefill", "decode", "router")}
+    return figures | {"decode rows": cluster.rows["decode"] / steps["decode"]}
+
+
+def main() -> None:
+    base = None
+    for name, load in LOADS.items():
+        runs = [measure(load) for _ in range(3)]
+        best = {figure: min(run[figure] for run in runs) for figure in runs[0]}
+        base = base or best
+        print(f"{name:12}", *(f"{key} {value:6.1f} (x{value / base[key]:4.1f}) " for key, value in best.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""The production router, schedulers and stages on a simulated clock, with step times from a cost model."""
+
+import heapq
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from baton.common import messages as m
+from baton.common.scheduler.state import Limits
+from baton.common.stage.model import Forward
+from baton.common.stage.stage import Stage
+from baton.decode.scheduler import DecodeScheduler
+from baton.prefill.scheduler import PrefillScheduler
+from baton.router.backend import Job
+from baton.router.dispatch import Dispatcher, Observer
+from baton.router.placement import Placement, by_prefix_and_load
+from baton.router.prefixes import Prefixes
+from baton.router.records import Pipeline, Trace
+
+# The cost model: Llama-8B in 16 bits, on cards that sustain 400 TFLOP/s and 2.5 TB/s, linked at 25 GB/s.
+WEIGHTS_SECONDS = 16e9 / 2.5e12
+TOKEN_SECONDS = 16e9 / 400e12
+KNEE = 26_000  # the context at which a token's attention costs as much as its linear layers
+KV_BYTES = 131_072
+CONTEXT_SECONDS = KV_BYTES / 2.5e12
+LINK_SECONDS = KV_BYTES / 25e9
+MESSAGE_SECONDS = 0.0003
+
+STAGES = {"prefill": 2, "decode": 1}
+LAYERS = 2
+PAGE, CHUNK = 16, 2048
+
+
+def step_seconds(step: m.Step) -> float:
+    """For the whole model: the longer of its arithmetic and its reads."""
+    if not step.works:
+        return 0.0
+    arithmetic = sum(len(work.tokens) * (1 + (work.start + len(work.tokens) / 2) / KNEE) for work in step.works)
+    context = sum(work.start for work in step.works)
+    return max(arithmetic * TOKEN_SECONDS, WEIGHTS_SECONDS + context * CONTEXT_SECONDS)
+
+
+@dataclass(frozen=True)
+class _NoKV:
+    nbytes: int = 0
+
+
+class _NoModel:
+    fingerprint = ""
+
+    def forward(self, works: Sequence[m.Work], hidden: None) -> Forward:
+        return Forward(samples=lambda: [m.Sample(0) for work in works if work.sample])
+
+    def read_kv(self, *where: Any) -> _NoKV:
+        return _NoKV()
+
+    def checksum(self, *anything: Any) -> int:
+        return 0
+
+    begin = end = write_kv = checksum
+
+
+class _Node:
+    def __init__(self, cluster: "SimulatedCluster", role: m.Role, name: str, pool_tokens: int, running: int) -> None:
+        each = LAYERS // STAGES[role]
+        shards = [m.Shard(f"{name}/{at}", "", (at * each, (at + 1) * each), (0, 1)) for at in range(STAGES[role])]
+        layout = m.Layout(name, 1, 1, tuple(shards))
+        limits = Limits(pool_tokens // PAGE, PAGE, CHUNK, running, (len(shards) + 2) * CHUNK, 1e9, KNEE)
+        self.cluster, self.role = cluster, role
+        self.scheduler = (PrefillScheduler if role == "prefill" else DecodeScheduler)(layout, limits)
+        self.record = Pipeline(role, layout, Prefixes(pool_tokens), max_senders=8)
+        self.stages = [Stage(layout, at, _NoModel(), cluster.post, lambda: cluster.now) for at in range(len(shards))]
+        self.free_at = [0.0] * len(shards)
+        self.busy = False  # like the real first stage, it plans a step only when it can run it
+        cluster.shards |= {shard.name: (self, at) for at, shard in enumerate(shards)}
+
+    def receive(self, index: int, letter: m.Letter, payload: Any) -> None:
+        if isinstance(letter, m.Relay):
+            self._queue(index, letter)
+        elif isinstance(letter, m.Piece):
+            self.stages[index].receive(letter, payload)
+        else:
+            self.cluster.timed(self.role, self.scheduler.letter, letter, self.cluster.now)
+            self._turn()
+
+    def obey(self, commands: list[m.Command]) -> None:
+        for command in commands:
+            self.cluster.timed(self.role, self.scheduler.command, command)
+        self._turn()
+
+    def _turn(self) -> None:
+        cluster, scheduler = self.cluster, self.scheduler
+        if self.busy:
+            return
+        if step := cluster.timed(self.role, scheduler.next_step, cluster.now):
+            cluster.steps[self.role] += bool(step.works)
+            cluster.rows[self.role] += sum(len(work.tokens) for work in step.works)
+            self.busy = True
+            self._queue(0, m.Relay(step))
+        if events := scheduler.take_events():
+            report = m.Report(events, cluster.timed(self.role, scheduler.status))
+            cluster.after(MESSAGE_SECONDS, cluster.route, cluster.dispatcher.report, self.record, report)
+
+    def _queue(self, index: int, relay: m.Relay) -> None:
+        now = self.cluster.now
+        self.free_at[index] = max(now, self.free_at[index]) + step_seconds(relay.step) / len(self.stages)
+        self.cluster.at(self.free_at[index], self._finish, index, relay)
+
+    def _finish(self, index: int, relay: m.Relay) -> None:
+        stage = self.stages[index]
+        stage.run(relay, None)
+        if stage.unsettled:
+            stage.settle()
+        if index == 0:
+            self.busy = False
+            if len(self.stages) > 1:  # a lone stage first hears its own reply
+                self._turn()
+
+
+class SimulatedCluster(Observer):
+    def __init__(
+        self, pipelines: int, pool_tokens: int, running: int = 256, place: Placement = by_prefix_and_load
+    ) -> None:
+        """With that many pipelines of each role."""
+        self.now = 0.0
+        self.traces: list[Trace] = []
+        self.seconds: Counter[str] = Counter()  # of real processor time in the router and each role's schedulers
+        self.steps: Counter[str] = Counter()
+        self.rows: Counter[str] = Counter()
+        self.shards: dict[str, tuple[_Node, int]] = {}
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self.dispatcher = Dispatcher(max_queued=1 << 30, colocated=False, place=place)
+        self.dispatcher.observer = self
+        self._nodes = {}
+        for role, number in itertools.product(STAGES, range(pipelines)):
+            node = _Node(self, role, f"{role}-{number}", pool_tokens, running)
+            self._nodes[node.record] = node
+            self.dispatcher.pipeline_up(node.record)
+
+    def submit(self, arrival: float, prompt: Callable[[], list[int]], tokens: int) -> None:
+        def arrive() -> None:
+            job = Job(str(next(self._order)), prompt(), m.Sampling(tokens), lambda output: None)
+            self.route(self.dispatcher.submit, [job])
+
+        self.at(arrival, arrive)
+
+    def run(self) -> None:
+        while self._events:
+            self.now, _, act = heapq.heappop(self._events)
+            act()
+        assert self.dispatcher.idle and all(trace.outcome == "length" for trace in self.traces)
+
+    def ended(self, trace: Trace) -> None:
+        trace.timeline.clear()
+        self.traces.append(trace)
+
+    def at(self, when: float, act: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (when, next(self._order), partial(act, *arguments)))
+
+    def after(self, seconds: float, act: Callable[..., None], *arguments: Any) -> None:
+        self.at(self.now + seconds, act, *arguments)
+
+    def timed(self, account: str, act: Callable[..., Any], *arguments: Any) -> Any:
+        began = time.thread_time()
+        result = act(*arguments)
+        self.seconds[account] += time.thread_time() - began
+        return result
+
+    def route(self, act: Callable[..., None], *arguments: Any) -> None:
+        self.timed("router", act, *arguments, self.now)
+        for record, commands in self.timed("router", self.dispatcher.take_commands, self.now).items():
+            self.after(MESSAGE_SECONDS, self._nodes[record].obey, commands)
+
+    def post(self, to: m.Shard, letter: m.Letter, payload: Any) -> None:
+        seconds = 0.0
+        if isinstance(letter, m.Piece):
+            share = (letter.layers[1] - letter.layers[0]) / LAYERS
+            seconds = MESSAGE_SECONDS + (letter.tokens[1] - letter.tokens[0]) * share * LINK_SECONDS
+        node, index = self.shards[to.name]
+        self.after(seconds, node.receive, index, letter, payload)
