@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from rich.console import Console
 from rich.table import Table
 
+from baton.common.plan.memory import short_pool_cure
 from baton.router.cluster import Cluster
 
 
@@ -32,7 +33,7 @@ def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_ke
     if cluster.pool_tokens < cluster.context_length:
         console.print(
             f"The KV pool holds {cluster.pool_tokens:,} tokens, less than the context of {cluster.context_length:,}: "
-            "longer requests are refused. See --max-total-tokens."
+            f"longer requests are refused. For a larger pool, {short_pool_cure(options)}."
         )
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""

@@ -27,7 +27,7 @@ _PROCESS_START_SECONDS = 120.0
 
 
 def _find_host(actor: StageActor) -> Host:
-    return actor.host(ray.util.get_node_ip_address())
+    return actor.host(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
 async def _each(calls: Sequence[Awaitable[Result]]) -> list[Result]:
@@ -40,6 +40,13 @@ async def _each(calls: Sequence[Awaitable[Result]]) -> list[Result]:
         raise UserError(f"A stage could not start: {error.traceback_str.strip()}") from None
     except RayError as error:
         raise UserError(f"A stage died while it started: {str(error).strip().splitlines()[-1]}") from None
+
+
+def _abandonable(call: Awaitable[Result]) -> asyncio.Future[Result]:
+    """A call to a frozen stage fails once the stage is killed. By then nobody waits, and asyncio would log that."""
+    future = asyncio.ensure_future(call)
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
 
 
 class Crew:
@@ -82,7 +89,7 @@ class Crew:
         self._alive = set(range(len(self.hosts)))
 
     def _shortage(self, timeout: float) -> str:
-        free = ray.available_resources()  # type: ignore[no-untyped-call]
+        free = ray.available_resources()
         ranks = len(self._assignments)
         needs = ", ".join(
             f"{amount * ranks:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._bundle.items()
@@ -123,7 +130,7 @@ class Crew:
         silence = stalled = 0.0
         call = None
         while True:
-            call = call or asyncio.ensure_future(self._actors[index].pulse.remote())
+            call = call or _abandonable(self._actors[index].pulse.remote())
             # Silence is counted in our own turns, so a router that was itself held up blames nobody.
             await asyncio.wait([call], timeout=period)
             if call.done():

@@ -6,6 +6,8 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +17,7 @@ from unittest.mock import patch
 import psutil
 
 from baton.common.errors import UserError
+from baton.deploy import sweeper
 
 _OBJECT_STORE_BYTES = 80 << 20  # only small replies pass through it
 _LONGEST_TEMP_FOLDER = 16  # Ray's sockets go under it, and a socket's path has room for 107 bytes
@@ -52,6 +55,7 @@ def local_environment(home: Path) -> dict[str, str]:
         "HF_HOME": str(Path(cache, "huggingface")),
         "TRITON_HOME": str(Path.home()),
         "PYTHONUSERBASE": str(Path.home() / ".local"),
+        "NCCL_SOCKET_IFNAME": "lo",  # or NCCL listens on the first routable interface
     }
     return {
         **{name: os.path.expanduser(os.environ.get(name, value)) for name, value in kept.items()},
@@ -84,6 +88,9 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
     """A private cluster, and a scratch folder that goes with it. Call it on the main thread, before importing Ray."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
     scratch = Path(tempfile.mkdtemp(prefix="baton-", dir=parent))
+    sweeping = subprocess.Popen(
+        [sys.executable, "-P", sweeper.__file__, scratch], stdin=subprocess.PIPE, process_group=0
+    )
     users_home = str(Path.home())
     os.environ.update(local_environment(scratch))
     import ray
@@ -110,6 +117,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
                 process.kill()
         psutil.wait_procs(descendants, timeout=0.2)
         shutil.rmtree(scratch, ignore_errors=True)
+        sweeping.communicate()
 
 
 @contextmanager

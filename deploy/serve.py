@@ -92,7 +92,7 @@ def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> N
 def _cluster_gpus(config: Config) -> int:
     import ray
 
-    gpus = int(ray.cluster_resources().get("GPU", 0))  # type: ignore[no-untyped-call]
+    gpus = int(ray.cluster_resources().get("GPU", 0))
     # A cluster that has none yet may be about to grow, and then each rank waits for its own.
     return gpus or (shard_count(config) if config.device == "cuda" else 0)
 

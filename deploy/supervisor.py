@@ -165,7 +165,7 @@ class Supervisor:
         if self._gpus_per_rank:
             bundle["GPU"] = self._gpus_per_rank
         # Remembered, so that losing a role's only host does not set the role loose on the others.
-        self._pinned |= {name for name in ray.cluster_resources() if name.startswith("baton_")}  # type: ignore[no-untyped-call]
+        self._pinned |= {name for name in ray.cluster_resources() if name.startswith("baton_")}
         if f"baton_{role}" in self._pinned:
             bundle[f"baton_{role}"] = 1
         # A stage's working directory and home need not be ours.

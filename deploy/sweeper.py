@@ -1,0 +1,28 @@
+"""A script that waits for the launcher to die, and then clears away what is left of its local Ray cluster.
+
+After a SIGKILL, Ray's agents would stay for a minute, a frozen stage for ever, and the scratch folder with them.
+"""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+
+
+def main(scratch: str) -> None:
+    sys.stdin.buffer.read()  # only the launcher holds the other end
+    import psutil
+
+    # Ray renames its processes, and orphans have no parent to tell by. But each still writes its log there.
+    inside = os.path.join(os.path.realpath(scratch), "")
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == os.getsid(0) and any(
+                file.path.startswith(inside) and getattr(file, "mode", "r") != "r" for file in process.open_files()
+            ):
+                process.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

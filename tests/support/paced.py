@@ -1,0 +1,29 @@
+"""`baton serve` with a decode stage that crawls while a file exists, so that streams last as long as a test needs."""
+
+import os
+import sys
+import time
+
+from baton.decode.actor import DecodeActor
+from baton.deploy.cli import parse_serve_args
+from baton.deploy.serve import ACTORS, serve
+
+STEP_SECONDS = 0.2
+
+
+class PacedDecodeActor(DecodeActor):
+    def make_model(self, *args):
+        model = super().make_model(*args)
+        forward, brake = model.forward, os.environ["TEST_BRAKE_FILE"]
+
+        def paced(works, hidden):
+            if os.path.exists(brake):
+                time.sleep(STEP_SECONDS)
+            return forward(works, hidden)
+
+        model.forward = paced
+        return model
+
+
+if __name__ == "__main__":
+    serve(parse_serve_args(sys.argv[1:]), {**ACTORS, "decode": PacedDecodeActor})
