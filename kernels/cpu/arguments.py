@@ -12,7 +12,7 @@ Fields = tuple[Any, ...]
 """A struct of src/ops.h, in the order that src/module.cpp reads it. It does not keep its tensors alive."""
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-AWQ_FORMAT = 3
+AWQ_FORMATS = {torch.float16: 3, torch.bfloat16: 4}  # by the dtype of the scales
 HEAD_SIZES = range(16, 257, 16)
 
 

@@ -59,7 +59,7 @@ class NativeKernels(Kernels):
             )
             if not groups or inputs % (4 * groups) or outputs != 8 * words:
                 raise ValueError(f"AWQ scales of {[groups, outputs]} do not fit a qweight of {[inputs, words]}.")
-            if weight.scales.dtype not in (torch.float16, torch.bfloat16):
+            if weight.scales.dtype not in arguments.AWQ_FORMATS:
                 raise ValueError(f"AWQ scales are 16-bit, not {weight.scales.dtype}.")
             values, zeros = weight.qweight.contiguous(), weight.qzeros.contiguous()
             scales = weight.scales.float().contiguous()
@@ -68,7 +68,7 @@ class NativeKernels(Kernels):
                 address("qzeros", zeros, torch.int32, groups, words),
                 address("scales", scales, torch.float32, groups, outputs),
             )
-            layout = (inputs, outputs, inputs // groups, arguments.AWQ_FORMAT, gated)
+            layout = (inputs, outputs, inputs // groups, arguments.AWQ_FORMATS[weight.scales.dtype], gated)
         else:
             outputs, inputs = matrix_shape("a weight", weight)
             values = weight.contiguous()
@@ -79,11 +79,13 @@ class NativeKernels(Kernels):
         bias = None if bias is None else bias.float().contiguous()
         bias_source = address("a bias", bias, torch.float32, outputs)
 
-        weight_bytes, bias_bytes = _native.packed_size(self._engine, (0, 0, *layout))
-        memory = self._arena.take(weight_bytes + (0 if bias is None else bias_bytes))
-        fields = (memory.data_ptr(), 0 if bias is None else memory.data_ptr() + weight_bytes, *layout)
+        weight_bytes, surplus_bytes, bias_bytes = _native.packed_size(self._engine, (0, 0, *layout))
+        # The paired matmul's surplus, a float for each output, is the kernels' own and so counts as their scratch.
+        nbytes = weight_bytes + (0 if bias is None else bias_bytes)
+        memory = self._arena.take(nbytes + surplus_bytes)
+        fields = (memory.data_ptr(), 0 if bias is None else memory.data_ptr() + weight_bytes + surplus_bytes, *layout)
         _native.pack(self._engine, (*source, bias_source), fields)
-        return PackedLinear(inputs, outputs, len(memory), self.isa, gated, isinstance(weight, Tensor), fields, memory)
+        return PackedLinear(inputs, outputs, nbytes, self.isa, gated, isinstance(weight, Tensor), fields, memory)
 
     def new_pool(
         self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype

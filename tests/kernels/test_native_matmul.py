@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -43,6 +44,29 @@ def test_linear_and_swiglu_match_float64_at_ragged_shapes(isa, dtype):
         assert_near(kernels.swiglu(x, kernels.pack(weight, bias, gated=True)), silu(gate) * up)
 
 
+@pytest.mark.parametrize("weight_scale", [1e-6, 1.0, 1e6])
+def test_the_error_stays_small_at_any_magnitude_and_beside_outliers(isa, weight_scale):
+    kernels = NativeKernels(1, isa=isa)
+    weight = torch.randn(64, 576) * torch.logspace(-0.5, 0.5, 64)[:, None] * weight_scale
+    x = torch.randn(50, 576) * torch.logspace(-25, 25, 50)[:, None]
+    x[::2, 8:10] *= 1000
+    x[7] = 0
+    error = kernels.linear(x, kernels.pack(weight)) - x.double() @ weight.double().T
+    norms = weight.double().norm(dim=1)
+    if isa.endswith("paired"):  # a small column has the error of a typical one
+        norms = norms.clamp(min=norms.square().mean().sqrt())
+    assert (error.abs() <= 3e-6 * torch.outer(x.double().norm(dim=1), norms)).all()
+
+
+def test_an_infinite_weight_reaches_its_own_column_and_no_other(isa):
+    kernels = NativeKernels(1, isa=isa)
+    weight, x = torch.randn(40, 20) / 1000, torch.randn(3, 20)
+    weight[5, 0] = torch.inf
+    result, others = kernels.linear(x, kernels.pack(weight)), torch.arange(40) != 5
+    assert not result[:, 5].isfinite().any()
+    torch.testing.assert_close(result[:, others], x @ weight[others].T, atol=1e-7, rtol=1e-5)
+
+
 def test_swiglu_is_accurate_far_from_zero(isa):
     kernels = NativeKernels(1, isa=isa)
     x = torch.cat([torch.linspace(-200, 200, 4001), torch.tensor([-1e15, 1e15])])[:, None]
@@ -66,9 +90,11 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, kind, gated):
 
 @pytest.mark.parametrize("group", [32, 64, 128, 384])
 @pytest.mark.parametrize("gated", [False, True])
-def test_awq_has_the_bits_of_its_dequantized_weights(isa, group, gated):
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_awq_has_the_bits_of_its_dequantized_weights(isa, group, gated, dtype):
     kernels = NativeKernels(2, isa=isa)
     weight, bias, x = random_awq(384, 72, group), torch.randn(72), torch.randn(11, 384)
+    weight = dataclasses.replace(weight, scales=weight.scales.to(dtype))
     multiply = kernels.swiglu if gated else kernels.linear
     expected = multiply(x, kernels.pack(dequantized(weight), bias, gated=gated))
     assert same_bits(multiply(x, kernels.pack(weight, bias, gated=gated)), expected)
@@ -78,7 +104,8 @@ def test_weights_keep_their_width(isa):
     kernels = NativeKernels(1, isa=isa)
     dense = kernels.pack(torch.zeros(192, 576, dtype=torch.bfloat16))
     assert dense.nbytes == 2 * 192 * 576
-    assert kernels.pack(random_awq(576, 192, 64)).nbytes <= 0.3 * dense.nbytes
+    for group in (32, 64):
+        assert len(kernels.pack(random_awq(576, 192, group)).memory) <= 0.3 * dense.nbytes
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,7 +7,7 @@
 constexpr Index SPAN = 256;
 constexpr Index TASK_QUERIES = 48;
 constexpr int TILE_QUERIES = 6;
-constexpr Index VALUES_AHEAD = 32;  // positions between the values in use and those being prefetched
+constexpr Index STRIPS_AHEAD = 64 / LANES;  // between the keys or values in use and those being prefetched
 // Room for a tile of keys that starts at the end of a span. No power of two, so rows spread over the cache's sets.
 constexpr Index PITCH = std::max(SPAN, MAX_HEAD_SIZE) + 48;
 
@@ -18,20 +18,74 @@ struct AttentionTask {
     Index sequence, kv_head;
     Index row, out_row;  // of the token that `first` counts from
     Index first, end;
+    Index position;  // of that token
+};
+
+// Positions [first, end) of one sequence and KV head, within one span.
+struct Reach {
+    const int32_t* table;
+    Index head, first, end;
+};
+
+// A span's strips of LANES positions, in the order of reading: its keys, its values, and then, only to be prefetched
+// or to fill a tile whose surplus scores are never used, the start of the next span.
+template <class T> struct Span {
+    const T* strips[2 * SPAN / LANES + STRIPS_AHEAD + ATTENTION_VECTORS];
+    Index count;  // the strips of keys, and of values
+
+    const T* const* keys(Index strip) const { return strips + strip; }
+    const T* const* values(Index strip) const { return strips + count + strip; }
+
+    void locate(const Pool& pool, Index layer, const Reach& reach, const Reach& next, T* spare) {
+        const Index first = reach.first % SPAN / LANES;
+        count = ceil_div(reach.end, LANES) - reach.first / LANES;
+        const T **to = strips + first, **const end = to + 2 * count + STRIPS_AHEAD + ATTENTION_VECTORS;
+        if (strip_width(pool) == LANES) to = list(pool, layer, next, list(pool, layer, reach, to, end), end);
+        else to = copy(pool, layer, reach, to, spare);
+        std::fill(to, end, strips[first]);
+    }
+
+    static const T** list(const Pool& pool, Index layer, const Reach& reach, const T** to, const T** end) {
+        const Index start = reach.first / LANES * LANES, first_page = start / pool.page;
+        for (const char* plane : {pool.keys, pool.values}) {
+            Index page = first_page, offset = start - page * pool.page;
+            for (Index t = start; t < reach.end && to < end; t += LANES) {
+                *to++ = reinterpret_cast<const T*>(plane) + pool.page_start(layer, reach.table[page], reach.head) +
+                        offset * pool.head_size;
+                if ((offset += LANES) == pool.page) ++page, offset = 0;
+            }
+        }
+        return to;
+    }
+
+    // Forms strips from pages that are not made of them.
+    const T** copy(const Pool& pool, Index layer, const Reach& reach, const T** to, T* spare) const {
+        const Index size = pool.head_size, start = reach.first / LANES * LANES;
+        for (Index t = start; t < reach.end; ++t) {
+            const Index block = reach.table[t / pool.page], offset = t % pool.page, i = t - start;
+            const T* key = key_at<T>(pool, layer, block, reach.head, offset);
+            for (Index d = 0; d < size; ++d) spare[(i / LANES * size + d) * LANES + i % LANES] = key[d];
+            std::copy_n(value_at<T>(pool, layer, block, reach.head, offset), size, spare + (count * LANES + i) * size);
+        }
+        for (Index i = 0; i < 2 * count; ++i) *to++ = spare + i * LANES * size;
+        return to;
+    }
 };
 
 template <class T, int QUERIES>
-NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips, Row* scores, Index at) {
+NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips, const T* const* ahead, Row* scores,
+                         Index at) {
     Vec sums[QUERIES][ATTENTION_VECTORS] = {};
-    for (Index d = 0; d < size; ++d) {
-        Vec keys[ATTENTION_VECTORS];
-        UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) {
-            keys[v] = load(strips[v] + d * LANES);
-            __builtin_prefetch(strips[ATTENTION_VECTORS + v] + d * LANES);
-        }
-        UNROLLED for (int q = 0; q < QUERIES; ++q) {
-            Vec feature = splat(queries[q][d]);
-            UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) sums[q][v] = fma(feature, keys[v], sums[q][v]);
+    constexpr Index RUN = 64 / (LANES * sizeof(T));  // the features in a cache line
+    for (Index line = 0; line < size; line += RUN) {
+        UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) __builtin_prefetch(ahead[v] + line * LANES);
+        UNROLLED for (Index d = line; d < line + RUN; ++d) {
+            Vec keys[ATTENTION_VECTORS];
+            UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) keys[v] = load(strips[v] + d * LANES);
+            UNROLLED for (int q = 0; q < QUERIES; ++q) {
+                Vec feature = splat(queries[q][d]);
+                UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) sums[q][v] = fma(feature, keys[v], sums[q][v]);
+            }
         }
     }
     UNROLLED for (int q = 0; q < QUERIES; ++q)
@@ -39,19 +93,23 @@ NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips,
 }
 
 template <class T, int QUERIES, int VECTORS>
-NOINLINE void value_tile(const Row* weights, const T* const* values, Index first, Index end, Row* outputs, Index at) {
+NOINLINE void value_tile(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size, Index at) {
     Vec sums[QUERIES][VECTORS];
     UNROLLED for (int q = 0; q < QUERIES; ++q)
         UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = load(outputs[q] + at + v * LANES);
-    for (Index t = first; t < end; ++t) {
-        Vec value[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; ++v) {
-            value[v] = load(values[t] + at + v * LANES);
-            if (v * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(values[t + VALUES_AHEAD] + at + v * LANES);
-        }
-        UNROLLED for (int q = 0; q < QUERIES; ++q) {
-            Vec weight = splat(weights[q][t]);
-            UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+    for (Index t = first; t < end;) {
+        const Index strip = t / LANES, offset = t % LANES * size + at;
+        const T *row = span.values(strip)[0] + offset, *ahead = span.values(strip)[STRIPS_AHEAD] + offset;
+        for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size, ahead += size) {
+            Vec value[VECTORS];
+            UNROLLED for (int v = 0; v < VECTORS; ++v) {
+                value[v] = load(row + v * LANES);
+                if (v * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * LANES);
+            }
+            UNROLLED for (int q = 0; q < QUERIES; ++q) {
+                Vec weight = splat(weights[q][t]);
+                UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+            }
         }
     }
     UNROLLED for (int q = 0; q < QUERIES; ++q)
@@ -59,105 +117,93 @@ NOINLINE void value_tile(const Row* weights, const T* const* values, Index first
 }
 
 template <class T, int QUERIES>
-void add_values(const Row* weights, const T* const* values, Index first, Index end, Row* outputs, Index size) {
+INLINE void add_values(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size) {
     if (first >= end) return;
     Index at = 0;
     for (; at + ATTENTION_VECTORS * LANES <= size; at += ATTENTION_VECTORS * LANES)
-        value_tile<T, QUERIES, ATTENTION_VECTORS>(weights, values, first, end, outputs, at);
-    for (; at + 2 * LANES <= size; at += 2 * LANES) value_tile<T, QUERIES, 2>(weights, values, first, end, outputs, at);
-    if (at < size) value_tile<T, QUERIES, 1>(weights, values, first, end, outputs, at);
+        value_tile<T, QUERIES, ATTENTION_VECTORS>(weights, span, first, end, outputs, size, at);
+    for (; at + 2 * LANES <= size; at += 2 * LANES) value_tile<T, QUERIES, 2>(weights, span, first, end, outputs, size, at);
+    if (at < size) value_tile<T, QUERIES, 1>(weights, span, first, end, outputs, size, at);
 }
 
 struct Softmax {
     Vec total;
     float peak;
-
-    // Turns scores [first, end) into weights, and rescales the total and the output so far to their peak.
-    INLINE void advance(float* scores, Index first, Index end, float* output, Index size) {
-        const Index low = first / LANES * LANES, high = ceil_div(end, LANES) * LANES;
-        for (Index t = low; t < first; ++t) scores[t] = -INFINITY;
-        for (Index t = end; t < high; ++t) scores[t] = -INFINITY;
-        Vec peaks = splat(peak);
-        for (Index t = low; t < high; t += LANES) peaks = larger(peaks, load(scores + t));
-        const float top = largest_lane(peaks);
-        Vec sum = total;
-        if (top != peak) {
-            const Vec shrink = power_of_two(splat(peak - top));
-            sum *= shrink;
-            for (Index d = 0; d < size; d += LANES) store(output + d, load(output + d) * shrink);
-        }
-        for (Index t = low; t < high; t += LANES) {
-            Vec weight = power_of_two(load(scores + t) - top);
-            store(scores + t, weight);
-            sum += weight;
-        }
-        total = sum, peak = top;
-    }
 };
 
-// Where one head's keys and values are, for positions [first, end) of the span at `base`. Entries past the end are
-// there for whole tiles and for prefetching: they point at what is read next, and their scores are never used.
-template <class T> struct Span {
-    const T* strips[SPAN / LANES + 2 * ATTENTION_VECTORS];
-    const T* values[SPAN + VALUES_AHEAD];
-
-    void locate(const Pool& pool, Index layer, const int32_t* table, Index head, Index base, Index first, Index end,
-                T* spare) {
-        const Index size = pool.head_size;
-        const bool in_strips = strip_width(pool) == LANES;
-        for (Index t = first / LANES * LANES; t < end;) {
-            const Index block = table[(base + t) / pool.page], offset = (base + t) % pool.page;
-            const T* key = key_at<T>(pool, layer, block, head, offset);
-            const T* value = value_at<T>(pool, layer, block, head, offset);
-            for (Index stop = std::min(end, t + pool.page - offset); t < stop; ++t, key += size, value += size) {
-                values[t] = value;
-                if (t % LANES == 0) strips[t / LANES] = in_strips ? key : spare + t * size;
-                if (in_strips) continue;
-                for (Index d = 0; d < size; ++d) spare[t / LANES * LANES * size + d * LANES + t % LANES] = key[d];
-            }
+// Turns the scores that each query sees into weights, and rescales its total and its output so far to their peak. The
+// queries go together to hide each other's latency. What one does not see weighs exactly 0, and changes no bit.
+template <int QUERIES>
+INLINE void weigh(Row* scores, const Index* firsts, const Index* ends, Softmax* softmax, Row* outputs, Index size) {
+    const Index low = firsts[0] / LANES * LANES, high = ceil_div(ends[QUERIES - 1], LANES) * LANES;
+    if (firsts[QUERIES - 1] > low || ends[0] < high)
+        for (int q = 0; q < QUERIES; ++q) {
+            std::fill(scores[q] + low, scores[q] + firsts[q], -INFINITY);
+            std::fill(scores[q] + std::max(low, ends[q]), scores[q] + high, -INFINITY);
         }
-        for (Index i = 0; i < 2 * ATTENTION_VECTORS; ++i) {
-            const Index t = first / LANES * LANES + i % ATTENTION_VECTORS * LANES;
-            strips[ceil_div(end, LANES) + i] = in_strips && t < end ? values[t] : strips[first / LANES];
-        }
-        for (Index i = 0; i < VALUES_AHEAD; ++i) values[end + i] = values[end - 1];
+    Vec peaks[QUERIES], shrinks[QUERIES], totals[QUERIES];
+    UNROLLED for (int q = 0; q < QUERIES; ++q) peaks[q] = splat(softmax[q].peak);
+    for (Index t = low; t < high; t += LANES)
+        UNROLLED for (int q = 0; q < QUERIES; ++q) peaks[q] = larger(peaks[q], load(scores[q] + t));
+    UNROLLED for (int q = 0; q < QUERIES; ++q) {
+        peaks[q] = splat(largest_lane(peaks[q]));
+        shrinks[q] = power_of_two(softmax[q].peak - peaks[q]);
+        totals[q] = softmax[q].total * shrinks[q];
     }
-};
+    for (Index d = 0; d < size; d += LANES)
+        UNROLLED for (int q = 0; q < QUERIES; ++q) store(outputs[q] + d, load(outputs[q] + d) * shrinks[q]);
+    for (Index t = low; t < high; t += LANES)
+        UNROLLED for (int q = 0; q < QUERIES; ++q) {
+            const Vec weight = power_of_two(load(scores[q] + t) - peaks[q]);
+            store(scores[q] + t, weight);
+            totals[q] += weight;
+        }
+    UNROLLED for (int q = 0; q < QUERIES; ++q) softmax[q] = {totals[q], peaks[q][0]};
+}
 
 // `firsts` and `ends` bound what each query sees of the span; both rise, and a query may see nothing.
 template <class T, int QUERIES>
 void attend_tile(const Span<T>& span, const Row* queries, const Index* firsts, const Index* ends, Index size,
                  Softmax* softmax, Row* outputs) {
     static_assert(SPAN + (ATTENTION_VECTORS - 1) * LANES <= PITCH);
+    if (firsts[0] >= ends[QUERIES - 1]) return;
     alignas(64) Row scores[QUERIES];
     for (Index strip = firsts[0] / LANES; strip * LANES < ends[QUERIES - 1]; strip += ATTENTION_VECTORS)
-        score_tile<T, QUERIES>(queries, size, span.strips + strip, scores, strip * LANES);
-    for (int q = 0; q < QUERIES; ++q)
-        if (firsts[q] < ends[q]) softmax[q].advance(scores[q], firsts[q], ends[q], outputs[q], size);
+        score_tile<T, QUERIES>(queries, size, span.keys(strip), span.keys(strip) + STRIPS_AHEAD, scores, strip * LANES);
+    weigh<QUERIES>(scores, firsts, ends, softmax, outputs, size);
     // A weight of zero would not hide a NaN, so each query takes alone what the others may not see.
     const Index shared_first = firsts[QUERIES - 1], shared_end = std::max(shared_first, ends[0]);
     for (int q = 0; q < QUERIES; ++q)
-        add_values<T, 1>(scores + q, span.values, firsts[q], std::min(ends[q], shared_first), outputs + q, size);
-    add_values<T, QUERIES>(scores, span.values, shared_first, shared_end, outputs, size);
-    for (int q = 0; q < QUERIES; ++q) add_values<T, 1>(scores + q, span.values, shared_end, ends[q], outputs + q, size);
+        add_values<T, 1>(scores + q, span, firsts[q], std::min(ends[q], shared_first), outputs + q, size);
+    add_values<T, QUERIES>(scores, span, shared_first, shared_end, outputs, size);
+    for (int q = 0; q < QUERIES; ++q) add_values<T, 1>(scores + q, span, shared_end, ends[q], outputs + q, size);
 }
 
 template <class T>
-void attend(const AttentionTask& task, const float* all_queries, Index heads, Index window, const Pool& pool, Index layer,
-            const Batch& batch, float* out) {
+void attend(const AttentionTask& task, const AttentionTask& next, const float* all_queries, Index heads, Index window,
+            const Pool& pool, Index layer, const Batch& batch, void* spare, float* out) {
     const Index size = pool.head_size, group = heads / pool.heads, count = task.end - task.first;
-    const Index position = batch.context_lengths[task.sequence] - (batch.query_starts[task.sequence + 1] - task.row);
+    auto reach = [&](const AttentionTask& of, Index from) {
+        const Index first = std::max(from, window ? of.position + of.first / group + 1 - window : 0);
+        const Index end = std::min(first / SPAN * SPAN + SPAN, of.position + (of.end - 1) / group + 1);
+        return Reach{batch.block_tables + of.sequence * batch.width, of.kv_head, first, end};
+    };
     const float scale = LOG2_E / __builtin_sqrtf(float(size));
     alignas(64) Row queries[TASK_QUERIES], outputs[TASK_QUERIES];
-    alignas(64) T spare[SPAN * MAX_HEAD_SIZE];
     Softmax softmax[TASK_QUERIES];
     Index firsts[TASK_QUERIES], ends[TASK_QUERIES], places[TASK_QUERIES];
     for (Index q = 0; q < count; ++q) {
         const Index token = (task.first + q) / group;
         places[q] = (token * heads + task.kv_head * group + (task.first + q) % group) * size;
-        ends[q] = position + token + 1;
+        ends[q] = task.position + token + 1;
         firsts[q] = window ? std::max<Index>(0, ends[q] - window) : 0;
         softmax[q] = {Vec{}, -3e38f};
+        for (Index d = 0; d < size; d += 16) {
+            __builtin_prefetch(all_queries + task.row * heads * size + places[q] + d);
+            __builtin_prefetch(out + task.out_row * heads * size + places[q] + d, 1, 2);
+        }
+    }
+    for (Index q = 0; q < count; ++q) {
         for (Index d = 0; d < size; d += LANES) {
             store(queries[q] + d, load(all_queries + task.row * heads * size + places[q] + d) * scale);
             store(outputs[q] + d, Vec{});
@@ -170,8 +216,8 @@ void attend(const AttentionTask& task, const float* all_queries, Index heads, In
             span_ends[q] = std::clamp<Index>(ends[q] - base, 0, SPAN);
         }
         Span<T> span;
-        span.locate(pool, layer, batch.block_tables + task.sequence * batch.width, task.kv_head, base, span_firsts[0],
-                    span_ends[count - 1], spare);
+        span.locate(pool, layer, reach(task, base), base + SPAN < ends[count - 1] ? reach(task, base + SPAN) : reach(next, 0),
+                    static_cast<T*>(spare));
         for (Index q = 0; q < count; q += TILE_QUERIES)
             with_count<TILE_QUERIES>(count - q, [&](auto tile) {
                 attend_tile<T, decltype(tile)::value>(span, queries + q, span_firsts + q, span_ends + q, size, softmax + q,
@@ -202,12 +248,16 @@ void attention(Team& team, const float* queries, Index heads, Index window, cons
             continue;
         }
         while (i + run < rows && row_of(i + run) == row + run && row + run < batch.query_starts[sequence + 1]) ++run;
+        const Index position = batch.context_lengths[sequence] - (batch.query_starts[sequence + 1] - row);
         for (Index head = 0; head < pool.heads; ++head)
             for (Index first = 0; first < run * group; first += most)
-                tasks.push_back({sequence, head, row, i, first, std::min(first + most, run * group)});
+                tasks.push_back({sequence, head, row, i, first, std::min(first + most, run * group), position});
     }
-    team.run(tasks.size(), [&](Index task) {
+    const Index spare = strip_width(pool) == LANES ? 0 : 2 * SPAN * pool.head_size;
+    float* spares = team.scratch(team.size() * spare);
+    team.run(tasks.size(), [&](Index task, int thread) {
         (pool.format == FLOAT16 ? attend<Half> : pool.format == BFLOAT16 ? attend<Brain> : attend<float>)(
-            tasks[task], queries, heads, window, pool, layer, batch, out);
+            tasks[task], tasks[(task + 1) % tasks.size()], queries, heads, window, pool, layer, batch,
+            spares + thread * spare, out);
     });
 }

@@ -8,8 +8,11 @@ std::vector<const Ops*> supported_isas() {
     std::vector<const Ops*> isas;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl"))
-        isas.push_back(&avx512::ops);
+        __builtin_cpu_supports("avx512vl")) {
+        // AMD's adders have pipes of their own. Intel's share the multipliers', where pairing only adds work.
+        isas = {&avx512::ops, &avx512::paired_ops};
+        if (__builtin_cpu_is("amd")) std::swap(isas[0], isas[1]);
+    }
     // Every processor with these two has F16C, which older compilers cannot ask about.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) isas.push_back(&avx2::ops);
 #endif
@@ -55,14 +58,8 @@ void Engine::run_layers(float* hidden, const std::vector<Layer>& layers, const G
     for (const Layer& layer : layers) wide_size = std::max({wide_size, layer.qkv.outputs, layer.down.inputs});
 
     // Each operation reads one of two buffers and writes the other.
-    constexpr Index LINE = 16;
-    const Index narrow_floats = ceil_div(rows * narrow_size, LINE) * LINE;
-    const size_t floats = LINE + narrow_floats + rows * wide_size;
-    if (activations_.size() < floats) {
-        activations_ = std::vector<float>();
-        activations_.resize(floats);
-    }
-    float* narrow = activations_.data() + -reinterpret_cast<uintptr_t>(activations_.data()) / sizeof(float) % LINE;
+    const Index narrow_floats = ceil_div(rows * narrow_size, Scratch::LINE) * Scratch::LINE;
+    float* narrow = activations_.take(narrow_floats + rows * wide_size);
     float* wide = narrow + narrow_floats;
 
     for (size_t index = 0; index < layers.size(); ++index) {

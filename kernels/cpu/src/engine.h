@@ -27,7 +27,7 @@ public:
 
 private:
     std::unique_ptr<Turns> turns_;
-    std::vector<float> activations_;  // of the largest step so far; kept, because fresh pages are slow
+    Scratch activations_;
 
 public:
     Team team;

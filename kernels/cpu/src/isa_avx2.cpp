@@ -16,7 +16,11 @@ constexpr const char* NAME = "avx2";
 constexpr int LANES = 8, MATMUL_ROWS = 6, ATTENTION_VECTORS = 2;
 using Vec = float __attribute__((vector_size(32)));
 
-INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+// In assembly, so that a sum stays in its register. Left to choose, GCC runs out of the sixteen and spills.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+    asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
 INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE float largest_lane(Vec v) {

@@ -27,7 +27,19 @@ INLINE Vec low_nibble(Vec bits) {
     return _mm512_permutexvar_ps(__m512i(bits), Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
 }
 
+// Within 2e-7, and exactly 1 at 0. `scalef` supplies 2 to the floor of x.
+#define OWN_POWER_OF_TWO
+INLINE Vec power_of_two(Vec x) {
+    const Vec part = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Vec series = _mm512_set1_ps(1.86713103e-03f);
+    for (float term : {9.01702829e-03f, 5.57999146e-02f, 2.40164450e-01f, 6.93151312e-01f, 1.f})
+        series = fma(series, part, _mm512_set1_ps(term));
+    return _mm512_scalef_ps(series, x);
+}
+
 #include "kernels.h"
+
+const Ops paired_ops = table<true>("avx512-paired");
 
 }  // namespace baton::avx512
 

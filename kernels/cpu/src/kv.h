@@ -17,13 +17,8 @@ template <class T> INLINE T* value_at(const Pool& pool, Index layer, Index block
 }
 
 void normalise(const float* x, Index size, const float* weight, float eps, float* out) {
-    Vec squares{};
-    for (Index i = 0; i < size; i += LANES) {
-        Vec v = load(x + i, size - i);
-        squares = fma(v, v, squares);
-    }
-    const float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(size) + eps);
-    for (Index i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+    const float scale = 1.f / __builtin_sqrtf(sum_squares(x, size) / float(size) + eps);
+    for (Index i = 0; i < size; i += LANES) store(out + i, load(x + i, size - i) * scale * load(weight + i, size - i), size - i);
 }
 
 void rms_norm(Team& team, float* hidden, const float* delta, Index rows, Index size, const float* weight, float eps,
@@ -46,8 +41,13 @@ void rotate(const float* head, Index size, const float* norm, float eps, const f
         head = normalised;
     }
     const Index half = size / 2;
-    for (Index i = 0; i < half; ++i) out[i] = head[i] * angles[i] - head[half + i] * angles[half + i];
-    for (Index i = 0; i < half; ++i) out[half + i] = head[half + i] * angles[i] + head[i] * angles[half + i];
+    for (Index i = 0; i < half; i += LANES) {
+        const Index count = half - i;
+        const Vec low = load(head + i, count), high = load(head + half + i, count);
+        const Vec cosine = load(angles + i, count), sine = load(angles + half + i, count);
+        store(out + i, low * cosine - high * sine, count);
+        store(out + half + i, high * cosine + low * sine, count);
+    }
 }
 
 template <class T> void write_kv(const Pool& pool, Index layer, Index slot, Index head, const float* key, const float* value) {

@@ -1,100 +1,135 @@
 // Rows times packed weights. Every output is one chain of multiply-adds in order of input, whatever the tile.
+//
+// PAIRED is for processors whose adders would stand idle beside the multipliers. Of every four inputs it takes the
+// first two in one multiply-add, by Winograd's identity for inner products:
+//
+//     x0 w0 + x1 w1 = (x0 + w1)(x1 + w0) - x0 x1 - w0 w1
+//
+// The two surplus terms belong to the row alone and to the column alone, so each is summed once. The additions would
+// round away the smaller side, so a row is first scaled to the weights' magnitude, exactly, by a power of two.
 
-constexpr Index BLOCK_ROWS = 64;        // the rows that one task takes through one panel
-constexpr Index STREAM_AHEAD = 2048;    // bytes between the weights in use and those being prefetched
+constexpr Index BLOCK_BYTES = 384 << 10;  // of the rows that pass through every panel before the next rows do
+constexpr Index STREAM_AHEAD = 4096;     // bytes between the weights in use and those being prefetched
 
-// A few rows against one panel. The tile prefetches `ahead`, which moves by `pace` bytes for each vector of weights.
-struct Tile {
-    const float* x;
-    const char* panel;
-    const char* ahead;
-    Index pace;
+// `rows` holds the first vector of each row, then the second, and so on.
+template <class T, int ROWS, bool PAIRED>
+NOINLINE void multiply_tile(const float* rows, const Matrix& m, Stream weights, Vec (*out)[2]) {
+    Vec sums[ROWS][2] = {};
+    size_t done = 0;
+    each_quad(T{}, m, weights, [&](auto weight) INLINED {
+        const float* x = rows + done / LANES * LANES * ROWS + done % LANES;
+        if constexpr (PAIRED) {
+            const Vec w[2][2] = {{weight(0, 0), weight(0, 1)}, {weight(1, 0), weight(1, 1)}};
+            UNROLLED for (int row = 0; row < ROWS; ++row)
+                UNROLLED for (int half = 0; half < 2; ++half)
+                    sums[row][half] = fma(splat(x[row * LANES]) + w[1][half], splat(x[row * LANES + 1]) + w[0][half],
+                                          sums[row][half]);
+        }
+        UNROLLED for (int input = PAIRED ? 2 : 0; input < 4; ++input) {
+            const Vec w[2] = {weight(input, 0), weight(input, 1)};
+            UNROLLED for (int row = 0; row < ROWS; ++row)
+                UNROLLED for (int half = 0; half < 2; ++half)
+                    sums[row][half] = fma(splat(x[row * LANES + input]), w[half], sums[row][half]);
+        }
+        done += 4;
+    });
+    UNROLLED for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
+}
+
+// What takes a paired row's sums back to its true products.
+struct Correction {
+    float surplus, scale;
 };
 
-template <int ROWS> INLINE void accumulate(Vec (&sums)[ROWS][2], const float* x, Index stride, Vec first, Vec second) {
-    UNROLLED for (int row = 0; row < ROWS; ++row) {
-        Vec value = splat(x[row * stride]);
-        sums[row][0] = fma(value, first, sums[row][0]);
-        sums[row][1] = fma(value, second, sums[row][1]);
+// The power of two, as an exponent, that takes a row nearest to the weights' magnitude.
+int exponent_for(const float* x, const Matrix& m) {
+    double total = sum_squares(x, m.inputs);
+    if (!(1e-30 < total && total < 1e30)) {  // float32 may have lost it
+        total = 0;
+        for (Index i = 0; i < m.inputs; ++i) total += double(x[i]) * x[i];
     }
+    if (total == 0 || !std::isfinite(total)) return 0;
+    return std::clamp((std::ilogb(*m.column_square(LANES) / total) + 1) >> 1, -126, 126);
 }
 
-template <class T, int ROWS> NOINLINE void dense_tile(Tile tile, Index inputs, Vec (*out)[2]) {
-    Vec sums[ROWS][2] = {};
-    const T* weights = reinterpret_cast<const T*>(tile.panel);
-    for (const float *x = tile.x, *end = x + inputs; x < end; ++x, weights += 2 * LANES) {
-        UNROLLED for (size_t i = 0; i < sizeof(T) / 2; ++i, tile.ahead += tile.pace) __builtin_prefetch(tile.ahead, 0, 2);
-        if constexpr (std::is_same_v<T, Brain>) {
-            Bits both = load_as<Bits>(weights);
-            accumulate(sums, x, inputs, Vec(both << 16), Vec(both & 0xffff0000));
-        } else {
-            accumulate(sums, x, inputs, load(weights), load(weights + LANES));
+// Copies a row to its place in a tile of `rows`, with zeros up to a whole vector.
+template <bool PAIRED> Correction stage_row(const float* x, const Matrix& m, Index rows, float* to) {
+    const int exponent = PAIRED ? exponent_for(x, m) : 0;
+    const Vec scale = Vec(Bits{} + (uint32_t(127 + exponent) << 23));
+    const Index inputs = m.inputs;
+    Vec surplus{};
+    for (Index i = 0; i < inputs; i += LANES) {
+        Vec v = load(x + i, inputs - i);
+        __builtin_prefetch(x + inputs + i);
+        if constexpr (PAIRED) {
+            using Longs = uint64_t __attribute__((vector_size(sizeof(Vec))));
+            v *= scale;
+            surplus = fma(v, Vec(Longs(v) >> 32), surplus);  // the first lane of each quad meets the second
         }
+        store(to + i * rows, v);
     }
-    UNROLLED for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
-}
-
-// nibble * scale - zero * scale is exact in float32, so this gives the bits of the dequantized weight.
-template <int ROWS> NOINLINE void awq_tile(Tile tile, Index inputs, Index group, Vec (*out)[2]) {
-    Vec sums[ROWS][2] = {};
-    const char* from = tile.panel;
-    auto next = [&]() __attribute__((always_inline)) {
-        __builtin_prefetch(tile.ahead, 0, 2);
-        tile.ahead += tile.pace;
-        from += sizeof(Bits);
-        return load_as<Bits>(from - sizeof(Bits));
-    };
-    for (const float *x = tile.x, *end = x + inputs; x < end;) {
-        Vec scales[2], offsets[2];
-        UNROLLED for (int half = 0; half < 2; ++half) {
-            Bits header = next();
-            scales[half] = Vec(header & ~15u);
-            offsets[half] = -low_nibble(Vec(header)) * scales[half];
-        }
-        for (const float* group_end = x + group; x < group_end; x += 4) {
-            Bits nibbles = next();
-            UNROLLED for (int i = 0; i < 4; ++i)
-                accumulate(sums, x + i, inputs, fma(low_nibble(Vec(nibbles >> i * 8)), scales[0], offsets[0]),
-                           fma(low_nibble(Vec(nibbles >> (i * 8 + 4))), scales[1], offsets[1]));
-        }
-    }
-    UNROLLED for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
+    Correction correction{0, Vec(Bits{} + (uint32_t(127 - exponent) << 23))[0]};
+    for (int lane = 0; lane < LANES; lane += 4) correction.surplus += surplus[lane];
+    return correction;
 }
 
 INLINE Vec silu(Vec x) { return x / (1.f + power_of_two(smaller(splat(127.f), x * -LOG2_E))); }
 
-void finish_row(const Matrix& m, Index panel, const Vec* sums, float* out, bool add) {
-    Vec halves[2] = {sums[0], sums[1]};
-    for (int half = 0; m.bias && half < 2; ++half) halves[half] += load(m.bias + (panel * 2 + half) * LANES);
-    if (m.gated) halves[0] = silu(halves[0]) * halves[1];
-    const int vectors = m.gated ? 1 : 2;
-    for (int half = 0; half < vectors; ++half) {
-        const Index column = (panel * vectors + half) * LANES, count = m.results() - column;
-        if (count > 0) store(out + column, add ? load(out + column, count) + halves[half] : halves[half], count);
+template <bool PAIRED>
+void finish_tile(const Matrix m, Index panel, const Vec (*sums)[2], const Correction* corrections, Index rows, float* out,
+                 bool add) {
+    const Index results = m.results(), column = panel * (m.gated ? 1 : 2) * LANES, count = results - column;
+    const float* surplus = m.column_surplus(LANES) + panel * 2 * LANES;
+    auto put = [&](float* to, Vec v, Index lanes) INLINED { store(to, add ? load(to, lanes) + v : v, lanes); };
+    for (Index row = 0; row < rows; ++row) {
+        Vec halves[2];
+        UNROLLED for (int half = 0; half < 2; ++half) {
+            Vec v = sums[row][half];
+            if constexpr (PAIRED) v = (v - load(surplus + half * LANES) - corrections[row].surplus) * corrections[row].scale;
+            halves[half] = m.bias ? v + load(m.bias + (panel * 2 + half) * LANES) : v;
+        }
+        float* to = out + row * results + column;
+        put(to, m.gated ? silu(halves[0]) * halves[1] : halves[0], count);
+        if (!m.gated && count > LANES) put(to + LANES, halves[1], count - LANES);
     }
 }
 
-void matmul(Team& team, const float* x, Index rows, const Matrix& m, float* out, bool add) {
-    const Index panels = m.panels(LANES), bytes = m.panel_bytes(LANES), blocks = ceil_div(rows, BLOCK_ROWS);
-    const Index all_tiles = ceil_div(rows, MATMUL_ROWS);
+template <bool PAIRED> void matmul(Team& team, const float* x, Index rows, const Matrix& m, float* out, bool add) {
+    const Index panels = m.panels(LANES), bytes = m.panel_bytes(LANES), width = ceil_div(m.inputs, LANES) * LANES;
+    const Index results = m.results(), columns = (m.gated ? 1 : 2) * LANES, tiles = ceil_div(rows, MATMUL_ROWS);
+    const Index blocks = ceil_div(tiles, std::max<Index>(4, BLOCK_BYTES / (MATMUL_ROWS * width * sizeof(float))));
+    // Tiles are as even as can be, the taller ones first.
+    const Index height = rows / std::max<Index>(tiles, 1), taller = rows - height * tiles;
+    auto first_row = [=](Index tile) { return tile * height + std::min(tile, taller); };
+
+    float* staged = team.scratch(rows * (width + 2));
+    Correction* corrections = reinterpret_cast<Correction*>(staged + rows * width);
+    team.run(tiles, [&](Index tile) {
+        const Index first = first_row(tile), count = first_row(tile + 1) - first;
+        for (Index i = 0; i < count; ++i)
+            corrections[first + i] =
+                stage_row<PAIRED>(x + (first + i) * m.inputs, m, count, staged + first * width + i * LANES);
+    });
     team.run(blocks * panels, [&](Index task) {
         const Index block = task / panels, panel = task % panels;
-        const Index first_tile = all_tiles * block / blocks, tiles = all_tiles * (block + 1) / blocks - first_tile;
+        const Index first_tile = tiles * block / blocks, sharers = tiles * (block + 1) / blocks - first_tile;
         const char* weights = m.data + panel * bytes;
-        for (Index i = 0; i < tiles; ++i) {
-            const Index row = rows * (first_tile + i) / all_tiles, count = rows * (first_tile + i + 1) / all_tiles - row;
-            // One tile streams its own panel. Several fetch a share each of the next, so memory never stands idle.
-            const Tile tile{x + row * m.inputs, weights, weights + (tiles == 1 ? STREAM_AHEAD : bytes + bytes * i / tiles),
-                            ceil_div(sizeof(Vec), tiles)};
+        // One tile streams its own panel. Several fetch a share each of the next, so memory never stands idle.
+        Stream stream{weights, weights + (sharers == 1 ? STREAM_AHEAD : bytes), ceil_div(sizeof(Vec), sharers)};
+        UNROLLED for (int half = 0; PAIRED && half < 2; ++half)
+            __builtin_prefetch(m.column_surplus(LANES) + (panel * 2 + half) * LANES);
+        for (Index tile = first_tile, share = bytes / sharers; tile < first_tile + sharers; ++tile, stream.ahead += share) {
+            const Index row = first_row(tile), count = first_row(tile + 1) - row;
             Vec sums[MATMUL_ROWS][2];
+            float* to = out + row * results;
+            for (Index r = 0; r < count; ++r)
+                for (Index i = 0; i < columns; i += 16) __builtin_prefetch(to + r * results + panel * columns + i, 1);
             with_count<MATMUL_ROWS>(count, [&](auto size) {
-                constexpr int ROWS = decltype(size)::value;
-                if (m.format == BFLOAT16) dense_tile<Brain, ROWS>(tile, m.inputs, sums);
-                else if (m.format == FLOAT16) dense_tile<Half, ROWS>(tile, m.inputs, sums);
-                else if (m.format == FLOAT32) dense_tile<float, ROWS>(tile, m.inputs, sums);
-                else awq_tile<ROWS>(tile, m.inputs, m.group, sums);
+                with_weights(m, [&](auto element) {
+                    multiply_tile<decltype(element), decltype(size)::value, PAIRED>(staged + row * width, m, stream, sums);
+                });
             });
-            for (Index r = 0; r < count; ++r) finish_row(m, panel, sums[r], out + (row + r) * m.results(), add);
+            finish_tile<PAIRED>(m, panel, sums, corrections + row, count, to, add);
         }
     });
 }

@@ -152,7 +152,7 @@ void read_memory(Engine* e, const char* data, Index bytes) {
     Call call(e->team, Call::OPERATION);
     e->team.run(bytes / RUN, [&](Index task) {
         for (const char *line = data + task * RUN, *end = line + RUN; line < end; line += 64) {
-            __builtin_prefetch(line + 2048, 0, 2);
+            __builtin_prefetch(line + 4096, 0, 2);
             (void)*static_cast<const volatile char*>(line);
         }
     });
@@ -174,7 +174,8 @@ PyObject* packed_size(PyObject*, PyObject* tuple) {
         Matrix m;
         read_all(tuple, e, m);
         const Index lanes = e->ops.lanes, panels = m.panels(lanes);
-        return Py_BuildValue("nn", panels * m.panel_bytes(lanes), panels * 2 * lanes * Index(sizeof(float)));
+        const Index weights = panels * m.panel_bytes(lanes), bias = panels * 2 * lanes * sizeof(float);
+        return Py_BuildValue("nnn", weights, m.bytes(lanes, e->ops.paired) - weights, bias);
     });
 }
 

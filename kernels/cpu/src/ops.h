@@ -5,19 +5,21 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 #include <vector>
 
 #include "team.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 
 namespace baton {
 
 using Index = std::ptrdiff_t;
 
-enum Format : int { FLOAT32, FLOAT16, BFLOAT16, AWQ };
+enum Format : int { FLOAT32, FLOAT16, BFLOAT16, AWQ_FLOAT16, AWQ_BFLOAT16 };  // AWQ by the type of its scales
 struct Half { uint16_t bits; };
 struct Brain { uint16_t bits; };
 
@@ -41,11 +43,21 @@ struct Matrix {
     Index group;  // AWQ: the inputs that share a scale
     int format, gated;
 
+    bool awq() const { return format >= AWQ_FLOAT16; }
+    Index quads() const { return ceil_div(inputs, 4); }  // inputs are taken in fours, padded with zeros
     Index results() const { return gated ? outputs / 2 : outputs; }
     Index panels(Index lanes) const { return ceil_div(results(), gated ? lanes : 2 * lanes); }
     Index panel_bytes(Index lanes) const {
-        if (format == AWQ) return (inputs / 4 + inputs / group * 2) * lanes * 4;
-        return inputs * 2 * lanes * (format == FLOAT32 ? 4 : 2);
+        if (awq()) return (quads() + inputs / group + ceil_div(inputs / group, 4)) * lanes * 4;
+        return quads() * 8 * lanes * (format == FLOAT32 ? 4 : 2);
+    }
+    // For the paired matmul, the panels are followed by each column's surplus and the columns' mean squared norm.
+    float* column_surplus(Index lanes) const { return reinterpret_cast<float*>(data + panels(lanes) * panel_bytes(lanes)); }
+    double* column_square(Index lanes) const {
+        return reinterpret_cast<double*>(column_surplus(lanes) + panels(lanes) * 2 * lanes);
+    }
+    Index bytes(Index lanes, bool paired) const {
+        return panels(lanes) * panel_bytes(lanes) + (paired ? (panels(lanes) * 2 + 1) * lanes * 4 : 0);
     }
     // The output that a lane of a panel's first or second vector computes; -1 for padding.
     Index column(Index lanes, Index panel, Index half, Index lane) const {
@@ -106,6 +118,7 @@ struct Piece {
 struct Ops {
     const char* name;
     Index lanes;
+    bool paired;
     void (*pack)(Team&, const Source&, const Matrix&);
     void (*embed)(const Matrix&, const int64_t* tokens, Index count, float* out);
     void (*matmul)(Team&, const float* x, Index rows, const Matrix&, float* out, bool add);
@@ -119,7 +132,7 @@ struct Ops {
     float (*multiply_adds)(Index rounds);
 };
 
-namespace avx512 { extern const Ops ops; }
+namespace avx512 { extern const Ops ops, paired_ops; }
 namespace avx2 { extern const Ops ops; }
 namespace portable { extern const Ops ops; }
 

@@ -1,10 +1,4 @@
-// Weights into panels, and embeddings back out of them.
-//
-// For each input, a panel holds:
-//   float32, float16  the first vector, then the second
-//   bfloat16          the two interleaved, so that a shift and a mask widen them
-//   AWQ               a nibble of each lane for each vector, four inputs to a 32-bit lane. Each group opens with two
-//                     vectors of scales, widened to float32, with the zero point in the low bits that this leaves free.
+// Weights into the panels that panels.h describes, and embeddings back out of them.
 
 template <class T> INLINE Index place(Index half, Index lane) {
     return std::is_same_v<T, Brain> ? lane * 2 + half : half * LANES + lane;
@@ -12,6 +6,7 @@ template <class T> INLINE Index place(Index half, Index lane) {
 
 template <class T> void pack_dense(const T* weight, const Matrix& m, Index panel, T* to) {
     constexpr Index RUN = 128;  // inputs at a time: what is being written stays in the first-level cache
+    std::fill(to + m.inputs * 2 * LANES, to + m.quads() * 8 * LANES, T{});
     for (Index first = 0; first < m.inputs; first += RUN)
         for (Index half = 0; half < 2; ++half)
             for (Index lane = 0; lane < LANES; ++lane) {
@@ -24,29 +19,56 @@ template <class T> void pack_dense(const T* weight, const Matrix& m, Index panel
 void pack_awq(const Source& source, const Matrix& m, Index panel, uint32_t* to) {
     const auto* weight = static_cast<const uint32_t*>(source.weight);
     const Index words = m.outputs / 8;
-    for (Index group = 0; group < m.inputs / m.group; ++group, to += (2 + m.group / 4) * LANES) {
-        std::fill_n(to, (2 + m.group / 4) * LANES, 0);
-        for (Index half = 0; half < 2; ++half)
+    std::memset(to, 0, m.panel_bytes(LANES));
+    uint32_t* zeros = nullptr;
+    for (Index group = 0; group < m.inputs / m.group; ++group, to += (1 + m.group / 4) * LANES) {
+        if (group % 4 == 0) zeros = to, to += LANES;
+        for (Index half = 0; half < 2; ++half) {
+            Vec scales{};
             for (Index lane = 0; lane < LANES; ++lane) {
                 const Index column = m.column(LANES, panel, half, lane);
                 if (column < 0) continue;
                 const int shift = column % 2 * 16 + column % 8 / 2 * 4;  // a word holds outputs 0 2 4 6 1 3 5 7
-                to[half * LANES + lane] = load_as<uint32_t>(source.scales + group * m.outputs + column) |
-                                          (source.zeros[group * words + column / 8] >> shift & 15);
+                scales[lane] = source.scales[group * m.outputs + column];
+                zeros[lane] |= (source.zeros[group * words + column / 8] >> shift & 15) << (group % 4 * 8 + half * 4);
                 const uint32_t* from = weight + group * m.group * words + column / 8;
                 for (Index k = 0; k < m.group; k += 4) {
                     uint32_t nibbles = 0;
                     UNROLLED for (int i = 0; i < 4; ++i) nibbles |= (from[(k + i) * words] >> shift & 15) << i * 8;
-                    to[(2 + k / 4) * LANES + lane] |= nibbles << half * 4;
+                    to[(1 + k / 4) * LANES + lane] |= nibbles << half * 4;
                 }
             }
+            if (m.format == AWQ_FLOAT16) store(reinterpret_cast<Half*>(to) + half * LANES, scales);
+            else store(reinterpret_cast<Brain*>(to) + half * LANES, scales);
+        }
     }
 }
 
-void pack(Team& team, const Source& source, const Matrix& m) {
+// Stores a panel's surplus for the paired matmul, and returns the sum of its squares.
+double measure_panel(const Matrix& m, Index panel) {
+    const char* weights = m.data + panel * m.panel_bytes(LANES);
+    Vec surplus[2] = {}, squares[2] = {};
+    with_weights(m, [&](auto element) {
+        each_quad(element, m, {weights, weights, 0}, [&](auto weight) INLINED {
+            UNROLLED for (int half = 0; half < 2; ++half) {
+                surplus[half] = fma(weight(1, half), weight(0, half), surplus[half]);
+                UNROLLED for (int i = 0; i < 4; ++i) squares[half] = fma(weight(i, half), weight(i, half), squares[half]);
+            }
+        });
+    });
+    double total = 0;
+    for (int half = 0; half < 2; ++half) {
+        store(m.column_surplus(LANES) + (panel * 2 + half) * LANES, surplus[half]);
+        for (int lane = 0; lane < LANES; ++lane) total += std::isfinite(squares[half][lane]) ? squares[half][lane] : 0;
+    }
+    return total;
+}
+
+template <bool PAIRED> void pack(Team& team, const Source& source, const Matrix& m) {
+    std::vector<double> squares(m.panels(LANES));
     team.run(m.panels(LANES), [&](Index panel) {
         void* to = m.data + panel * m.panel_bytes(LANES);
-        if (m.format == AWQ) pack_awq(source, m, panel, static_cast<uint32_t*>(to));
+        if (m.awq()) pack_awq(source, m, panel, static_cast<uint32_t*>(to));
         else with_element(m.format, [&](auto element) {
             using T = decltype(element);
             pack_dense(static_cast<const T*>(source.weight), m, panel, static_cast<T*>(to));
@@ -55,7 +77,9 @@ void pack(Team& team, const Source& source, const Matrix& m) {
             Index column = m.column(LANES, panel, i / LANES, i % LANES);
             const_cast<float*>(m.bias)[panel * 2 * LANES + i] = column < 0 ? 0 : source.bias[column];
         }
+        if (PAIRED) squares[panel] = measure_panel(m, panel);
     });
+    if (PAIRED) *m.column_square(LANES) = std::max(std::accumulate(squares.begin(), squares.end(), 0.0) / m.outputs, 1e-24);
 }
 
 void embed(const Matrix& m, const int64_t* tokens, Index count, float* out) {

@@ -88,17 +88,14 @@ Team::Call::~Call() {
 
 void Team::dispatch(std::ptrdiff_t count, Function function, const void* body) {
     if (count <= 1) {
-        if (count == 1) function(body, 0);
+        if (count == 1) function(body, 0, 0);
         return;
     }
     if (count > INT32_MAX) throw std::invalid_argument("The operation is too large.");
     if (turns_ && kind_ != Call::LOADING) {
         if (!in_turn_) turns_->enter(kind_ == Call::STEP);
         in_turn_ = true;
-        if (!turns_->keep()) {
-            spin_ = false;
-            turns_->wait();
-        }
+        if (!turns_->keep()) take_turn();
     }
     function_ = function;
     body_ = body;
@@ -113,17 +110,28 @@ void Team::dispatch(std::ptrdiff_t count, Function function, const void* body) {
     finished_.wait([this] { return unfinished_ == 0; }, spin_);
 }
 
+// The workers finish the tasks that they hold, and sleep until the turn is back.
+void Team::take_turn() {
+    paused_ = true;
+    spin_ = false;
+    turns_->wait();
+    paused_ = false;
+    spin_ = true;
+    ++round_;
+    posted_.notify();
+}
+
 // A late thread may claim from a newer round than the one that woke it. That is safe because it reads the function
 // only while it holds a task, and no round ends before its tasks are counted.
 void Team::drain(int thread) {
     std::ptrdiff_t done = 0;
     for (int step = 0; step < size(); ++step) {
         std::atomic<uint64_t>& range = ranges_[(thread + step) % size()].tasks;
-        for (uint64_t tasks = range; tasks >> 32 < uint32_t(tasks); tasks = range) {
+        for (uint64_t tasks = range; tasks >> 32 < uint32_t(tasks) && !paused_; tasks = range) {
             if (!range.compare_exchange_weak(tasks, step ? tasks - 1 : tasks + (uint64_t(1) << 32))) continue;
-            function_(body_, step ? uint32_t(tasks) - 1 : tasks >> 32);
+            function_(body_, step ? uint32_t(tasks) - 1 : tasks >> 32, thread);
             ++done;
-            if (thread == 0 && in_turn_) turns_->beat();
+            if (thread == 0 && in_turn_ && !turns_->keep()) take_turn();
         }
     }
     if (done && (unfinished_ -= done) == 0) finished_.notify();

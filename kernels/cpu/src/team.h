@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <type_traits>
 #include <vector>
 
+#include "scratch.h"
 #include "turns.h"
 
 namespace baton {
@@ -20,10 +22,15 @@ public:
     ~Team();
 
     int size() const { return int(ranges_.size()); }
+    float* scratch(size_t floats) { return scratch_.take(floats); }  // for the operation in progress
 
-    // Runs body(0) to body(count - 1) in any order. A body does not throw.
+    // Runs body(0) to body(count - 1) in any order, and passes the thread's number to one that takes it. A body does
+    // not throw.
     template <class Body> void run(std::ptrdiff_t count, const Body& body) {
-        dispatch(count, [](const void* erased, std::ptrdiff_t task) { (*static_cast<const Body*>(erased))(task); }, &body);
+        dispatch(count, [](const void* erased, std::ptrdiff_t task, [[maybe_unused]] int thread) {
+            if constexpr (std::is_invocable_v<Body, std::ptrdiff_t>) (*static_cast<const Body*>(erased))(task);
+            else (*static_cast<const Body*>(erased))(task, thread);
+        }, &body);
     }
 
     // One call from Python. It has the team to itself, takes its turn on the cores at its first operation of more
@@ -41,7 +48,7 @@ public:
     };
 
 private:
-    using Function = void (*)(const void*, std::ptrdiff_t);
+    using Function = void (*)(const void*, std::ptrdiff_t task, int thread);
 
     // Unclaimed tasks, as first << 32 | end. The owner takes from the front, so its weights are one stream in memory
     // that can be prefetched; a thread with nothing left takes from the back of the others.
@@ -60,6 +67,7 @@ private:
     };
 
     void dispatch(std::ptrdiff_t count, Function function, const void* body);
+    void take_turn();
     void drain(int thread);
     void work(int thread);
     void stop();
@@ -67,6 +75,7 @@ private:
     std::vector<Range> ranges_;
     std::vector<std::thread> workers_;
     Turns* turns_;
+    Scratch scratch_;
     std::mutex calls_;
     Call::Kind kind_ = Call::OPERATION;
     bool in_turn_ = false;
@@ -75,7 +84,7 @@ private:
     alignas(128) std::atomic<uint64_t> round_{0};
     Function function_ = nullptr;
     const void* body_ = nullptr;
-    std::atomic<bool> spin_{false}, stopping_{false};
+    std::atomic<bool> spin_{false}, paused_{false}, stopping_{false};
     alignas(128) std::atomic<std::ptrdiff_t> unfinished_{0};
 };
 

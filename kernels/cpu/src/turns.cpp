@@ -21,16 +21,18 @@
 namespace baton {
 namespace {
 
+constexpr int64_t LOOK_EVERY = 50 * MICROSECOND;  // a holder, for a better claim
 constexpr int64_t BEAT_EVERY = 25 * MILLISECOND, ABSENT_AFTER = 100 * MILLISECOND;
 
 // Among stages that are not urgent the oldest call goes first, and each slot number makes a call count as this much
 // younger. So a lower slot wins, and a higher one still cannot starve.
 constexpr int64_t SLOT_HANDICAP = 100 * MILLISECOND;
 
-// After a step, an urgent stage leaves the cores to the others for 3.5 times as long as it had them, which gives them
-// 78%. The rest is cut short to keep steps within STEP_PERIOD of each other, but never below an even split.
+// After a step, an urgent stage leaves the cores to the others for REST_RATIO times as long as it had them. The rest
+// is cut short to keep steps within STEP_PERIOD of each other, but never below an even split.
+constexpr double REST_RATIO = 3.5;
 constexpr int64_t STEP_PERIOD = 60 * MILLISECOND;
-int64_t rest_after(int64_t used) { return std::max(used, std::min(used * 7 / 2, STEP_PERIOD - used)); }
+int64_t rest_after(int64_t used) { return std::max(used, std::min(int64_t(used * REST_RATIO), STEP_PERIOD - used)); }
 
 #ifdef __linux__
 void sleep_on(std::atomic<uint32_t>& word, uint32_t seen, int slot) {
@@ -54,6 +56,9 @@ void wake(std::atomic<uint32_t>&, int) {}
 // All zeros, as a new file reads, is a board on which nobody wants the cores.
 struct Turns::Board {
     std::atomic<uint32_t> holder;  // its slot plus one; 0: nobody
+    // For how long urgent stages have kept others waiting. Rests are timed by a clock that leaves this out, or
+    // urgent stages could fill each other's rests.
+    std::atomic<int64_t> urgent_time;
     struct alignas(64) Claim {
         std::atomic<int64_t> beat;  // the last sign of life; 0: does not want the cores
         std::atomic<int64_t> due;   // urgent: when its rest ends; otherwise its place in the queue
@@ -82,14 +87,21 @@ bool Turns::alive(int slot, int64_t time) const {
     return beat && std::abs(time - beat) < ABSENT_AFTER;
 }
 
+bool Turns::ordinary_waits(int64_t time) const {
+    for (int slot = 0; slot < SLOTS; ++slot)
+        if (alive(slot, time) && !board_->claims[slot].urgent) return true;
+    return false;
+}
+
 int Turns::best(int64_t time) const {
     enum Rank { RESTED, ORDINARY, RESTING, NOBODY };
     std::pair<Rank, int64_t> least{NOBODY, 0};
+    const int64_t rest_time = time - board_->urgent_time;
     int winner = -1;
     for (int slot = 0; slot < SLOTS; ++slot) {
         if (!alive(slot, time)) continue;
         int64_t due = board_->claims[slot].due;
-        std::pair<Rank, int64_t> claim{!board_->claims[slot].urgent ? ORDINARY : due <= time ? RESTED : RESTING, due};
+        std::pair<Rank, int64_t> claim{!board_->claims[slot].urgent ? ORDINARY : due <= rest_time ? RESTED : RESTING, due};
         if (claim < least) least = claim, winner = slot;
     }
     return winner;
@@ -102,29 +114,29 @@ void Turns::pass(uint32_t holder, int64_t time) {
         wake(board_->holder, next);
 }
 
-void Turns::beat() { board_->claims[slot_].beat = now(); }
-
 void Turns::enter(bool starts_step) {
-    int64_t time = now(), due = time;
+    int64_t due = now() - (urgent_ ? board_->urgent_time.load() : 0);
     if (!urgent_) {
         due += slot_ * SLOT_HANDICAP;
     } else if (starts_step || used_ > STEP_PERIOD) {  // the LM head belongs to the step before it, and does not rest
-        due = std::max(time, left_ + rest_after(used_));
+        due = std::max(due, left_ + rest_after(used_));
         used_ = 0;
     }
     board_->claims[slot_].due = due;
 }
 
 bool Turns::keep() {
-    beat();
-    return started_ && board_->holder == uint32_t(slot_ + 1) && best(now()) == slot_;
+    const int64_t time = now();
+    if (started_ && time - looked_ < LOOK_EVERY) return true;
+    board_->claims[slot_].beat = looked_ = time;
+    return started_ && board_->holder == uint32_t(slot_ + 1) && best(time) == slot_;
 }
 
 void Turns::wait() {
     const uint32_t me = slot_ + 1;
     if (started_) pass(me, now());
     for (;;) {
-        beat();
+        board_->claims[slot_].beat = now();
         uint32_t holder = board_->holder;
         if (holder == me) break;
         if (holder == 0 || holder > SLOTS || !alive(holder - 1, now())) pass(holder, now());
@@ -133,16 +145,20 @@ void Turns::wait() {
     if (started_) return;
     started_ = now();
     // A step that began early, on idle cores, runs to its end.
-    if (urgent_) board_->claims[slot_].due = std::min<int64_t>(board_->claims[slot_].due, started_);
+    if (urgent_) board_->claims[slot_].due = std::min<int64_t>(board_->claims[slot_].due, started_ - board_->urgent_time);
 }
 
 void Turns::leave() {
-    left_ = now();
-    if (started_) used_ += left_ - started_;
+    const int64_t time = now();
+    if (urgent_ && started_) {
+        used_ += time - started_;
+        if (ordinary_waits(time)) board_->urgent_time += time - started_;
+    }
+    left_ = time - board_->urgent_time;
     started_ = 0;
     // A newcomer beats and then looks at the holder; this does the reverse, so one of the two sees the other.
     board_->claims[slot_].beat = 0;
-    pass(slot_ + 1, left_);
+    pass(slot_ + 1, time);
 }
 
 }  // namespace baton

@@ -1,6 +1,6 @@
 // Stages that share a host's cores take turns on all of them, through a board in a shared file.
 //
-//   enter ──> wait ──> keep? ──yes──> one operation ──> ... ──> leave
+//   enter ──> wait ──> keep? ──yes──> one task ──> ... ──> leave
 //              ^─────────no──┘
 //
 // The turn only saves time and guards no data, so nothing here is a lock: a stage that shows no sign of life for a
@@ -28,13 +28,13 @@ public:
     void enter(bool starts_step);
     bool keep();  // whether this stage has the turn and nobody has a better claim
     void wait();
-    void beat();
     void leave();
 
 private:
     struct Board;
 
     bool alive(int slot, int64_t time) const;
+    bool ordinary_waits(int64_t time) const;
     int best(int64_t time) const;
     void pass(uint32_t holder, int64_t time);
 
@@ -42,7 +42,8 @@ private:
     const int slot_;
     const bool urgent_;
     int64_t started_ = 0;  // when this call got the turn, or 0
-    int64_t left_ = 0;     // when the last call ended
+    int64_t looked_ = 0;   // when it last read the board
+    int64_t left_ = 0;     // when the last call ended, by the clock that times rests
     int64_t used_ = 0;     // time on the cores since the last rest
 };
 

@@ -3,6 +3,7 @@
 
 using Bits = uint32_t __attribute__((vector_size(LANES * 4)));
 using Ints = int32_t __attribute__((vector_size(LANES * 4)));
+using LooseVec = float __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 using Shorts = uint16_t __attribute__((vector_size(LANES * 2)));
 
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -15,10 +16,10 @@ template <class V> INLINE V load_as(const void* from) {
     return v;
 }
 
-INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 INLINE Vec load(const Half* from) { return widen_halves(from); }
 INLINE Vec load(const Brain* from) { return Vec(Bits(widen_shorts(from)) << 16); }
-INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+INLINE void store(float* to, Vec v) { *reinterpret_cast<LooseVec*>(to) = v; }
 
 // Up to `count` floats, for the ragged end of a row.
 INLINE Vec load(const float* from, Index count) {
@@ -54,6 +55,19 @@ INLINE float sum_lanes(Vec v) {
     return lanes[0];
 }
 
+INLINE float sum_squares(const float* x, Index size) {
+    Vec sums[4] = {};
+    Index i = 0;
+    for (; i + 4 * LANES <= size; i += 4 * LANES)
+        UNROLLED for (int k = 0; k < 4; ++k) sums[k] = fma(load(x + i + k * LANES), load(x + i + k * LANES), sums[k]);
+    for (; i < size; i += LANES) {
+        const Vec v = load(x + i, size - i);
+        sums[0] = fma(v, v, sums[0]);
+    }
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+#ifndef OWN_POWER_OF_TWO
 // 2 to the power of x <= 127, within 2e-7; exactly 0 from -127 down.
 INLINE Vec power_of_two(Vec x) {
     x = larger(splat(-127.f), x);
@@ -68,6 +82,7 @@ INLINE Vec power_of_two(Vec x) {
     series = fma(series, part, splat(1.f));
     return series * Vec(Bits(whole) << 23);
 }
+#endif
 
 constexpr float LOG2_E = 1.44269504f;
 

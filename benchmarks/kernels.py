@@ -1,0 +1,173 @@
+"""The native CPU kernels against the machine's limits, on random weights of SmolLM2-135M's shapes.
+
+Run as `python -m benchmarks.kernels`. The cases take turns, and each figure is its case's median.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from baton.kernels.cpu import _native
+from baton.kernels.cpu.cores import CoreShare
+from baton.kernels.cpu.kernels import NativeKernels, isas
+from baton.kernels.cpu.memory import huge_bytes
+from baton.kernels.interface import AwqWeight, Batch, Geometry, Layer, Weight
+
+LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, PAGE = 30, 576, 1536, 49152, 9, 3, 64, 16
+SHAPES = [((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
+PARAMETERS = LAYERS * sum(outputs * inputs for outputs, inputs in SHAPES)
+BLOCKS, GROUP, PROMPT, CHUNK = 512, 64, 2048, 256
+KV_BYTES = LAYERS * 2 * KV_HEADS * HEAD_SIZE * 2  # of one token
+PAIR_FLOPS = LAYERS * 4 * HEADS * HEAD_SIZE  # of one query token and one key token
+
+Run = Callable[[], object]
+Works = list[tuple[int, int]]  # for each sequence, its queries and its context with them
+CHUNKS: list[Works] = [[(CHUNK, end)] for end in range(CHUNK, PROMPT + 1, CHUNK)]
+
+
+def dense(outputs: int, inputs: int) -> torch.Tensor:
+    return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+
+
+def awq(outputs: int, inputs: int) -> AwqWeight:
+    weight, zeros = (torch.randint(-(2**31), 2**31, (rows, outputs // 8)).int() for rows in (inputs, inputs // GROUP))
+    return AwqWeight(weight, zeros, torch.full((inputs // GROUP, outputs), 0.005).half())
+
+
+def batch_of(works: Works) -> Batch:
+    """On pages in random order."""
+    queries, contexts = zip(*works, strict=True)
+    tables = torch.randperm(BLOCKS).int()[: len(works) * -(-max(contexts) // PAGE)].view(len(works), -1)
+    positions = [torch.arange(end - count, end).int() for count, end in works]
+    slots = torch.cat([table[at // PAGE] * PAGE + at % PAGE for table, at in zip(tables, positions, strict=True)])
+    starts, lengths = torch.tensor([0, *itertools.accumulate(queries)]).int(), torch.tensor(contexts).int()
+    return Batch(torch.cat(positions), slots, starts, lengths, tables, max(queries), max(contexts))
+
+
+class Model:
+    def __init__(self, kernels: NativeKernels, make: Callable[[int, int], Weight]) -> None:
+        self.kernels, self.norm, self.layers = kernels, torch.ones(HIDDEN), []
+        weights = [make(*shape) for shape in SHAPES]
+        for _ in range(LAYERS):
+            qkv, out, gate_up, down = (kernels.pack(weight, gated=i == 2) for i, weight in enumerate(weights))
+            self.layers.append(Layer(self.norm, qkv, None, None, out, self.norm, gate_up, down, 0))
+        self.head = kernels.pack(dense(1024, HIDDEN).repeat(VOCABULARY // 1024, 1))
+        self.bytes = sum(w.nbytes for x in self.layers for w in (x.qkv, x.out, x.gate_up, x.down))
+        self.geometry = Geometry(HEADS, KV_HEADS, HEAD_SIZE, 1e-5, torch.rand(2048, HEAD_SIZE))
+        self.pool = kernels.new_pool(LAYERS, BLOCKS, PAGE, KV_HEADS, HEAD_SIZE, torch.float16)
+        for plane in (self.pool.keys, self.pool.values):
+            plane[:] = torch.randn(plane.shape[1:])
+        self.rows = torch.randn(CHUNK, HIDDEN)
+
+    def linears(self, rows: int) -> None:
+        x = self.rows[:rows]
+        for layer in self.layers:
+            self.kernels.linear(x, layer.qkv)
+            self.kernels.linear(x, layer.out)
+            self.kernels.linear(self.kernels.swiglu(x, layer.gate_up), layer.down)
+
+    def attention(self, batches: list[Batch]) -> None:
+        for batch, index in itertools.product(batches, range(LAYERS)):
+            self.kernels.attention(self.rows[: len(batch.slots)], 0, self.pool, index, batch)
+
+    def steps(self, batches: list[Batch], sampled: int) -> None:
+        for batch in batches:
+            x = self.rows[: len(batch.slots)].clone()
+            hidden = self.kernels.run_layers(x, self.layers, self.geometry, self.pool, batch)
+            if sampled:
+                self.kernels.linear(self.kernels.rms_norm(hidden[:sampled], self.norm, 1e-5), self.head)
+
+
+def cases_of(model: Model, small: Model) -> list[tuple[str, Run, float, float]]:
+    """Each with its name, its FLOPs and the bytes that it must read."""
+
+    def attending(steps: list[Works]) -> tuple[float, int]:
+        works = list(itertools.chain(*steps))
+        pairs = sum(queries * (context - (queries - 1) / 2) for queries, context in works)
+        return pairs * PAIR_FLOPS, sum(context for _, context in works) * KV_BYTES
+
+    def whole(name: str, one: Model, steps: list[Works], sampled: int) -> tuple[str, Run, float, float]:
+        flops, size = attending(steps)
+        flops += 2 * (PARAMETERS * sum(rows for rows, _ in itertools.chain(*steps)) + sampled * VOCABULARY * HIDDEN)
+        size += len(steps) * one.bytes + bool(sampled) * one.head.nbytes
+        return name, partial(one.steps, [*map(batch_of, steps)], sampled), flops, size
+
+    streams = [(1, 320)]
+    return [
+        whole("prompt of 2,048", model, CHUNKS, 0),
+        ("  linear layers, one chunk", partial(model.linears, CHUNK), 2 * CHUNK * PARAMETERS, model.bytes),
+        ("  attention, all chunks", partial(model.attention, [*map(batch_of, CHUNKS)]), *attending(CHUNKS)),
+        whole("decode step, 1 at 96", model, [[(1, 96)]], 1),
+        whole("decode step, 4 at 320", model, [streams * 4], 4),
+        whole("decode step, 16 at 320", model, [streams * 16], 16),
+        ("  linear layers", partial(model.linears, 16), 2 * 16 * PARAMETERS, model.bytes),
+        ("  attention", partial(model.attention, [batch_of(streams * 16)]), *attending([streams * 16])),
+        whole("15 at 320 and a chunk of 64", model, [[*streams * 15, (64, 256)]], 15),
+        whole("AWQ decode step, 1 at 96", small, [[(1, 96)]], 1),
+        whole("AWQ decode step, 16 at 320", small, [streams * 16], 16),
+        whole("AWQ chunk of 256", small, CHUNKS[:1], 0),
+    ]
+
+
+def waits_for_the_turn(threads: int, isa: str) -> list[float]:
+    """How long a rested urgent stage takes over two empty tasks, while another stage reads a prompt."""
+    with tempfile.NamedTemporaryFile() as board:
+        prefill = Model(NativeKernels(threads, isa=isa, share=CoreShare(board.name, 0, False)), dense)
+        urgent = _native.new_engine(isa, threads, board.name, 1, True)
+        reading = threading.Thread(target=prefill.steps, args=([*map(batch_of, CHUNKS)], 0))
+        reading.start()
+        waits = []
+        while reading.is_alive():
+            time.sleep(0.01)
+            waits.append(medians([partial(_native.multiply_adds, urgent, 2, 1)], 1, warm_up=0)[0])
+    return waits
+
+
+def medians(runs: list[Run], rounds: int, warm_up: int = 1) -> list[float]:
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(warm_up + rounds):
+        for run, taken in zip(runs, times, strict=True):
+            start = time.perf_counter()
+            run()
+            taken.append(time.perf_counter() - start)
+    return [statistics.median(taken[warm_up:]) for taken in times]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--isa", choices=isas(), default=isas()[0])
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    kernels = NativeKernels(options.threads, isa=options.isa)
+    cases = cases_of(Model(kernels, dense), Model(kernels, awq))
+
+    engine, memory = _native.new_engine(options.isa, options.threads, None, 0, False), huge_bytes(256 << 20).fill_(1)
+    tasks, repeats = 64 * options.threads, 50_000
+    limits: list[Run] = [
+        partial(_native.multiply_adds, engine, tasks, repeats),
+        partial(_native.read_memory, engine, memory.data_ptr(), len(memory)),
+    ]
+    compute, read, *times = medians(limits + [case[1] for case in cases], options.rounds)
+    peak, bandwidth = tasks * repeats * 24 * _native.isas()[options.isa] / compute, len(memory) / read
+    print(f"{options.isa}, {options.threads} threads. Limits: {peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
+    print(f"{'':32}{'ms':>8}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}")
+    for (name, _, flops, size), taken in zip(cases, times, strict=True):
+        reached = max(flops / peak, size / bandwidth) / taken
+        print(f"{name:32}{taken * 1e3:8.2f}{flops / taken / 1e9:9.0f}{size / taken / 1e9:7.1f}{reached:10.0%}")
+    waits = waits_for_the_turn(options.threads, options.isa)
+    median, longest = statistics.median(waits) * 1e3, max(waits) * 1e3
+    print(f"Wait for the turn: median {median:.2f} ms, longest {longest:.2f} ms of {len(waits)}")
+
+
+if __name__ == "__main__":
+    main()

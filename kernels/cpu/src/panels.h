@@ -1,0 +1,62 @@
+// A panel's weights, widened in registers, four inputs at a time. For each input, a panel holds:
+//   float32, float16  the first vector, then the second
+//   bfloat16          the two interleaved, so that a shift and a mask widen them
+//   AWQ               a nibble of each lane for each vector, four inputs to a 32-bit lane. Each group opens with its
+//                     16-bit scales, and every fourth with the zero points of four groups, laid out like four inputs.
+
+struct Nibbles {};
+
+// Where a panel's weights are. Reading prefetches `ahead`, which moves by `pace` bytes for each vector read.
+struct Stream {
+    const char* from;
+    const char* ahead;
+    Index pace;
+
+    INLINE const char* next(int vectors) {
+        UNROLLED for (int i = 0; i < vectors; i += 64 / sizeof(Vec)) __builtin_prefetch(ahead + i * pace, 0, 2);
+        ahead += vectors * pace;
+        from += vectors * sizeof(Vec);
+        return from - vectors * sizeof(Vec);
+    }
+};
+
+// Calls body(weight) for each quad, where weight(input, half) is one of its eight vectors.
+template <class T, class Body> INLINE void each_quad(T, const Matrix& m, Stream stream, Body body) {
+    for (Index left = m.quads(); left; --left) {
+        const T* quad = reinterpret_cast<const T*>(stream.next(2 * sizeof(T)));
+        body([&](int input, int half) INLINED {
+            if constexpr (std::is_same_v<T, Brain>) {
+                const Bits both = load_as<Bits>(quad + input * 2 * LANES);
+                return half ? Vec(both & 0xffff0000) : Vec(both << 16);
+            } else {
+                return load(quad + (input * 2 + half) * LANES);
+            }
+        });
+    }
+}
+
+// nibble * scale - zero * scale is exact in float32, so this gives the bits of the dequantized weight.
+template <class Body> INLINE void each_quad(Nibbles, const Matrix& m, Stream stream, Body body) {
+    const char* zeros = nullptr;
+    for (Index group = 0, groups = m.inputs / m.group; group < groups; ++group) {
+        if (group % 4 == 0) zeros = stream.next(1);
+        const char* header = stream.next(1);
+        Vec scales[2], offsets[2];
+        UNROLLED for (int half = 0; half < 2; ++half) {
+            scales[half] = m.format == AWQ_FLOAT16 ? load(reinterpret_cast<const Half*>(header) + half * LANES)
+                                                   : load(reinterpret_cast<const Brain*>(header) + half * LANES);
+            offsets[half] = -low_nibble(Vec(load_as<Bits>(zeros) >> int(group % 4 * 8 + half * 4))) * scales[half];
+        }
+        for (Index left = m.group / 4; left; --left) {
+            const Bits nibbles = load_as<Bits>(stream.next(1));
+            body([&](int input, int half) INLINED {
+                return fma(low_nibble(Vec(nibbles >> (input * 8 + half * 4))), scales[half], offsets[half]);
+            });
+        }
+    }
+}
+
+template <class Body> INLINE void with_weights(const Matrix& m, Body body) {
+    if (m.awq()) body(Nibbles{});
+    else with_element(m.format, body);
+}
