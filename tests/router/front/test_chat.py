@@ -109,6 +109,23 @@ def test_a_named_function_forces_its_arguments_and_a_cut_call_ends_with_length(f
     assert both_ways(front, max_tokens=2, **named) == ("", [("weather", '{"')], "length")
 
 
+@pytest.mark.parametrize(
+    ("parameters", "is_open"),
+    [
+        (None, False),
+        (CITY, False),
+        (CITY | {"additionalProperties": True}, True),
+        (CITY | {"allOf": [{"properties": {"day": {}}}]}, True),
+        (CITY | {"required": ["day"]}, True),
+        ({"type": "object"}, True),
+    ],
+)
+def test_a_forced_call_has_no_unlisted_argument_unless_its_schema_leaves_room(front, parameters, is_open):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    front.post(PATH, messages=HELLO, tools=tools, tool_choice="required")
+    assert allows(front.backend.jobs[0].sampling.grammar, '[{"name": "f", "arguments": {"day": 1}}]') == is_open
+
+
 HISTORY = [
     *HELLO,
     {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": PARIS}}]},
