@@ -1,5 +1,6 @@
 """From untrusted JSON to a typed request, or to one sentence that names the fault."""
 
+import codecs
 import re
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -47,7 +48,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 def load_json(raw: bytes, name: str = "The request body", param: str | None = None) -> Any:
     _check_shape(raw, name, param)
     try:
-        return msgspec.json.decode(raw)
+        return msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"{name} is not valid JSON ({error}).", param) from None
 

@@ -1,6 +1,7 @@
 """The one request path. A front translates its dialect into an `Ask`, and the deltas of a `Generation` back."""
 
 import asyncio
+import codecs
 import hmac
 import math
 import random
@@ -186,13 +187,15 @@ def _fit(length: int, ask: Ask, context: int, pool: int) -> int:
 
 def _read_defaults(path: Path) -> Defaults:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Defaults) if path.exists() else Defaults()
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Defaults) if path.exists() else Defaults()
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UserError(f"Cannot use {path}: {error}.") from None
 
 
 def _read_template(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        # Editors on Windows add a byte order mark, which would otherwise begin every prompt.
+        wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return path.read_text(encoding="utf-16" if wide else "utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"Cannot read the chat template {path}: {error}.") from None

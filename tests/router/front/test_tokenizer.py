@@ -42,7 +42,9 @@ def llama(tmp_path_factory):
     vocab = {name: token for token, name in enumerate([*names, *map("".join, merges)])}
     folder = tmp_path_factory.mktemp("llama")
     LlamaTokenizer(vocab, merges, add_bos_token=True, chat_template=TEMPLATES).save_pretrained(folder)
-    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20, "do_sample": True}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"temperature": 0.6, "top_k": 20, "do_sample": True}), "utf-8-sig"
+    )
     return folder
 
 
@@ -106,6 +108,12 @@ def test_a_template_cannot_leave_its_sandbox(source):
 def test_a_model_without_a_template_says_how_to_give_one():
     with pytest.raises(RequestError, match="--chat-template"):
         ChatTemplate({}, {}).render(MESSAGES)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_saved_on_windows_renders_the_same(folder, tmp_path, encoding):
+    (tmp_path / "template").write_text("é\r\n{{ messages[0].role }}", encoding)
+    assert make_service(folder, chat_template=tmp_path / "template").template.render(MESSAGES) == "é\nuser"
 
 
 def test_bad_files_are_each_one_sentence(folder, tmp_path):

@@ -50,6 +50,10 @@ def test_brackets_and_quotes_inside_strings_are_not_nesting(front):
     assert front.http.post(PATH, content=json.dumps({"user": text, "prompt": text, "stop": text})).is_success
 
 
+def test_a_body_may_begin_with_a_byte_order_mark(front):
+    assert front.http.post(PATH, content='{"prompt": "Hi"}'.encode("utf-8-sig")).is_success
+
+
 def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(front):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
