@@ -1,6 +1,7 @@
 """The native CPU kernels against the machine's limits, on random weights of SmolLM2-135M's shapes.
 
-Run as `python -m benchmarks.kernels`. The cases take turns, and each figure is its case's median.
+Run as `python -m benchmarks.kernels`. The cases take turns, and each figure is its case's best time,
+because on a shared host the limits themselves come and go.
 """
 
 import argparse
@@ -127,25 +128,21 @@ def waits_for_the_turn(threads: int, isa: str) -> list[float]:
         waits = []
         while reading.is_alive():
             time.sleep(0.01)
-            waits.append(medians([partial(_native.multiply_adds, urgent, 2, 1)], 1, warm_up=0)[0])
+            waits.append(seconds(partial(_native.multiply_adds, urgent, 2, 1)))
     return waits
 
 
-def medians(runs: list[Run], rounds: int, warm_up: int = 1) -> list[float]:
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(warm_up + rounds):
-        for run, taken in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[warm_up:]) for taken in times]
+def seconds(run: Run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--isa", choices=isas(), default=isas()[0])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.set_num_threads(1)
     kernels = NativeKernels(options.threads, isa=options.isa)
@@ -157,7 +154,9 @@ def main() -> None:
         partial(_native.multiply_adds, engine, tasks, repeats),
         partial(_native.read_memory, engine, memory.data_ptr(), len(memory)),
     ]
-    compute, read, *times = medians(limits + [case[1] for case in cases], options.rounds)
+    rounds = [[[*map(seconds, (*limits, case[1]))] for case in cases] for _ in range(options.rounds)]
+    best = torch.tensor(rounds).amin(dim=0)
+    (compute, read, _), times = best.amin(dim=0).tolist(), best[:, 2].tolist()
     peak, bandwidth = tasks * repeats * 24 * _native.isas()[options.isa] / compute, len(memory) / read
     print(f"{options.isa}, {options.threads} threads. Limits: {peak / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.1f} GB/s")
     print(f"{'':32}{'ms':>8}{'GFLOP/s':>9}{'GB/s':>7}{'of limit':>10}")
