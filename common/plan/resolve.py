@@ -31,6 +31,8 @@ def resolve(options: Options, config: ModelConfig, *, gpus: int, stages_share_gp
     kv_cache_dtype: str = options.kv_cache_dtype
     if kv_cache_dtype == "auto":
         kv_cache_dtype = "bfloat16" if cuda and dtype == "bfloat16" else "float16"
+        if not cuda and options.kernels == "triton" and dtype == "float32":
+            kv_cache_dtype = dtype  # the interpreter is there to check numbers, not to save memory
     options = options.model_copy(
         update={
             "device": "cuda" if cuda else "cpu",

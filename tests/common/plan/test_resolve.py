@@ -54,9 +54,11 @@ def test_an_impossible_layout_is_refused(tmp_path, monkeypatch, flags, gpus, cau
         resolve(Options(**flags), read_config(write_shape(tmp_path, "qwen2.5-7b")), gpus=gpus)
 
 
-def test_tritons_interpreter_needs_no_gpu(tmp_path, monkeypatch):
+def test_tritons_interpreter_needs_no_gpu_and_keeps_float32_throughout(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert resolve(Options(kernels="triton"), read_config(write_shape(tmp_path, "qwen2.5-7b")), gpus=0).device == "cpu"
+    config = read_config(write_shape(tmp_path, "qwen2.5-7b"))
+    for dtype, gpus, kv in [("float32", 0, "float32"), ("float16", 0, "float16"), ("float32", 3, "float16")]:
+        assert resolve(Options(kernels="triton", dtype=dtype), config, gpus=gpus).kv_cache_dtype == kv
 
 
 def test_tp_may_not_cut_an_awq_group(tmp_path):
