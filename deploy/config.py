@@ -80,6 +80,8 @@ class Config(Options):
     def _is_a_file(cls, path: Path | None) -> Path | None:
         if path is not None and not os.path.isfile(path):
             raise ValueError("should name a file that exists")
+        if path is not None and not os.path.getsize(path):  # it would turn every chat into an empty prompt
+            raise ValueError("should name a file that is not empty")
         return path
 
     @model_validator(mode="after")

@@ -127,6 +127,11 @@ def test_bad_arguments_get_one_sentence_and_start_nothing(calls, args, cause):
     assert calls == []
 
 
+def test_an_empty_chat_template_is_refused(calls, tmp_path):
+    (tmp_path / "empty.jinja").touch()
+    assert "not empty" in baton("serve", "--chat-template", str(tmp_path / "empty.jinja"))
+
+
 def test_serve_and_plan_are_handed_their_settings(calls):
     assert baton("serve", "org/name", "--port", "0") == 0
     assert baton("plan", "org/name", "--device-memory", "24GiB", "--gpus", "4", "--revision=v2", "--decode-tp=2") == 0
