@@ -11,9 +11,13 @@ import venv
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from tests.support.checkpoints import random_prompt
+from tests.support.cluster import Server
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("common", "decode", "deploy", "kernels", "prefill", "router")
@@ -43,43 +47,61 @@ def source(tmp_path_factory):
     return folder
 
 
-def build_wheel(source, folder, **variables):
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
     """By way of the sdist, so that what the sdist lacks shows too."""
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source, **variables)
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
 
-@pytest.fixture(scope="module")
-def plain_wheel(source, tmp_path_factory):
-    return build_wheel(source, tmp_path_factory.mktemp("plain"), CC="no-such-compiler", CXX="no-such-compiler")
-
-
-def install(requirement, folder):
+def install(requirement, folder, **variables):
     """A new environment that borrows this one's dependencies, but not the hook that finds the editable copy."""
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     flags = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile")
-    run(folder / "bin/python", "-m", "pip", "install", *flags, requirement, cwd=folder)
+    run(folder / "bin/python", "-m", "pip", "install", *flags, requirement, cwd=folder, **variables)
     return folder
 
 
-def test_the_wheel_holds_every_module_and_data_file(source, plain_wheel):
+def test_the_wheel_holds_every_module_and_data_file(source, wheel):
     # Read by a compiler or by an operator, and never by the running package.
     left_out = re.compile(r"kernels/cpu/src/|deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
     files = run("git", "ls-files", *FOLDERS, cwd=source).splitlines()
     expected = {f"baton/{name}" for name in files if not left_out.match(name)}
     assert "baton/deploy/cli.py" in expected
-    with zipfile.ZipFile(plain_wheel) as wheel:
-        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    names.remove("baton/kernels/cpu/_native.abi3.so")
     assert {name for name in names if not left_out.match(name.removeprefix("baton/"))} == expected
 
 
-def test_without_a_compiler_the_install_works_on_the_reference_kernels(plain_wheel, tmp_path):
-    folder = install(plain_wheel, tmp_path)
-    assert not list(folder.rglob("*.so"))
-    assert run(folder / "bin/baton", "--version", cwd=folder) == f"baton {PROJECT['project']['version']}\n"
+def serve_from(folder, model):
+    """Has the environment's own `baton` answer. Returns its log, its kernels and the extensions that its stages map."""
+    flags = ("--device=cpu", "--prefill-pp=1", "--local-prefill-tokens=0", "--max-total-tokens=1024")
+    with Server(model, *flags, command=(folder / "bin/baton", "serve"), env={"PYTHONPATH": ""}, cwd=folder) as server:
+        assert server.complete(random_prompt(20), max_tokens=4)["usage"]["completion_tokens"] == 4
+        assert server.http.get("/").status_code == 200
+        pipelines = server.assert_clean()["pipelines"]
+        stages = [psutil.Process(stage["pid"]) for pipeline in pipelines for stage in pipeline["stages"]]
+        mapped = {Path(part.path) for stage in stages for part in stage.memory_maps() if "cpu/_native" in part.path}
+        return server.log, {pipeline["kernels"] for pipeline in pipelines}, mapped
+
+
+def test_from_a_git_url_without_a_compiler_it_serves_on_the_reference_and_says_so(source, tiny_model, tmp_path):
+    folder = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
+    log, kernels, mapped = serve_from(folder, tiny_model)
+    assert (kernels, mapped) == ({"reference"}, set())
+    assert "compiler" in log
+
+
+def test_a_wheel_installed_outside_the_checkout_serves_on_its_own_native_kernels(wheel, tiny_model, tmp_path):
+    folder = install(wheel, tmp_path)
+    (extension,) = folder.glob("lib/*/site-packages/baton/kernels/cpu/_native*.so")
+    _, kernels, mapped = serve_from(folder, tiny_model)
+    assert (kernels, mapped) == ({"native"}, {extension.resolve()})
 
 
 def test_the_constraints_cover_every_dependency():
