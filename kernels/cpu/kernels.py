@@ -8,7 +8,7 @@ from torch import Tensor
 from baton.kernels.cpu import arguments
 from baton.kernels.cpu.arguments import Fields, PackedLinear, address, matrix_shape
 from baton.kernels.cpu.cores import CoreShare
-from baton.kernels.cpu.memory import Arena, huge_bytes
+from baton.kernels.cpu.memory import Arena, mapped_bytes
 from baton.kernels.interface import AwqWeight, Batch, Geometry, Kernels, Layer, Linear, Pool, Weight
 
 try:
@@ -94,7 +94,8 @@ class NativeKernels(Kernels):
         arguments.format_of(dtype)
         size = layers * blocks * kv_heads * page_size * head_size * dtype.itemsize
         keys, values = (
-            huge_bytes(size).view(dtype).view(layers, blocks, kv_heads, page_size * head_size) for _ in "kv"
+            mapped_bytes(size, huge=False).view(dtype).view(layers, blocks, kv_heads, page_size * head_size)
+            for _ in "kv"
         )
         return Pool(keys, values, page_size, kv_heads, head_size)
 

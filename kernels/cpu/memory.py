@@ -1,4 +1,8 @@
-"""Memory on huge pages. A decode step reads every weight once, and small pages would miss the TLB all the way."""
+"""Memory for weights and pools.
+
+Weights lie on huge pages: a decode step reads each once, and small pages would miss the TLB all the way. Pools lie
+on small ones: a new block would touch a new huge page in every layer at once, and clearing those stalls every stream.
+"""
 
 import contextlib
 import mmap
@@ -12,7 +16,7 @@ CHUNK = 64 << 20
 LINE = 64
 
 
-def huge_bytes(size: int) -> Tensor:
+def mapped_bytes(size: int, *, huge: bool) -> Tensor:
     """Untouched pages cost nothing, and the mapping goes with the last view of it."""
     try:
         mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -20,7 +24,7 @@ def huge_bytes(size: int) -> Tensor:
         raise MemoryError(f"Could not map {size:,} bytes: {error.strerror}.") from error
     if sys.platform == "linux" and size >= HUGE_PAGE:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     start = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % HUGE_PAGE
     if not size:
         return torch.empty(0, dtype=torch.uint8)
@@ -35,8 +39,8 @@ class Arena:
 
     def take(self, size: int) -> Tensor:
         if size > CHUNK // 2:
-            return huge_bytes(size)
+            return mapped_bytes(size, huge=True)
         if size > len(self._free):
-            self._free = huge_bytes(CHUNK)
+            self._free = mapped_bytes(CHUNK, huge=True)
         taken, self._free = self._free[:size], self._free[size + -size % LINE :]
         return taken
