@@ -13,8 +13,9 @@ install: $(INSTALLED)
 serve: install
 	@exec $(BIN)/baton serve $(ARGS)
 
+# Tests of one file share servers, and spend much of their time waiting for them.
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
