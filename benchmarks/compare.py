@@ -117,7 +117,9 @@ def judge(target: Target, results: Results) -> list[str]:
         return ["-", wanted, "-"]
     ratio = ours / (min(theirs) if target.lower_is_better else max(theirs))
     met = ratio <= target.ratio if target.lower_is_better else ratio >= target.ratio
-    if met and (len(theirs) < len(peers) or figure_of(results, "baton", target.workload, "overlapping_prompts") == 0):
+    if met and (
+        len(theirs) < len(peers) or figure_of(results, "baton", target.workload, "overlapping_prompts") in (0, 1)
+    ):
         return [f"{ratio:.3g}", wanted, "unproven"]
     return [f"{ratio:.3g}", wanted, "met" if met else "MISSED"]
 
@@ -170,6 +172,10 @@ def main() -> int:
                         requests = make.fixed(workload)
                     results[name][workload] = run(client, requests, make.warm_up())
                     arguments.json.write_bytes(msgspec.json.encode(report))
+                if name in OURS:
+                    for pipeline in msgspec.json.decode(servers.get(server.port, "/admin/state") or b"{}")["pipelines"]:
+                        tokens, sent = pipeline["prompt_tokens_computed"], sum(pipeline["kv_bytes_sent"].values())
+                        console.out(f"{pipeline['id']}: {tokens} prompt tokens, {sent >> 20} MiB sent", highlight=False)
         except UserError as error:
             console.out(error, highlight=False)
         if results[name]:

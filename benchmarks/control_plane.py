@@ -33,7 +33,11 @@ TINY = {
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3, help="runs of the workload (default: 3)")
-    parser.add_argument("--baton-flags", default="", help="for example --baton-flags='--local-prefill-tokens 0'")
+    parser.add_argument(
+        "--baton-flags",
+        default="--local-prefill-tokens 0",
+        help="default: '%(default)s', so that every prompt is transferred",
+    )
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be above 0")
@@ -51,6 +55,8 @@ def main() -> int:
     if any(result.failed for result in results):
         return 1
     tokens = sum(outcome.output_tokens for result in results for outcome in result.requests)
+    events = sum(len(outcome.events) for result in results for outcome in result.requests)
+    print(f"An event carried {tokens / events:.2f} tokens on average.")
     rate = median(result.figures["tokens_per_s"] for result in results)
     print(f"The client used {client_seconds / tokens * 1e6:.1f} µs of processor time per token.")
     print(f"median: {rate:,.0f} tokens/s, target ≥ {TARGET:,}: {'met' if rate >= TARGET else 'MISSED'}")

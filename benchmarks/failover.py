@@ -20,6 +20,7 @@ seeds = itertools.count()
 def longest_wait(server: Server, role: str | None) -> float:
     """For prefill and for None, the wait for the first token. For decode, the longest gap."""
     pipelines = [each for each in server.assert_clean()["pipelines"] if each["role"] == role]
+    retries = server.metric("baton_retries_total")
     processes = {each["id"]: server.process_of(f"{each['id']}/0") for each in pipelines}
 
     def working() -> str | None:
@@ -39,7 +40,8 @@ def longest_wait(server: Server, role: str | None) -> float:
         times.append(time.perf_counter())
         if role == "decode" and len(times) == 8:
             killer.start()
-    assert (len(times), role is None or killer.finished.is_set()) == (1 + OUTPUT_TOKENS, True)
+    assert len(times) == 1 + OUTPUT_TOKENS
+    assert server.metric("baton_retries_total") - retries == (role is not None), "the kill missed the request"
     waits = [later - earlier for earlier, later in itertools.pairwise(times)]
     return max(waits[1:]) if role == "decode" else waits[0]
 

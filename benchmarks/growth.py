@@ -11,9 +11,11 @@ from benchmarks.simulated import SimulatedCluster
 
 @dataclass(frozen=True)
 class Load:
-    requests: int = 128  # all arrive at once
+    """For two pipelines of each role. Every load overflows its pools, so eviction is timed too."""
+
+    requests: int = 256  # all arrive at once, in eight families that share the first quarter of their prompts
     running: int = 16
-    pool: int = 1 << 20
+    pool: int = 16_384
     prompt: int = 512
 
 
@@ -21,17 +23,17 @@ BASE = Load()
 LOADS = {
     "base": BASE,
     "10x queued": replace(BASE, requests=10 * BASE.requests),
-    "10x running": replace(BASE, requests=10 * BASE.requests, running=10 * BASE.running),
-    "10x pool": replace(BASE, pool=10 * BASE.pool),
-    "10x prompt": replace(BASE, prompt=10 * BASE.prompt),
+    "10x running": replace(BASE, requests=10 * BASE.requests, running=10 * BASE.running, pool=10 * BASE.pool),
+    "10x pool": replace(BASE, requests=10 * BASE.requests, pool=10 * BASE.pool),
+    "10x prompt": replace(BASE, prompt=10 * BASE.prompt, pool=10 * BASE.pool),
 }
 OUTPUT_TOKENS = 256
 
 
 def measure(load: Load) -> dict[str, float]:
-    cluster = SimulatedCluster(1, load.pool, load.running)
+    cluster, shared = SimulatedCluster(2, load.pool, load.running), load.prompt // 4
     for number in range(load.requests):
-        cluster.submit(0, lambda number=number: [number] * load.prompt, OUTPUT_TOKENS)
+        cluster.submit(0, lambda at=number: [at % 8] * shared + [at] * (load.prompt - shared), OUTPUT_TOKENS)
     gc.collect()
     gc.freeze()  # as a server does once it is ready
     cluster.run()

@@ -1,4 +1,4 @@
-"""Simulated: a Mooncake trace on 32 prefill and 32 decode pipelines, routed by prefix and load, and in turn.
+"""Simulated: a Mooncake trace on 32 prefill and 32 decode pipelines, under three routing policies.
 
 python -m benchmarks.routing TRACE.jsonl
 """
@@ -22,6 +22,10 @@ def round_robin(candidates: Sequence[Pipeline], choice: Choice) -> Pipeline:
     return min(candidates, key=lambda pipeline: pipeline.last_chosen)
 
 
+def least_load(candidates: Sequence[Pipeline], choice: Choice) -> Pipeline:
+    return min(candidates, key=lambda pipeline: (pipeline.load, pipeline.last_chosen))
+
+
 def prompt_of(hash_ids: list[int], length: int) -> list[int]:
     return [token for block in hash_ids for token in [block + 1] * TOKENS_PER_HASH][:length]
 
@@ -33,7 +37,7 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = [json.loads(line) for line in arguments.trace.read_text().splitlines()]
     print(f"Simulated: {len(rows):,} requests at {len(rows) * 1000 * arguments.speed / rows[-1]['timestamp']:.0f}/s")
-    for place in (round_robin, by_prefix_and_load):
+    for place in (round_robin, least_load, by_prefix_and_load):
         cluster = SimulatedCluster(32, POOL_TOKENS, place=place)
         for row in rows:
             prompt = partial(prompt_of, row["hash_ids"], row["input_length"])

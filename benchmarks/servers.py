@@ -83,7 +83,8 @@ def machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    return ", ".join([f"{len(CORES)} cores of {name}", *(flag for flag in ("avx2", "avx512f") if flag in flags)])
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags]
+    return ", ".join([f"{len(CORES)} cores of {name}", *features])
 
 
 def get(port: int, path: str) -> bytes | None:

@@ -22,6 +22,7 @@ from baton.router.prefixes import Prefixes
 from baton.router.records import Pipeline, Trace
 
 # The cost model: Llama-8B in 16 bits, on cards that sustain 400 TFLOP/s and 2.5 TB/s, linked at 25 GB/s.
+# Links have no queue, and steps no launch overhead.
 WEIGHTS_SECONDS = 16e9 / 2.5e12
 TOKEN_SECONDS = 16e9 / 400e12
 KNEE = 26_000  # the context at which a token's attention costs as much as its linear layers

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from tests.support.checkpoints import random_prompt, write_checkpoint
-from tests.support.cluster import Server
+from tests.support.cluster import Server, wait_for
 from tests.support.replies import bits
 
 FLAGS = """--prefill-replicas 2 --decode-replicas 2 --chunked-prefill-size 64 --max-total-tokens 1024
@@ -85,8 +85,7 @@ def strike(server: Server, rng: random.Random, until: float, seen: Counter[str])
             target, number = rng.choice(targets), rng.choice((signal.SIGKILL,) * 3 + (signal.SIGSTOP,))
             server.process_of(f"{target['id']}/{rng.randrange(len(target['stages']))}").send_signal(number)
             seen[f"{number.name} of {target['role']}"] += 1
-            while server.pipeline(target["id"])["epoch"] == target["epoch"]:
-                time.sleep(0.5)
+            wait_for(lambda old=target: server.pipeline(old["id"])["epoch"] > old["epoch"], "a replacement")
     return footprints
 
 
@@ -95,6 +94,8 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=10, help="default: 10")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if arguments.minutes < 1:
+        parser.error("--minutes must be at least 1")
     rng, seen = random.Random(arguments.seed), Counter[str]()
     asks = make_asks(rng)
     with tempfile.TemporaryDirectory() as folder, Server(write_checkpoint(folder), *FLAGS.split()) as server:
