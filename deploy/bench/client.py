@@ -44,6 +44,7 @@ class _Details(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
 
@@ -122,7 +123,7 @@ def _printable(text: str) -> str:
 
 
 class Client:
-    """Talks to the server at `url`, with or without `/v1` at its end."""
+    """Talks to the server at `url`, which may end in `/v1` or `/v1/completions`."""
 
     def __init__(self, url: str, model: str | None = None, api_key: str | None = None, timeout: float = 600) -> None:
         try:
@@ -138,7 +139,7 @@ class Client:
         self.model = model
         self._host = parts.hostname
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._root = quote(parts.path, safe="/%").rstrip("/").removesuffix("/v1") + "/v1"
+        self._root = quote(parts.path, safe="/%").rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
         self._timeout = timeout
         self._headers = f"Host: {parts.netloc}\r\nConnection: close\r\nContent-Type: application/json\r\n"
         if api_key:
@@ -217,5 +218,8 @@ def _read_stream(reply: _Reply, outcome: Outcome, origin: float) -> None:
     count = usage.completion_tokens if outcome.events and usage.completion_tokens is not None else len(outcome.events)
     if count != outcome.output_tokens:
         raise _RequestError(f"{count} tokens in place of {outcome.output_tokens}")
+    # A server may add a start token, but one that cuts a prompt to its context has done less than is credited.
+    if usage.prompt_tokens and usage.prompt_tokens < outcome.prompt_tokens:
+        raise _RequestError(f"the server read {usage.prompt_tokens} of {outcome.prompt_tokens} prompt tokens")
     if usage.prompt_tokens_details:
         outcome.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0

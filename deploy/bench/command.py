@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +24,42 @@ class Name(StrEnum):
     TRACE = "trace"
 
 
+_WORKLOADS_OF_FLAG = {
+    "repeats": (Name.PREFILL, Name.SINGLE),
+    "trace": (Name.TRACE,),
+    "rate": (Name.POISSON, Name.TRACE),
+    "requests": (Name.POISSON, Name.TRACE),
+    "prompt_tokens": (Name.POISSON,),
+    "output_tokens": (Name.POISSON,),
+}
+_MOST_POISSON_TOKENS = 100_000_000  # prompts are made beforehand, at about 40 bytes a token
+
+
+def _refuse_idle_flags(context: typer.Context, names: list[Name]) -> None:
+    """A flag that changed nothing would leave its user believing in a measurement that was never made."""
+    for flag, takers in _WORKLOADS_OF_FLAG.items():
+        source = context.get_parameter_source(flag)
+        if source and source.name == "COMMANDLINE" and not set(takers) & set(names):
+            raise UserError(f"--{flag.replace('_', '-')} needs the workload {' or '.join(takers)}.")
+
+
+def _check_writable(path: Path) -> None:
+    # Unlike Path's methods, these do not raise on a name that is too long or a folder that may not be read.
+    target = path if os.path.exists(path) else path.parent
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
+        raise UserError(f"Cannot write to {path}.")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Could not write {path}: {error.strerror}.") from None
+
+
 def bench(
+    context: typer.Context,
     names: Annotated[
         list[Name] | None,
         Argument(
@@ -57,19 +94,27 @@ def bench(
     from baton.deploy.bench.runner import run
     from baton.deploy.bench.workloads import Workloads
 
+    names = names or [Name.PREFILL, Name.SINGLE, Name.BATCH, Name.INTERFERENCE]
+    _refuse_idle_flags(context, names)
     rates = rate or []
     if not all(0 < value < math.inf for value in rates):
         raise UserError("--rate must be a finite number above 0.")
     for path in filter(None, (json, plot)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise UserError(f"Cannot write to {path}.")
+        _check_writable(path)
+    if plot and plot.suffix.lower() != ".png":
+        raise UserError("The plot is a PNG, so its name must end in .png.")
+    files = [os.path.realpath(path) for path in (trace, json, plot) if path]
+    if len(set(files)) < len(files):
+        raise UserError("--trace, --json and --plot must name different files.")
 
     make = Workloads(vocab_size, repeats, seed)
     workloads = []
-    for name in names or [Name.PREFILL, Name.SINGLE, Name.BATCH, Name.INTERFERENCE]:
+    for name in names:
         if name is Name.POISSON:
             if not rates:
                 raise UserError("The poisson workload needs --rate.")
+            if len(rates) * requests * prompt_tokens > _MOST_POISSON_TOKENS:
+                raise UserError(f"The poisson workload takes at most {_MOST_POISSON_TOKENS:,} prompt tokens in all.")
             workloads += [make.poisson(requests, value, prompt_tokens, output_tokens) for value in rates]
         elif name is Name.TRACE:
             if trace is None:
@@ -89,10 +134,12 @@ def bench(
             print_results(Console(), results)
         if results and json:
             report = {"url": url, "model": client.model, "goodput": goodput(results), "results": results}
-            json.write_bytes(msgspec.json.encode(report))
+            with _writing(json):
+                json.write_bytes(msgspec.json.encode(report))
         if results and plot:
             from baton.deploy.bench.plot import save_plot
 
-            save_plot(results, plot)
+            with _writing(plot):
+                save_plot(results, plot)
     if any(result.failed for result in results):
         raise typer.Exit(1)

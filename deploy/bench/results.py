@@ -102,7 +102,9 @@ def print_results(console: Console, results: Sequence[Result]) -> None:
         errors = Counter(outcome.error for outcome in result.requests if outcome.error)
         notes += [f"{result.title}: {count} failed: {error}" for error, count in errors.most_common(_ERRORS_SHOWN)]
     for name, rate in goodput(results).items():
-        notes.append(f"{name}: goodput " + (f"{rate:.3g} requests/s" if rate else "is below every rate tried"))
+        highest = max(result.rate or 0 for result in results if result.workload == name)
+        found = f"{'at least ' if rate == highest else ''}{rate:.3g} requests/s"
+        notes.append(f"{name}: goodput {found if rate else 'is below every rate tried'}")
     console.print(table)
     for note in notes:
         console.out(note, highlight=False)

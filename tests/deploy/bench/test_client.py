@@ -22,7 +22,7 @@ async def hang(_):
     await asyncio.Event().wait()
 
 
-@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/"])
+@pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/", "/v1/completions"])
 def test_a_request_is_greedy_streamed_and_ignores_eos(server, suffix):
     outcome = complete(server.url + suffix, api_key="secret")
     assert (outcome.error, len(outcome.events), outcome.cached_tokens) == (None, 3, 2)
@@ -63,6 +63,12 @@ def test_usage_counts_the_tokens_where_there_is_one_and_events_do_otherwise(serv
     assert complete(server.url).error is None
     server.edit = lambda _, parts: [parts[0], parts[0], parts[2]]
     assert complete(server.url).error == "6 tokens in place of 3"
+
+
+@pytest.mark.parametrize(("read", "error"), [(1, "the server read 1 of 2 prompt tokens"), (2, None), (3, None)])
+def test_a_prompt_that_the_server_cut_short_is_a_failure(server, read, error):
+    server.edit = lambda _, parts: [parts[0], server.event(usage={"prompt_tokens": read}), parts[2]]
+    assert complete(server.url).error == error
 
 
 @pytest.mark.parametrize(

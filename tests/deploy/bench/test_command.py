@@ -61,6 +61,12 @@ def test_finished_workloads_are_saved_when_a_later_warm_up_fails(server, tmp_pat
     assert [result["workload"] for result in json.loads((tmp_path / "out.json").read_text())["results"]] == ["prefill"]
 
 
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_a_file_that_cannot_be_saved_gets_one_sentence(server, tmp_path, flag):
+    with pytest.raises(UserError, match=r"Could not write .* too long"):
+        invoke(server.url, "prefill", flag, tmp_path / f"{'x' * 300}.png")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -70,7 +76,16 @@ def test_finished_workloads_are_saved_when_a_later_warm_up_fails(server, tmp_pat
         (["poisson", "--rate", "nan"], "finite"),
         (["--json", "missing/out.json"], "Cannot write"),
         (["--plot", "."], "Cannot write"),
-        (["single"], "lists no model"),
+        (["--plot", "run.svg"], "must end in .png"),
+        (["trace", "--trace", "rows.jsonl", "--json", "./rows.jsonl"], "different files"),
+        (["poisson", "--rate", 1, "--requests", 101, "--prompt-tokens", 10**6], "at most 100,000,000"),
+        (["--rate", 4], "--rate needs the workload poisson or trace"),
+        (["--trace", "rows.jsonl"], "--trace needs the workload trace"),
+        (["batch", "--requests", 60], "--requests needs"),
+        (["prefill", "--prompt-tokens", 512], "--prompt-tokens needs the workload poisson"),
+        (["single", "--output-tokens", 512], "--output-tokens needs"),
+        (["batch", "--repeats", 5], "--repeats needs"),
+        (["single", "--repeats", 5], "lists no model"),
     ],
 )
 def test_bad_input_gets_one_sentence_before_any_request(server, arguments, message):

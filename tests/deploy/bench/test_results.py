@@ -1,7 +1,8 @@
 import pytest
+from rich.console import Console
 
 from baton.deploy.bench.client import Outcome
-from baton.deploy.bench.results import Spread, goodput, summarise
+from baton.deploy.bench.results import Spread, goodput, print_results, summarise
 from baton.deploy.bench.workloads import Workload, Workloads
 
 
@@ -42,10 +43,19 @@ def test_a_late_stalled_or_failed_request_is_outside_the_limits():
     assert (result.first_token, result.gap) == (Spread(8, 8.5, 8.5), Spread(0.25, 0.5, 0.5))
 
 
-@pytest.mark.parametrize(("late", "expected"), [({2: 1, 1: 0, 3: 2}, 2), ({1: 2}, 0)])
-def test_goodput_is_the_highest_rate_with_nine_in_ten_within_the_limits(late, expected):
+@pytest.mark.parametrize(
+    ("late", "expected", "words"),
+    [
+        ({2: 1, 1: 0, 3: 2}, 2, "2 requests/s"),
+        ({2: 1, 1: 0}, 2, "at least 2 requests/s"),
+        ({1: 2}, 0, "is below every rate tried"),
+    ],
+)
+def test_goodput_is_the_highest_rate_with_nine_in_ten_within_the_limits(late, expected, words, capsys):
     def result(rate):
         outcomes = [Outcome(1, 1, 0, [9 if number < late[rate] else 1]) for number in range(10)]
         return summarise(Workload("trace", [], rate=rate), outcomes, 10.0)
 
     assert goodput([result(rate) for rate in late]) == {"trace": expected}
+    print_results(Console(), [result(rate) for rate in late])
+    assert capsys.readouterr().out.endswith(f"trace: goodput {words}\n")
