@@ -21,7 +21,7 @@ from baton.router.totals import Totals
 
 log = logging.getLogger(__name__)
 
-RECENT_REQUESTS = 1024
+RECENT_PROMPTS = 1024
 _FAILURES_BEFORE_ALONE = 2
 _STRIKE_IF_SHRUNK = 1 / 16  # a step that was too large is hardly the request's fault, but retries must end
 _TOKENS_PER_STREAM = 256  # what a stream weighs on a decode pipeline, beside its context
@@ -52,6 +52,8 @@ class Dispatcher:
         self._place = place
         self._requests: dict[str, dict[int, Choice]] = {}
         self._traces: dict[str, list[Trace]] = {}
+        self._recent_prompts = 0
+        self._unopened: OrderedDict[int, Choice] = OrderedDict()  # waiting for room in a decode pipeline's backlog
         self._parked: dict[int, Choice] = {}  # waiting for a pipeline, a sender's place, or their turn alone
         self._suspect: Choice | None = None  # the one request that is retrying alone
         self._may_unpark = False
@@ -71,14 +73,15 @@ class Dispatcher:
             for index in range(job.n):
                 self._numbers += 1
                 trace = Trace(job.id, len(job.prompt), now)
-                choice = Choice(self._numbers, job, index, list(job.prompt), trace, leader, queued=leader is None)
+                choice = Choice(self._numbers, job, index, job.prompt, trace, leader, queued=leader is None)
                 self._requests.setdefault(job.id, {})[choice.number] = choice
                 if leader is None:
                     leader = choice
                     choice.scores = None if job.prompt_logprobs is None else []
                     self._traces.setdefault(job.id, []).append(trace)
                     self.queued += 1
-                self._proceed(choice, now)
+                self._unopened[choice.number] = choice
+        self._open_oldest()
 
     def abort(self, job_id: str, index: int | None, which: int | None, now: float) -> None:
         for choice in list(self._requests.get(job_id, {}).values()):
@@ -132,6 +135,7 @@ class Dispatcher:
             self._may_unpark = False
             for number in sorted(self._parked):
                 self._proceed(self._parked[number], now)
+        self._open_oldest()
         outbox, self._outbox = self._outbox, {}
         return outbox
 
@@ -182,10 +186,12 @@ class Dispatcher:
 
     def _granted(self, choice: Choice, decode: Pipeline, grant: m.Granted, now: float) -> None:
         choice.trace.mark(now, "granted", decode.id, start=grant.start)
+        if not choice.held:
+            decode.backlog -= choice.footprint
         choice.held = True
         choice.start = grant.start if grant.remote else None
-        if choice.queued:
-            choice.queued = False
+        if (leader := choice.leader or choice).queued:
+            leader.queued = False
             choice.trace.cached_tokens = grant.start
             self.queued -= 1
             self.running += 1
@@ -260,16 +266,24 @@ class Dispatcher:
     def _next_attempt(self, choice: Choice) -> None:
         choice.attempt = choice.trace.attempts = choice.attempt + 1
 
+    def _open_oldest(self) -> None:
+        while self._unopened and self._open(next(iter(self._unopened.values()))):
+            self._unopened.popitem(last=False)
+
     def _open(self, choice: Choice) -> bool:
         candidates = [pipeline for pipeline in self.pipelines["decode"] if pipeline.accepting]
-        if not candidates:
-            return False
         job, leader = choice.job, choice.leader
         parent = None
         if leader and leader.decode in candidates and len(choice.tokens) == len(job.prompt):
             assert leader.decode
             parent, candidates = leader.number, [leader.decode]
+        # A long queue stays here, where choices share their prompt. A retry is older than all of it, and passes.
+        candidates = [each for each in candidates if choice.attempt or each.backlog < each.max_backlog]
+        if not candidates:
+            return False
+        choice.tokens = list(choice.tokens)
         decode = choice.decode = self._pick(candidates, choice)
+        decode.backlog += choice.footprint
         decode.prefixes.add(choice.keys)
         choice.decode_load = len(choice.tokens) + _TOKENS_PER_STREAM
         decode.load += choice.decode_load
@@ -374,6 +388,7 @@ class Dispatcher:
             self.send(decode, m.Abort(choice.number))
             del decode.choices[choice.number]
             decode.load -= choice.decode_load
+            decode.backlog -= 0 if choice.held else choice.footprint
         choice.decode, choice.held = None, False
 
     def _clear_suspicion(self, choice: Choice) -> None:
@@ -392,16 +407,19 @@ class Dispatcher:
         self._leave_decode(choice)
         self._clear_suspicion(choice)
         self._parked.pop(choice.number, None)
-        if choice.queued:
-            self.queued -= 1
-        elif choice.leader is None:
-            self.running -= 1
+        self._unopened.pop(choice.number, None)
+        leader = choice.leader or choice
+        leader.choices_ended += 1
+        if leader.choices_ended == choice.job.n:
+            self.queued -= leader.queued
+            self.running -= not leader.queued
         choice.trace.ended, choice.trace.outcome = now, outcome
         self.observer.ended(choice.trace)
         job_id = choice.job.id
         del self._requests[job_id][choice.number]
         if not self._requests[job_id]:
             del self._requests[job_id]
-            self.recent[job_id] = self._traces.pop(job_id)
-            if len(self.recent) > RECENT_REQUESTS:
-                self.recent.popitem(last=False)
+            self.recent[job_id] = traces = self._traces.pop(job_id)
+            self._recent_prompts += len(traces)
+            while self._recent_prompts > RECENT_PROMPTS and len(self.recent) > 1:
+                self._recent_prompts -= len(self.recent.popitem(last=False)[1])

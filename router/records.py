@@ -9,6 +9,8 @@ from baton.router.backend import Job
 from baton.router.prefixes import Prefixes
 
 MAX_TIMELINE_MARKS = 1024
+MAX_BACKLOG_BYTES = 48 << 20
+_BYTES_PER_NUMBER = 48  # a Python integer, in two lists
 
 
 @dataclass(slots=True)
@@ -47,6 +49,8 @@ class Pipeline:
     layout: m.Layout
     prefixes: Prefixes
     max_senders: int
+    max_backlog: int = MAX_BACKLOG_BYTES
+    backlog: int = 0  # the footprints of the requests that it has been sent and has not granted
     accepting: bool = True
     load: int = 0  # in tokens
     last_chosen: int = 0
@@ -76,10 +80,11 @@ class Choice:
     number: int
     job: Job
     index: int
-    tokens: list[int]  # the prompt, then every token delivered
+    tokens: list[int]  # the prompt, then every token delivered; the job's own list until it is opened
     trace: Trace
     leader: "Choice | None"  # choice 0 of the same prompt
-    queued: bool  # counts against --max-queued-requests
+    queued: bool  # a leader whose prompt has had no grant, and so counts against --max-queued-requests
+    choices_ended: int = 0  # of a leader's prompt
     keys: list[bytes] = field(default_factory=list)
     scores: list[m.Logprob] | None = None  # while prompt logprobs are still owed
     attempt: int = 0
@@ -96,3 +101,10 @@ class Choice:
     failures: int = 0  # since its last token; two make it a suspect
     strikes: float = 0  # failures since it last got further than ever before; three end it
     furthest: int = 0
+
+    @property
+    def footprint(self) -> int:
+        """About how many bytes its `Open` takes in a scheduler's process."""
+        sampling = self.job.sampling
+        numbers = len(self.tokens) + len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
+        return 2048 + _BYTES_PER_NUMBER * numbers + len(sampling.grammar or "")

@@ -2,9 +2,9 @@ import pytest
 
 from baton.common import messages as m
 from baton.router.backend import Job, OverloadedError
-from baton.router.dispatch import Dispatcher
+from baton.router.dispatch import RECENT_PROMPTS, Dispatcher
 from baton.router.prefixes import Prefixes
-from baton.router.records import Pipeline
+from baton.router.records import MAX_BACKLOG_BYTES, Pipeline
 from tests.support.schedulers import layout
 
 STATUS = m.Status(m.Blocks(0, 0, 0, 0), 0, 0, {})
@@ -23,9 +23,9 @@ class Router:
         self.dispatcher.pipeline_up(pipeline)
         return pipeline
 
-    def submit(self, name, prompt=(1, 2, 3)):
-        job = Job(name, list(prompt), m.Sampling(4), lambda output: self.outputs.append((name, output)))
-        self.dispatcher.submit([job], 0)
+    def submit(self, name, prompt=(1, 2, 3), n=1, prompts=1, **sampling):
+        job = Job(name, list(prompt), m.Sampling(4, **sampling), lambda output: self.outputs.append((name, output)), n)
+        self.dispatcher.submit([job] * prompts, 0)
 
     def report(self, pipeline, *events):
         self.dispatcher.report(pipeline, m.Report(list(events), STATUS), 0)
@@ -58,6 +58,45 @@ def test_only_requests_without_a_grant_count_against_the_queue():
     router.grant()
     router.submit("c")
     assert (router.dispatcher.queued, router.dispatcher.running) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("heavy", "least_bytes"),
+    [
+        ({"prompt": range(8000)}, 8000 * 40),
+        ({"grammar": "x" * 2**18}, 2**18),
+        ({"logit_bias": tuple((token, 1.0) for token in range(4096))}, 4096 * 100),
+    ],
+    ids=["prompt", "grammar", "logit_bias"],
+)
+def test_a_pipeline_is_sent_no_more_of_the_queue_than_it_has_memory_for(heavy, least_bytes):
+    router = Router()
+    router.submit("a", n=128, prompts=2, **heavy)
+    router.submit("b")
+    rounds = []
+    while opened := router.grant():
+        rounds.append([each.request for each in opened[router.pipelines[0]]])
+    assert (max(map(len, rounds)) - 1) * least_bytes < MAX_BACKLOG_BYTES
+    assert [request for requests in rounds for request in requests] == list(range(1, 258))
+
+
+def test_a_request_is_running_until_its_last_choice_ends():
+    router = Router()
+    router.submit("a", n=2)
+    router.grant()
+    router.report(router.pipelines[0], m.Generated(1, 1, 9, finish="stop"))
+    assert router.dispatcher.running == 1
+    router.report(router.pipelines[0], m.Generated(2, 1, 9, finish="stop"))
+    assert router.dispatcher.running == 0
+
+
+def test_each_prompt_of_a_batch_counts_against_what_the_router_remembers():
+    router = Router()
+    for name, prompts in (("a", 1), ("b", RECENT_PROMPTS + 1), ("c", RECENT_PROMPTS - 1), ("d", 1)):
+        router.submit(name, prompts=prompts)
+        router.dispatcher.abort(name, None, None, 0)
+        assert len(router.dispatcher.traces(name)) == prompts
+    assert list(router.dispatcher.recent) == ["c", "d"]
 
 
 def test_a_request_follows_its_prefix_and_a_new_one_goes_where_the_load_is_least():
