@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import psutil
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -24,6 +25,8 @@ Result = TypeVar("Result")
 Cores = tuple[int, CoreShare | None]
 
 _PROCESS_START_SECONDS = 120.0
+"""Allowed beyond a timeout: Python answers nobody while it maps a large library from a cold disk."""
+_SLOW_STEP_CURE = "if steps are that slow here, raise --watchdog-timeout or lower --chunked-prefill-size"
 
 
 def _find_host(actor: StageActor) -> Host:
@@ -47,6 +50,11 @@ def _abandonable(call: Awaitable[Result]) -> asyncio.Future[Result]:
     future = asyncio.ensure_future(call)
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
+
+
+def _period(timeout: float) -> float:
+    """Seconds between heartbeats."""
+    return min(1.0, timeout / 4)
 
 
 class Crew:
@@ -74,6 +82,7 @@ class Crew:
                 num_cpus=self._bundle["CPU"],
                 num_gpus=self._bundle.get("GPU", 0),
                 resources=custom,
+                max_concurrency=2,  # so that it answers heartbeats while it loads
                 max_restarts=0,
                 max_task_retries=0,
                 enable_task_events=False,
@@ -97,7 +106,42 @@ class Crew:
         return f"Ray found no room for {self.pipeline} in {timeout:g} s: it needs {needs}."
 
     async def start(self, plan: PipelinePlan, cores: Sequence[Cores], epoch: int) -> tuple[m.Layout, list[Loaded], str]:
-        """Load every shard and start its loop. Also returns the address for the router's stream."""
+        """Load every shard and start its loop. Also returns the address for the router's stream.
+
+        A load may take any time, for as long as every shard answers heartbeats.
+        """
+        timeout = self._assignments[0].options.watchdog_timeout
+        starting = _abandonable(self._start(plan, cores, epoch))
+        watchers = [_abandonable(self._watch_load(index, timeout)) for index in range(len(self._actors))]
+        try:
+            done, _ = await asyncio.wait([starting, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            if starting in done:
+                return starting.result()
+            raise UserError(next(watcher.result() for watcher in watchers if watcher in done))
+        finally:
+            for task in (starting, *watchers):
+                task.cancel()
+
+    async def _watch_load(self, index: int, timeout: float) -> str:
+        period, silence = _period(timeout), 0.0
+        call = _abandonable(self._actors[index].__ray_ready__.remote())
+        while silence < timeout + (0 if self._is_stopped(index) else _PROCESS_START_SECONDS):
+            await asyncio.sleep(period)
+            silence += period
+            if call.done():
+                if call.exception() is None:
+                    silence = 0.0
+                call = _abandonable(self._actors[index].__ray_ready__.remote())
+        return f"{self._assignments[index].name} froze while it loaded: it has not answered for {silence:.0f} s."
+
+    def _is_stopped(self, index: int) -> bool:
+        with suppress(psutil.Error):
+            return self._local and psutil.Process(self.hosts[index].pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    async def _start(
+        self, plan: PipelinePlan, cores: Sequence[Cores], epoch: int
+    ) -> tuple[m.Layout, list[Loaded], str]:
         tp = self._assignments[0].options.tp(self.role)
         meetings: Sequence[str | None] = [None] * len(self._actors)
         if tp > 1:
@@ -115,7 +159,7 @@ class Crew:
 
     async def watch(self, timeout: float) -> str:
         """Returns once the pipeline is lost, with the reason."""
-        period = min(1.0, timeout / 4)
+        period = _period(timeout)
         pulses: dict[int, Pulse] = {}
         watchers = [asyncio.create_task(self._watch(index, timeout, period, pulses)) for index in sorted(self._alive)]
         try:
@@ -146,7 +190,7 @@ class Crew:
                     if pulse.error:
                         return f"{name} gave up: {pulse.error}"
                     if pulse.busy_for > timeout:
-                        return f"{name} has been inside one step for {pulse.busy_for:.0f} s"
+                        return f"{name} has been inside one step for {pulse.busy_for:.0f} s; {_SLOW_STEP_CURE}"
                     nobody_works = all(not each.busy_for and each.idle_for > period for each in pulses.values())
                     stalled = stalled + period if pulse.awaits_step and nobody_works else 0.0
                     if stalled > timeout + 2 * period:

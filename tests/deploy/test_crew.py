@@ -1,0 +1,78 @@
+"""A crew whose actors are played by the test. Ray never starts."""
+
+import asyncio
+import signal
+import subprocess
+from types import SimpleNamespace as Fake
+
+import pytest
+
+from baton.common.errors import UserError
+from baton.common.options import Options
+from baton.common.runtime.actor import Loaded
+from baton.deploy import crew as module
+
+TIMEOUT = 0.02
+HEARTBEATS_TO_LOAD = 40  # ten times the timeout
+
+
+class Actor:
+    """Has loaded once it has answered that many heartbeats. It is silent for `pause` seconds before the first."""
+
+    def __init__(self, pause):
+        self.pause, self.heartbeats, self.loaded = pause, 0, asyncio.Event()
+        self.__ray_ready__, self.load, self.start = (Fake(remote=call) for call in (self.beat, self.work, self.serve))
+
+    async def beat(self):
+        await asyncio.sleep(0 if self.heartbeats else self.pause)
+        self.heartbeats += 1
+        if self.heartbeats == HEARTBEATS_TO_LOAD:
+            self.loaded.set()
+
+    async def work(self, *_):
+        await self.loaded.wait()
+        return Loaded("mailbox", "native", "fingerprint")
+
+    async def serve(self, layout):
+        return "stream"
+
+
+@pytest.fixture
+def process():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        yield child
+        child.kill()
+
+
+@pytest.fixture
+def start(monkeypatch, process):
+    monkeypatch.setattr(module, "placement_group", lambda *_, **__: None)
+
+    def start(pause, grace, local=True):
+        monkeypatch.setattr(module, "_PROCESS_START_SECONDS", grace)
+        assignment = Fake(pipeline="decode-0", name="decode-0/0", options=Options(watchdog_timeout=TIMEOUT))
+        crew = module.Crew("decode", [assignment], {}, local)
+        crew.hosts, crew._actors = [process], [Actor(pause)]
+        plan = Fake(shards=[Fake(layers=(0, 1), heads=(0, 1))])
+        return asyncio.run(asyncio.wait_for(crew.start(plan, [(1, None)], 1), 60))[2]
+
+    return start
+
+
+def test_a_load_may_take_any_time_while_its_stage_answers(start):
+    assert start(pause=0, grace=0) == "stream"
+
+
+def test_a_stage_that_is_silent_while_it_maps_its_libraries_is_given_longer(start):
+    assert start(pause=5 * TIMEOUT, grace=1e6) == "stream"
+
+
+def test_a_stage_that_freezes_while_it_loads_meets_a_deadline(start):
+    with pytest.raises(UserError, match="decode-0/0 froze while it loaded"):
+        start(pause=1e6, grace=TIMEOUT, local=False)
+
+
+def test_a_stopped_process_on_this_machine_is_given_no_longer(start, process):
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(UserError, match="decode-0/0 froze while it loaded"):
+        start(pause=1e6, grace=1e6)
