@@ -3,9 +3,10 @@
     router --Command--> scheduler --Relay--> stage 0 --Relay--> ... last stage --StepDone--> scheduler
     router <--Report--- scheduler <--Arrived-- stage <--Piece-- a stage of another pipeline
 
-Commands, reports and relays are reliable and ordered while both ends live. Pieces may be late,
-repeated, lost or corrupt. All ranges are half-open. A `request` is the router's number for one
-choice of one prompt; numbers rise with arrival, so the number is also the request's age.
+Commands and reports are reliable and ordered while both ends live. Steps are ordered, and a lost one
+costs the pipeline. Pieces may be late, repeated, lost or corrupt. All ranges are half-open. A `request`
+is the router's number for one choice of one prompt; numbers rise with arrival, so the number is also
+the request's age.
 """
 
 from typing import Literal
@@ -164,9 +165,10 @@ class Flush(Message, frozen=True):
 
 
 class Query(Message, frozen=True):
-    """Asks for an audit and a fresh status."""
+    """Asks for a fresh status."""
 
     number: int
+    audit: bool = True
 
 
 Command = Open | Regrant | Read | Supply | Release | Abort | Flush | Query

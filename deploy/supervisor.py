@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 
 import ray
+from ray.exceptions import RayError
 
 from baton.common import messages as m
 from baton.common.errors import UserError
@@ -227,6 +228,7 @@ class Supervisor:
     async def _serve(self, listing: Listing) -> str:
         watchers = [
             asyncio.create_task(self._cluster.listen(listing)),
+            asyncio.create_task(self._cluster.probe(listing)),
             asyncio.create_task(self._crews[listing.id].watch(self._options.watchdog_timeout)),
         ]
         try:
@@ -248,7 +250,10 @@ class Supervisor:
                 await self._cluster.detach(listing, failure)
         finally:
             if crew:
-                await asyncio.to_thread(crew.kill)
+                try:
+                    await asyncio.to_thread(crew.kill)
+                except RayError as error:  # its keeper must live on, or nobody would replace it
+                    log.error("Ray could not remove %s: %s", listing.id, error)
 
     async def _retire(self, listing: Listing) -> None:
         """Give its requests a while to finish, and then move those that have not."""

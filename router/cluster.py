@@ -19,6 +19,7 @@ from baton.router.records import Pipeline
 
 _QUERY_SECONDS = 5.0
 _COMMANDS_PER_MESSAGE = 64
+_PROBES = 3  # a watchdog timeout apart, so that the watchdog is the one to name a slow step or a frozen stage
 
 
 @dataclass
@@ -41,6 +42,7 @@ class _Link:
     commands: list[m.Command] = field(default_factory=list)
     pending: asyncio.Event = field(default_factory=asyncio.Event)
     queries: dict[int, asyncio.Future[None]] = field(default_factory=dict)
+    probes: int = 0  # sent since the last report
 
 
 class Cluster:
@@ -138,7 +140,7 @@ class Cluster:
     # For the supervisor
 
     def attach(self, listing: Listing, layout: m.Layout, client: ControlClient) -> None:
-        """Start to give a pipeline requests. `listen` must follow, and then `detach`."""
+        """Start to give a pipeline requests. `listen` and `probe` must follow, and then `detach`."""
         prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.blocks * self.options.page_size)
         listing.live = Pipeline(listing.role, layout, prefixes, self.options.senders(listing.role))
         listing.state = "ready"
@@ -155,6 +157,7 @@ class Cluster:
         try:
             while True:
                 report = await link.client.receive()
+                link.probes = 0
                 for event in report.events:
                     if isinstance(event, m.Broken):
                         self.dispatcher.totals.add(listing.id, "audit_failures")
@@ -167,6 +170,18 @@ class Cluster:
             return str(error)
         finally:
             writer.cancel()
+
+    async def probe(self, listing: Listing) -> str:
+        """Returns once the stream is silent. A network may drop it without a word while the stages look healthy."""
+        pipeline = listing.live
+        assert pipeline
+        link, period = self._links[pipeline], self.options.watchdog_timeout
+        while link.probes < _PROBES:
+            link.probes += 1
+            self.dispatcher.send(pipeline, m.Query(0, audit=False))
+            self.flush_soon()
+            await asyncio.sleep(period)
+        return f"its stream to the router has been silent for {_PROBES * period:.0f} s"
 
     async def detach(self, listing: Listing, failure: str | None) -> None:
         pipeline, listing.live, listing.state = listing.live, None, "starting"

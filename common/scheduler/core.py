@@ -92,8 +92,9 @@ class Scheduler(ABC, Generic[T]):
                     self._released(tenant, tenant.outlet)
             case m.Flush():
                 self.pool.flush()
-            case m.Query(number):
-                self.audit()
+            case m.Query(number, audit):
+                if audit:
+                    self.audit()
                 self._events.append(m.Answered(number))
             case _:
                 self._request(command)
@@ -102,8 +103,12 @@ class Scheduler(ABC, Generic[T]):
         if isinstance(letter, m.StepDone):
             flight = self._flights[letter.number]
             flight.replies.append(letter)
-            if len(flight.replies) == self.layout.tp:
-                self._land(self._flights.pop(letter.number), now)
+            if len(flight.replies) < self.layout.tp:
+                return
+            if (oldest := next(iter(self._flights))) == letter.number:
+                self._land(self._flights.pop(oldest), now)
+            else:  # a link reconnected and lost a reply, which may have been a failure
+                self._events.append(m.Broken(f"step {oldest} never returned"))
         elif isinstance(letter, m.Arrived):
             self._arrived(letter)
 

@@ -35,6 +35,7 @@ class Stage:
         self._post = post
         self._clock = clock
         self._tickets = 0
+        self._steps = 0
         self._unsettled: deque[tuple[m.Relay, float, Forward]] = deque()
 
     def receive(self, piece: m.Piece, kv: Payload) -> None:
@@ -49,6 +50,9 @@ class Stage:
 
     def run(self, relay: m.Relay, hidden: Payload | None) -> None:
         step, error, sent = relay.step, relay.error, relay.sent_bytes
+        self._steps += 1
+        if step.number != self._steps:  # this step would read KV that the lost one never wrote
+            raise StageLostError(f"step {self._steps} never reached {self._shard.name}")
         began = self._clock()
         forward = Forward()
         pieces = self._bookkeep(step)

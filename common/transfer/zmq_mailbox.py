@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MAX_QUEUED = 65536
 """Letters that may wait for one peer. Credit and pipeline depth keep a link far below this, and bound the bytes."""
 
+_KEEPALIVE_SECONDS = 30
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
 
 
@@ -80,6 +81,8 @@ class ZmqMailbox:
         socket = self._context.socket(zmq.PUSH)
         socket.sndhwm = MAX_QUEUED
         socket.reconnect_ivl_max = 2000
+        # Firewalls and NAT forget an idle connection, and then swallow its letters.
+        socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, _KEEPALIVE_SECONDS
         if self._encrypted:
             socket.curve_secretkey = self._private
             socket.curve_publickey = socket.curve_serverkey = self._public

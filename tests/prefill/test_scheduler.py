@@ -80,3 +80,14 @@ def test_a_failed_step_releases_its_blocks_and_the_next_is_half_its_size():
     assert scheduler.pool.counts().held == 0
     scheduler.command(read(1, 17))
     assert [len(work.tokens) for work in run(scheduler)] == [8, 8]
+
+
+def test_nothing_enters_the_cache_behind_a_step_whose_reply_was_lost():
+    scheduler = PrefillScheduler(layout("prefill-0", 2), limits())
+    scheduler.command(read(1, 33))
+    _, second = steps(scheduler)
+    finish(scheduler, second)
+    assert events(scheduler, m.Broken) == [m.Broken("step 1 never returned")]
+    scheduler.command(m.Read(2, 1, [1] * 33, 0, DECODE))
+    steps(scheduler)
+    assert events(scheduler, m.Admitted) == [m.Admitted(2, 1, cached=0)]

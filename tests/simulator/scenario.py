@@ -9,6 +9,7 @@ from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISI
 FAULTS_END = 60.0
 TRANSFER_TIMEOUT = 200.0  # far above what a healthy transfer takes, as in production
 RATES = {"step_failure": 0.02, "delayed": 0.06, "repeated": 0.08, "lost": 0.03, "corrupt": 0.03}
+LOST_STEP_RATE = 0.02
 
 
 @dataclass
@@ -39,8 +40,11 @@ class Scenario:
         self.stages = {role: rng.choice((1, 1, 2, 2, 3)) for role in self.replicas}
         self.tp = {role: rng.choice((1,) * 14 + (2, 2, 4)) for role in self.replicas}
         self.max_senders = rng.choice((1, 2))
+        self.max_backlog = rng.choice((1, 5000, 1 << 30, 1 << 30))  # for one request, two, or all
         self.max_queued = rng.choice((2, 100, 100))
         self.rates = {fault: rate for fault, rate in RATES.items() if rng.random() < 0.3}
+        if rng.random() < 0.1:
+            self.rates["lost_step"] = LOST_STEP_RATE
         self.crashes = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.choice((0, 0, 1, 1, 2, 3)))]
         self.retirements = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.random() < 0.15)]
         self.flushes = [rng.uniform(0, FAULTS_END / 2) for _ in range(rng.random() < 0.1)]

@@ -16,6 +16,7 @@ PATHS = [
     *(f"recovery: {name}" for name in ("fetches committed", "prompt resumed", "stream continued", "retried alone")),
     "recovery: step retried smaller",
     "fault: scaled away",
+    "fault: lost step",
     "ended: 429",
     "ended: error, poisoned",
     "choice forked with a copy",

@@ -34,9 +34,9 @@ class Node:
         self.layout = layout = make_layout(world.rng, name, epoch, scenario.stages[role], scenario.tp[role])
         self.scheduler = SCHEDULERS[role](layout, scenario.limits[role])
         self.checks = PipelineChecks(self.scheduler, role)
-        self.record = Pipeline(role, layout, Prefixes(1000), scenario.max_senders)
+        self.record = Pipeline(role, layout, Prefixes(1000), scenario.max_senders, scenario.max_backlog)
         self.relays = [deque() for _ in layout.shards]
-        self.stages, self.ticking = [], False
+        self.stages, self.ticking, self.lost_a_step = [], False, False
         groups = [{} for _ in range(scenario.stages[role])]
         for index, shard in enumerate(layout.shards):
             stage, rank = divmod(index, layout.tp)
@@ -49,6 +49,11 @@ class Node:
             self.world.carry_piece(to, letter, payload)
         elif self.alive:
             index = self.layout.shards.index(to)
+            if index != sender and isinstance(letter, m.Relay | m.StepDone) and self.world.strikes("lost_step"):
+                self.lost_a_step = True
+                # The watchdog notices only once the pipeline has come to rest.
+                self.world.at(self.world.now + FAULTS_END, self.world.replace, self, "stalled")
+                return
             self.world.in_order((self, sender, index), self.receive, index, letter, payload)
 
     def receive(self, index, letter, payload):
@@ -86,6 +91,9 @@ class Node:
                 world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
         self.checks.books()
         events = scheduler.take_events()
+        if self.lost_a_step and any(isinstance(event, m.Broken) for event in events):
+            world.crash(self, "lost reply noticed")
+            return
         self.checks.events(events)
         if events:
             world.in_order((self, "router"), world.report, self, m.Report(events, scheduler.status()))
@@ -102,7 +110,8 @@ class Node:
         assert not self.scheduler.pool.counts().held, "promise 2: blocks are held by nobody"
         assert self.scheduler._credit.available == self.scheduler.limits.credit_tokens, "credit was lost"
         assert not any(stage.staged or stage.model.streams for stage in self.stages), "a stage still keeps something"
-        assert not (self.record.load or self.record.choices or self.record.senders), "the router still counts something"
+        record = self.record
+        assert not (record.load or record.backlog or record.choices or record.senders), "the router counts something"
 
 
 class World:
@@ -167,14 +176,14 @@ class World:
 
     def carry_piece(self, to, piece, kv):
         """Each piece takes its own time, so they overtake each other even with no fault."""
-        if self._strikes("lost"):
+        if self.strikes("lost"):
             return
-        if self._strikes("corrupt"):
+        if self.strikes("corrupt"):
             kv = model.KV((kv.values[0] + 2, *kv.values[1:]))
-        delay = self.rng.choice((10, 2 * TRANSFER_TIMEOUT)) if self._strikes("delayed") else 0
+        delay = self.rng.choice((10, 2 * TRANSFER_TIMEOUT)) if self.strikes("delayed") else 0
         sent = next(self._order)
         self.at(self._soon() + delay, self._deliver_piece, to, piece, kv, sent)
-        if self._strikes("repeated"):
+        if self.strikes("repeated"):
             self.at(self._soon() + self.rng.choice((0, 5, 30)), self._deliver_piece, to, piece, kv, sent)
 
     def _deliver_piece(self, to, piece, kv, sent):
@@ -187,7 +196,7 @@ class World:
 
     # Faults
 
-    def _strikes(self, fault):
+    def strikes(self, fault):
         rate = self.scenario.rates.get(fault)
         if not rate or self.now >= FAULTS_END or self.rng.random() >= rate:
             return False
@@ -196,7 +205,7 @@ class World:
         return True
 
     def maybe_raise(self):
-        if self._strikes("step_failure"):
+        if self.strikes("step_failure"):
             raise MemoryError
 
     def before_forward(self, fake, works):
