@@ -102,6 +102,8 @@ class HeadWorker(Worker):
         for _ in range(self._inbox.qsize()):
             self._take(*self._inbox.get())
         step = self.scheduler.next_step(now)
+        if step and step.sends:
+            self._next_report = now  # or a crash would take the count of chunks that outlive it
         self._tell_router(now)
         if step:
             relay = m.Relay(step)

@@ -1,0 +1,40 @@
+from types import SimpleNamespace
+
+import pytest
+
+from baton.common import messages as m
+from baton.common.runtime.worker import HeadWorker, Inbox, Worker
+from baton.common.stage.model import Forward
+from baton.common.stage.stage import StageLostError
+from baton.prefill.scheduler import PrefillScheduler
+from tests.support.schedulers import layout, limits
+
+MODEL = SimpleNamespace(
+    fingerprint="", forward=lambda *_: Forward(), read_kv=lambda *_: memoryview(b"kv"), checksum=lambda _: 0
+)
+
+
+def test_the_router_hears_of_each_chunk_before_it_can_be_committed():
+    inbox, reports, reported_at_each_piece = Inbox(), [], []
+
+    def send(to, piece, kv):
+        reported_at_each_piece.append(reports[-1].status.counters["prompt_tokens_computed"])
+
+    scheduler = PrefillScheduler(layout("prefill-0"), limits())
+    worker = HeadWorker(scheduler, MODEL, SimpleNamespace(send=send), inbox, reports.append)
+    inbox.put(([m.Read(1, 1, [5] * 49, 0, layout("decode-0"))], None))
+    for _ in range(3):
+        worker.turn()
+    assert reported_at_each_piece == [16, 32, 48]
+
+
+def test_a_stage_does_not_run_the_step_after_a_lost_one():
+    inbox, done = Inbox(), []
+    mailbox = SimpleNamespace(send=lambda to, letter, payload: done.append(letter.number))
+    worker = Worker(layout("prefill-0", 2), 1, MODEL, mailbox, inbox)
+    for number in (1, 3):
+        inbox.put((m.Relay(m.Step(number)), None))
+    worker.turn()
+    with pytest.raises(StageLostError, match="step 2 never reached prefill-0/1"):
+        worker.turn()
+    assert done == [1]
