@@ -55,7 +55,10 @@ def create_app(service: Service) -> FastAPI:
 async def _handle(request: Request, error: Exception) -> Response:
     """Every failure, in a route added later too, has OpenAI's shape."""
     if isinstance(error, HTTPException):
-        response = error_response(RequestError(str(error.detail), status=error.status_code))
+        message = str(error.detail)
+        if message in ("Not Found", "Method Not Allowed"):  # the router's own words, which name nothing
+            message = f"There is no route {request.method} {request.scope['path']}; /openapi.json lists the routes."
+        response = error_response(RequestError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):

@@ -79,6 +79,14 @@ def test_the_openapi_spec_describes_the_bodies_and_no_page_loads_outside_assets(
         assert front.http.get(path).json()["error"]["type"] == "not_found_error"
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "status"), [("POST", "/chat/completions", 404), ("GET", "/v1/completions", 405)]
+)
+def test_a_wrong_route_is_named(front, method, path, status):
+    response = front.http.request(method, path)
+    assert response.status_code == status and f"no route {method} {path};" in response.json()["error"]["message"]
+
+
 def test_the_key_guards_every_route_but_probes_metrics_and_pages(folder):
     with serving(make_service(folder, api_key="sécret")) as front:
         for path in ("/", "/metrics", "/static/a.js", "/admin/later"):
