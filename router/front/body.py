@@ -11,12 +11,13 @@ from baton.router.front import limits
 from baton.router.front.errors import RequestError
 
 T = TypeVar("T")
+Neutral = dict[str, tuple[object, ...]]
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _PATH = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)
 
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: Neutral = {
     # Parameters of other servers that would change the reply, each with the values that would not.
     # Null, false and empty values never do.
     "length_penalty": (1,),
@@ -24,6 +25,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "tfs_z": (1,),
     "repeat_penalty": (1,),
     "num_beams": (1,),
+    "beam_width": (1,),
     "guidance_scale": (1,),
     "modalities": (["text"],),
     "function_call": ("none",),
@@ -38,7 +40,9 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
             "lora_request image_data video_data audio_data session_params token_ids_logprob logprob_token_ids "
             "return_hidden_states return_routed_experts return_tokens_as_token_ids thinking_token_budget cache_salt "
             "mirostat mirostat_mode top_a top_n_sigma dry_multiplier xtc_probability dynatemp_range "
-            "no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha repetition_detection"
+            "no_repeat_ngram_size epsilon_cutoff eta_cutoff penalty_alpha repetition_detection watermark "
+            "watermarking thinking max_thinking_tokens lora_id positional_embed_overrides whitespace_pattern "
+            "disable_any_whitespace disable_additional_properties"
         ).split(),
         (0,),
     ),
@@ -67,16 +71,16 @@ def _check_shape(raw: bytes, name: str, param: str | None) -> None:
         raise RequestError(f"{name} is nested more than {limits.NESTING} deep.", param)
 
 
-def parse(raw: bytes, kind: type[T]) -> T:
-    return convert(load_json(raw), kind)
+def parse(raw: bytes, kind: type[T], unsupported: Neutral = UNSUPPORTED) -> T:
+    return convert(load_json(raw), kind, unsupported)
 
 
-def convert(fields: object, kind: type[T]) -> T:
-    """Check a request's fields against their types. A null is the same as an absent field."""
+def convert(fields: object, kind: type[T], unsupported: Neutral = UNSUPPORTED) -> T:
+    """Check a request's fields against their types. A null is an absent field, and 16.0 is an integer."""
     if not isinstance(fields, dict):
         raise RequestError("The request body must be a JSON object.")
     try:
-        return msgspec.convert(_supported(fields), kind)
+        return msgspec.convert(_supported(fields, unsupported), kind)
     except msgspec.ValidationError as error:
         if found := _PATH.fullmatch(str(error)):
             raise RequestError(f"Invalid {found[2]}: {found[1]}.", found[2]) from None
@@ -84,12 +88,16 @@ def convert(fields: object, kind: type[T]) -> T:
         raise RequestError(f"Invalid request: {error}.", missing[1] if missing else None) from None
 
 
-def _supported(fields: dict[str, Any]) -> dict[str, Any]:
-    for name in sorted(fields.keys() & UNSUPPORTED.keys()):
-        value = fields[name]
-        if value is not False and value not in (None, "", [], {}, *UNSUPPORTED[name]):
-            raise RequestError(f"{name} is not supported.", name, code="unsupported_parameter")
-    given = {name: value for name, value in fields.items() if value is not None}
-    if isinstance(given.get("sampling_params"), dict):
-        given["sampling_params"] = _supported(given["sampling_params"])
+def _supported(fields: dict[str, Any], unsupported: Neutral) -> dict[str, Any]:
+    given = {}
+    for name, value in fields.items():
+        if name in unsupported:
+            if value is not False and value not in (None, "", [], {}, *unsupported[name]):
+                raise RequestError(f"{name} is not supported.", name, code="unsupported_parameter")
+        elif name in ("sampling_params", "structured_outputs") and isinstance(value, dict):
+            given[name] = _supported(value, unsupported)
+        elif isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+            given[name] = int(value)
+        elif value is not None:
+            given[name] = value
     return given

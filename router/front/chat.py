@@ -7,13 +7,15 @@ from uuid import uuid4
 from msgspec import Meta, Struct
 
 from baton.router.front import conversation, grammar, limits
-from baton.router.front.body import parse
+from baton.router.front.body import UNSUPPORTED, parse
 from baton.router.front.errors import RequestError
 from baton.router.front.generation import Delta, Generation
 from baton.router.front.openai import OpenAIRequest, OpenAIWriter, finite
 from baton.router.front.params import Alternatives, Ask, Count
 from baton.router.front.service import Service
 from baton.router.front.tools import AutoReader, CallPart, ForcedReader, Parts, Reader, Tool, forcing_grammar
+
+_UNSUPPORTED = UNSUPPORTED | {"echo": (), "input_ids": ()}  # other routes take these
 
 
 class FunctionName(Struct):
@@ -37,7 +39,6 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
-    echo: bool = False
 
     @property
     def named(self) -> str | None:
@@ -54,10 +55,8 @@ async def prepare(service: Service, body: bytes) -> "ChatWriter":
 
 
 def _translate(service: Service, body: bytes) -> tuple[ChatRequest, Ask]:
-    request = parse(body, ChatRequest)
+    request = parse(body, ChatRequest, _UNSUPPORTED)
     service.check_model(request.model)
-    if request.echo:
-        raise RequestError("echo is not supported in chat.", "echo", code="unsupported_parameter")
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     if request.max_completion_tokens is not None:
@@ -95,7 +94,7 @@ class ChatWriter(OpenAIWriter):
         self._request = request
         self._tokenizer = service.tokenizer
         self._readers = [self._reader() for _ in range(generation.size)]
-        self._begun = [False] * generation.size
+        self._begun: set[int] = set()
 
     def event(self, delta: Delta) -> object:
         message: dict[str, Any] = {"content": delta.text}
@@ -104,10 +103,13 @@ class ChatWriter(OpenAIWriter):
             message = {"content": content} if (content := _content(parts)) else {}
             if calls := [_call(part) | {"index": part.index} for part in parts if isinstance(part, CallPart)]:
                 message["tool_calls"] = calls
-        if not self._begun[delta.index]:
-            self._begun[delta.index] = True
+        event: dict[str, Any] = {**self._head, "choices": [self._choice((delta,), "delta", message)]}
+        if delta.index not in self._begun:
+            if self._request.return_token_ids and not self._begun:
+                event["prompt_token_ids"] = self.generation.prompts[0].tokens
+            self._begun.add(delta.index)
             message["role"] = "assistant"
-        return {**self._head, "choices": [self._choice((delta,), "delta", message)]}
+        return event
 
     def whole(self, choices: list[list[Delta]]) -> object:
         whole = self._with_totals([self._choice(deltas, "message", self._message(deltas)) for deltas in choices])
@@ -141,7 +143,8 @@ class ChatWriter(OpenAIWriter):
     def _choice(self, deltas: Sequence[Delta], key: str, message: dict[str, Any]) -> dict[str, Any]:
         last = deltas[-1]
         choice = {"index": last.index, key: message, "logprobs": None, "finish_reason": last.finish}
-        if last.finish == "stop" and (reader := self._readers[last.index]) and reader.calls:
+        cut_short = self._request.forces_call and isinstance(last.matched, str)
+        if last.finish == "stop" and not cut_short and (reader := self._readers[last.index]) and reader.calls:
             choice["finish_reason"] = "tool_calls"
         if self._request.logprobs:
             choice["logprobs"] = {"content": self._logprobs(deltas)}

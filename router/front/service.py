@@ -108,7 +108,7 @@ class Service:
             max_tokens = _fit(len(tokens), ask, context, pool)
             if params.min_tokens > max_tokens:
                 raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
-            seed = random.getrandbits(63) if params.seed is None else params.seed
+            seed = random.getrandbits(63) if params.seed in (None, -1) else params.seed  # -1: as in vLLM
             prompts.append(Prompt(tokens, msgspec.structs.replace(sampling, max_tokens=max(max_tokens, 1), seed=seed)))
         if ask.prompt_logprobs is not None:
             scored = sum(len(prompt.tokens) for prompt in prompts) * params.n

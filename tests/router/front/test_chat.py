@@ -57,6 +57,16 @@ def test_text_parts_and_max_completion_tokens_are_understood(front):
     assert reply["usage"]["completion_tokens"] == 2
 
 
+def test_token_ids_are_the_same_streamed_and_not(front):
+    body = {"messages": HELLO, "return_token_ids": True, "n": 2}
+    whole, (first, *rest) = front.post(PATH, **body), front.stream(PATH, **body)
+    assert first["prompt_token_ids"] == whole["prompt_token_ids"] == front.backend.jobs[0].prompt
+    assert not any("prompt_token_ids" in event for event in rest)
+    parts = [event["choices"][0] for event in (first, *rest)]
+    streamed = [token for part in parts if part["index"] == 0 for token in part["token_ids"]]
+    assert streamed == whole["choices"][0]["token_ids"] == front.backend.script
+
+
 def test_the_final_message_can_be_continued(front):
     front.post(PATH, messages=[*HELLO, {"role": "assistant", "content": "Well, "}], continue_final_message=True)
     assert front.prompt.endswith("<|im_start|>assistant\nWell, ")
@@ -101,12 +111,13 @@ def test_required_forces_a_list_of_calls_to_the_offered_functions(front):
     assert not allows(front.backend.jobs[-1].sampling.grammar, text)
 
 
-def test_a_named_function_forces_its_arguments_and_a_cut_call_ends_with_length(front):
+def test_a_named_function_forces_its_arguments_and_a_cut_call_says_what_cut_it(front):
     named = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     front.say(PARIS)
     assert both_ways(front, **named) == ("", [("weather", PARIS)], "tool_calls")
     assert allows(front.backend.jobs[-1].sampling.grammar, PARIS)
     assert both_ways(front, max_tokens=2, **named) == ("", [("weather", '{"')], "length")
+    assert both_ways(front, stop="ity", **named) == ("", [("weather", '{"c')], "stop")
 
 
 @pytest.mark.parametrize(
@@ -162,6 +173,7 @@ LOOSE = SCHEMA | {"x-guidance": {"whitespace_flexible": True}}
         ({"structured_outputs": {"json": LOOSE}}, '{"a": 1}', '{"a":  1}'),
         ({"guided_json": json.dumps(SCHEMA)}, '{"a": 1}', '{\n"a": 1}'),
         ({"structured_outputs": {"regex": r"\d+/\d"}}, "12/3", "12/"),
+        ({"structured_outputs": {"regex": "a", "grammar": None, "disable_any_whitespace": False}}, "a", "b"),
         ({"guided_regex": "a|b\n"}, "b\n", "b"),
         ({"structured_outputs": {"choice": ["a.", '"\\\n\x7fé']}}, '"\\\n\x7fé', "ab"),
         ({"guided_choice": ["yes", "no"]}, "no", "yesno"),

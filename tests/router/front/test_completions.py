@@ -58,9 +58,18 @@ def test_extreme_but_meaningful_values_are_clamped(front):
     assert (first.temperature, first.top_k, second.top_k) == (0, VOCAB_SIZE, 0)
 
 
-def test_each_prompt_without_a_seed_draws_its_own(front):
-    front.post(PATH, prompt=["Hi", "Hi"])
-    front.post(PATH, prompt="Hi")
+def test_a_whole_number_may_be_written_as_a_float(front):
+    front.post(PATH, prompt="Hi", max_tokens=3.0, top_k=40.0, seed=7.0, temperature=1.0)
+    front.post("/generate", text="Hi", sampling_params={"max_new_tokens": 3.0, "top_k": 40.0, "sampling_seed": 7.0})
+    assert {(job.sampling.max_tokens, job.sampling.top_k, job.sampling.seed) for job in front.backend.jobs} == {
+        (3, 40, 7)
+    }
+
+
+@pytest.mark.parametrize("seed", [None, -1])
+def test_each_prompt_without_a_seed_draws_its_own(front, seed):
+    front.post(PATH, prompt=["Hi", "Hi"], seed=seed)
+    front.post(PATH, prompt="Hi", seed=seed)
     assert len({job.sampling.seed for job in front.backend.jobs}) == 3
 
 
