@@ -12,6 +12,9 @@ from baton.common.models.files import EMBEDDING, FINAL_NORM, FLOATS, HEAD, Store
 from baton.common.models.shapes import layer_matrices, layer_norms
 from baton.common.options import Options
 
+ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+"""Llama 2 checkpoints and their fine-tunes may carry these, which follow from the config."""
+
 
 def check_checkpoint(folder: Path, config: ModelConfig) -> None:
     """Refuse, from the headers alone, whatever would fail to load or would load as a different model."""
@@ -20,8 +23,7 @@ def check_checkpoint(folder: Path, config: ModelConfig) -> None:
 
 def checked_tensors(folder: Path, config: ModelConfig) -> dict[str, Stored]:
     """Exactly the tensors that the config calls for. A tied matrix appears under both of its names."""
-    # Llama 2 checkpoints carry RoPE frequencies, which follow from the config.
-    found = {name: stored for name, stored in read_tensors(folder).items() if not name.endswith("rotary_emb.inv_freq")}
+    found = {name: stored for name, stored in read_tensors(folder).items() if not name.endswith(ROPE_BUFFERS)}
     if config.tied and (shared := found.get(EMBEDDING) or found.get(HEAD)):
         found[EMBEDDING] = found[HEAD] = shared
     tensors = {}

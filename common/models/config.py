@@ -10,7 +10,7 @@ import msgspec
 
 from baton.common.errors import UserError
 from baton.common.models.families import FAMILIES, Family
-from baton.common.models.files import EMBEDDING, FLOATS, HEAD, read_json, read_tensors
+from baton.common.models.files import ADAPTER, EMBEDDING, FLOATS, HEAD, read_json, read_tensors
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
@@ -47,6 +47,7 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     beta_fast: Factor = 32.0  # yarn, from here on
     beta_slow: Factor = 1.0
     attention_factor: Factor | None = None
+    attn_factor: Factor = 1.0  # YaRN's own name for a multiplier of the amplitude that follows from the factor
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
@@ -108,6 +109,8 @@ class _Published(_Ending, kw_only=True):
 def read_config(folder: Path) -> ModelConfig:
     """Needs no weights. Where they are present, they settle the dtype and whether the embeddings are tied."""
     path = folder / "config.json"
+    if (folder / ADAPTER).is_file():  # transformers would apply it, so the weights beside it are not the whole model
+        raise UserError(f"{folder} holds {ADAPTER}; Baton loads no LoRA adapters, so serve a merged model without it.")
     if not path.is_file():
         raise UserError(f"{folder} has no config.json, so it is not a model in the Hugging Face format.")
     raw = read_json(path)
@@ -235,7 +238,8 @@ def _awq_group(published: _Published, folder: Path) -> int | None:
         if not (path := folder / "quant_config.json").is_file():  # where the first AWQ checkpoints kept it
             return None
         settings = {"quant_method": "awq"} | read_json(path)
-    if (method := settings.get("quant_method")) != "awq":
+    unnamed = "bitsandbytes" if settings.get("load_in_4bit") or settings.get("load_in_8bit") else None
+    if (method := settings.get("quant_method", unnamed)) != "awq":
         raise UserError(f"The quantization {method!r} is not supported; Baton loads 4-bit AWQ or unquantized weights.")
     group = settings.get("group_size", settings.get("q_group_size", 128))
     demands: list[tuple[str, object, tuple[object, ...]]] = [

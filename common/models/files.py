@@ -12,6 +12,7 @@ from baton.common.errors import UserError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FINAL_NORM = "model.norm.weight"
@@ -21,6 +22,7 @@ DTYPES = FLOATS | {"I32": "int32"}
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+LFS_POINTER = b"version "
 SAMPLE_BYTES = 256
 SAMPLES = 8
 
@@ -97,7 +99,9 @@ def _read_header(path: Path) -> dict[str, Stored]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
+            if (first := file.read(8)) == LFS_POINTER:
+                raise UserError(f"{path} is only a Git LFS pointer; run `git lfs pull` in its folder.")
+            length = int.from_bytes(first, "little")
             if length > min(MAX_HEADER_BYTES, size - 8):
                 raise UserError(f"{path} is truncated or is not a safetensors file; download it again.")
             entries = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])

@@ -48,5 +48,5 @@ def _amplitude(rope: Rope) -> float:
         return rope.attention_factor
     growth = 0.1 * math.log(max(rope.factor, 1.0))
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim) * rope.attn_factor
+    return (1 + growth) * rope.attn_factor

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from baton.common.errors import UserError
 from baton.common.models.config import read_config
-from baton.common.models.files import INDEX, weight_files
+from baton.common.models.files import ADAPTER, INDEX, weight_files
 
-CONFIG_FILES = ["config.json", "generation_config.json", "quant_config.json"]
+CONFIG_FILES = ["config.json", "generation_config.json", "quant_config.json", ADAPTER]
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
@@ -38,7 +38,7 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True) -> 
     if folder is not None and (not weights or _complete(folder)):
         return folder
     folder = _download(model, revision, [*CONFIG_FILES, *TOKENIZER_FILES, INDEX] if weights else CONFIG_FILES)
-    if not (folder / "config.json").is_file():
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER)):
         raise UserError(f"The model {model!r} has no config.json, so it is not in the Hugging Face format.")
     if weights:
         read_config(folder)  # refuse an unsupported model before its gigabytes arrive

@@ -78,9 +78,10 @@ def test_rows_that_take_several_reads_load_alike(folder, expected, monkeypatch):
         lambda tensors: tensors.update({HEAD: tensors[EMBEDDING].clone()}),
         lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}),
         lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}),
+        lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(8, 32)}),
         lambda tensors: tensors.update({UP: tensors[UP].float()}),
     ],
-    ids=["both tied names", "the other tied name", "stored frequencies", "mixed dtypes"],
+    ids=["both tied names", "the other tied name", "stored frequencies", "stored angles", "mixed dtypes"],
 )
 def test_harmless_differences_give_the_same_model(folder, expected, change):
     rewrite(folder, change)
@@ -147,6 +148,11 @@ def test_a_damaged_header_is_named(folder, old, new):
     path = folder / WEIGHTS
     path.write_bytes(path.read_bytes().replace(old, new, 1))
     assert "damaged safetensors header" in refusal(folder)
+
+
+def test_a_clone_without_git_lfs_is_recognised(folder):
+    (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    assert "git lfs pull" in refusal(folder)
 
 
 def test_pickled_weights_are_not_loaded(folder):

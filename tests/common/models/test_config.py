@@ -61,6 +61,21 @@ def test_rope_scalings_match_transformers_and_stretch_the_context(tmp_path, scal
     assert config.context_length == context
 
 
+def test_yarns_attn_factor_scales_its_amplitude(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B publishes this value, which cancels the amplitude of a factor of 4."""
+    config = config_with(tmp_path, rope_scaling=YARN | {"attn_factor": 0.8782488562869419})
+    assert rope_table(config.rope, 128, 1)[0, :64].tolist() == pytest.approx([1.0] * 64)
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_lora_adapter_is_refused_and_never_left_out(tmp_path, alone):
+    if not alone:
+        write_shape(tmp_path, "qwen2.5-7b")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(UserError, match="no LoRA adapters"):
+        read_config(tmp_path)
+
+
 def test_eos_ids_come_from_both_files(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9, 999999]}')
     assert config_with(tmp_path, eos_token_id=9).eos_token_ids == (9, 7)
@@ -94,6 +109,7 @@ def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
         ({"layer_types": ["sliding_attention"], "use_sliding_window": True}, "1 layer_types for 28"),
         ({"quantization_config": {"quant_method": "gptq"}}, "'gptq' is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported"),
+        ({"quantization_config": {"load_in_4bit": True}}, "'bitsandbytes' is not supported"),
         ({"quantization_config": AWQ | {"version": "gemv"}}, "version 'gemv'"),
         ({"quantization_config": AWQ | {"bits": 8}}, "bits 8"),
         ({"quantization_config": AWQ | {"zero_point": False}}, "zero_point"),

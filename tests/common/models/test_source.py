@@ -116,6 +116,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert not [path for path in hub.paths if path.endswith(".safetensors")]
 
 
+def test_an_adapter_on_the_hub_is_called_one(hub):
+    hub.files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}
+    with pytest.raises(UserError, match="no LoRA adapters"):
+        locate("owner/model")
+
+
 def test_a_gated_model_needs_hf_token(hub, monkeypatch):
     with pytest.raises(UserError, match=r"gated.*HF_TOKEN"):
         locate("owner/gated")
