@@ -60,6 +60,8 @@ def show_plan(
     if (tokens := min(plan.tokens for plan in plans)) < context:
         print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
         print(f"For a larger pool, {short_pool_cure(options)}.")
+    if options.device == "cuda" and shard_count(options.model_copy(update={"prefill_pp": 1})) <= devices < shards:
+        print("Shards share GPUs, so they talk through host memory. With --prefill-pp 1, each has its own.")
 
 
 def _count(number: int, noun: str) -> str:

@@ -89,12 +89,14 @@ class Costs:
         block_tables = 4 * (self.options.max_running_requests + 1) * math.ceil(self._context / self.options.page_size)
         return rows * row + block_tables
 
-    def attention(self) -> int:
+    def attention(self, pool_tokens: int) -> int:
+        """No request is longer than the pool, which may be far shorter than the model's context."""
         heads, size = self.config.heads // self._tp, self.config.head_size
         if self._triton:
             return attention_scratch_bytes(self.options.max_running_requests, heads, self._kv_heads, size)
         # The reference's need, which is the larger on CPU: one context gathered and widened, and a slice of scores.
-        return 16 * self._context * self._kv_heads * size + 12 * max(KERNEL_SLICE, heads * self._context)
+        context = min(self._context, pool_tokens)
+        return 16 * context * self._kv_heads * size + 12 * max(KERNEL_SLICE, heads * context)
 
     def matmul(self) -> int:
         """Room to widen or dequantize weights."""
@@ -138,7 +140,7 @@ class Costs:
             return 0
         buckets = graph_buckets(self.options.max_running_requests)
         launches = len(buckets) * (self.layers[1] - self.layers[0]) * GRAPH_LAYER
-        return GRAPH_STREAM + launches + self._activations(buckets[-1]) + self.attention() + self.matmul()
+        return GRAPH_STREAM + launches + self._activations(buckets[-1]) + self.attention(self._context) + self.matmul()
 
     def _waiting(self) -> int:
         options, role = self.options, self.role

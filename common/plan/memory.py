@@ -6,7 +6,10 @@ Nothing here measures free memory, so the same flags give the same pool whatever
 """
 
 import math
-from dataclasses import dataclass, replace
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain, pairwise
 
 from baton.common.errors import UserError
@@ -82,29 +85,21 @@ def format_bytes(count: int) -> str:
 def plan_pipeline(config: ModelConfig, options: Options, role: Role, share_bytes: int) -> PipelinePlan:
     """`options` are resolved, and each shard may use `share_bytes`."""
     margin = max(MARGIN, int(share_bytes * GPU_MARGIN_FRACTION)) if options.device == "cuda" else MARGIN
-    shards = [
-        _without_pool(Costs(config, options, role, layers, rank), stage, margin)
+    costs = [
+        (stage, Costs(config, options, role, layers, rank))
         for stage, layers in enumerate(split_layers(config, options, role))
         for rank in range(options.tp(role))
     ]
-
-    def room(shard: ShardPlan) -> int:
-        return (share_bytes - shard.total_bytes) // (shard.token_bytes * options.page_size)
-
-    tightest = min(shards, key=room)
-    least, most = _wanted_blocks(config, options, sum(shard.token_bytes for shard in shards))
-    if room(tightest) < least:
-        raise UserError(_shortage(options, role, share_bytes, tightest, least, room(tightest)))
-    blocks = min(room(tightest), most)
+    least, blocks = _wanted_blocks(config, options, sum(each.token() for _, each in costs))
+    for stage, each in costs:
+        blocks = _room(partial(_shard_plan, each, stage, margin), share_bytes, blocks)
+    shards = tuple(_shard_plan(each, stage, margin, max(blocks, least)) for stage, each in costs)
+    if blocks < least:
+        largest = max(shards, key=lambda shard: shard.total_bytes)
+        raise UserError(_shortage(options, role, share_bytes, largest, blocks))
     parameters = sum(math.prod(matrix.shape) for matrix in chain(*layer_matrices(config).values()))
-    return PipelinePlan(
-        role,
-        blocks,
-        options.page_size,
-        share_bytes,
-        tuple(replace(shard, pool_bytes=blocks * options.page_size * shard.token_bytes) for shard in shards),
-        attention_knee=parameters / (2 * config.heads * config.head_size),
-    )
+    knee = parameters / (2 * config.heads * config.head_size)
+    return PipelinePlan(role, blocks, options.page_size, share_bytes, shards, knee)
 
 
 def split_layers(config: ModelConfig, options: Options, role: Role) -> list[Range]:
@@ -137,12 +132,25 @@ def short_pool_cure(options: Options) -> str:
     if options.max_total_tokens is not None:
         return "raise --max-total-tokens"
     cures = ["raise --mem-fraction-static"] * (options.mem_fraction_static < 1) + ["lower --max-running-requests"]
-    if options.prefill_replicas and options.kv_transport == "zmq":  # as it is wherever shards share a device
+    if _copies_share_memory(options):
         cures.insert(0, "keep one copy of the weights with --prefill-replicas 0")
     return ", or ".join(cures)
 
 
-def _without_pool(costs: Costs, stage: int, margin: int) -> ShardPlan:
+def _copies_share_memory(options: Options) -> bool:
+    """Shards that each have a GPU would gain no share by doing without prefill. Only they default to torch."""
+    return bool(options.prefill_replicas) and (options.device == "cpu" or options.kv_transport == "zmq")
+
+
+def _room(with_blocks: Callable[[int], ShardPlan], share: int, most: int) -> int:
+    """The most blocks that fit. It is a search because attention's scratch may grow with the pool."""
+    if with_blocks(most).total_bytes <= share:
+        return most
+    return bisect_right(range(1, most), share, key=lambda blocks: with_blocks(blocks).total_bytes)
+
+
+def _shard_plan(costs: Costs, stage: int, margin: int, blocks: int) -> ShardPlan:
+    tokens = blocks * costs.options.page_size
     return ShardPlan(
         stage=stage,
         rank=costs.rank,
@@ -151,7 +159,7 @@ def _without_pool(costs: Costs, stage: int, margin: int) -> ShardPlan:
         token_bytes=costs.token(),
         weight_bytes=costs.weights(),
         activation_bytes=costs.activations(),
-        attention_bytes=costs.attention(),
+        attention_bytes=costs.attention(tokens),
         matmul_bytes=costs.matmul(),
         logit_bytes=costs.logits(),
         sampling_bytes=costs.sampling(),
@@ -159,7 +167,7 @@ def _without_pool(costs: Costs, stage: int, margin: int) -> ShardPlan:
         runtime_bytes=costs.runtime(),
         graph_bytes=costs.graphs(),
         margin_bytes=margin,
-        pool_bytes=0,
+        pool_bytes=tokens * costs.token(),
         host_staging_bytes=costs.host_staging(),
     )
 
@@ -176,26 +184,27 @@ def _wanted_blocks(config: ModelConfig, options: Options, token_bytes: int) -> t
     return math.ceil(min(context, MIN_POOL_TOKENS) / page), math.ceil(min(max(enough, context), MAX_POOL_TOKENS) / page)
 
 
-def _shortage(options: Options, role: Role, share: int, shard: ShardPlan, blocks: int, room: int) -> str:
-    tokens = blocks * options.page_size
+def _shortage(options: Options, role: Role, share: int, shard: ShardPlan, room: int) -> str:
     terms = {
         "weights": shard.weight_bytes,
         "worst step": shard.step_bytes,
         "staging": shard.staging_bytes,
         "runtime": shard.runtime_bytes + shard.graph_bytes,
         "margin": shard.margin_bytes,
-        f"a pool of {tokens} tokens": tokens * shard.token_bytes,
+        f"a pool of {shard.pool_bytes // shard.token_bytes} tokens": shard.pool_bytes,
     }
     need = sum(terms.values())
     cures = ["raise that fraction"] * (need * options.mem_fraction_static < share)
-    if room > 0:
+    if room:
         cures.insert(0, f"set --max-total-tokens to {room * options.page_size} or less")
-    elif need - shard.step_bytes - shard.staging_bytes < share:
-        cures.append("lower --chunked-prefill-size, --max-running-requests or --context-length")
-    if room <= 0 and options.prefill_replicas:
-        cures.append("keep fewer copies of the weights with --prefill-replicas 0")
-    if room <= 0:
-        cures.append(f"spread them over more devices with --{role}-pp or --{role}-tp")
+    else:
+        if need - shard.step_bytes - shard.staging_bytes < share:
+            cures.append("lower --chunked-prefill-size, --max-running-requests or --context-length")
+        if options.dtype == "float32":
+            cures.append("halve the weights with --dtype bfloat16")
+        if _copies_share_memory(options):
+            cures.append("keep one copy of the weights with --prefill-replicas 0")
+        cures.append(f"spread the weights over more devices with --{role}-pp or --{role}-tp")
     arithmetic = " + ".join(f"{name} {format_bytes(size)}" for name, size in terms.items())
     return (
         f"Stage {shard.stage} of {role} needs {format_bytes(need)} ({arithmetic}), "

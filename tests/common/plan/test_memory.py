@@ -109,7 +109,38 @@ def test_the_command_fails_with_arithmetic_that_adds_up(shapes):
     need, *terms, share = (float(number) / (1024 if unit == "M" else 1) for number, unit in sizes)
     assert (len(terms), share) == (6, 14.4)
     assert need == pytest.approx(sum(terms), abs=0.03)
-    assert "\n" not in sentence and "--prefill-replicas 0" in sentence
+    assert "\n" not in sentence and "--decode-pp" in sentence
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure", "helps"),
+    [
+        ("--device-memory 24GiB --gpus 1", "--prefill-replicas 0", True),
+        ("--device-memory 16GiB", "--prefill-replicas 0", False),
+        ("--device-memory 24GiB --dtype float32", "--dtype bfloat16", True),
+        ("--device-memory 16GiB", "--dtype bfloat16", False),
+    ],
+)
+def test_a_refusal_offers_a_cure_only_where_it_helps(shapes, flags, cure, helps):
+    assert (cure in run_plan(shapes["qwen2.5-7b"], flags)) == helps
+    assert (run_plan(shapes["qwen2.5-7b"], f"{flags} {cure}") == 0) == helps
+
+
+@pytest.mark.parametrize("flags", [{}, {"max_total_tokens": 4096}])
+def test_attention_scratch_is_planned_for_the_pool_where_the_context_is_longer(plan, flags):
+    """Scratch for all 131,072 positions would take more than the 2 GiB that this share has to spare."""
+    share = plan("llama-3.1-70b", share=200 * GIB, context_length=256, max_total_tokens=256).shards[0].total_bytes
+    made = plan("llama-3.1-70b", share=share + 2 * GIB, **flags)
+    (short,) = plan("llama-3.1-70b", share=200 * GIB, context_length=made.tokens).shards
+    assert made.tokens >= 4096
+    assert made.shards[0].attention_bytes == short.attention_bytes
+    assert made.shards[0].total_bytes <= made.share_bytes
+
+
+@pytest.mark.parametrize(("gpus", "advised"), [(4, False), (8, True), (12, False)])
+def test_a_second_prefill_stage_that_makes_shards_share_gpus_is_pointed_out(shapes, capsys, gpus, advised):
+    assert run_plan(shapes["qwen2.5-7b"], f"--device-memory 80GiB --tp 4 --gpus {gpus}") == 0
+    assert ("--prefill-pp 1" in capsys.readouterr().out) == advised
 
 
 @pytest.mark.parametrize(
