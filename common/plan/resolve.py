@@ -13,6 +13,8 @@ CPU_CHUNK = 256
 GPU_CHUNK = 2048
 GPU_CHUNK_KV_BYTES = 512 << 20
 """Staging holds about ten chunks of KV, so a model with much KV for each token gets smaller chunks by default."""
+INTERPRETER_WATCHDOG = 600.0
+"""Triton's interpreter may take a minute over one chunk of a tiny model, and that stage is not stuck."""
 
 
 def roles(options: Options) -> list[Role]:
@@ -24,14 +26,17 @@ def shard_count(options: Options) -> int:
     return sum(options.replicas(role) * options.pp(role) * options.tp(role) for role in roles(options))
 
 
-def resolve(options: Options, config: ModelConfig, *, gpus: int, stages_share_gpu: bool | None = None) -> Options:
-    """Only `kernels` and `max_total_tokens` may stay open. By default, shards share GPUs if they outnumber them."""
+def resolve(options: Options, config: ModelConfig, *, gpus: int) -> Options:
+    """Only `kernels` and `max_total_tokens` may stay open. Shards share GPUs if they outnumber them."""
     cuda = _wants_gpu(options, gpus)
+    interpreted = not cuda and options.kernels == "triton"
+    if interpreted and "watchdog_timeout" not in options.model_fields_set:
+        options = options.model_copy(update={"watchdog_timeout": INTERPRETER_WATCHDOG})
     dtype = config.dtype if options.dtype == "auto" else options.dtype
     kv_cache_dtype: str = options.kv_cache_dtype
     if kv_cache_dtype == "auto":
         kv_cache_dtype = "bfloat16" if cuda and dtype == "bfloat16" else "float16"
-        if not cuda and options.kernels == "triton" and dtype == "float32":
+        if interpreted and dtype == "float32":
             kv_cache_dtype = dtype  # the interpreter is there to check numbers, not to save memory
     options = options.model_copy(
         update={
@@ -46,7 +51,7 @@ def resolve(options: Options, config: ModelConfig, *, gpus: int, stages_share_gp
     for role in roles(options):
         _check_layout(options, config, role)
 
-    shared = cuda and (shard_count(options) > gpus if stages_share_gpu is None else stages_share_gpu)
+    shared = cuda and shard_count(options) > gpus
     transport = options.kv_transport
     if transport == "auto":
         transport = "torch" if cuda and not shared else "zmq"

@@ -12,9 +12,8 @@ pytest.importorskip("triton")
 
 def test_the_interpreted_kernels_match_transformers_through_the_whole_cluster(tmp_path):
     folder = write_checkpoint(tmp_path, num_hidden_layers=2)
-    flags = ["--device", "cpu", "--kernels", "triton", "--dtype", "float32", "--kv-cache-dtype", "float32"]
+    flags = ["--device", "cpu", "--kernels", "triton", "--dtype", "float32"]
     flags += ["--kv-transport", "torch", "--chunked-prefill-size", 16, "--local-prefill-tokens", 4]
-    flags += ["--watchdog-timeout", 200]  # for the interpreter on a loaded machine
     prompts = [random_prompt(length, seed=length) for length in (19, 3, 9)]
     with Server(folder, *flags, env={"TRITON_INTERPRET": "1"}) as server, ThreadPoolExecutor(3) as threads:
         replies = list(threads.map(lambda prompt: server.complete(prompt, 4), prompts))

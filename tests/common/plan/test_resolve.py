@@ -4,6 +4,7 @@ from baton.common.errors import UserError
 from baton.common.models.config import read_config
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
+from baton.deploy.cli import parse_serve_args
 from tests.support.shapes import write_shape
 
 
@@ -59,6 +60,21 @@ def test_tritons_interpreter_needs_no_gpu_and_keeps_float32_throughout(tmp_path,
     config = read_config(write_shape(tmp_path, "qwen2.5-7b"))
     for dtype, gpus, kv in [("float32", 0, "float32"), ("float16", 0, "float16"), ("float32", 3, "float16")]:
         assert resolve(Options(kernels="triton", dtype=dtype), config, gpus=gpus).kv_cache_dtype == kv
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "seconds"),
+    [
+        ("--kernels triton", 0, 600),
+        ("--kernels triton --watchdog-timeout 30", 0, 30),
+        ("--kernels triton", 1, 30),
+        ("", 0, 30),
+    ],
+)
+def test_only_the_interpreter_gets_a_patient_watchdog_by_default(tmp_path, monkeypatch, flags, gpus, seconds):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    options, config = parse_serve_args(flags.split()).options(), read_config(write_shape(tmp_path, "qwen2.5-7b"))
+    assert resolve(options, config, gpus=gpus).watchdog_timeout == seconds
 
 
 def test_tp_may_not_cut_an_awq_group(tmp_path):
