@@ -47,8 +47,22 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     if device.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             raise KernelsUnavailableError("on a CPU they run only with TRITON_INTERPRET=1")
-    elif (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
-        raise KernelsUnavailableError(f"the GPU's compute capability, {capability[0]}.{capability[1]}, is below 8.0")
+    else:
+        _check_gpu(device)
     from baton.kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(device, dtype)
+
+
+def _check_gpu(device: torch.device) -> None:
+    import triton
+
+    if (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
+        raise KernelsUnavailableError(f"the GPU's compute capability, {capability[0]}.{capability[1]}, is below 8.0")
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use builds a C module
+    except Exception as error:  # the compiler's, the loader's or an assertion
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]
+        raise KernelsUnavailableError(
+            f"Triton needs a C compiler, Python's headers and libcuda.so.1, and did not start ({cause})"
+        ) from None

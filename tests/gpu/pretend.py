@@ -13,6 +13,7 @@ import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from triton.backends.nvidia.driver import CudaDriver
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "masked_select"}
@@ -45,6 +46,8 @@ class PretendedGpu(TorchFunctionMode):
         cuda.get_device_properties.return_value = SimpleNamespace(total_memory=4 << 40)
         for name, mock in vars(cuda).items():
             monkeypatch.setattr(torch.cuda, name, mock)
+        self.driver = create_autospec(CudaDriver, instance=True)
+        monkeypatch.setattr(triton.runtime.driver, "_active", self.driver)
         monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *args, **_: self._launch(kernel, args))
 
     def _launch(self, kernel, args):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from baton.common.stage.payloads import ROW_WORDS, SLICE_ROWS, Payloads
+from baton.common.transfer.torch_mailbox import TorchMailbox
 from baton.common.transfer.wire import RECEIVER, SENDER, Switchboard, Wire
+from tests.support.post import Post, piece, shard
 
 pytestmark = pytest.mark.gpu
 
@@ -45,10 +47,6 @@ def test_a_wire_carries_activations_and_kv_in_order(pair):
 
 
 def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(pair):
-    pytest.importorskip("msgspec")
-    from baton.common.transfer.torch_mailbox import TorchMailbox
-    from tests.support.post import Post, piece, shard
-
     post, received, sent = Post(), queue.SimpleQueue(), activations_and_kv()
     sender, receiver = (
         TorchMailbox(post.open, lambda _, payload: received.put(payload), name=name, host=HOST, device=on, timeout=60)

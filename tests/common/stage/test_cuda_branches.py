@@ -120,3 +120,10 @@ def test_an_old_gpu_gets_the_reference_kernels_or_one_sentence(gpu, tiny_model, 
     assert start(write_awq(tiny_model, tmp_path)).runners[0].kernels_name == "reference"
     with pytest.raises(UserError, match=r"compute capability, 7\.5, is below 8\.0"):
         start(tiny_model, kernels="triton")
+
+
+def test_a_host_without_a_c_compiler_gets_the_reference_kernels_or_one_sentence(gpu, tiny_model):
+    gpu.driver.get_current_target.side_effect = RuntimeError("Failed to find C compiler.\nPlease specify one.")
+    assert start(tiny_model).runners[0].kernels_name == "reference"
+    with pytest.raises(UserError, match=r"Python's headers .* Failed to find C compiler\. Please"):
+        start(tiny_model, kernels="triton")
