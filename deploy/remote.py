@@ -42,7 +42,9 @@ class Server:
             request = urllib.request.Request(base + path, data, {"Content-Type": "application/json"})
             if key:
                 request.add_unredirected_header("Authorization", f"Bearer {key}")
-            with urllib.request.urlopen(request, timeout=timeout) as reply:
+            # A proxy that is set for downloads cannot reach our loopback, and would be shown the key.
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(request, timeout=timeout) as reply:
                 state = _json_object(reply.read(MAX_REPLY_BYTES))
         except urllib.error.HTTPError as error:
             with error:

@@ -168,6 +168,14 @@ def test_status_as_json_is_the_whole_reply_however_the_url_is_typed(server, caps
     assert json.loads(capsys.readouterr().out) == STATE
 
 
+def test_status_does_not_go_through_a_proxy(server, monkeypatch):
+    monkeypatch.setattr("urllib.request._opener", None)  # which remembers the environment of its first use
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert baton("status", "--url", server.url) == 0
+    assert [path for _, path, _, _ in server.calls] == ["/admin/state"]  # a proxy is asked for the whole URL
+
+
 def test_scale_leaves_an_unnamed_role_alone(server, capsys):
     assert baton("scale", "--prefill", "0", "--url", server.url, "--api-key", "key") == 0
     assert server.calls == [("POST", "/admin/scale", "Bearer key", {"prefill": 0, "decode": None})]
