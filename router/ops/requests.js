@@ -16,6 +16,8 @@ export async function refreshRequests() {
   selected = id ? { id, index: index || 0 } : requests[0];
   showRows(requests);
   if (!selected) return;
+  // The browser would take it for a step in the path, and fetch the list.
+  if (selected.id === ".") return showNotice("That is not a request's id.");
   try {
     const path = `admin/requests/${encodeURIComponent(selected.id)}?index=${encodeURIComponent(selected.index)}`;
     const request = await get(path);
@@ -46,7 +48,8 @@ function showRows(requests) {
   if (focused) focused.focus({ preventScroll: true });
 }
 
-const short = ({ id, prompts }) => id.split("-").at(-1).slice(0, 8) + (prompts > 1 ? ` ×${prompts}` : "");
+const stub = (id) => id.split("-").at(-1).slice(0, 8);
+const short = ({ id, prompts }) => stub(id) + (prompts > 1 ? ` ×${prompts}` : "");
 
 function fill(row, request) {
   const link = row.querySelector("a");
@@ -67,7 +70,9 @@ function fill(row, request) {
 
 $("find").addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = $("find-id").value.trim();
+  // The list shows only the start of each id, and that is what people copy.
+  const typed = $("find-id").value.trim();
+  location.hash = [...rows.keys()].find((id) => stub(id) === typed) ?? typed;
 });
 $("prompt-index").addEventListener("change", ({ target }) => {
   if (target.reportValidity()) location.hash = `${selected.id}/${target.value}`;

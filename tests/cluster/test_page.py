@@ -39,6 +39,11 @@ def test_the_page_follows_every_chunk_across_stages_transfer_and_commit(page, cl
     names = ("prefill-0 stage 0", "prefill-0 stage 1", "transfer to decode-0", "decode-0 commits")
     assert lanes[1:] == [[name, "123"] for name in names]
 
+    page.evaluate("location.hash = '.'")
+    page.shows("#verdict", "not a request's id")
+    page.enter(page.texts(f"a[href='#{later}']")[0], into="#find-id")
+    page.shows("#request-id", later)
+
     page.resize(340, 700)
     assert page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
     colours = set()
