@@ -86,6 +86,8 @@ class AcceptsAStalePiece(DecodeScheduler):
         else:
             self._chores.writes.append((old, Chunk(piece.attempt, *piece.tokens, piece.source, [], [arrival.ticket])))
             self._chores.ends.append(piece.request)
+            for holder in self._holders:  # so that only the wrong KV gives it away
+                self._chores.name(holder)
 
 
 @pytest.mark.parametrize(
