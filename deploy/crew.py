@@ -113,13 +113,14 @@ class Crew:
         timeout = self._assignments[0].options.watchdog_timeout
         starting = _abandonable(self._start(plan, cores, epoch))
         watchers = [_abandonable(self._watch_load(index, timeout)) for index in range(len(self._actors))]
+        tasks: list[asyncio.Future[Any]] = [starting, *watchers]
         try:
-            done, _ = await asyncio.wait([starting, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if starting in done:
                 return starting.result()
             raise UserError(next(watcher.result() for watcher in watchers if watcher in done))
         finally:
-            for task in (starting, *watchers):
+            for task in tasks:
                 task.cancel()
 
     async def _watch_load(self, index: int, timeout: float) -> str:
