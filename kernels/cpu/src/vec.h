@@ -3,8 +3,10 @@
 
 using Bits = uint32_t __attribute__((vector_size(LANES * 4)));
 using Ints = int32_t __attribute__((vector_size(LANES * 4)));
-using LooseVec = float __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 using Shorts = uint16_t __attribute__((vector_size(LANES * 2)));
+// A typedef, because in a `using` Clang drops the alignment without a word and then emits aligned moves.
+typedef float LooseVec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+static_assert(alignof(LooseVec) == alignof(float));
 
 #define UNROLLED _Pragma("GCC unroll 16")
 
