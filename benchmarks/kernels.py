@@ -19,7 +19,7 @@ import torch
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.kernels import NativeKernels, isas
-from baton.kernels.cpu.memory import mapped_bytes
+from baton.kernels.cpu.memory import huge_bytes
 from baton.kernels.interface import AwqWeight, Batch, Geometry, Layer, Weight
 
 LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, PAGE = 30, 576, 1536, 49152, 9, 3, 64, 16
@@ -140,16 +140,18 @@ def seconds(run: Run) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--isa", choices=isas(), default=isas()[0])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    if min(options.threads, options.rounds) < 1:
+        parser.error("--threads and --rounds must be above 0")
     torch.set_num_threads(1)
     kernels = NativeKernels(options.threads, isa=options.isa)
     cases = cases_of(Model(kernels, dense), Model(kernels, awq))
 
     engine = _native.new_engine(options.isa, options.threads, None, 0, False)
-    memory = mapped_bytes(256 << 20, huge=True).fill_(1)
+    memory = huge_bytes(256 << 20).fill_(1)
     tasks, repeats = 64 * options.threads, 50_000
     limits: list[Run] = [
         partial(_native.multiply_adds, engine, tasks, repeats),
