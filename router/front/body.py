@@ -89,7 +89,7 @@ def convert(fields: object, kind: type[T], unsupported: Neutral = UNSUPPORTED) -
 
 
 def _supported(fields: dict[str, Any], unsupported: Neutral) -> dict[str, Any]:
-    given = {}
+    given: dict[str, Any] = {}
     for name, value in fields.items():
         if name in unsupported:
             if value is not False and value not in (None, "", [], {}, *unsupported[name]):
