@@ -20,12 +20,12 @@ class TextPart(Struct):
 
 class PastFunction(Struct):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] | None = None
 
 
 class PastCall(Struct, kw_only=True):
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
+    type: Literal["function"] | None = None
     function: PastFunction
 
 
@@ -75,6 +75,7 @@ def _turn(message: Message) -> dict[str, Any]:
     if not message.tool_calls:
         turn.pop("tool_calls", None)  # templates test for the key
     for call in turn.get("tool_calls", ()):
+        call.update(id=call["id"] or "", type="function")  # calls gathered from a stream keep its nulls
         arguments = call["function"]["arguments"] or "{}"
         if isinstance(arguments, str):
             call["function"]["arguments"] = load_json(arguments.encode(), "A tool call's arguments field", "messages")

@@ -149,6 +149,12 @@ def test_a_template_that_knows_no_tools_has_them_written_into_its_messages(front
     assert all(text in front.prompt for text in (json.dumps(TOOLS[1]), HERMES, "sunny"))
 
 
+def test_a_past_call_may_hold_nulls(front):
+    call = {"index": 0, "id": None, "type": None, "function": {"name": "now", "arguments": None}}
+    front.post(PATH, messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call]}])
+    assert '{"name": "now", "arguments": {}}' in front.prompt
+
+
 def test_a_template_gets_tools_calls_and_kwargs_and_its_refusal_is_a_400(folder, tmp_path):
     (tmp_path / "template").write_text(
         "{% if mood == 'bad' %}{{ raise_exception('Not today.') }}{% endif %}"
