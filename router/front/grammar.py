@@ -9,6 +9,7 @@ from baton.router.front import limits
 from baton.router.front.body import load_json
 from baton.router.front.errors import RequestError
 from baton.router.front.params import Schema
+from baton.router.front.schemas import closed
 
 # At most one space, and only after a separator: a model that likes blank space cannot fill its answer with it.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "coerce_one_of": True}
@@ -23,7 +24,7 @@ def quote(text: str) -> str:
 
 def json_rule(schema: Schema) -> str:
     """The right side of a Lark rule that matches JSON of this schema."""
-    return "%json " + msgspec.json.encode({**schema, "x-guidance": _LAYOUT}).decode()
+    return "%json " + msgspec.json.encode({**closed(schema), "x-guidance": _LAYOUT}).decode()
 
 
 def from_lark(lark: str, field: str) -> str:

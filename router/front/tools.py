@@ -16,7 +16,6 @@ from baton.router.front.text import StopStrings
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _BARE_STARTS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"')
-_MORE_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf"}
 _FORCED_HEAD = re.compile(r'.*?\{"name": "([^"]*)", "arguments": ', re.DOTALL)
 
 
@@ -52,7 +51,7 @@ class Reader(Protocol):
 
 def forcing_grammar(functions: list[Function], named: bool, parallel: bool) -> str:
     """A named function's arguments alone, or else a JSON list of calls."""
-    schemas = [_arguments_schema(function.parameters or {"properties": {}}) for function in functions]
+    schemas = [{**(function.parameters or {"properties": {}}), "type": "object"} for function in functions]
     if named:
         return grammar.from_schema(schemas[0], "tools")
     heads = [grammar.quote(f'{{"name": "{function.name}", "arguments": ') for function in functions]
@@ -62,19 +61,6 @@ def forcing_grammar(functions: list[Function], named: bool, parallel: bool) -> s
         *(f"arguments{index}: {grammar.json_rule(schema)}" for index, schema in enumerate(schemas)),
     ]
     return grammar.from_lark("\n".join(rules), "tools")
-
-
-def _arguments_schema(parameters: Schema) -> Schema:
-    """JSON Schema allows properties that it does not list, but a function takes no arguments that a model made up."""
-    listed, required = parameters.get("properties"), parameters.get("required", [])
-    lists_them_all = (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in listed for name in required)
-        and not parameters.keys() & _MORE_PROPERTIES
-    )
-    closed = {"additionalProperties": False} if lists_them_all else {}
-    return {**closed, **parameters, "type": "object"}
 
 
 def spell_out(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
