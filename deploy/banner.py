@@ -11,7 +11,9 @@ from baton.common.plan.memory import short_pool_cure
 from baton.router.cluster import Cluster
 
 
-def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_key: bool, seconds: float) -> None:
+def show_ready(
+    console: Console, cluster: Cluster, url: str, grpc_address: str | None, name: str, needs_key: bool, seconds: float
+) -> None:
     options = cluster.options
     table = Table("pipeline", "layers of each stage", "TP", "host", "kernels", "KV pool", box=None)
     for listing in cluster.listings.values():
@@ -35,6 +37,8 @@ def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_ke
             f"The KV pool holds {cluster.pool_tokens:,} tokens, less than the context of {cluster.context_length:,}: "
             f"longer requests are refused. For a larger pool, {short_pool_cure(options)}."
         )
+    if grpc_address:
+        console.print(f"The gRPC API is at {grpc_address}")
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
     console.print(f"Baton is ready at {url} after {seconds:.1f} s. Try:")
@@ -43,5 +47,5 @@ def show_ready(console: Console, cluster: Cluster, url: str, name: str, needs_ke
 
 def _why_reference(device: str) -> str:
     if device == "cpu" and not find_spec("baton.kernels.cpu._native"):
-        return "The native ones are not built: install Baton again with a C++ compiler."
+        return "The native ones are not built: install a C++ compiler and Python's headers, and then Baton again."
     return f"Start with --kernels {'native' if device == 'cpu' else 'triton'} to see why."

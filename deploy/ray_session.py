@@ -1,5 +1,6 @@
 """Starts or joins Ray so that it stays on loopback when local, reports to nobody, and leaves nothing behind."""
 
+import asyncio
 import ctypes
 import logging
 import os
@@ -22,6 +23,7 @@ from baton.deploy import sweeper
 _OBJECT_STORE_BYTES = 80 << 20  # only small replies pass through it
 _LONGEST_TEMP_FOLDER = 16  # Ray's sockets go under it, and a socket's path has room for 107 bytes
 _HEAD_SECONDS = 10
+_NODE_POLL_SECONDS = 5.0
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",  # even "disabled" is reported
@@ -138,3 +140,16 @@ def joined_ray(address: str) -> Iterator[Path]:
         yield Path("/tmp", f"baton-{secrets.token_hex(8)}")
     finally:
         ray.shutdown()
+
+
+async def own_node_lost(period: float = _NODE_POLL_SECONDS) -> None:
+    """Returns once Ray has given up the node that the router runs on. Through it, no stage can ever start again."""
+    import ray
+
+    own = ray.get_runtime_context().get_node_id()
+    while True:
+        await asyncio.sleep(period)
+        with suppress(ray.exceptions.RayError):  # a head that does not answer has not given us up
+            nodes = await asyncio.to_thread(ray.nodes)
+            if not any(node["NodeID"] == own and node["Alive"] for node in nodes):
+                return

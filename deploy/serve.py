@@ -32,7 +32,7 @@ from baton.common.transfer.credentials import Credentials, between_hosts, endpoi
 from baton.decode.actor import DecodeActor
 from baton.deploy.banner import show_ready
 from baton.deploy.config import Config
-from baton.deploy.ray_session import joined_ray, local_gpus, local_ray
+from baton.deploy.ray_session import joined_ray, local_gpus, local_ray, own_node_lost
 from baton.deploy.signals import Signals
 from baton.prefill.actor import PrefillActor
 from baton.router.cluster import Cluster
@@ -145,7 +145,8 @@ async def _run(
 ) -> None:
     starting = asyncio.create_task(supervisor.start(console.print))
     stopping = asyncio.create_task(signals.first())
-    server = serving = grpc_server = None
+    stranded = asyncio.create_task(own_node_lost())
+    server = serving = grpc_server = grpc_port = None
     try:
         while not (front.done() or signals.received):
             await asyncio.sleep(0.02)
@@ -170,21 +171,24 @@ async def _run(
             grpc_port = grpc_socket.getsockname()[1]
             grpc_socket.close()
             grpc_server = await start_grpc(service, host, grpc_port)
-        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if stopping.done():
-            return
-        starting.result()
-        gc.freeze()
-        cluster.scale, cluster.open = supervisor.scale, True
-        _announce(config, cluster, host, port)
-        if await stopping == signal.SIGTERM:
+        await asyncio.wait([starting, stopping, stranded], return_when=asyncio.FIRST_COMPLETED)
+        if not (stopping.done() or stranded.done()):
+            starting.result()
+            gc.freeze()
+            cluster.scale, cluster.open = supervisor.scale, True
+            _announce(config, cluster, host, port, grpc_port)
+            await asyncio.wait([stopping, stranded], return_when=asyncio.FIRST_COMPLETED)
+        if not stopping.done():
+            stranded.result()
+            raise UserError("The Ray node of this host has died, so no stage can start any more; start Baton again.")
+        if cluster.open and stopping.result() == signal.SIGTERM:
             await _drain(cluster, config.shutdown_timeout, signals)
     finally:
         cluster.open = False
         cluster.dispatcher.fail_all("The server shut down before the answer was complete.", time.time())
-        starting.cancel()
-        stopping.cancel()
-        await asyncio.gather(starting, stopping, return_exceptions=True)
+        for task in (starting, stopping, stranded):
+            task.cancel()
+        await asyncio.gather(starting, stopping, stranded, return_exceptions=True)
         await supervisor.stop()
         if server and serving:
             server.should_exit = True
@@ -193,15 +197,17 @@ async def _run(
             await grpc_server.stop(_LAST_WRITES_SECONDS)
 
 
-def _announce(config: Config, cluster: Cluster, host: str, port: int) -> None:
+def _announce(config: Config, cluster: Cluster, host: str, port: int, grpc_port: int | None) -> None:
     address = ipaddress.ip_address(host)
     if not address.is_loopback and not config.api_key:
         log.warning("Listening on %s without --api-key: anyone who can reach it may use and scale this server.", host)
     if address.is_unspecified:
         host = "127.0.0.1" if address.version == 4 else "::1"
     url = f"http://{endpoint(host, port)}"
+    grpc_address = endpoint(host, grpc_port) if grpc_port else None
     seconds = time.time() - psutil.Process().create_time()
-    show_ready(console, cluster, url, config.served_model_name or config.model, bool(config.api_key), seconds)
+    name = config.served_model_name or config.model
+    show_ready(console, cluster, url, grpc_address, name, bool(config.api_key), seconds)
 
 
 async def _drain(cluster: Cluster, seconds: float, signals: Signals) -> None:

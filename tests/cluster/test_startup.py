@@ -1,5 +1,6 @@
 """What a user sees of `baton serve` starting, refusing to start, and being stopped."""
 
+import asyncio
 import ipaddress
 import json
 import os
@@ -14,11 +15,13 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import Mock
 
+import grpc
 import httpx
 import psutil
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton.deploy.ray_session import local_environment
+from baton.deploy.ray_session import local_environment, own_node_lost
 from tests.common.models.test_source import Hub
 from tests.support.checkpoints import edit_config
 from tests.support.cluster import Server, is_alive, wait_for
@@ -155,6 +158,14 @@ def test_the_curl_line_is_a_request_that_works(pair):
     assert json.loads(body)["model"] == "owner/model"
 
 
+def test_the_banner_names_the_grpc_port_that_was_picked(pair):
+    address = re.search(r"(?m)^The gRPC API is at (127.0.0.1:\d+)$", pair[0].log)[1]
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=120)
+    assert health.status == health.SERVING
+    assert "gRPC" not in pair[1].log
+
+
 def test_a_local_run_listens_and_talks_on_loopback_only(pair):
     connections = [each for process in survivors(pair[0]) for each in process.net_connections()]
     assert sum(each.status == psutil.CONN_LISTEN for each in connections) >= 10
@@ -190,6 +201,20 @@ def test_in_that_home_ray_skips_its_metadata_look_up(tmp_path, monkeypatch):
     environment = local_environment(tmp_path)
     assert look_ups(environment["HOME"]) == 0
     assert environment["RAY_USAGE_STATS_REPORT_URL"].startswith("http://127.0.0.1:")
+
+
+def test_the_router_notices_the_death_of_its_own_ray_node_and_of_no_other(monkeypatch):
+    import ray
+
+    def nodes(**alive):
+        return [{"NodeID": name, "Alive": lives} for name, lives in alive.items()]
+
+    silence = ray.exceptions.RpcError("the head does not answer")
+    listed = Mock(side_effect=[nodes(ours=True, other=False), silence, nodes(ours=False, other=True), AssertionError])
+    monkeypatch.setattr(ray, "nodes", listed)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: Mock(get_node_id=lambda: "ours"))
+    asyncio.run(own_node_lost(period=0))
+    assert listed.call_count == 3
 
 
 def freeze_decode(server):
