@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tomllib
 import venv
 import zipfile
@@ -22,6 +23,7 @@ from tests.support.cluster import Server
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("common", "decode", "deploy", "kernels", "prefill", "router")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 
 
 def run(*command, cwd=None, **variables):
@@ -49,11 +51,19 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
-    """By way of the sdist, so that what the sdist lacks shows too."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
+    """The one that `pip install git+URL` builds and installs, so that both ways in share one compilation."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, f"git+{source.as_uri()}", cwd=folder)
     (wheel,) = folder.glob("*.whl")
     return wheel
+
+
+@pytest.fixture(scope="module")
+def sdist(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", folder, source)
+    (sdist,) = folder.glob("*.tar.gz")
+    return sdist
 
 
 def install(requirement, folder, **variables):
@@ -61,12 +71,12 @@ def install(requirement, folder, **variables):
     venv.create(folder, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    flags = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile")
+    flags = (*OFFLINE, "--ignore-installed", "--no-compile")
     run(folder / "bin/python", "-m", "pip", "install", *flags, requirement, cwd=folder, **variables)
     return folder
 
 
-def test_the_wheel_holds_every_module_and_data_file(source, wheel):
+def test_the_wheel_and_the_sdist_hold_every_file_that_they_need(source, wheel, sdist):
     # Read by a compiler or by an operator, and never by the running package.
     left_out = re.compile(r"kernels/cpu/src/|deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
     files = run("git", "ls-files", *FOLDERS, cwd=source).splitlines()
@@ -76,6 +86,9 @@ def test_the_wheel_holds_every_module_and_data_file(source, wheel):
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     names.remove("baton/kernels/cpu/_native.abi3.so")
     assert {name for name in names if not left_out.match(name.removeprefix("baton/"))} == expected
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"setup.py", *(name for name in files if name.startswith("kernels/") or not left_out.match(name))} <= names
 
 
 def serve_from(folder, model):
@@ -90,14 +103,14 @@ def serve_from(folder, model):
         return server.log, {pipeline["kernels"] for pipeline in pipelines}, mapped
 
 
-def test_from_a_git_url_without_a_compiler_it_serves_on_the_reference_and_says_so(source, tiny_model, tmp_path):
-    folder = install(f"git+{source.as_uri()}", tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
+def test_installed_without_a_compiler_it_serves_on_the_reference_and_says_so(sdist, tiny_model, tmp_path):
+    folder = install(sdist, tmp_path, CC="no-such-compiler", CXX="no-such-compiler")
     log, kernels, mapped = serve_from(folder, tiny_model)
     assert (kernels, mapped) == ({"reference"}, set())
-    assert "compiler" in log
+    assert "a C++ compiler and Python's headers" in log
 
 
-def test_a_wheel_installed_outside_the_checkout_serves_on_its_own_native_kernels(wheel, tiny_model, tmp_path):
+def test_the_wheel_of_a_git_url_serves_outside_the_checkout_on_its_own_native_kernels(wheel, tiny_model, tmp_path):
     folder = install(wheel, tmp_path)
     (extension,) = folder.glob("lib/*/site-packages/baton/kernels/cpu/_native*.so")
     _, kernels, mapped = serve_from(folder, tiny_model)
