@@ -1,4 +1,5 @@
-# Baton on machines of your own. Each needs SSH, rsync, a C++ compiler and the same Python (3.11 or newer, with venv).
+# Baton on machines of your own. Each needs SSH, rsync, a C++ compiler and the same Python (3.11 or newer, with venv and
+# its headers). The head also needs tmux.
 # Fill in the addresses and the user. Then, from the root of the checkout:
 #
 #   ray up deploy/ray/machines.yaml
