@@ -36,12 +36,12 @@ from baton.deploy.ray_session import joined_ray, local_gpus, local_ray, own_node
 from baton.deploy.signals import Signals
 from baton.prefill.actor import PrefillActor
 from baton.router.cluster import Cluster
+from baton.router.front.app import create_app
+from baton.router.front.service import Service
+from baton.router.ops.routes import add_routes
 
 if TYPE_CHECKING:
-    from fastapi import FastAPI
-
     from baton.deploy.supervisor import Supervisor
-    from baton.router.front.service import Service
 
 log = logging.getLogger(__name__)
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -73,8 +73,7 @@ def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> N
             gpus = 0 if config.device == "cpu" else local_gpus()
         cluster = Cluster(resolve(config.options(), model, gpus=gpus), config.max_queued_requests)
         signals.defer()
-        # The tokenizer and the web framework load while Ray starts.
-        front = stack.enter_context(ThreadPoolExecutor(1)).submit(_make_front, config, cluster, folder, model)
+        front = stack.enter_context(ThreadPoolExecutor(1)).submit(make_service, config, cluster, folder, model)
         if not config.ray_address:
             console.print("Starting Ray on this machine")
             scratch = stack.enter_context(local_ray(shard_count(cluster.options), gpus))
@@ -108,12 +107,9 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(f"Cannot listen on {endpoint(host, port)}: {reason}; choose another {cure}.") from None
 
 
-def _make_front(config: Config, cluster: Cluster, folder: Path, model: ModelConfig) -> tuple["Service", "FastAPI"]:
-    from baton.router.front.app import create_app
-    from baton.router.front.service import Service
-    from baton.router.ops.routes import add_routes
-
-    service = Service(
+def make_service(config: Config, cluster: Cluster, folder: Path, model: ModelConfig) -> Service:
+    """Runs on a thread while Ray starts, so it must import nothing: two threads importing one package can break it."""
+    return Service(
         cluster,
         folder=folder,
         model=config.model,
@@ -123,9 +119,6 @@ def _make_front(config: Config, cluster: Cluster, folder: Path, model: ModelConf
         chat_template=config.chat_template,
         api_key=config.api_key,
     )
-    app = create_app(service)
-    add_routes(app, cluster, config.served_model_name or config.model)
-    return service, app
 
 
 class _Server(uvicorn.Server):
@@ -138,7 +131,7 @@ async def _run(
     config: Config,
     cluster: Cluster,
     supervisor: "Supervisor",
-    front: Future[tuple["Service", "FastAPI"]],
+    front: Future[Service],
     listener: socket.socket,
     grpc_socket: socket.socket | None,
     signals: Signals,
@@ -152,7 +145,9 @@ async def _run(
             await asyncio.sleep(0.02)
         if signals.received:  # a terminal's Ctrl-C also reaches the tokenizer's loader, whose failure is no news
             return
-        service, app = front.result()
+        service = front.result()
+        app = create_app(service)
+        add_routes(app, cluster, config.served_model_name or config.model)
         server = _Server(
             uvicorn.Config(
                 app,
