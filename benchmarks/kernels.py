@@ -19,7 +19,7 @@ import torch
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.kernels import NativeKernels, isas
-from baton.kernels.cpu.memory import huge_bytes
+from baton.kernels.cpu.memory import mapped_bytes
 from baton.kernels.interface import AwqWeight, Batch, Geometry, Layer, Weight
 
 LAYERS, HIDDEN, INNER, VOCABULARY, HEADS, KV_HEADS, HEAD_SIZE, PAGE = 30, 576, 1536, 49152, 9, 3, 64, 16
@@ -151,7 +151,7 @@ def main() -> None:
     cases = cases_of(Model(kernels, dense), Model(kernels, awq))
 
     engine = _native.new_engine(options.isa, options.threads, None, 0, False)
-    memory = huge_bytes(256 << 20).fill_(1)
+    memory = mapped_bytes(256 << 20, huge=True).fill_(1)
     tasks, repeats = 64 * options.threads, 50_000
     limits: list[Run] = [
         partial(_native.multiply_adds, engine, tasks, repeats),
