@@ -102,19 +102,24 @@ def stage_processes(host):
 
 
 def stage_ports(host):
-    """Those of its one stage, by the first byte of their answer to a TLS greeting."""
+    """Those of its one stage, by the first byte of their answer to their own protocol's greeting."""
     greeting, tls = ssl.MemoryBIO(), ssl.create_default_context()
     tls.set_alpn_protocols(["h2"])
     with pytest.raises(ssl.SSLWantReadError):
         tls.wrap_bio(ssl.MemoryBIO(), greeting, server_hostname=TLS_NAME).do_handshake()
-    hello, found = greeting.read(), {}
+    # ZeroMQ may reset a connection that greets it in TLS before its answer is read.
+    probes = {"tls": (greeting.read(), b"\x16"), "zmq": (b"\xff" + bytes(8) + b"\x7f", b"\xff")}
+    found = {}
     sockets = subprocess.check_output(
         [*host.enter, "ss", "--listening", "--tcp", "--numeric", "--processes"], text=True
     )
     for port in re.findall(r":(\d+) .*ray::Decode", sockets):
-        with socket.create_connection((host.address, int(port)), timeout=60) as peer, suppress(ConnectionError):
-            peer.sendall(hello)
-            found[{b"\xff": "zmq", b"\x16": "tls"}.get(peer.recv(1), "ray")] = (host.address, int(port))
+        for protocol, (hello, answer) in probes.items():
+            with socket.create_connection((host.address, int(port)), timeout=60) as peer, suppress(ConnectionError):
+                peer.sendall(hello)
+                if peer.recv(1) == answer:
+                    found[protocol] = (host.address, int(port))
+                    break
     return found
 
 

@@ -168,8 +168,10 @@ def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
     for module, imported in breaches.items():
         with (tmp_path / "baton" / f"{module.replace('.', '/')}.py").open("a") as file:
             file.write(f"\nimport {imported}\n")
-    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
-    done = subprocess.run(command, cwd=tmp_path, env={"COLUMNS": "200"}, capture_output=True, text=True)
+    # Without -S, the editable install adds the real kernels/ to the namespace, and the linter reads either by chance.
+    command = [sys.executable, "-S", Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    environment = {"COLUMNS": "200", "PYTHONPATH": sysconfig.get_path("purelib")}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "Contracts: 0 kept" in done.stdout
     for module, imported in breaches.items():
         assert f"baton.{module} -> {imported} " in done.stdout
