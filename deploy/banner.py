@@ -30,6 +30,9 @@ def show_ready(
             f"{listing.blocks * options.page_size:,} tokens",
         )
     console.print(table)
+    names = {stage["instruction_set"] for each in cluster.listings.values() for stage in each.stages} - {None}
+    if names:
+        console.print(f"The native kernels use {' and '.join(sorted(names))} instructions.")
     if options.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
         console.print(f"The slower reference kernels run. {_why_reference(options.device)}")
     if cluster.pool_tokens < cluster.context_length:

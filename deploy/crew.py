@@ -33,6 +33,14 @@ def _find_host(actor: StageActor) -> Host:
     return actor.host(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
 
+def _find_instruction_set(actor: StageActor) -> str | None:
+    if actor.model.kernels_name != "native":
+        return None
+    from baton.kernels.cpu.kernels import isas  # imports torch, which only a stage may
+
+    return isas()[0]
+
+
 async def _each(calls: Sequence[Awaitable[Result]]) -> list[Result]:
     """A stage's own sentence stays a UserError. Any other failure of a stage becomes one."""
     try:
@@ -62,6 +70,7 @@ class Crew:
         self.role = role
         self.pipeline = assignments[0].pipeline
         self.hosts: list[Host] = []
+        self.instruction_sets: list[str | None] = []  # of each shard that has loaded native kernels
         self._assignments = assignments
         self._bundle = bundle
         self._local = local
@@ -149,6 +158,9 @@ class Crew:
             meetings = await _each([actor.rendezvous.remote() for actor in self._actors[::tp]])
         loaded: list[Loaded] = await _each(
             [actor.load.remote(plan, *cores[index], meetings[index // tp]) for index, actor in enumerate(self._actors)]
+        )
+        self.instruction_sets = await _each(
+            [actor.__ray_call__.remote(_find_instruction_set) for actor in self._actors]
         )
         shards = tuple(
             m.Shard(assignment.name, each.address, shard.layers, shard.heads)

@@ -73,6 +73,7 @@ class Supervisor:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._epochs: dict[str, int] = {}  # kept after a pipeline is scaled away, as its name may come back
         self._fingerprint: str | None = None
+        self._instruction_sets: dict[str, str] = {}  # the first host seen with each
         self._pinned: set[str] = set()
         self._change: asyncio.Task[None] | None = None  # of scale
 
@@ -194,7 +195,7 @@ class Supervisor:
         listing.blocks = plan.blocks
         listing.stages = [
             {"pid": host.pid, "host": host.address, "layers": list(shard.layers), "rank": shard.rank}
-            | {"planned_bytes": shard.total_bytes}
+            | {"planned_bytes": shard.total_bytes, "instruction_set": None}
             for host, shard in zip(crew.hosts, plan.shards, strict=True)
         ]
         native = options.device == "cpu" and options.kernels in ("auto", "native")
@@ -206,7 +207,20 @@ class Supervisor:
             if each.fingerprint != self._fingerprint:
                 raise UserError(f"{listing.id} on {host.address} has other weights or another Baton than its peers.")
         listing.kernels = "+".join(sorted({each.kernels for each in loaded}))
+        self._note_instruction_sets(listing, crew.instruction_sets)
         self._cluster.attach(listing, layout, ControlClient(address, self._credentials))
+
+    def _note_instruction_sets(self, listing: Listing, names: Iterable[str | None]) -> None:
+        """Those of lost hosts count too, since their streams go on elsewhere."""
+        for stage, name in zip(listing.stages, names, strict=True):
+            stage["instruction_set"] = name
+            if name and name not in self._instruction_sets:
+                self._instruction_sets[name] = stage["host"]
+                if len(self._instruction_sets) > 1:
+                    log.warning(
+                        "Hosts differ in instruction set (%s), so an answer's bits depend on where it is computed.",
+                        ", ".join(f"{each} on {host}" for each, host in self._instruction_sets.items()),
+                    )
 
     async def _keep(self, listing: Listing) -> None:
         while True:

@@ -22,6 +22,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.deploy.ray_session import local_environment, own_node_lost
+from baton.kernels.cpu.kernels import isas
 from tests.common.models.test_source import Hub
 from tests.support.checkpoints import edit_config
 from tests.support.cluster import Server, is_alive, wait_for
@@ -148,6 +149,13 @@ def test_start_up_shows_progress_then_the_topology_and_the_pools(pair):
     ]
     assert re.search(".*".join(steps), pair[0].log, re.DOTALL), pair[0].log
     assert "less than the context" not in pair[1].log
+
+
+@pytest.mark.skipif(not isas(), reason="the native kernels are not built")
+def test_the_banner_and_the_state_name_the_instruction_set(pair):
+    assert f"The native kernels use {isas()[0]} instructions." in pair[0].log
+    stages = [stage for pipeline in pair[0].state()["pipelines"] for stage in pipeline["stages"]]
+    assert [stage["instruction_set"] for stage in stages] == [isas()[0]] * 3
 
 
 def test_the_curl_line_is_a_request_that_works(pair):

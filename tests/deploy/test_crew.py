@@ -22,6 +22,10 @@ class Actor:
     def __init__(self, pause):
         self.pause, self.heartbeats, self.loaded = pause, 0, asyncio.Event()
         self.__ray_ready__, self.load, self.start = (Fake(remote=call) for call in (self.beat, self.work, self.serve))
+        self.__ray_call__, self.model = Fake(remote=self.call), Fake(kernels_name="reference")
+
+    async def call(self, function):
+        return function(self)
 
     async def beat(self):
         await asyncio.sleep(0 if self.heartbeats else self.pause)

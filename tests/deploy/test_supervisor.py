@@ -1,0 +1,47 @@
+"""A supervisor whose crews are played by the test. Ray never starts."""
+
+import asyncio
+from types import SimpleNamespace as Fake
+
+import pytest
+
+from baton.common.models.config import read_config
+from baton.common.plan.resolve import resolve
+from baton.common.runtime.actor import Host, Loaded
+from baton.deploy import supervisor as module
+from baton.deploy.config import Config
+from baton.router.cluster import Cluster, Listing
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path, monkeypatch):
+    """Loads an epoch of decode-0 on a host with that instruction set, and returns its stage in /admin/state."""
+    config, model = Config(prefill_replicas=0), read_config(tiny_model)
+    cluster = Cluster(resolve(config.options(), model, gpus=0), 1)
+    monkeypatch.setattr(cluster, "attach", lambda *_: None)
+    monkeypatch.setattr(module, "ControlClient", lambda *_: None)
+    supervisor = module.Supervisor(config, model, cluster, None, {}, tmp_path, 0)
+    listing = cluster.listings["decode-0"] = Listing("decode-0", "decode")
+
+    async def start(*_):
+        return None, [Loaded("mailbox", "native", "fingerprint")], "stream"
+
+    def load(host, name):
+        hosts = [Host(host, 1, 1, host, 8 << 30)]
+        crew = Fake(role="decode", pipeline=listing.id, hosts=hosts, instruction_sets=[name], start=start)
+        supervisor._crews[listing.id] = crew
+        asyncio.run(supervisor._load(listing))
+        return cluster.snapshot()["pipelines"][0]["stages"][0]
+
+    return load
+
+
+def test_a_host_with_another_instruction_set_is_shown_and_warned_of_once(load, caplog):
+    assert load("a", "avx512")["instruction_set"] == "avx512"
+    assert load("b", "avx512")["instruction_set"] == "avx512"
+    assert load("c", None)["instruction_set"] is None
+    assert not caplog.messages
+    assert load("d", "avx2")["instruction_set"] == "avx2"
+    load("d", "avx2")
+    (warning,) = caplog.messages
+    assert "avx512 on a, avx2 on d" in warning
