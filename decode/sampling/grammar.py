@@ -1,7 +1,10 @@
 """Structured output: llguidance matchers, compiled off the step loop."""
 
+import subprocess
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +16,13 @@ from numpy.typing import NDArray
 from baton.common.messages import Begin
 
 _ERROR_CHARACTERS = 300
+_CONVERT = """
+import sys
+sys.modules["torch"] = None  # transformers would take seconds to import it
+from transformers import AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], local_files_only=True, trust_remote_code=False)
+sys.stdout.buffer.write(b"\\n" + tokenizer.backend_tokenizer.to_str().encode())
+"""
 
 
 class GrammarError(Exception):
@@ -21,6 +31,18 @@ class GrammarError(Exception):
 
 def _failure(detail: str) -> GrammarError:
     return GrammarError(f"The grammar failed: {' '.join(detail.split())[:_ERROR_CHARACTERS]}")
+
+
+def _read_tokenizer(folder: Path) -> bytes:
+    """tokenizer.json, or its like from tokenizer.model or vocab.json. transformers stays out of the stage's memory."""
+    with suppress(FileNotFoundError):
+        return (folder / "tokenizer.json").read_bytes()
+    command = [sys.executable, "-P", "-c", _CONVERT, str(folder)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise GrammarError(f"The model has no tokenizer.json, and making one failed. {cause}")
+    return done.stdout.rpartition(b"\n")[2]
 
 
 class Grammar:
@@ -61,7 +83,7 @@ class GrammarCompiler:
     """Compiles on one thread, which starts with the first grammar."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._path = folder / "tokenizer.json"
+        self._folder = folder
         self._vocab_size = vocab_size
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="grammar")
 
@@ -82,7 +104,7 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        file = msgspec.json.decode(self._path.read_bytes())
+        file = msgspec.json.decode(_read_tokenizer(self._folder))
         added = file.setdefault("added_tokens", [])
         end = max([len(file["model"]["vocab"]), *(token["id"] + 1 for token in added)])
         # Each request has its own stop tokens, so llguidance gets a made-up end token, which is never allowed.

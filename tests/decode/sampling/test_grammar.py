@@ -4,10 +4,14 @@ import threading
 
 import jsonschema
 import pytest
+import sentencepiece
 import torch
 from llguidance import LLMatcher
+from tokenizers import pre_tokenizers
+from transformers import AutoTokenizer
 
 from baton.common.messages import Begin, Sampling
+from baton.decode.sampling.arrays import HostArrays
 from baton.decode.sampling.sampler import NOTHING_LEFT
 
 PADDED = 300
@@ -113,3 +117,35 @@ def test_other_requests_draw_while_a_grammar_compiles(driver, folder, tokenizer)
     slow.readable.set()
     assert prepared.get(timeout=60) == 1
     assert driver.sampler.draw(torch.zeros(1, PADDED), [1], [1]).result()[0].token == tokenizer.token_to_id("a")
+
+
+def write_sentencepiece(folder):
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the relay hands the baton on"] * 9),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=290,
+            byte_fallback=True,
+            minloglevel=2,
+        )
+    return "LlamaTokenizer"
+
+
+def write_vocab_and_merges(folder):
+    names = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "the", "</s>"]
+    (folder / "vocab.json").write_text(json.dumps({name: token for token, name in enumerate(names)}))
+    (folder / "merges.txt").write_text("#version: 0.2\nt h\nth e\n")
+    return "Qwen2Tokenizer"
+
+
+@pytest.mark.parametrize("write", [write_sentencepiece, write_vocab_and_merges])
+def test_a_checkpoint_without_tokenizer_json_obeys_a_grammar(driver_with, tmp_path, write):
+    config = {"tokenizer_class": write(tmp_path), "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    oracle = AutoTokenizer.from_pretrained(tmp_path)
+    stops = (oracle.eos_token_id,)
+    driver = driver_with(PADDED, HostArrays(torch.device("cpu")), tmp_path)
+    for seed in range(3):
+        driver.begin(grammar=regex("the baton, 7€"), seed=seed, stop_token_ids=stops)
+        assert generate(driver, oracle, torch.zeros(PADDED), stops) == "the baton, 7€"
