@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from baton.router.front import limits
 from baton.router.front.body import load_json
@@ -39,7 +39,8 @@ def from_schema(schema: Schema | str, field: str) -> str:
 
 
 def from_regex(regex: str, field: str) -> str:
-    return _checked(LLMatcher.grammar_from_regex(regex), len(regex.encode()), field)
+    # With Unicode's \d, a model may answer a phone number in the digits of any script.
+    return _checked(LLMatcher.grammar_from_regex(regex_to_lark(regex, use_ascii="dw")), len(regex.encode()), field)
 
 
 def from_choice(options: list[str], field: str) -> str:
