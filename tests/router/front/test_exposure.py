@@ -12,5 +12,5 @@ from baton.deploy.config import Config
 )
 def test_listening_beyond_loopback_without_a_key_warns(caplog, host, key, warns):
     with mock.patch.object(serve, "show_ready"):
-        serve._announce(Config(api_key=key), mock.Mock(), host, 8000)
+        serve._announce(Config(api_key=key), mock.Mock(), host, 8000, None)
     assert ("without --api-key" in caplog.text) == warns
