@@ -1,6 +1,7 @@
 """The Ray actors of one epoch of one pipeline: placed together, watched together and killed together."""
 
 import asyncio
+import logging
 import os
 import signal
 import time
@@ -20,6 +21,8 @@ from baton.common.plan.memory import PipelinePlan
 from baton.common.runtime.actor import Assignment, Host, Loaded, StageActor
 from baton.common.runtime.worker import Pulse
 from baton.kernels.cpu.cores import CoreShare
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Cores = tuple[int, CoreShare | None]
@@ -48,7 +51,9 @@ async def _each(calls: Sequence[Awaitable[Result]]) -> list[Result]:
     except RayTaskError as error:
         if isinstance(error.cause, UserError):
             raise UserError(*error.cause.args) from None
-        raise UserError(f"A stage could not start: {error.traceback_str.strip()}") from None
+        log.error("A stage failed while it started: %s", str(error).strip())  # with the stage's own traceback
+        cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
+        raise UserError(f"A stage could not start: {cause}") from None
     except RayError as error:
         raise UserError(f"A stage died while it started: {str(error).strip().splitlines()[-1]}") from None
 

@@ -6,6 +6,7 @@ import subprocess
 from types import SimpleNamespace as Fake
 
 import pytest
+from ray.exceptions import RayTaskError
 
 from baton.common.errors import UserError
 from baton.common.options import Options
@@ -80,3 +81,22 @@ def test_a_stopped_process_on_this_machine_is_given_no_longer(start, process):
     process.send_signal(signal.SIGSTOP)
     with pytest.raises(UserError, match="decode-0/0 froze while it loaded"):
         start(pause=1e6, grace=1e6)
+
+
+@pytest.mark.parametrize(
+    ("cause", "sentence"),
+    [
+        (UserError("The shard is missing."), "The shard is missing."),
+        (OSError("No space left\non device"), "A stage could not start: OSError: No space left on device"),
+    ],
+)
+def test_a_load_that_raises_gives_its_cause_in_one_line(start, monkeypatch, caplog, cause, sentence):
+    async def fail(*_):
+        error = RayTaskError("load", "the stage's traceback", cause, proctitle="stage", ip="127.0.0.1")
+        raise error.as_instanceof_cause()  # as a caller gets it
+
+    monkeypatch.setattr(Actor, "work", fail)
+    with pytest.raises(UserError) as refusal:
+        start(pause=0, grace=1e6)
+    assert str(refusal.value) == sentence
+    assert ("the stage's traceback" in caplog.text) == isinstance(cause, OSError)
