@@ -1,7 +1,5 @@
 """Structured output: llguidance matchers, compiled off the step loop."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,16 +11,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from baton.common.errors import UserError
 from baton.common.messages import Begin
+from baton.common.models.tokenizer import export
 
 _ERROR_CHARACTERS = 300
-_CONVERT = """
-import sys
-sys.modules["torch"] = None  # transformers would take seconds to import it
-from transformers import AutoTokenizer
-tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], local_files_only=True, trust_remote_code=False)
-sys.stdout.buffer.write(b"\\n" + tokenizer.backend_tokenizer.to_str().encode())
-"""
 
 
 class GrammarError(Exception):
@@ -37,12 +30,10 @@ def _read_tokenizer(folder: Path) -> bytes:
     """tokenizer.json, or its like from tokenizer.model or vocab.json. transformers stays out of the stage's memory."""
     with suppress(FileNotFoundError):
         return (folder / "tokenizer.json").read_bytes()
-    command = [sys.executable, "-P", "-c", _CONVERT, str(folder)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise GrammarError(f"The model has no tokenizer.json, and making one failed. {cause}")
-    return done.stdout.rpartition(b"\n")[2]
+    try:
+        return export(folder).tokenizer.encode()
+    except UserError as error:
+        raise GrammarError(f"The model has no tokenizer.json, and making one failed. {error}") from None
 
 
 class Grammar:

@@ -1,17 +1,12 @@
 """Text to token ids, and each token id to its bytes."""
 
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-import msgspec
 import tokenizers
 
 from baton.common.errors import UserError
-from baton.router.front import export_tokenizer
+from baton.common.models.tokenizer import Exported
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -20,21 +15,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _NEVER_HIDDEN = ("<tool_call>", "</tool_call>")  # some models mark these special, yet the tool parser must see them
-
-
-class Exported(msgspec.Struct):
-    tokenizer: str
-    special_tokens: dict[str, Any]
-    templates: dict[str, str]
-
-
-def export(folder: Path) -> Exported:
-    command = [sys.executable, "-P", export_tokenizer.__file__, str(folder)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
-        raise UserError(f"Cannot load the tokenizer in {folder}: {cause or 'the loader was killed'}")
-    return msgspec.json.decode(done.stdout.splitlines()[-1], type=Exported)
 
 
 class Tokenizer:

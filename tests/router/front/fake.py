@@ -16,11 +16,11 @@ import uvloop
 from llguidance import LLMatcher, LLTokenizer
 
 from baton.common.messages import Logprob
+from baton.common.models.tokenizer import export
 from baton.router.backend import Output
 from baton.router.front import service as service_module
 from baton.router.front.app import create_app
 from baton.router.front.service import Service
-from baton.router.front.tokenizer import export
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 
 export_once = functools.cache(export)

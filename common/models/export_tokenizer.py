@@ -1,7 +1,7 @@
 """A script that prints, as JSON, the tokenizer that transformers builds from a folder.
 
 transformers does not take tokenizer.json as it stands: each tokenizer class rebuilds parts of it, which changes ids.
-Asking it is the only way to agree with it, and asking in a short-lived process keeps its memory out of the router.
+Asking it is the only way to agree with it, and asking in a short-lived process keeps its memory out of ours.
 """
 
 import json
