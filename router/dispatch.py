@@ -119,7 +119,9 @@ class Dispatcher:
         for choice in sorted(pipeline.choices.values(), key=lambda choice: choice.number):
             if choice.number in pipeline.choices:  # a sink may have aborted it meanwhile
                 choice.trace.mark(now, "lost", pipeline.id, last_token=choice.trace.last_token)
-                self._retry(choice, pipeline, failure if choice.held else None, now, stays=pipeline.role == "prefill")
+                # One that seemed to wait may have run, its grant lost with the pipeline. So it too becomes a suspect.
+                strike = choice.held or self._suspect is choice
+                self._retry(choice, pipeline, failure, now, pipeline.role == "prefill", strike)
 
     def set_colocated(self, colocated: bool) -> None:
         """Whether decode reads every prompt itself."""
@@ -344,16 +346,16 @@ class Dispatcher:
     def _closed(self, choice: Choice, pipeline: Pipeline, event: m.Closed, now: float, stays: bool) -> None:
         choice.trace.mark(now, "closed", pipeline.id, cause=event.cause, last_token=choice.trace.last_token)
         failure = None if event.cause == "preempted" else event.detail
-        self._retry(choice, pipeline, failure, now, stays, event.shrunk)
+        self._retry(choice, pipeline, failure, now, stays, _STRIKE_IF_SHRUNK if event.shrunk else 1)
 
     def _retry(
-        self, choice: Choice, where: Pipeline, failure: str | None, now: float, stays: bool, shrunk: bool = False
+        self, choice: Choice, where: Pipeline, failure: str | None, now: float, stays: bool, strike: float
     ) -> None:
         """Close the attempt and open the next. With `stays`, decode still holds the request and its commits."""
         if failure is not None:
             log.warning("request %s, attempt %d: %s", choice.job.id, choice.attempt, failure)
             choice.failures += 1
-            choice.strikes += _STRIKE_IF_SHRUNK if shrunk else 1
+            choice.strikes += strike
             choice.avoid = choice.prefill if stays else where
             if choice.strikes >= _FAILURES_BEFORE_ALONE + 1:
                 self._fail(choice, f"the request failed {choice.failures} times, at last alone: {failure}", now)

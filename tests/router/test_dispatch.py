@@ -138,3 +138,20 @@ def test_retries_end_but_a_step_that_can_still_shrink_gets_more_of_them(shrunk, 
         (last,) = opened[router.pipelines[0]]
         router.report(router.pipelines[0], m.Closed(1, last.attempt, "step", "MemoryError", shrunk))
     assert (router.failed, last.attempt) == (["a"], attempts)
+
+
+def test_a_request_that_kills_its_pipeline_before_its_grant_is_reported_takes_no_other_with_it():
+    router, crashes = Router(), 0
+    router.submit("innocent")
+    router.submit("poison")
+    while "poison" not in router.failed:
+        commands = router.dispatcher.take_commands(0)[router.pipelines[0]]
+        opened = {each.request: each for each in commands if isinstance(each, m.Open)}
+        if innocent := opened.get(1):
+            router.report(router.pipelines[0], m.Granted(1, innocent.attempt, 0, False))
+        if 2 in opened:
+            router.crash()
+            assert (crashes := crashes + 1) <= 5
+        else:
+            router.report(router.pipelines[0], m.Generated(1, innocent.attempt, 9, finish="stop"))
+    assert router.failed == ["poison"]
