@@ -27,6 +27,7 @@ from baton.common.stage.payloads import Payloads
 from baton.common.stage.sampler import Sampler
 from baton.common.stage.scores import score_works
 from baton.common.transfer.groups import TensorGroup
+from baton.kernels.cuda.scratch import AWQ_FEW_ROWS
 from baton.kernels.interface import Batch, Geometry, Kernels, Layer
 
 Drawn = tuple[list[int], Tensor]
@@ -135,7 +136,8 @@ class Runner:
             if self.kernels_name == "triton":
                 # Few rows and lone tokens have kernels of their own, and no request should wait for a compiler.
                 self._try_step(1, 1, min(sampled, 1))
-                self._try_step(min(2, self._context), min(2, self._context), 0)
+                for rows in (2, AWQ_FEW_ROWS + 1) if self._config.awq_group else (2,):
+                    self._try_step(min(rows, self._context), min(rows, self._context), 0)
             if self.kernels_name != "triton" or self.device.type != "cpu":  # the interpreter would take minutes
                 self._try_step(min(self._options.chunked_prefill_size, self._context), self._context, sampled)
         release_garbage(self.device)

@@ -12,32 +12,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.scratch import AWQ_FUSED_ROWS, AWQ_MAX_SPLITS, awq_slab_columns, awq_splits
+from baton.kernels.cuda.scratch import AWQ_FUSED_ROWS, AWQ_MAX_SPLITS, awq_slab_columns, awq_tiling
 from baton.kernels.interface import AwqWeight
 
-ROWS, COLUMNS = 32, 128
-MIN_DEPTH, MAX_DEPTH = 16, 64
+MIN_DEPTH, MAX_DEPTH = 16, 128
 """A tile's inputs lie in one group, and tensor cores want at least 16 of them."""
 
-
-@triton.jit
-def _levels(words):
-    """int32 [n, m] to [n, 8 * m]: each 4-bit number plus 2**23, which makes it a float32 without a conversion."""
-    column = tl.arange(0, 8)
-    shifts = (column // 2 + column % 2 * 4) * 4  # the even outputs fill the low half of a word
-    bits = ((words[:, :, None] >> shifts[None, None, :]) & 15) | 0x4B000000
-    return tl.reshape(bits, (words.shape[0], words.shape[1] * 8)).to(tl.float32, bitcast=True)
+SLAB_DEPTH, SLAB_COLUMNS = 64, 128
 
 
 @triton.jit
-def _tile(qweight, qzeros, scales, k, tile, words, GROUP: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr):
-    """DEPTH inputs from `k`, of one tile of outputs, in float32. A row of the matrix has `words` words."""
+def _levels(words, DTYPE: tl.constexpr):
+    """int32 [n, m] to [n, 8 * m]: each 4-bit number plus a constant, whose mantissa takes it without a conversion.
+
+    Neighbouring outputs lie 16 bits apart, so one shift and one mask make two 16-bit floats.
+    """
+    BASE: tl.constexpr = 0x43004300 if DTYPE.is_bf16() else 0x64006400
+    pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12)) & 0x000F000F | BASE
+    halves = tl.reshape(tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)), (words.shape[0], words.shape[1] * 8))
+    return halves.to(tl.bfloat16 if DTYPE.is_bf16() else tl.float16, bitcast=True).to(DTYPE)
+
+
+@triton.jit
+def _tile(
+    qweight, qzeros, scales, k, tile, words,
+    GROUP: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, DTYPE: tl.constexpr,
+):  # fmt: skip
+    """DEPTH inputs from `k`, of one tile of outputs: whole numbers, and their scales. A row has `words` words."""
     word = (tile * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8))[None, :]
-    column = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)
     packed = tl.load(qweight + (k + tl.arange(0, DEPTH))[:, None] * words + word, mask=word < words, other=0)
     zeros = tl.load(qzeros + k // GROUP * words + word, mask=word < words, other=0)
-    scale = tl.load(scales + k // GROUP * words * 8 + column, mask=column < words * 8, other=0.0)
-    return (_levels(packed) - _levels(zeros)) * scale.to(tl.float32)
+    # Scales are read in pairs, since a load of fewer than 4 bytes cannot run ahead.
+    pair = tl.load(scales + k // GROUP * words * 4 + (column >> 1), mask=column < words * 8, other=0)
+    scale = (pair >> (column & 1) * 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return _levels(packed, DTYPE) - _levels(zeros, DTYPE), scale.to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["count", "depth"])
@@ -45,16 +54,19 @@ def fused_awq(
     x, qweight, qzeros, scales, parts, count, inputs, words, depth,
     GROUP: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Each program multiplies `depth` tiles of inputs, and leaves its part of the sum in `parts`."""
-    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    """Each program multiplies `depth` tiles of inputs, and leaves its part of the sum in `parts`.
+
+    The weight is the left operand, where a tensor core is widest. Scales apply to a tile's sums, not to its weights.
+    """
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :]
     tile, split = tl.program_id(1), tl.program_id(2)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(split * depth, tl.minimum((split + 1) * depth, inputs // DEPTH)):
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for step in tl.range(split * depth, tl.minimum((split + 1) * depth, inputs // DEPTH), num_stages=3):
         k = step * DEPTH
-        a = tl.load(x + rows * inputs + k + tl.arange(0, DEPTH)[None, :], mask=rows < count, other=0.0)
-        b = _tile(qweight, qzeros, scales, k, tile, words, GROUP, DEPTH, COLUMNS)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
-    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+        right = tl.load(x + rows * inputs + k + tl.arange(0, DEPTH)[:, None], mask=rows < count, other=0.0)
+        levels, scale = _tile(qweight, qzeros, scales, k, tile, words, GROUP, DEPTH, COLUMNS, right.dtype)
+        total += tl.dot(tl.trans(levels), right, input_precision="ieee") * scale[:, None]
+    columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     real = (rows < count) & (columns < words * 8)
     tl.store(parts + (split * count + rows) * words * 8 + columns, total, mask=real)
 
@@ -78,7 +90,8 @@ def widen_awq(
     GROUP: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tile, k = tl.program_id(0), tl.program_id(1) * DEPTH
-    wide = _tile(qweight, qzeros, scales, k, first_tile + tile, words, GROUP, DEPTH, COLUMNS)
+    levels, scale = _tile(qweight, qzeros, scales, k, first_tile + tile, words, GROUP, DEPTH, COLUMNS, tl.float16)
+    wide = levels.to(tl.float32) * scale[None, :]
     columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     tl.store(slab + (k + tl.arange(0, DEPTH))[:, None] * width + columns, wide, mask=columns < width)
 
@@ -86,29 +99,29 @@ def widen_awq(
 def multiply(x: Tensor, weight: AwqWeight, bias: Tensor | None) -> Tensor:
     (count, inputs), outputs = x.shape, weight.scales.shape[1]
     group = inputs // len(weight.scales)
-    depth = math.gcd(group, MAX_DEPTH)
-    matrix = weight.qweight, weight.qzeros, weight.scales
-    shape = {"GROUP": group, "DEPTH": depth, "COLUMNS": COLUMNS}
+    matrix = weight.qweight, weight.qzeros, weight.scales.view(torch.int32)
     result = x.new_empty(count, outputs)
 
     if count <= AWQ_FUSED_ROWS:
-        tiles = triton.cdiv(inputs // depth, awq_splits(inputs, outputs))
+        rows, columns, splits = awq_tiling(count, inputs, outputs)
+        depth = math.gcd(group, MAX_DEPTH if x.itemsize == 2 else 32)  # float32 has no tensor cores
+        tiles = triton.cdiv(inputs // depth, splits)
         splits = triton.cdiv(inputs // depth, tiles)
         parts = x.new_empty((splits, count, outputs), dtype=torch.float32)
-        fused_awq[triton.cdiv(count, ROWS), triton.cdiv(outputs, COLUMNS), splits](
-            x, *matrix, parts, count, inputs, outputs // 8, tiles, **shape, ROWS=ROWS, num_warps=4, num_stages=4
+        fused_awq[triton.cdiv(count, rows), triton.cdiv(outputs, columns), splits](
+            x, *matrix, parts, count, inputs, outputs // 8, tiles, GROUP=group, ROWS=rows, DEPTH=depth, COLUMNS=columns
         )
         sum_parts[count, triton.cdiv(outputs, 256)](
             parts, bias, result, outputs, splits, SPLITS=AWQ_MAX_SPLITS, WIDTH=256
         )
         return result
 
-    width = awq_slab_columns(inputs, outputs, x.itemsize)
+    width, depth = awq_slab_columns(inputs, outputs, x.itemsize), math.gcd(group, SLAB_DEPTH)
     slab = x.new_empty(inputs, width)
     for start in range(0, outputs, width):
         end = min(start + width, outputs)
-        widen_awq[triton.cdiv(end - start, COLUMNS), inputs // depth](
-            *matrix, slab, outputs // 8, start // COLUMNS, width, **shape, num_warps=4
+        widen_awq[triton.cdiv(end - start, SLAB_COLUMNS), inputs // depth](
+            *matrix, slab, outputs // 8, start // SLAB_COLUMNS, width, GROUP=group, DEPTH=depth, COLUMNS=SLAB_COLUMNS
         )
         torch.mm(x, slab[:, : end - start], out=result[:, start:end])
     return result if bias is None else result.add_(bias)

@@ -9,7 +9,8 @@ PROGRAMS = 512
 MIN_SPLITS, MAX_SPLITS = 4, 64
 """Even a large batch splits, or one long context among short ones would run alone at the end."""
 
-AWQ_FUSED_ROWS = 96
+AWQ_FEW_ROWS = 16
+AWQ_FUSED_ROWS = 128
 """Beyond this many rows, widening the weight once costs less than unpacking it for each tile of rows."""
 
 AWQ_MAX_SPLITS = 16
@@ -34,12 +35,15 @@ def awq_slab_columns(inputs: int, outputs: int, itemsize: int) -> int:
     return min(max(AWQ_SLAB_BYTES // (inputs * itemsize) // 128, 1) * 128, outputs)
 
 
-def awq_splits(inputs: int, outputs: int) -> int:
-    """The parts that the fused kernel cuts the inputs into, so that a narrow matrix still fills the card."""
-    return max(min(PROGRAMS * 128 // outputs, inputs // 256, AWQ_MAX_SPLITS), 1)
+def awq_tiling(rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
+    """The fused kernel's tile of rows and outputs, and the parts that the inputs are cut into to fill the card."""
+    height, width, programs = (AWQ_FEW_ROWS, 64, 1056) if rows <= AWQ_FEW_ROWS else (64, 128, 264)  # best on an H100
+    wanted = programs * width // (outputs * -(-rows // height))
+    return height, width, max(min(wanted, inputs // 256, AWQ_MAX_SPLITS), 1)
 
 
 def awq_scratch_bytes(inputs: int, outputs: int, itemsize: int) -> int:
     """For one multiplication by such a matrix, of any number of rows."""
     slab = inputs * awq_slab_columns(inputs, outputs, itemsize) * itemsize
-    return max(slab, awq_splits(inputs, outputs) * AWQ_FUSED_ROWS * outputs * 4)
+    parts = max(rows * awq_tiling(rows, inputs, outputs)[2] for rows in range(16, AWQ_FUSED_ROWS + 1, 16))
+    return max(slab, parts * outputs * 4)

@@ -64,9 +64,10 @@ def main(capability):
         dtype = getattr(torch, name)
         kernels, shape = TritonKernels("cpu", dtype), synthetic.geometry(heads, 2, size, "cpu")
         pool = kernels.new_pool(2, 1, page_size, 2, size, dtype)
-        layer = synthetic.layer(kernels, shape, 256, 256, group=64, qk_norm=size == 96)
+        layer = synthetic.layer(kernels, shape, 256, 256, group=128 if size == 128 else 64, qk_norm=size == 96)
         run_layer(kernels, shape, pool, layer, [(200, 300), (1, 9)])
         run_layer(kernels, shape, pool, layer, [(1, 9), (1, 7)])
+        run_layer(kernels, shape, pool, layer, [(17, 17)])
         report[name] = drain()
         for offset, spans in enumerate([[(1, 1)], [(1, 256)] * 16, [(1, 4000)], [(16, 16)], [(2, 9), (127, 999)]]):
             run_layer(kernels, shape, pool, layer, spans, offset)

@@ -29,7 +29,7 @@ def gpu(tiny_model, monkeypatch):
 
 
 def start(folder, **flags):
-    pipeline = pipelines.LocalPipeline(folder, chunked_prefill_size=128, max_running_requests=5, **flags)
+    pipeline = pipelines.LocalPipeline(folder, chunked_prefill_size=256, max_running_requests=5, **flags)
     for runner in pipeline.runners:
         runner.warm_up()
     return pipeline
