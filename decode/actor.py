@@ -21,4 +21,5 @@ class DecodeActor(StageActor):
     def make_sampler(self, folder: Path, device: "torch.device") -> "Sampler":
         from baton.decode.sampling.sampler import TokenSampler
 
-        return TokenSampler(folder, self.assignment.config.vocab_size, device)
+        given = self.assignment
+        return TokenSampler(folder, given.config.vocab_size, device, planned_rows=given.options.max_running_requests)

@@ -18,9 +18,9 @@ class DeviceArrays:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def slice_rows(self, rows: int, vocab_size: int) -> int:
+    def slice_rows(self, most_rows: int, vocab_size: int) -> int:
         # Launches cost more than arithmetic here, and a quarter of the rows needs at most 4 times the logits.
-        return max(rows // 4, SLICE_LOGITS // vocab_size, 1)
+        return max(most_rows // 4, SLICE_LOGITS // vocab_size, 1)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -53,6 +53,12 @@ class DeviceArrays:
             return rows.sort(dim=1, descending=True).values
         return rows.topk(count, dim=1).values
 
+    def accumulate(self, rows: Tensor) -> Tensor:
+        """Running sums along each int64 row, in place. Whatever a row holds, wrap-around keeps it from the others."""
+        first = rows[:, :1].clone()
+        rows.view(-1).cumsum_(0)  # a GPU scans one long vector with all its cores, but a row with only one
+        return rows.sub_(rows[:, :1] - first)
+
     def surely(self, conditions: Tensor) -> bool:
         """Whether all conditions are known to hold, without waiting to find out."""
         return False
@@ -65,7 +71,7 @@ class DeviceArrays:
 class HostArrays(DeviceArrays):
     """On a CPU, NumPy searches and sorts several times faster than torch, and looking at a result costs nothing."""
 
-    def slice_rows(self, rows: int, vocab_size: int) -> int:
+    def slice_rows(self, most_rows: int, vocab_size: int) -> int:
         return max(SLICE_LOGITS // vocab_size, 1)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -84,6 +90,9 @@ class HostArrays(DeviceArrays):
         if count <= self.first_guess(rows.shape[1]):
             return rows.topk(count, dim=1).values
         return torch.from_numpy(np.sort(rows.numpy(), axis=1)[:, : -count - 1 : -1].copy())
+
+    def accumulate(self, rows: Tensor) -> Tensor:
+        return rows.cumsum_(dim=1)
 
     def surely(self, conditions: Tensor) -> bool:
         return bool(conditions.all())

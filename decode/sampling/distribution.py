@@ -56,7 +56,7 @@ def draw_tokens(arrays: DeviceArrays, logits: Tensor, samplings: Sequence[Sampli
     for floor in floors:
         weights.mul_(masses >= floor)
 
-    running = weights.cumsum_(dim=1)
+    running = arrays.accumulate(weights)
     target = (running[:, -1:] * fraction).long()
     return torch.searchsorted(running, target, right=True).squeeze(1).clamp_(max=vocab_size - 1)
 
@@ -74,7 +74,7 @@ def _top_p_floor(arrays: DeviceArrays, masses: Tensor, total: Tensor, top_p: Ten
     needed = (total * top_p).ceil_().long().masked_fill_(off, 0)
     for count in (arrays.first_guess(vocab_size), vocab_size):
         likeliest = arrays.largest(masses, count)
-        last = torch.searchsorted(likeliest.long().cumsum_(dim=1), needed)
+        last = torch.searchsorted(arrays.accumulate(likeliest.long()), needed)
         if count == vocab_size or arrays.surely(last < count):
             break
     return likeliest.gather(1, last.clamp_(max=count - 1)).masked_fill_(off, 0)

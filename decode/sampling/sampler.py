@@ -98,7 +98,9 @@ class TokenDraw:
 class TokenSampler:
     """The `Sampler` for a model whose tokenizer lies in `folder`. Logits have `vocab_size` columns."""
 
-    def __init__(self, folder: Path, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, folder: Path, vocab_size: int, device: torch.device, *, planned_rows: int = 0) -> None:
+        """The memory plan has room to draw for `planned_rows`, so a smaller step may take fewer slices."""
+        self._planned_rows = planned_rows
         self.arrays = HostArrays(device) if device.type == "cpu" else DeviceArrays(device)
         self._vocab_size = vocab_size
         self._compiler = GrammarCompiler(folder, vocab_size)
@@ -117,7 +119,7 @@ class TokenSampler:
     def draw(self, logits: Tensor, requests: Sequence[int], positions: Sequence[int]) -> TokenDraw:
         assert logits.shape == (len(requests), self._vocab_size), "one row of logits for each request"
         rows = [self._requests[request] for request in requests]
-        size = self.arrays.slice_rows(len(rows), self._vocab_size)
+        size = self.arrays.slice_rows(max(len(rows), self._planned_rows), self._vocab_size)
         if len(rows) <= size:
             tokens, part = self._draw_slice(logits, rows, positions)
             return TokenDraw(self.arrays, tokens, [part])
