@@ -32,11 +32,9 @@ class Payloads:
         return self.hand_over(kv)
 
     def essence(self, kv: Tensor) -> memoryview:
-        """The bytes to hash, of a piece that was handed over or received. Only a 2,048th of it leaves a GPU."""
-        if self._through_host:
-            return kv.reshape(-1).view(torch.uint8).numpy().data
+        """The bytes to hash, of a piece that was handed over or received. A GPU folds it to a 2,048th."""
         if self._stream is None:
-            return self._fold(kv).numpy().data
+            return (kv.reshape(-1).view(torch.uint8) if self._through_host else self._fold(kv)).numpy().data
         # Apart from compute, so that checking a received piece does not wait for the steps in flight.
         with torch.cuda.stream(self._stream):
             return self._fold(kv).cpu().numpy().data
@@ -46,4 +44,6 @@ class Payloads:
         words = kv.reshape(-1).view(torch.int32)
         whole = len(words) // ROW_WORDS * ROW_WORDS
         slices = *torch.split(words[:whole].view(-1, ROW_WORDS), SLICE_ROWS), words[None, whole:]
-        return torch.cat([(rows * self._keys[: rows.shape[1]]).sum(1) for rows in slices])
+        # A piece in pinned memory goes to the GPU for this, a slice at a time. That is faster than a CPU's hash.
+        near = (rows.to(self._keys.device, non_blocking=True) for rows in slices)
+        return torch.cat([(rows * self._keys[: rows.shape[1]]).sum(1) for rows in near])

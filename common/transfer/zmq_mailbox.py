@@ -2,7 +2,10 @@
 
 import hmac
 import logging
+import secrets
 import threading
+import time
+from dataclasses import dataclass
 
 import msgspec
 import torch
@@ -17,16 +20,31 @@ from baton.common.transfer.mailbox import Deliver
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 65536
-"""Letters that may wait for one peer. Credit and pipeline depth keep a link far below this, and bound the bytes."""
+"""Messages that may wait for one peer. Credit and pipeline depth keep a link far below this, and bound the bytes."""
+
+PART_BYTES = 1 << 20
+"""ZeroMQ allocates each message whole. Small ones reuse warm memory, and carry a large payload 3 to 4 times as fast."""
+
+PART_SECONDS = 60.0
+"""A payload whose next part is this late has lost its sender."""
 
 _KEEPALIVE_SECONDS = 30
 _DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16)}
 
 
 class _Envelope(msgspec.Struct, array_like=True):
-    letter: Letter
-    dtype: str | None = None  # of the payload in the next frame
+    letter: Letter | None  # it travels with its payload's last part
+    dtype: str | None = None  # of the payload, a part of which is the next frame
     shape: tuple[int, ...] = ()
+    sender: int = 0
+    offset: int = 0
+
+
+@dataclass(slots=True)
+class _Unfinished:
+    payload: torch.Tensor
+    filled: int = 0
+    heard: float = 0.0
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -44,6 +62,8 @@ class ZmqMailbox:
         self._context.ipv6 = ":" in host
         self._links: dict[str, tuple[str, zmq.Socket[bytes]]] = {}
         self._sending = threading.Lock()
+        self._sender = secrets.randbits(63)
+        self._unfinished: dict[int, _Unfinished] = {}  # by sender, since their parts arrive interleaved
         # Every shard has the same key pair, so to hold the private key is to know the secret.
         self._private = z85.encode(credentials.derive("zmq"))
         self._public = zmq.curve_public(self._private)
@@ -61,17 +81,19 @@ class ZmqMailbox:
             threading.Thread(target=work, args=(socket,), name=f"baton{work.__name__}", daemon=True).start()
 
     def send(self, to: Shard, letter: Letter, payload: Payload | None = None) -> None:
-        frames: list[bytes | memoryview]
-        if payload is None:
-            frames = [msgspec.msgpack.encode(_Envelope(letter))]
-        else:
-            envelope = _Envelope(letter, str(payload.dtype), tuple(payload.shape))
-            frames = [msgspec.msgpack.encode(envelope), _bytes_of(payload.cpu().contiguous())]
+        messages = [[msgspec.msgpack.encode(_Envelope(letter))]] if payload is None else self._parts(letter, payload)
         with self._sending:
             try:
-                self._link(to).send_multipart(frames, zmq.NOBLOCK, copy=False)
+                for frames in messages:
+                    self._link(to).send_multipart(frames, zmq.NOBLOCK, copy=False)
             except zmq.Again:
                 log.warning("The link to %s is full or refused, and drops a letter", to.name)
+
+    def _parts(self, letter: Letter, payload: torch.Tensor) -> list[list[bytes | memoryview]]:
+        data, kind = _bytes_of(payload.cpu().contiguous()), (str(payload.dtype), tuple(payload.shape))
+        offsets = range(0, max(len(data), 1), PART_BYTES)
+        envelopes = (_Envelope(letter if at == offsets[-1] else None, *kind, self._sender, at) for at in offsets)
+        return [[msgspec.msgpack.encode(each), data[each.offset :][:PART_BYTES]] for each in envelopes]
 
     def _link(self, to: Shard) -> zmq.Socket[bytes]:
         if known := self._links.get(to.name):
@@ -118,17 +140,29 @@ class ZmqMailbox:
     def _receive_one(self, inbox: zmq.Socket[bytes], decoder: msgspec.msgpack.Decoder[_Envelope]) -> None:
         try:
             envelope = decoder.decode(inbox.recv())
-            payload = None
-            if envelope.dtype is not None and inbox.rcvmore:
-                payload = torch.empty(envelope.shape, dtype=_DTYPES[envelope.dtype], pin_memory=self._pinned)
-                if inbox.recv_into(_bytes_of(payload)) != payload.nbytes:
-                    raise ValueError("its payload has the wrong size")
+            payload = self._receive_part(inbox, envelope) if inbox.rcvmore else None
         except (ValueError, KeyError, RuntimeError, msgspec.DecodeError) as error:
             log.warning("Dropped a letter that could not be read: %s", error)
             while inbox.rcvmore:
                 inbox.recv()
             return
-        self._deliver(envelope.letter, payload)
+        if envelope.letter is not None:
+            self._deliver(envelope.letter, payload)
+
+    def _receive_part(self, inbox: zmq.Socket[bytes], envelope: _Envelope) -> torch.Tensor:
+        now, arriving = time.monotonic(), self._unfinished.pop(envelope.sender, None)
+        self._unfinished = {key: each for key, each in self._unfinished.items() if now - each.heard < PART_SECONDS}
+        if envelope.offset == 0:
+            dtype = _DTYPES[envelope.dtype or ""]
+            arriving = _Unfinished(torch.empty(envelope.shape, dtype=dtype, pin_memory=self._pinned))
+        if arriving is None or arriving.filled != envelope.offset:
+            raise ValueError("a part of its payload is missing")
+        arriving.filled += inbox.recv_into(_bytes_of(arriving.payload)[envelope.offset :])
+        if envelope.letter is None:
+            arriving.heard, self._unfinished[envelope.sender] = now, arriving
+        elif arriving.filled != arriving.payload.nbytes:
+            raise ValueError("its payload has the wrong size")
+        return arriving.payload
 
     def close(self) -> None:
         with self._sending:

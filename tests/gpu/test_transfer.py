@@ -69,6 +69,8 @@ def test_the_host_path_hands_over_finished_pinned_memory(gpu):
     handed = payloads.hand_over(tensor.add_(1))
     assert handed.is_pinned()
     assert (handed == 1).all()
+    direct = Payloads(gpu, through_host=False)
+    assert bytes(payloads.essence(handed)) == bytes(direct.essence(direct.hand_over_piece(tensor)))
 
 
 @pytest.mark.parametrize("words", [16, ROW_WORDS, ROW_WORDS * (SLICE_ROWS + 1) + 48])

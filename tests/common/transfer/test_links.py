@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import closing
+from itertools import chain
 from queue import SimpleQueue
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import zmq
 
 from baton.common import messages as m
+from baton.common.transfer import zmq_mailbox
 from baton.common.transfer.control import ControlClient, ControlServer
 from baton.common.transfer.credentials import Credentials, between_hosts
 from baton.common.transfer.zmq_mailbox import ZmqMailbox
@@ -78,3 +80,35 @@ def test_a_pipeline_obeys_one_router_which_has_the_secret(credentials):
     with closing(ControlServer(commands.extend, "127.0.0.1", credentials)) as server:
         asyncio.run(talk(server))
     assert commands == [long_prompt]
+
+
+def test_large_payloads_of_two_senders_arrive_whole_though_their_parts_interleave(monkeypatch):
+    monkeypatch.setattr(zmq_mailbox, "PART_BYTES", 1000)
+    received, credentials = SimpleQueue(), Credentials("secret")
+    sent = [torch.randn(size) for size in (0, 249, 250, 251, 5000, 5001)]
+    with mailbox(credentials, received) as inbox, mailbox(credentials) as one, mailbox(credentials) as other:
+        for number, payload in enumerate(sent):
+            parts = [each._parts(m.Prepared(number, 1), sign * payload) for each, sign in ((one, 1), (other, -1))]
+            for frames in chain(*zip(*parts, strict=True)):
+                one._link(shard(inbox)).send_multipart(frames)
+            arrived = [received.get(timeout=60) for _ in parts]
+            assert [letter for letter, _ in arrived] == [m.Prepared(number, 1)] * 2
+            assert arrived[0][1].equal(payload) and arrived[1][1].equal(-payload)
+        assert not inbox._unfinished
+
+
+@pytest.mark.parametrize("lost", range(3))
+@pytest.mark.parametrize("sender_lives", [True, False])
+def test_a_payload_that_lost_a_part_is_neither_delivered_nor_kept(monkeypatch, lost, sender_lives):
+    monkeypatch.setattr(zmq_mailbox, "PART_BYTES", 1000)
+    monkeypatch.setattr(zmq_mailbox, "PART_SECONDS", 60 if sender_lives else 0)
+    received, credentials, payload = SimpleQueue(), Credentials("secret"), torch.randn(750)
+    with mailbox(credentials, received) as inbox, mailbox(credentials) as sender, mailbox(credentials) as dead:
+        parts = (sender if sender_lives else dead)._parts(m.Prepared(1, 1), -payload)
+        del parts[lost]
+        for frames in parts:
+            sender._link(shard(inbox)).send_multipart(frames)
+        sender.send(shard(inbox), m.Prepared(2, 1), payload)
+        letter, arrived = received.get(timeout=60)
+        assert letter == m.Prepared(2, 1) and arrived.equal(payload)
+        assert not inbox._unfinished
