@@ -108,8 +108,8 @@ class Bench:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return self.seconds(ours, graph=True), self.seconds(flash, graph=True)
 
-    def runner(self) -> Runner:
-        sizes, kernels, config = self.sizes, self.kernels, self.sizes.config
+    def runner(self, awq_group: int | None = None) -> Runner:
+        sizes, kernels, config = self.sizes, self.kernels, replace(self.sizes.config, awq_group=awq_group)
         flags = {"chunked_prefill_size": sizes.chunk, "max_running_requests": sizes.streams, "page_size": PAGE}
         flags["max_total_tokens"] = max(sizes.streams * sizes.context, sizes.chunk)
         options = Options(prefill_replicas=0, device=self.device.type, kernels="triton", **flags)
@@ -117,20 +117,23 @@ class Bench:
         plan = plan_pipeline(config, options, "decode", 1 << 40)
         shape = synthetic.geometry(config.heads, config.kv_heads, config.head_size, self.device)
         widths = config.hidden_size, config.intermediate_size
-        layers = tuple(synthetic.layer(kernels, shape, *widths) for _ in range(config.layers))
+        layers = tuple(synthetic.layer(kernels, shape, *widths, group=awq_group) for _ in range(config.layers))
         embedding, head = (
             kernels.pack(synthetic.dense(config.hidden_size, config.vocab_size, kernels.dtype, self.device))
             for _ in range(2)
         )
         weights = Weights(embedding, layers, layers[0].mlp_norm, head)
-        sampler = TokenSampler(Path(), config.vocab_size, self.device)
+        sampler = TokenSampler(Path(), config.vocab_size, self.device, planned_rows=Options().max_running_requests)
         runner = Runner(config, options, plan, plan.shards[0], kernels, weights, "", sampler, None)
         runner.warm_up()
         runner.pool.keys.normal_()
         runner.pool.values.normal_()
-        for request in range(sizes.streams):
-            runner.begin(Begin(request, 0, [0], 1, Sampling(1 << 20, temperature=0), 0), lambda: None)
+        self.begin(runner, Sampling(1 << 20, temperature=0))
         return runner
+
+    def begin(self, runner: Runner, sampling: Sampling) -> None:
+        for request in range(self.sizes.streams):
+            runner.begin(Begin(request, 0, [0], 1, sampling, 0), lambda: None)
 
     def prefill(self, runner: Runner) -> tuple[float, float]:
         """Seconds and operations of a first chunk. Beyond attention, the last layer runs for one token only."""
@@ -174,6 +177,12 @@ class Bench:
             seconds, read = self.decode(runner, streams)
             part = f"{read / seconds / bandwidth:.0%} of the bandwidth (aim: {DECODE_AIM:.0%})"
             print(f"Decode, batch {streams} at context {sizes.context}: {seconds * 1e3:.2f} ms, {part}")
+        self.begin(runner, Sampling(1 << 20, top_p=0.9))
+        print(f"Top-p, batch {sizes.streams}: {self.decode(runner, sizes.streams)[0] * 1e3:.2f} ms")
+        del runner
+        runner = self.runner(awq_group=min(128, sizes.config.hidden_size))
+        times = [self.prefill(runner)[0], *(self.decode(runner, streams)[0] for streams in (1, sizes.streams))]
+        print("AWQ, the prefill and both greedy decode steps: " + ", ".join(f"{each * 1e3:.2f} ms" for each in times))
 
 
 def main() -> int:

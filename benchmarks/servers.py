@@ -46,7 +46,7 @@ class Server:
 
 
 def baton(model: str, flags: Sequence[str] = ()) -> Launch:
-    return Launch([str(Path(sys.executable).with_name("baton")), "serve", model, *flags], "/ready")
+    return Launch([sys.executable, "-m", "baton.deploy.cli", "serve", model, *flags], "/ready")
 
 
 def llama_cpp(program: Path, gguf: Path) -> Launch:

@@ -35,6 +35,8 @@ def show_ready(
         console.print(f"The native kernels use {' and '.join(sorted(names))} instructions.")
     if options.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
         console.print(f"The slower reference kernels run. {_why_reference(options.device)}")
+    if options.device == "cuda" and options.prefill_replicas and options.kv_transport == "zmq":
+        console.print("KV passes through host memory, which is slow. If GPUs are shared, try --prefill-replicas 0.")
     if cluster.pool_tokens < cluster.context_length:
         console.print(
             f"The KV pool holds {cluster.pool_tokens:,} tokens, less than the context of {cluster.context_length:,}: "

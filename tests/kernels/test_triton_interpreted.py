@@ -35,5 +35,5 @@ def test_the_gpu_tests_and_benchmark_pass_under_the_interpreter_without_ray_or_z
     for case in ElementTree.parse(tmp_path / "report.xml").iter("testcase"):
         ran.setdefault(case.get("name").partition("[")[0], []).append(case.find("skipped") is None)
     assert {name for name, runs in ran.items() if not any(runs)} == NEED_A_GPU
-    kinds = [line.split()[0] for line in finished.stdout.splitlines()[-7:]]
-    assert kinds == ["Measured", *["Attention,"] * 3, "Prefill,", "Decode,", "Decode,"]
+    kinds = [line.split()[0] for line in finished.stdout.splitlines()[-9:]]
+    assert kinds == ["Measured", *["Attention,"] * 3, "Prefill,", "Decode,", "Decode,", "Top-p,", "AWQ,"]

@@ -1,0 +1,66 @@
+"""`baton serve` on whatever GPUs there are, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.checkpoints import Oracle, random_prompt, write_checkpoint
+from tests.support.cluster import Server, wait_for
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
+
+FLAGS = ["--chunked-prefill-size", 64, "--max-total-tokens", 4096, "--max-running-requests", 8]
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), head_dim=128)
+
+
+def generate(server, prompt, count):
+    body = {"input_ids": prompt, "return_logprob": True}
+    body["sampling_params"] = {"max_new_tokens": count, "temperature": 0, "ignore_eos": True}
+    return server.http.post("/generate", json=body).raise_for_status().json()["meta_info"]["output_token_logprobs"]
+
+
+def assert_greedy(folder, prompt, outputs, count, tolerance):
+    """Rounding may break a near tie the other way, so the oracle follows our tokens."""
+    logprobs, tokens, _ = zip(*outputs, strict=True)
+    rows = Oracle(folder).distributions([*prompt, *tokens[:-1]])[-count:]
+    assert logprobs == pytest.approx(rows[range(count), tokens].tolist(), abs=tolerance)
+    assert logprobs == pytest.approx(rows.amax(1).tolist(), abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [
+        ("bfloat16", ""),
+        ("float32", "--prefill-replicas 0"),
+        ("float32", "--prefill-pp 2 --decode-pp 2"),
+        ("float32", "--prefill-pp 1 --prefill-tp 2"),
+    ],
+)
+def test_a_layout_matches_transformers(folder, dtype, layout):
+    prompts = [random_prompt(length, seed=length) for length in (1, 19, 65, 300, 1000)]
+    with Server(folder, *FLAGS, "--dtype", dtype, "--kv-cache-dtype", dtype, *layout.split()) as server:
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            replies = list(threads.map(lambda prompt: generate(server, prompt, 24), prompts))
+        state = server.assert_clean()
+    assert {(pipeline["kernels"], pipeline["epoch"]) for pipeline in state["pipelines"]} == {("triton", 1)}
+    for prompt, outputs in zip(prompts, replies, strict=True):
+        assert_greedy(folder, prompt, outputs, 24, TOLERANCE[dtype])
+
+
+def test_a_stream_survives_a_killed_decode_stage(folder):
+    prompt, count = random_prompt(100), 3000
+    with Server(folder, *FLAGS, "--dtype", "float32", "--kv-cache-dtype", "float32") as server:
+        decode = server.process_of("decode-0/0")
+        with ThreadPoolExecutor(1) as threads:
+            reply = threads.submit(generate, server, prompt, count)
+            wait_for(lambda: server.pipeline("decode-0")["blocks"]["held"] > 32, "some hundred tokens")
+            decode.kill()
+        server.assert_clean()
+        assert server.trace(server.get("/admin/requests")["requests"][0]["id"])["attempts"] > 1
+    assert_greedy(folder, prompt, reply.result(), count, TOLERANCE["float32"])
