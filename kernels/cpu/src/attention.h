@@ -13,6 +13,30 @@ constexpr Index PITCH = std::max(SPAN, MAX_HEAD_SIZE) + 48;
 
 using Row = float[PITCH];
 
+// A tile of few queries is wider, or its sums would be too few to keep the multipliers busy.
+constexpr int MOST_VECTORS = 4;
+template <int QUERIES> constexpr int TILE_VECTORS = 2 * QUERIES <= TILE_QUERIES ? MOST_VECTORS : ATTENTION_VECTORS;
+
+// sums[q][v] += scalar(q) * vector(v), with the shorter side held in registers.
+template <int QUERIES, int VECTORS, class Scalar, class Vector>
+INLINE void add_products(Vec (&sums)[QUERIES][VECTORS], Scalar scalar, Vector vector) {
+    if constexpr (QUERIES < VECTORS) {
+        Vec held[QUERIES];
+        UNROLLED for (int q = 0; q < QUERIES; ++q) held[q] = splat(scalar(q));
+        UNROLLED for (int v = 0; v < VECTORS; ++v) {
+            const Vec passing = vector(v);
+            UNROLLED for (int q = 0; q < QUERIES; ++q) sums[q][v] = fma(held[q], passing, sums[q][v]);
+        }
+    } else {
+        Vec held[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; ++v) held[v] = vector(v);
+        UNROLLED for (int q = 0; q < QUERIES; ++q) {
+            const Vec passing = splat(scalar(q));
+            UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = fma(passing, held[v], sums[q][v]);
+        }
+    }
+}
+
 // Consecutive queries of one sequence and KV head, counted token by token and then by head within the group.
 struct AttentionTask {
     Index sequence, kv_head;
@@ -30,7 +54,7 @@ struct Reach {
 // A span's strips of LANES positions, in the order of reading: its keys, its values, and then, only to be prefetched
 // or to fill a tile whose surplus scores are never used, the start of the next span.
 template <class T> struct Span {
-    const T* strips[2 * SPAN / LANES + STRIPS_AHEAD + ATTENTION_VECTORS];
+    const T* strips[2 * SPAN / LANES + STRIPS_AHEAD + MOST_VECTORS];
     Index count;  // the strips of keys, and of values
 
     const T* const* keys(Index strip) const { return strips + strip; }
@@ -39,7 +63,7 @@ template <class T> struct Span {
     void locate(const Pool& pool, Index layer, const Reach& reach, const Reach& next, T* spare) {
         const Index first = reach.first % SPAN / LANES;
         count = ceil_div(reach.end, LANES) - reach.first / LANES;
-        const T **to = strips + first, **const end = to + 2 * count + STRIPS_AHEAD + ATTENTION_VECTORS;
+        const T **to = strips + first, **const end = to + 2 * count + STRIPS_AHEAD + MOST_VECTORS;
         if (strip_width(pool) == LANES) to = list(pool, layer, next, list(pool, layer, reach, to, end), end);
         else to = copy(pool, layer, reach, to, spare);
         std::fill(to, end, strips[first]);
@@ -75,21 +99,17 @@ template <class T> struct Span {
 template <class T, int QUERIES>
 NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips, const T* const* ahead, Row* scores,
                          Index at) {
-    Vec sums[QUERIES][ATTENTION_VECTORS] = {};
+    constexpr int VECTORS = TILE_VECTORS<QUERIES>;
+    Vec sums[QUERIES][VECTORS] = {};
     constexpr Index RUN = 64 / (LANES * sizeof(T));  // the features in a cache line
     for (Index line = 0; line < size; line += RUN) {
-        UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) __builtin_prefetch(ahead[v] + line * LANES);
-        UNROLLED for (Index d = line; d < line + RUN; ++d) {
-            Vec keys[ATTENTION_VECTORS];
-            UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) keys[v] = load(strips[v] + d * LANES);
-            UNROLLED for (int q = 0; q < QUERIES; ++q) {
-                Vec feature = splat(queries[q][d]);
-                UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) sums[q][v] = fma(feature, keys[v], sums[q][v]);
-            }
-        }
+        UNROLLED for (int v = 0; v < VECTORS; ++v) __builtin_prefetch(ahead[v] + line * LANES);
+        UNROLLED for (Index d = line; d < line + RUN; ++d)
+            add_products(sums, [&](int q) INLINED { return queries[q][d]; },
+                         [&](int v) INLINED { return load(strips[v] + d * LANES); });
     }
     UNROLLED for (int q = 0; q < QUERIES; ++q)
-        UNROLLED for (int v = 0; v < ATTENTION_VECTORS; ++v) store(scores[q] + at + v * LANES, sums[q][v]);
+        UNROLLED for (int v = 0; v < VECTORS; ++v) store(scores[q] + at + v * LANES, sums[q][v]);
 }
 
 template <class T, int QUERIES, int VECTORS>
@@ -101,15 +121,10 @@ NOINLINE void value_tile(const Row* weights, const Span<T>& span, Index first, I
         const Index strip = t / LANES, offset = t % LANES * size + at;
         const T *row = span.values(strip)[0] + offset, *ahead = span.values(strip)[STRIPS_AHEAD] + offset;
         for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size, ahead += size) {
-            Vec value[VECTORS];
-            UNROLLED for (int v = 0; v < VECTORS; ++v) {
-                value[v] = load(row + v * LANES);
+            UNROLLED for (int v = 0; v < VECTORS; ++v)
                 if (v * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * LANES);
-            }
-            UNROLLED for (int q = 0; q < QUERIES; ++q) {
-                Vec weight = splat(weights[q][t]);
-                UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
-            }
+            add_products(sums, [&](int q) INLINED { return weights[q][t]; },
+                         [&](int v) INLINED { return load(row + v * LANES); });
         }
     }
     UNROLLED for (int q = 0; q < QUERIES; ++q)
@@ -120,8 +135,8 @@ template <class T, int QUERIES>
 INLINE void add_values(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size) {
     if (first >= end) return;
     Index at = 0;
-    for (; at + ATTENTION_VECTORS * LANES <= size; at += ATTENTION_VECTORS * LANES)
-        value_tile<T, QUERIES, ATTENTION_VECTORS>(weights, span, first, end, outputs, size, at);
+    for (; at + TILE_VECTORS<QUERIES> * LANES <= size; at += TILE_VECTORS<QUERIES> * LANES)
+        value_tile<T, QUERIES, TILE_VECTORS<QUERIES>>(weights, span, first, end, outputs, size, at);
     for (; at + 2 * LANES <= size; at += 2 * LANES) value_tile<T, QUERIES, 2>(weights, span, first, end, outputs, size, at);
     if (at < size) value_tile<T, QUERIES, 1>(weights, span, first, end, outputs, size, at);
 }
@@ -165,10 +180,10 @@ INLINE void weigh(Row* scores, const Index* firsts, const Index* ends, Softmax* 
 template <class T, int QUERIES>
 void attend_tile(const Span<T>& span, const Row* queries, const Index* firsts, const Index* ends, Index size,
                  Softmax* softmax, Row* outputs) {
-    static_assert(SPAN + (ATTENTION_VECTORS - 1) * LANES <= PITCH);
+    static_assert(SPAN + (MOST_VECTORS - 1) * LANES <= PITCH);
     if (firsts[0] >= ends[QUERIES - 1]) return;
     alignas(64) Row scores[QUERIES];
-    for (Index strip = firsts[0] / LANES; strip * LANES < ends[QUERIES - 1]; strip += ATTENTION_VECTORS)
+    for (Index strip = firsts[0] / LANES; strip * LANES < ends[QUERIES - 1]; strip += TILE_VECTORS<QUERIES>)
         score_tile<T, QUERIES>(queries, size, span.keys(strip), span.keys(strip) + STRIPS_AHEAD, scores, strip * LANES);
     weigh<QUERIES>(scores, firsts, ends, softmax, outputs, size);
     // A weight of zero would not hide a NaN, so each query takes alone what the others may not see.

@@ -33,6 +33,16 @@ INLINE Vec widen_shorts(const void* from) { return Vec(_mm256_cvtepu16_epi32(_mm
 INLINE void narrow_halves(void* to, Vec v) { _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Vec low_nibble(Vec bits) { return _mm256_cvtepi32_ps(_mm256_and_si256(__m256i(bits), _mm256_set1_epi32(15))); }
 
+// The mask stays in memory. In a register, it would push one of a tile's sums out.
+#define OWN_HIGH_HALVES
+INLINE Vec high_halves(Vec bits) {
+    using Words = uint32_t __attribute__((vector_size(32)));
+    static const Words MASK = Words{} + 0xffff0000;
+    Vec high;
+    asm("vpand %2, %1, %0" : "=x"(high) : "x"(bits), "m"(MASK));
+    return high;
+}
+
 #include "kernels.h"
 
 }  // namespace baton::avx2

@@ -10,6 +10,9 @@
 
 constexpr Index BLOCK_BYTES = 384 << 10;  // of the rows that pass through every panel before the next rows do
 constexpr Index STREAM_AHEAD = 4096;     // bytes between the weights in use and those being prefetched
+// An AWQ panel that several tiles share is dequantized once, if it then still fits the second-level cache. AVX-512
+// has taller tiles and a cheaper way to dequantize, and leaves that to each tile.
+constexpr Index WIDEN_SHARERS = 3, WIDEN_BYTES = LANES <= 8 ? 256 << 10 : 0;
 
 // `rows` holds the first vector of each row, then the second, and so on.
 template <class T, int ROWS, bool PAIRED>
@@ -34,6 +37,12 @@ NOINLINE void multiply_tile(const float* rows, const Matrix& m, Stream weights, 
         done += 4;
     });
     UNROLLED for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
+}
+
+void widen_panel(const Matrix& m, const char* weights, float* to) {
+    each_quad(Nibbles{}, m, {weights, weights, 0}, [&](auto weight) INLINED {
+        UNROLLED for (int i = 0; i < 8; ++i, to += LANES) store(to, weight(i / 2, i % 2));
+    });
 }
 
 // What takes a paired row's sums back to its true products.
@@ -102,7 +111,12 @@ template <bool PAIRED> void matmul(Team& team, const float* x, Index rows, const
     const Index height = rows / std::max<Index>(tiles, 1), taller = rows - height * tiles;
     auto first_row = [=](Index tile) { return tile * height + std::min(tile, taller); };
 
-    float* staged = team.scratch(rows * (width + 2));
+    Matrix read = m;
+    if (m.awq() && tiles >= WIDEN_SHARERS * blocks && width * 2 * Index(sizeof(Vec)) <= WIDEN_BYTES) read.format = FLOAT32;
+    const Index widened = read.format == m.format ? 0 : width * 2 * LANES;
+
+    float* wide_panels = team.scratch(team.size() * widened + rows * (width + 2));
+    float* staged = wide_panels + team.size() * widened;
     Correction* corrections = reinterpret_cast<Correction*>(staged + rows * width);
     team.run(tiles, [&](Index tile) {
         const Index first = first_row(tile), count = first_row(tile + 1) - first;
@@ -110,12 +124,17 @@ template <bool PAIRED> void matmul(Team& team, const float* x, Index rows, const
             corrections[first + i] =
                 stage_row<PAIRED>(x + (first + i) * m.inputs, m, count, staged + first * width + i * LANES);
     });
-    team.run(blocks * panels, [&](Index task) {
+    team.run(blocks * panels, [&](Index task, int thread) {
         const Index block = task / panels, panel = task % panels;
         const Index first_tile = tiles * block / blocks, sharers = tiles * (block + 1) / blocks - first_tile;
         const char* weights = m.data + panel * bytes;
         // One tile streams its own panel. Several fetch a share each of the next, so memory never stands idle.
         Stream stream{weights, weights + (sharers == 1 ? STREAM_AHEAD : bytes), ceil_div(sizeof(Vec), sharers)};
+        if (widened) {
+            widen_panel(m, weights, wide_panels + thread * widened);
+            stream.from = reinterpret_cast<const char*>(wide_panels + thread * widened);
+            stream.pace = ceil_div(bytes, sharers * m.quads() * 8);
+        }
         UNROLLED for (int half = 0; PAIRED && half < 2; ++half)
             __builtin_prefetch(m.column_surplus(LANES) + (panel * 2 + half) * LANES);
         for (Index tile = first_tile, share = bytes / sharers; tile < first_tile + sharers; ++tile, stream.ahead += share) {
@@ -125,7 +144,7 @@ template <bool PAIRED> void matmul(Team& team, const float* x, Index rows, const
             for (Index r = 0; r < count; ++r)
                 for (Index i = 0; i < columns; i += 16) __builtin_prefetch(to + r * results + panel * columns + i, 1);
             with_count<MATMUL_ROWS>(count, [&](auto size) {
-                with_weights(m, [&](auto element) {
+                with_weights(read, [&](auto element) {
                     multiply_tile<decltype(element), decltype(size)::value, PAIRED>(staged + row * width, m, stream, sums);
                 });
             });

@@ -27,7 +27,7 @@ template <class T, class Body> INLINE void each_quad(T, const Matrix& m, Stream 
         body([&](int input, int half) INLINED {
             if constexpr (std::is_same_v<T, Brain>) {
                 const Bits both = load_as<Bits>(quad + input * 2 * LANES);
-                return half ? Vec(both & 0xffff0000) : Vec(both << 16);
+                return half ? high_halves(Vec(both)) : Vec(both << 16);
             } else {
                 return load(quad + (input * 2 + half) * LANES);
             }

@@ -69,6 +69,10 @@ INLINE float sum_squares(const float* x, Index size) {
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
+#ifndef OWN_HIGH_HALVES
+INLINE Vec high_halves(Vec bits) { return Vec(Bits(bits) & 0xffff0000); }
+#endif
+
 #ifndef OWN_POWER_OF_TWO
 // 2 to the power of x <= 127, within 2e-7; exactly 0 from -127 down.
 INLINE Vec power_of_two(Vec x) {
