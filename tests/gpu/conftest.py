@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # as a local server does
+
 
 @pytest.fixture
 def device():
