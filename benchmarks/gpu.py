@@ -25,7 +25,7 @@ from baton.common.models.weights import Weights
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
-from baton.common.stage.runner import Runner
+from baton.common.stage.runner import Runner, release_garbage
 from baton.decode.sampling.sampler import TokenSampler
 from baton.kernels.select import select_kernels
 from tests.gpu import synthetic
@@ -180,6 +180,7 @@ class Bench:
         self.begin(runner, Sampling(1 << 20, top_p=0.9))
         print(f"Top-p, batch {sizes.streams}: {self.decode(runner, sizes.streams)[0] * 1e3:.2f} ms")
         del runner
+        release_garbage(self.device)
         runner = self.runner(awq_group=min(128, sizes.config.hidden_size))
         times = [self.prefill(runner)[0], *(self.decode(runner, streams)[0] for streams in (1, sizes.streams))]
         print("AWQ, the prefill and both greedy decode steps: " + ", ".join(f"{each * 1e3:.2f} ms" for each in times))

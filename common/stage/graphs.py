@@ -4,6 +4,7 @@ Everything happens in the order of one stream. So the next step may be launched 
 inputs reach the buffers only after this replay, and this one's result has been copied out before the next.
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -60,6 +61,7 @@ class DecodeGraphs:
         device = self._inputs.device
         if device.type != "cuda":
             return
+        gc.collect()  # a dead graph that was collected in mid-capture would spoil it
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pad(0, self._buckets[-1])

@@ -1,6 +1,7 @@
 """Letters over ZeroMQ, with payloads through host memory. One PULL socket receives; each peer has a PUSH socket."""
 
 import hmac
+import itertools
 import logging
 import secrets
 import threading
@@ -37,12 +38,14 @@ class _Envelope(msgspec.Struct, array_like=True):
     dtype: str | None = None  # of the payload, a part of which is the next frame
     shape: tuple[int, ...] = ()
     sender: int = 0
+    serial: int = 0  # of the payload, among its sender's
     offset: int = 0
 
 
 @dataclass(slots=True)
 class _Unfinished:
     payload: torch.Tensor
+    serial: int
     filled: int = 0
     heard: float = 0.0
 
@@ -62,7 +65,7 @@ class ZmqMailbox:
         self._context.ipv6 = ":" in host
         self._links: dict[str, tuple[str, zmq.Socket[bytes]]] = {}
         self._sending = threading.Lock()
-        self._sender = secrets.randbits(63)
+        self._sender, self._serials = secrets.randbits(63), itertools.count()
         self._unfinished: dict[int, _Unfinished] = {}  # by sender, since their parts arrive interleaved
         # Every shard has the same key pair, so to hold the private key is to know the secret.
         self._private = z85.encode(credentials.derive("zmq"))
@@ -92,7 +95,8 @@ class ZmqMailbox:
     def _parts(self, letter: Letter, payload: torch.Tensor) -> list[list[bytes | memoryview]]:
         data, kind = _bytes_of(payload.cpu().contiguous()), (str(payload.dtype), tuple(payload.shape))
         offsets = range(0, max(len(data), 1), PART_BYTES)
-        envelopes = (_Envelope(letter if at == offsets[-1] else None, *kind, self._sender, at) for at in offsets)
+        name = self._sender, next(self._serials)
+        envelopes = (_Envelope(letter if at == offsets[-1] else None, *kind, *name, at) for at in offsets)
         return [[msgspec.msgpack.encode(each), data[each.offset :][:PART_BYTES]] for each in envelopes]
 
     def _link(self, to: Shard) -> zmq.Socket[bytes]:
@@ -154,8 +158,8 @@ class ZmqMailbox:
         self._unfinished = {key: each for key, each in self._unfinished.items() if now - each.heard < PART_SECONDS}
         if envelope.offset == 0:
             dtype = _DTYPES[envelope.dtype or ""]
-            arriving = _Unfinished(torch.empty(envelope.shape, dtype=dtype, pin_memory=self._pinned))
-        if arriving is None or arriving.filled != envelope.offset:
+            arriving = _Unfinished(torch.empty(envelope.shape, dtype=dtype, pin_memory=self._pinned), envelope.serial)
+        if arriving is None or (arriving.serial, arriving.filled) != (envelope.serial, envelope.offset):
             raise ValueError("a part of its payload is missing")
         arriving.filled += inbox.recv_into(_bytes_of(arriving.payload)[envelope.offset :])
         if envelope.letter is None:

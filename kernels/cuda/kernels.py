@@ -41,7 +41,9 @@ class TritonKernels(Kernels):
             inputs, outputs = len(weight.qweight), weight.scales.shape[1]
             if (group := inputs // len(weight.scales)) % awq.MIN_DEPTH:
                 raise ValueError(f"The Triton kernels need AWQ groups of a multiple of {awq.MIN_DEPTH}, not {group}.")
-            parts = [part.contiguous().to(self.device) for part in (weight.qweight, weight.qzeros, weight.scales)]
+            parts = [
+                part.contiguous().to(self.device) for part in (weight.qweight, weight.qzeros, weight.scales.half())
+            ]
             weight = AwqWeight(*parts)
         else:
             outputs, inputs = weight.shape

@@ -139,7 +139,9 @@ def test_a_dense_weight_keeps_its_width(kernels, stored, monkeypatch):
 def test_awq_matches_its_dequantized_weight(kernels, rows, inputs, outputs, group, monkeypatch):
     monkeypatch.setattr(scratch, "AWQ_SLAB_BYTES", 1)  # several slabs, the last one short
     x, weight = random(kernels, rows, inputs), synthetic.awq(inputs, outputs, group)
-    bias = random(kernels, outputs).cpu() if group == 32 else None
+    bias = None
+    if group == 32:
+        bias, weight = random(kernels, outputs).cpu(), dataclasses.replace(weight, scales=weight.scales.bfloat16())
     packed, plain = kernels.pack(weight, bias), reference(kernels)
     assert packed.nbytes < 0.65 * inputs * outputs
     close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))

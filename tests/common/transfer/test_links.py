@@ -112,3 +112,14 @@ def test_a_payload_that_lost_a_part_is_neither_delivered_nor_kept(monkeypatch, l
         letter, arrived = received.get(timeout=60)
         assert letter == m.Prepared(2, 1) and arrived.equal(payload)
         assert not inbox._unfinished
+
+
+def test_the_head_of_one_payload_is_not_joined_to_the_tail_of_the_next(monkeypatch):
+    monkeypatch.setattr(zmq_mailbox, "PART_BYTES", 1000)
+    received, credentials = SimpleQueue(), Credentials("secret")
+    with mailbox(credentials, received) as inbox, mailbox(credentials) as sender:
+        (head, _), (_, tail) = (sender._parts(m.Prepared(number, 1), torch.randn(500)) for number in range(2))
+        for frames in head, tail:
+            sender._link(shard(inbox)).send_multipart(frames)
+        sender.send(shard(inbox), m.Prepared(2, 1))
+        assert received.get(timeout=60) == (m.Prepared(2, 1), None)
