@@ -1,6 +1,10 @@
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-kill", action="store_true", help="each signal, phase, stage and transport: 36 kills")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     from tests.support.checkpoints import write_checkpoint

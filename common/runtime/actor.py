@@ -76,6 +76,16 @@ class Loaded:
     fingerprint: str
 
 
+def _import_torch() -> None:
+    """Most of a small stage's start. Collections find almost nothing in it, and would add a fifth."""
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class StageActor(ABC):
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
@@ -115,6 +125,7 @@ class StageActor(ABC):
         """Load the weights, make the pool and try the worst step."""
         self.plan = plan
         keep_large_buffers_off_the_heap()
+        _import_torch()
         self.model = self.make_model(threads, share, self._join(rendezvous) if rendezvous else None)
         self.model.warm_up()
         self.mailbox = self.make_mailbox(self._deliver)

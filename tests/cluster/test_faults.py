@@ -104,18 +104,23 @@ def lose_a_stage(server, cluster, clients, phase, victim, number, tokens=16, **f
     return events
 
 
-def kills():
-    every = itertools.product([signal.SIGKILL, signal.SIGSTOP], PHASES, SHARDS)
-    for number, phase, victim in every:
-        yield "zmq", number, phase, victim
-    # The transport matters to the stages that are sending or receiving.
-    for victim in SHARDS:
-        yield "torch", signal.SIGKILL, "transfer", victim
-    yield "torch", signal.SIGKILL, "prefill", "prefill-0/0"
-    yield "torch", signal.SIGSTOP, "transfer", "decode-0/0"
+def kills(every):
+    """Each kill costs a pipeline's start. So by default the signals alternate, and still meet every phase and stage."""
+    signals = (signal.SIGKILL, signal.SIGSTOP)
+    if every:
+        return list(itertools.product(("zmq", "torch"), signals, PHASES, SHARDS))
+    places = itertools.product(PHASES, SHARDS)
+    over_zmq = [("zmq", number, *place) for number, place in zip(itertools.cycle(signals), places)]
+    # The transport matters to the stages that are sending or receiving. Here they get their other signal.
+    others = zip(itertools.cycle(signals), SHARDS)
+    return [*over_zmq, *(("torch", number, "transfer", victim) for number, victim in others)]
 
 
-@pytest.mark.parametrize(("transport", "number", "phase", "victim"), list(kills()))
+def pytest_generate_tests(metafunc):
+    if "victim" in metafunc.fixturenames:
+        metafunc.parametrize(("transport", "number", "phase", "victim"), kills(metafunc.config.option.every_kill))
+
+
 def test_a_stream_survives_the_loss_of_any_stage(server, cluster, clients, number, phase, victim):
     events = lose_a_stage(server, cluster, clients, phase, victim, number, **SEEDED)
     if victim.startswith("prefill"):

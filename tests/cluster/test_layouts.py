@@ -19,7 +19,7 @@ LAYOUTS = {
     "1 to 1 on one thread": "--prefill-pp 1 --chunked-prefill-size 512 --page-size 32",
     "3 to 2": "--prefill-pp 3 --decode-pp 2 --chunked-prefill-size 23 --page-size 5",
     "2 to 4": "--prefill-pp 2 --decode-pp 4 --chunked-prefill-size 100 --local-prefill-tokens 20",
-    "4 to 3 over torch": "--prefill-pp 4 --decode-pp 3 --chunked-prefill-size 16 --kv-transport torch",
+    "4 to 3 over torch": "--prefill-pp 4 --decode-pp 3 --chunked-prefill-size 256 --kv-transport torch",
     "colocated": "--prefill-replicas 0 --decode-pp 2 --chunked-prefill-size 48 --disable-radix-cache",
 }
 
@@ -70,7 +70,7 @@ def assert_stages_overlap(server):
     """A slot is a step that began only after the slot before it had ended."""
     server.rules.take_steps()
     server.rules.set("slow", "prefill-*", seconds=0.25)
-    server.complete(random_prompt(8 * 16 + 1, seed=99), 1)
+    server.complete(random_prompt(1184 + 1, seed=99), 1)  # eight chunks, which shrink as they go
     server.rules.clear()
     steps = [step for step in server.rules.take_steps() if step["shard"].startswith("prefill")]
     slot_of, slots = {}, 0

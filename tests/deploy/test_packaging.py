@@ -53,7 +53,8 @@ def source(tmp_path_factory):
 def wheel(source, tmp_path_factory):
     """The one that `pip install git+URL` builds and installs, so that both ways in share one compilation."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, f"git+{source.as_uri()}", cwd=folder)
+    command = (sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", folder, f"git+{source.as_uri()}")
+    run(*command, cwd=folder, CXXFLAGS="-O0")  # every other test runs the optimised build
     (wheel,) = folder.glob("*.whl")
     return wheel
 

@@ -20,10 +20,11 @@ BATON = (sys.executable, "-m", "baton.deploy.cli", "serve")
 
 def wait_for(condition, what, timeout=120):
     """Poll until `condition` gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"timed out waiting for {what}"
+        time.sleep(min(0.02 + waited / 5, 0.4))  # polls take the cores from the processes that they wait for
     return value
 
 
