@@ -6,8 +6,12 @@ python -m benchmarks.compare --llama-server PATH --gguf FILE --vllm PATH --trace
 import argparse
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from statistics import median
 
 import msgspec
 from rich import box
@@ -27,7 +31,7 @@ WORKLOADS = ("prefill", "single", "batch", "interference", "trace")
 TOKENS_PER_TRACE_REQUEST = 730
 """The trace arrives at llama.cpp's prefill rate divided by this, so that its load follows the machine."""
 
-Results = dict[str, dict[str, Result]]
+Results = dict[str, dict[str, list[Result]]]  # by server and workload, one for each round
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=servers.DEFAULT_MODEL, help="hub id or folder")
     add("--servers", nargs="+", choices=PEERS + OURS, help="default: baton and each peer whose path is given")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but trace only with --trace")
-    add("--repeats", type=int, default=3, help="requests in prefill and single (default: 3)")
+    add("--rounds", type=int, default=5, help="turns of each server at each workload but the trace (default: 5)")
+    add("--repeats", type=int, default=3, help="requests in a round of prefill and single (default: 3)")
     add("--llama-server", type=Path, help="llama.cpp's llama-server program")
     add("--gguf", type=Path, help="the same weights as F16 GGUF")
     add("--vllm", type=Path, help="the vllm program")
@@ -69,8 +74,8 @@ def parse_arguments() -> argparse.Namespace:
     given = {"llama.cpp": arguments.llama_server, "vllm": arguments.vllm, "baton": True}
     chosen = arguments.servers or [name for name, path in given.items() if path]
     wanted = arguments.workloads or [name for name in WORKLOADS if name != "trace" or arguments.trace]
-    # In this order, llama.cpp's prefill is known before any trace needs it.
     arguments.servers = [name for name in PEERS + OURS if name in chosen]
+    # In this order, llama.cpp's prefill is known before the trace needs it.
     arguments.workloads = [name for name in WORKLOADS if name in wanted]
     if "llama.cpp" in chosen and not (arguments.llama_server and arguments.gguf):
         parser.error("llama.cpp needs --llama-server and --gguf")
@@ -80,8 +85,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the trace workload needs --trace")
     if "trace" in wanted and not arguments.trace_rate and not ("llama.cpp" in chosen and "prefill" in wanted):
         parser.error("the trace workload needs --trace-rate, or llama.cpp and the prefill workload")
-    if min(arguments.repeats, arguments.trace_rows) < 1 or not (arguments.trace_rate or 1) > 0:
-        parser.error("--repeats, --trace-rows and --trace-rate must be above 0")
+    if min(arguments.rounds, arguments.repeats, arguments.trace_rows) < 1 or not (arguments.trace_rate or 1) > 0:
+        parser.error("--rounds, --repeats, --trace-rows and --trace-rate must be above 0")
     return arguments
 
 
@@ -96,8 +101,11 @@ def launch_of(name: str, arguments: argparse.Namespace) -> servers.Launch:
 
 
 def figure_of(results: Results, server: str, workload: str, figure: str) -> float | None:
-    result = results.get(server, {}).get(workload)
-    return result.figures.get(figure) if result else None
+    """The median of the rounds, or None if any failed."""
+    rounds = results.get(server, {}).get(workload)
+    if not rounds or any(result.failed for result in rounds):
+        return None
+    return median(result.figures[figure] for result in rounds)
 
 
 def trace_rate(results: Results) -> float:
@@ -117,9 +125,8 @@ def judge(target: Target, results: Results) -> list[str]:
         return ["-", wanted, "-"]
     ratio = ours / (min(theirs) if target.lower_is_better else max(theirs))
     met = ratio <= target.ratio if target.lower_is_better else ratio >= target.ratio
-    if met and (
-        len(theirs) < len(peers) or figure_of(results, "baton", target.workload, "overlapping_prompts") in (0, 1)
-    ):
+    overlapped = all(result.figures.get("overlapping_prompts", 2) == 2 for result in results["baton"][target.workload])
+    if met and (len(theirs) < len(peers) or not overlapped):
         return [f"{ratio:.3g}", wanted, "unproven"]
     return [f"{ratio:.3g}", wanted, "met" if met else "MISSED"]
 
@@ -138,11 +145,26 @@ def comparison(results: Results, workloads: list[str]) -> Table:
             table.add_row(target.label, *cells(target.workload, target.figure), *judge(target, results))
     if "interference" in workloads:
         table.add_row("overlapping prompts", *cells("interference", "overlapping_prompts"))
-    if traces := {server: done["trace"] for server, done in results.items() if "trace" in done}:
-        shares = [f"{traces[server].within_limits:.0%}" if server in traces else "failed" for server in results]
+    if "trace" in workloads:
+        traces = {server: done["trace"][0] for server, done in results.items()}
+        shares = [f"{trace.within_limits:.0%}" for trace in traces.values()]
         verdict = "-" if "baton" not in traces else "met" if traces["baton"].within_limits >= GOOD_SHARE else "MISSED"
         table.add_row(next(iter(traces.values())).title, *shares, "", f"≥ {GOOD_SHARE:.0%}", verdict)
     return table
+
+
+def turns(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    """Each workload and server. A shared host's speed drifts within minutes, so what is compared runs back to back."""
+    for workload in arguments.workloads:
+        for number in range(1 if workload == "trace" else arguments.rounds):
+            for name in arguments.servers[:: -1 if number % 2 else 1]:
+                yield workload, name
+
+
+def print_pipelines(console: Console, server: servers.Server) -> None:
+    for pipeline in msgspec.json.decode(servers.get(server.port, "/admin/state") or b"{}")["pipelines"]:
+        tokens, sent = pipeline["prompt_tokens_computed"], sum(pipeline["kv_bytes_sent"].values())
+        console.out(f"{pipeline['id']}: {tokens} prompt tokens, {sent >> 20} MiB sent", highlight=False)
 
 
 def main() -> int:
@@ -152,39 +174,34 @@ def main() -> int:
     if "trace" in arguments.workloads:
         make.trace(arguments.trace, arguments.trace_rows, None)  # a bad file fails now, not minutes later
     launches = {name: launch_of(name, arguments) for name in arguments.servers}
-    results: Results = {name: {} for name in launches}
+    results: Results = {name: {workload: [] for workload in arguments.workloads} for name in launches}
     ready: dict[str, float] = {}
     report = {"machine": servers.machine(), "launches": launches, "ready_seconds": ready, "results": results}
     arguments.json.write_bytes(msgspec.json.encode(report))
 
-    for name, launch in launches.items():
-        console.rule(name)
-        try:
-            with servers.serving(launch) as server:
-                ready[name] = server.ready_seconds
-                console.out(f"Ready in {server.ready_seconds:.1f} s: {shlex.join(launch.command)}", highlight=False)
-                client = Client(server.url)
-                for workload in arguments.workloads:
-                    if workload == "trace":
-                        rate = arguments.trace_rate or trace_rate(results)
-                        requests = make.trace(arguments.trace, arguments.trace_rows, rate)
-                    else:
-                        requests = make.fixed(workload)
-                    results[name][workload] = run(client, requests, make.warm_up())
-                    arguments.json.write_bytes(msgspec.json.encode(report))
-                if name in OURS:
-                    for pipeline in msgspec.json.decode(servers.get(server.port, "/admin/state") or b"{}")["pipelines"]:
-                        tokens, sent = pipeline["prompt_tokens_computed"], sum(pipeline["kv_bytes_sent"].values())
-                        console.out(f"{pipeline['id']}: {tokens} prompt tokens, {sent >> 20} MiB sent", highlight=False)
-        except UserError as error:
-            console.out(error, highlight=False)
-        if results[name]:
-            print_results(console, list(results[name].values()))
+    with ExitStack() as stack:
+        running = {}
+        for name, launch in launches.items():
+            running[name] = stack.enter_context(servers.serving(launch))
+            ready[name] = running[name].ready_seconds
+            console.out(f"Ready in {ready[name]:.1f} s: {shlex.join(launch.command)}", highlight=False)
+        for workload, name in turns(arguments):
+            if workload == "trace":
+                rate = arguments.trace_rate or trace_rate(results)
+                requests = make.trace(arguments.trace, arguments.trace_rows, rate)
+            else:
+                requests = make.fixed(workload)
+            results[name][workload].append(run(Client(running[name].url), requests, make.warm_up()))
+            arguments.json.write_bytes(msgspec.json.encode(report))
+        for name, server in running.items():
+            console.rule(name)
+            print_results(console, list(chain(*results[name].values())))
+            if name in OURS:
+                print_pipelines(console, server)
 
     console.rule(servers.machine())
     console.print(comparison(results, arguments.workloads))
-    finished = [result for done in results.values() for result in done.values() if not result.failed]
-    return int(len(finished) < len(launches) * len(arguments.workloads))
+    return int(any(result.failed for done in results.values() for result in chain(*done.values())))
 
 
 if __name__ == "__main__":
