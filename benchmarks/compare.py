@@ -5,9 +5,11 @@ python -m benchmarks.compare --llama-server PATH --gguf FILE --vllm PATH --trace
 
 import argparse
 import shlex
+import signal
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -30,6 +32,7 @@ OURS = ("baton", "colocated")
 WORKLOADS = ("prefill", "single", "batch", "interference", "trace")
 TOKENS_PER_TRACE_REQUEST = 730
 """The trace arrives at llama.cpp's prefill rate divided by this, so that its load follows the machine."""
+THAW_SECONDS = 1  # for the timers that fell due while a server was frozen
 
 Results = dict[str, dict[str, list[Result]]]  # by server and workload, one for each round
 
@@ -97,7 +100,8 @@ def launch_of(name: str, arguments: argparse.Namespace) -> servers.Launch:
     if name == "vllm":
         return servers.vllm(arguments.vllm, folder, shlex.split(arguments.vllm_flags))
     layout = ["--prefill-replicas", "0"] if name == "colocated" else []
-    return servers.baton(str(folder), [*shlex.split(arguments.baton_flags), *layout])
+    patience = ["--watchdog-timeout", "3600"]  # or it would replace the stages that were frozen between its turns
+    return servers.baton(str(folder), [*patience, *shlex.split(arguments.baton_flags), *layout])
 
 
 def figure_of(results: Results, server: str, workload: str, figure: str) -> float | None:
@@ -161,6 +165,17 @@ def turns(arguments: argparse.Namespace) -> Iterator[tuple[str, str]]:
                 yield workload, name
 
 
+@contextmanager
+def thawed(server: servers.Server) -> Iterator[None]:
+    """Servers are frozen outside their turns, since even an idle one interrupts the threads of another."""
+    server.signal_all(signal.SIGCONT)
+    time.sleep(THAW_SECONDS)
+    try:
+        yield
+    finally:
+        server.signal_all(signal.SIGSTOP)
+
+
 def print_pipelines(console: Console, server: servers.Server) -> None:
     for pipeline in msgspec.json.decode(servers.get(server.port, "/admin/state") or b"{}")["pipelines"]:
         tokens, sent = pipeline["prompt_tokens_computed"], sum(pipeline["kv_bytes_sent"].values())
@@ -183,6 +198,8 @@ def main() -> int:
         running = {}
         for name, launch in launches.items():
             running[name] = stack.enter_context(servers.serving(launch))
+            stack.callback(running[name].signal_all, signal.SIGCONT)
+            running[name].signal_all(signal.SIGSTOP)
             ready[name] = running[name].ready_seconds
             console.out(f"Ready in {ready[name]:.1f} s: {shlex.join(launch.command)}", highlight=False)
         for workload, name in turns(arguments):
@@ -191,13 +208,15 @@ def main() -> int:
                 requests = make.trace(arguments.trace, arguments.trace_rows, rate)
             else:
                 requests = make.fixed(workload)
-            results[name][workload].append(run(Client(running[name].url), requests, make.warm_up()))
+            with thawed(running[name]):
+                results[name][workload].append(run(Client(running[name].url), requests, make.warm_up()))
             arguments.json.write_bytes(msgspec.json.encode(report))
         for name, server in running.items():
             console.rule(name)
             print_results(console, list(chain(*results[name].values())))
             if name in OURS:
-                print_pipelines(console, server)
+                with thawed(server):
+                    print_pipelines(console, server)
 
     console.rule(servers.machine())
     console.print(comparison(results, arguments.workloads))

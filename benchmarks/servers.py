@@ -44,6 +44,12 @@ class Server:
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
+    def signal_all(self, number: signal.Signals) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for member in [self.process, *self.process.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.send_signal(number)
+
 
 def baton(model: str, flags: Sequence[str] = ()) -> Launch:
     return Launch([sys.executable, "-m", "baton.deploy.cli", "serve", model, *flags], "/ready")
@@ -119,7 +125,7 @@ def serving(launch: Launch) -> Iterator[Server]:
             time.sleep(0.1)
         yield Server(port, process, time.perf_counter() - began)
     except UserError as error:
-        raise UserError(f"{error} The server's log is {log.name}.") from None
+        raise UserError(f"{error} The log of the server on port {port} is {log.name}.") from None
     finally:
         _stop(process)
     os.unlink(log.name)
