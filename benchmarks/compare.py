@@ -61,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", default=servers.DEFAULT_MODEL, help="hub id or folder")
     add("--servers", nargs="+", choices=PEERS + OURS, help="default: baton and each peer whose path is given")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but trace only with --trace")
-    add("--rounds", type=int, default=5, help="turns of each server at each workload but the trace (default: 5)")
+    add("--rounds", type=int, default=3, help="turns of each server at each workload but the trace (default: 3)")
     add("--repeats", type=int, default=3, help="requests in a round of prefill and single (default: 3)")
     add("--llama-server", type=Path, help="llama.cpp's llama-server program")
     add("--gguf", type=Path, help="the same weights as F16 GGUF")
