@@ -73,6 +73,7 @@ class Cluster:
         self._address = address
         self._listeners: dict[str, Listener] = {}  # of the calls that have not ended
         self._streams: dict[Pipeline, PipelineStream] = {}
+        self._unflushed: set[Pipeline] = set()  # told to empty their caches, and not known to have done so
         self._queries = 0
         self._flush_due = False
         self._outage_timer: asyncio.TimerHandle | None = None
@@ -125,10 +126,14 @@ class Cluster:
         self.flush_soon()
 
     async def flush_cache(self) -> None:
+        """A pipeline whose stream is down, or breaks now, is told when it is back, before any request."""
         self._forget_prefixes()
-        for pipeline in self._streams:
+        self._unflushed.update(self._streams)
+        told = [pipeline for pipeline, stream in self._streams.items() if stream.up]
+        for pipeline in told:
             self.dispatcher.send(pipeline, m.Flush())
-        await asyncio.gather(self._query(), self.ask_peers("flush"))
+        silent, _ = await asyncio.gather(self._query(), self.ask_peers("flush"))
+        self._unflushed -= {pipeline for pipeline in told if pipeline.id not in silent}
 
     def _forget_prefixes(self) -> None:
         for pipeline in self._streams:
@@ -264,6 +269,7 @@ class Cluster:
     def _detach(self, name: str, failure: str | None) -> None:
         if pipeline := self.live.pop(name, None):
             self._streams.pop(pipeline).close()
+            self._unflushed.discard(pipeline)
             self.dispatcher.pipeline_down(pipeline, time.time(), failure)
 
     async def close(self) -> None:
@@ -276,6 +282,9 @@ class Cluster:
     # From the streams
 
     def stream_up(self, pipeline: Pipeline) -> None:
+        if pipeline in self._unflushed:
+            self._unflushed.remove(pipeline)
+            self.dispatcher.send(pipeline, m.Flush())
         self.dispatcher.pipeline_up(pipeline)
         self.presence_changed.set()
 
@@ -309,8 +318,7 @@ class Cluster:
         self._flush_due = False
         outputs = self.dispatcher.take_outputs(time.time())
         for pipeline, commands in outputs.commands.items():
-            if stream := self._streams.get(pipeline):
-                stream.send(commands)
+            self._send(pipeline, commands)
         for prompt, choice, event in outputs.deliveries:
             self._deliver(prompt, choice, event)
         for trace in outputs.ended:
@@ -324,6 +332,23 @@ class Cluster:
             self.observer.observe(outputs)
         if self.dispatcher.outages and not self._outage_timer:
             self._outage_timer = asyncio.get_running_loop().call_later(_OUTAGE_CHECK_SECONDS, self._check_outages)
+
+    def _send(self, pipeline: Pipeline, commands: list[m.Command]) -> None:
+        """The dispatcher has no command for a pipeline that it knows to be down, so one with no stream is a bug."""
+        stream = self._streams.get(pipeline)
+        if stream and stream.up:
+            stream.send(commands)
+            return
+        kinds = ", ".join(sorted({type(command).__name__ for command in commands}))
+        log.error(
+            "%s epoch %d has no stream for its commands (%s), so its requests move. This is a bug in Baton.",
+            pipeline.id,
+            pipeline.layout.epoch,
+            kinds,
+        )
+        self.dispatcher.totals.add(pipeline.id, "missing_requests", len(pipeline.requests))
+        self.dispatcher.stream_down(pipeline, time.time(), failure=None)
+        self.flush_soon()
 
     def _check_outages(self) -> None:
         """The deadlines of waiting requests must pass even though no pipeline reports."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Protocol
 
 from baton.common import messages as m
@@ -27,12 +28,18 @@ class Receiver(Protocol):
     def take_report(self, pipeline: Pipeline, report: m.Report) -> None: ...
 
 
+class _State(Enum):
+    UP = auto()
+    DOWN = auto()  # until a new stream brings a report
+    CLOSED = auto()  # for good: the receiver hears nothing more
+
+
 class PipelineStream:
     def __init__(
         self, pipeline: Pipeline, connect: Callable[[], ControlClient], receiver: Receiver, timeout: float
     ) -> None:
         self.pipeline = pipeline
-        self.up = True  # the supervisor vouches for the first stream; a later one must bring a report first
+        self._state = _State.UP  # the supervisor vouches for the first stream; a later one must bring a report first
         self.complaint: Complaint | None = None
         self._connect = connect
         self._receiver = receiver
@@ -44,10 +51,14 @@ class PipelineStream:
         self._has_worked = False  # the present stream has brought a report, and has not been silent since
         self.task = asyncio.create_task(self._keep_open())
 
+    @property
+    def up(self) -> bool:
+        return self._state is _State.UP
+
     def send(self, commands: list[m.Command]) -> None:
-        if self.up:
-            self._commands += commands
-            self._pending.set()
+        assert self.up, f"the stream to {self.pipeline.id} is down"
+        self._commands += commands
+        self._pending.set()
 
     async def query(self, number: int) -> None:
         """Returns once the pipeline has audited itself and reported, or the stream is down."""
@@ -62,10 +73,10 @@ class PipelineStream:
 
     def close(self) -> None:
         self.task.cancel()
-        self._go_down()
+        self._go_down(_State.CLOSED)
 
-    def _go_down(self) -> None:
-        self.up = False
+    def _go_down(self, state: _State) -> None:
+        self._state = state
         self._commands = []
         for number in self._queries:
             self._note_answer(number)
@@ -82,7 +93,7 @@ class PipelineStream:
                 # The pipeline may only have dropped this router for a pause. A second stream finds that out.
                 if complaint.fatal or not self._has_worked:
                     self.complaint = complaint
-                self._go_down()
+                self._go_down(_State.DOWN)
                 self._receiver.stream_down(self.pipeline, complaint.reason)
             finally:
                 await client.close()
@@ -94,23 +105,25 @@ class PipelineStream:
     async def _carry(self, client: ControlClient) -> Complaint:
         """Returns when the stream is of no more use."""
         writer = asyncio.create_task(self._write(client))
-        watchers = [asyncio.create_task(self._listen(client)), asyncio.create_task(self._probe())]
+        listener = asyncio.create_task(self._listen(client))
+        prober = asyncio.create_task(self._probe())
         try:
-            done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
+            await asyncio.wait([listener, prober], return_when=asyncio.FIRST_COMPLETED)
+            if listener.done():  # if both are, only this one's complaint can be fatal
+                return listener.result()
+            return prober.result()
         finally:
-            for task in (writer, *watchers):
+            for task in (writer, listener, prober):
                 task.cancel()
 
     async def _listen(self, client: ControlClient) -> Complaint:
         try:
             while True:
                 report = await client.receive()
-                self._probes, self._has_worked = 0, True
-                if not self.up:
-                    self.up, self.complaint = True, None
-                    self._receiver.stream_up(self.pipeline)
-                self._receiver.take_report(self.pipeline, report)
+                # `close` cancels this task's parent, so a report that had arrived by then still gets here.
+                if self._state is _State.CLOSED:
+                    return Complaint("its epoch is over", fatal=False)
+                self._take(report)
                 for event in report.events:
                     if isinstance(event, m.Answered):
                         self._note_answer(event.number)
@@ -122,6 +135,13 @@ class PipelineStream:
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
             log.exception("The router failed on a report from %s", self.pipeline.id)
             return Complaint(f"{type(error).__name__} in the router", fatal=True)
+
+    def _take(self, report: m.Report) -> None:
+        self._probes, self._has_worked = 0, True
+        if self._state is _State.DOWN:
+            self._state, self.complaint = _State.UP, None
+            self._receiver.stream_up(self.pipeline)
+        self._receiver.take_report(self.pipeline, report)
 
     async def _probe(self) -> Complaint:
         """Returns once the stream is silent. A network may drop it without a word while the stages look healthy.

@@ -142,6 +142,7 @@ class Dispatcher:
                 self._retries.note_crash(request, has_run=request.stay.granted, beside_others=beside_others)
         for request in requests:  # only now are all the suspects known
             self._retry(request, pipeline, failure, now, keep_stay=pipeline.role == "prefill")
+        self._outputs.commands.pop(pipeline, None)  # it drops a lost stream's requests by itself
 
     def set_colocated(self, colocated: bool) -> None:
         self.fleet.colocated = colocated

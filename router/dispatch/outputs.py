@@ -10,7 +10,7 @@ from baton.router.dispatch.records import Pipeline, Request
 
 @dataclass(slots=True)
 class Outputs:
-    commands: dict[Pipeline, list[m.Command]] = field(default_factory=dict)  # some pipelines may be gone
+    commands: dict[Pipeline, list[m.Command]] = field(default_factory=dict)  # only for those that are up
     deliveries: list[tuple[Prompt, int, m.Generated | m.Failed]] = field(default_factory=list)  # for listeners
     first_tokens: list[Trace] = field(default_factory=list)
     token_gaps: list[float] = field(default_factory=list)  # in seconds

@@ -1,6 +1,9 @@
 import asyncio
 from dataclasses import replace
 
+import msgspec
+import pytest
+
 from baton.common import messages as m
 from baton.decode.scheduler import DecodeScheduler
 from baton.router.backend import Prompt
@@ -140,3 +143,52 @@ def test_a_shutdown_reaches_the_calls_that_wait_while_no_pipeline_is_up():
         return [event.error.message for event in heard]
 
     assert asyncio.run(serve()) == ["It shut down."]
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_report_that_arrives_as_its_epoch_ends_does_not_bring_the_epoch_back(turns):
+    async def serve():
+        cluster, stream = Cluster(resolved(), 8), Stream(1)
+        follow(cluster, lambda _: stream, DECODE)
+        await until(lambda: cluster.live["decode-0"].status)
+        stream.report()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        follow(cluster, None, replace(DECODE, state="starting", layout=None, restarts=1))
+        await asyncio.sleep(0.01)
+        return cluster.dispatcher.pipelines["decode"]
+
+    assert asyncio.run(serve()) == []
+
+
+def test_a_command_for_a_pipeline_with_no_stream_is_an_error_and_its_request_moves(caplog):
+    async def serve():
+        cluster, stream = Cluster(resolved(), 8), Stream(0)
+        follow(cluster, lambda _: Stream(0), DECODE)
+        dead = cluster.live["decode-0"]
+        follow(cluster, None, replace(DECODE, state="starting", layout=None, restarts=1))
+        cluster.stream_up(dead)
+        cluster.submit([Prompt("a", [1], m.Sampling(9))], print)
+        successor = replace(DECODE, layout=msgspec.structs.replace(DECODE.layout, epoch=2), restarts=1)
+        follow(cluster, lambda _: stream, successor)
+        await until(lambda: any(isinstance(each, m.Open) for each in stream.swallowed))
+        assert cluster.dispatcher.pipelines["decode"] == [cluster.live["decode-0"]]
+        assert cluster.dispatcher.totals.sum("missing_requests") == 1
+
+    asyncio.run(serve())
+    (error,) = [record.message for record in caplog.records if record.levelname == "ERROR"]
+    assert "decode-0 epoch 1 has no stream for its commands (Open)" in error
+
+
+def test_a_cache_is_flushed_even_if_its_stream_was_down_at_the_time():
+    async def serve():
+        cluster, streams = Cluster(resolved(), 8), [Stream(0), Stream(0)]
+        first, second = streams
+        follow(cluster, lambda _: streams.pop(0), DECODE)
+        first.reports.put_nowait(ConnectionError("broken"))
+        await until(lambda: cluster.presence().complaints)
+        await cluster.flush_cache()
+        second.report()
+        await until(lambda: m.Flush() in second.swallowed)
+
+    asyncio.run(serve())
