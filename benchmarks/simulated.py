@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from baton.common import messages as m
+from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.limits import Limits
 from baton.common.stage.model import Forward
 from baton.common.stage.stage import Stage
@@ -75,6 +76,23 @@ class _NoModel:
     begin = end = write_kv = checksum
 
 
+class _Stream:
+    """From a pipeline to the one router. It never breaks."""
+
+    router = 0
+
+    def __init__(self, cluster: "SimulatedCluster", record: Pipeline) -> None:
+        self._cluster = cluster
+        self._record = record
+
+    def send(self, report: m.Report) -> None:
+        cluster = self._cluster
+        cluster.after(MESSAGE_SECONDS, cluster.route, cluster.dispatcher.report, self._record, report)
+
+    def drop(self) -> None:
+        raise AssertionError("a sound stream was dropped")
+
+
 class _Node:
     def __init__(self, cluster: "SimulatedCluster", role: m.Role, name: str, pool_tokens: int, running: int) -> None:
         each = LAYERS // STAGES[role]
@@ -93,6 +111,9 @@ class _Node:
         self.cluster, self.role = cluster, role
         self.scheduler = (PrefillScheduler if role == "prefill" else DecodeScheduler)(layout, limits)
         self.record = Pipeline(role, layout, Prefixes(pool_tokens))
+        self.driver = Driver(self.scheduler, take_step=self._take_step, send_mail=self._send_mail)
+        self.stream = _Stream(cluster, self.record)
+        self.driver.routers.connect(self.stream, cluster.now)
         self.stages = [
             Stage(layout, at, _NoModel(), cluster.post, lambda to: None, lambda: cluster.now)
             for at in range(len(shards))
@@ -111,24 +132,22 @@ class _Node:
             self._turn()
 
     def obey(self, commands: list[m.Command]) -> None:
-        for command in commands:
-            self.cluster.timed(self.role, self.scheduler.command, command)
+        self.cluster.timed(self.role, self.driver.routers.commands, self.stream, commands, self.cluster.now)
         self._turn()
 
     def _turn(self) -> None:
-        cluster, scheduler = self.cluster, self.scheduler
-        if self.busy:
-            return
-        if step := cluster.timed(self.role, scheduler.next_step, cluster.now):
-            cluster.steps[self.role] += bool(step.works)
-            cluster.rows[self.role] += sum(len(work.tokens) for work in step.works)
-            self.busy = True
-            self._queue(0, m.Relay(step))
-        for to, message in scheduler.take_mail():
-            cluster.after(MESSAGE_SECONDS, cluster.post, to, message, None)
-        if events := scheduler.take_events():
-            report = m.Report(events, cluster.timed(self.role, scheduler.status))
-            cluster.after(MESSAGE_SECONDS, cluster.route, cluster.dispatcher.report, self.record, report)
+        if not self.busy:
+            self.cluster.timed(self.role, self.driver.turn, self.cluster.now)
+
+    def _take_step(self, step: m.Step) -> bool:
+        self.cluster.steps[self.role] += bool(step.works)
+        self.cluster.rows[self.role] += sum(len(work.tokens) for work in step.works)
+        self.busy = True
+        self._queue(0, m.Relay(step))
+        return False
+
+    def _send_mail(self, to: m.Shard, message: m.StageMessage) -> None:
+        self.cluster.after(MESSAGE_SECONDS, self.cluster.post, to, message, None)
 
     def _queue(self, index: int, relay: m.Relay) -> None:
         now = self.cluster.now
@@ -152,7 +171,7 @@ class SimulatedCluster:
     ) -> None:
         self.now = 0.0
         self.traces: list[Trace] = []
-        self.seconds: Counter[str] = Counter()  # of real processor time in the router and each role's schedulers
+        self.seconds: Counter[str] = Counter()  # of real processor time in the router and each role's loops
         self.steps: Counter[str] = Counter()
         self.rows: Counter[str] = Counter()
         self.shards: dict[str, tuple[_Node, int]] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from baton.common import messages as m
 from baton.common.runtime.clock import running_time
 from baton.common.scheduler.core import Scheduler
-from baton.common.scheduler.switchboard import Switchboard
+from baton.common.scheduler.driver import TICK_SECONDS, Driver
 from baton.common.stage.model import Model, Payload
 from baton.common.stage.stage import Stage
 from baton.common.transfer.control import Commands, Connected, Disconnected, FromRouter
@@ -17,10 +17,6 @@ from baton.common.transfer.mailbox import Mailbox
 
 Inbox = SimpleQueue[tuple[m.StageMessage | FromRouter, Payload | None]]
 """Bounded by its senders: by loans, by pipeline depth and by the routers' queues."""
-
-_TICK_SECONDS = 0.25
-_AUDIT_SECONDS = 1.0
-_AUDIT_SECONDS_PER_BLOCK = 2e-5  # keeps the audit of a large pool to about 1% of the loop
 
 
 @dataclass(frozen=True)
@@ -79,8 +75,10 @@ class HeadWorker(Worker):
     def __init__(self, scheduler: Scheduler[Any], model: Model, mailbox: Mailbox, inbox: Inbox) -> None:
         super().__init__(scheduler.layout, 0, model, mailbox, inbox)
         self.scheduler = scheduler
-        self._routers = Switchboard(scheduler.command, scheduler.limits.transfer_timeout)
-        self._next_report = self._next_audit = 0.0
+        self._driver = Driver(scheduler, take_step=self._take_step, send_mail=mailbox.send)
+        self._routers = self._driver.routers
+        self._planned: m.Step | None = None
+        self._next_tick = 0.0
         self._working = True
 
     def pulse(self) -> Pulse:
@@ -90,17 +88,15 @@ class HeadWorker(Worker):
         if not self._working:
             self._busy_since = None
             with suppress(Empty):
-                self._take(*self._inbox.get(timeout=_TICK_SECONDS))
+                self._take(*self._inbox.get(timeout=TICK_SECONDS))
         now = self._busy_since = running_time()
         for _ in range(self._inbox.qsize()):
             self._take(*self._inbox.get())
-        step = self.scheduler.next_step(now)
-        for to, message in self.scheduler.take_mail():
-            self._mailbox.send(to, message)
-        if step:
-            for send in step.sends:  # the chunk may commit even if this process dies, so its router must count it first
-                self._routers.insist(send.request)
-        self._tell_routers(now)
+        if now >= self._next_tick:
+            self._next_tick = now + TICK_SECONDS
+            self._driver.tick(now)
+        self._driver.turn(now)
+        step, self._planned = self._planned, None
         if step:
             relay = m.Relay(step)
             for rank in self._layout.shards[1 : self._layout.tp]:
@@ -124,12 +120,6 @@ class HeadWorker(Worker):
         else:
             self.scheduler.message(item, running_time())
 
-    def _tell_routers(self, now: float) -> None:
-        if now >= self._next_audit:
-            self._next_audit = now + max(_AUDIT_SECONDS, self.scheduler.limits.blocks * _AUDIT_SECONDS_PER_BLOCK)
-            self.scheduler.audit()
-        is_tick = now >= self._next_report
-        if is_tick:
-            self._next_report = now + _TICK_SECONDS
-            self._routers.drop_silent(now)
-        self._routers.report(self.scheduler.take_events(), self.scheduler.status, to_all=is_tick)
+    def _take_step(self, step: m.Step) -> bool:
+        self._planned = step
+        return False

@@ -1,4 +1,4 @@
-"""A whole cluster in one thread. Dispatchers, switchboards, schedulers, pools and stages are the production ones.
+"""A whole cluster in one thread. Dispatchers, drivers, schedulers, pools and stages are the production ones.
 
 Only the model, the clock, the links and the supervisor are the simulator's. A seed decides everything.
 """
@@ -10,8 +10,8 @@ from collections import Counter, deque
 from functools import partial
 
 from baton.common import messages as m
+from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.links import HEARTBEAT
-from baton.common.scheduler.switchboard import Switchboard
 from baton.common.stage.stage import Stage, StageLostError
 from baton.decode.scheduler import DecodeScheduler
 from baton.prefill.scheduler import PrefillScheduler
@@ -28,6 +28,16 @@ RECOVERIES = ("preemptions", "transfer_timeouts", "pieces_dropped", "pieces_corr
 MAX_EVENTS = 100_000
 
 
+class CheckedScheduler:
+    """What a node's driver takes for its scheduler: that, with the checks looking on."""
+
+    def __init__(self, node):
+        scheduler = node.scheduler
+        self.command, self.take_events = node.command, node.take_events
+        self.limits, self.status, self.audit = scheduler.limits, scheduler.status, scheduler.audit
+        self.next_step, self.take_mail = scheduler.next_step, scheduler.take_mail
+
+
 class Node:
     """One epoch of a pipeline."""
 
@@ -39,7 +49,8 @@ class Node:
         self.scheduler = SCHEDULERS[role](layout, scenario.limits[role])
         self.checks = PipelineChecks(self.scheduler, role)
         self.isolation = IsolationChecks(self)
-        self.switchboard, self.streams = Switchboard(self.command, TRANSFER_TIMEOUT), []
+        self.driver = Driver(CheckedScheduler(self), take_step=self.take_step, send_mail=self.send_mail)
+        self.switchboard, self.streams = self.driver.routers, []
         self.relays = [deque() for _ in layout.shards]
         self.stages, self.ticking, self.lost_a_step = [], False, False
         groups = [{} for _ in range(scenario.stages[role])]
@@ -114,7 +125,7 @@ class Node:
             for stream in self.streams:
                 if not stream.is_cut:
                     self.switchboard.commands(stream, [], self.world.now)  # stands for the probes of its router
-            self.switchboard.drop_silent(self.world.now)
+            self.driver.tick(self.world.now)
             self.turn()
 
     def end(self, failure):
@@ -126,28 +137,34 @@ class Node:
             self.world.seen[f"recovery: {name.replace('_', ' ')}"] += self.scheduler.counters[name]
 
     def turn(self):
-        world, scheduler = self.world, self.scheduler
-        while step := scheduler.next_step(world.now):
-            self.checks.step(step)
-            self.isolation.step(step)
-            world.note_step(step)
-            for rank in range(self.layout.tp):
-                world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
-        for to, message in scheduler.take_mail():
-            world.network.carry(self, 0, to, message, None)
+        world = self.world
+        self.driver.turn(world.now)
+        if self.alive and not (self.ticking or self.scheduler.flow.idle):
+            self.ticking = True
+            world.at(world.now + TRANSFER_TIMEOUT * HEARTBEAT, self.tick)
+
+    def take_step(self, step):
+        self.checks.step(step)
+        self.isolation.step(step)
+        self.world.note_step(step)
+        for rank in range(self.layout.tp):
+            self.world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
+        return True
+
+    def send_mail(self, to, message):
+        self.world.network.carry(self, 0, to, message, None)
+
+    def take_events(self):
+        """This ends a turn, so the scheduler has issued all that it will until it hears more."""
         self.checks.books()
-        events = scheduler.take_events()
+        events = self.scheduler.take_events()
         if self.lost_a_step and any(isinstance(event, m.Broken) for event in events):
-            world.crash(self, "lost reply noticed")
-            return
+            self.world.crash(self, "lost reply noticed")
+            return []
         self.checks.events(events)
         self.isolation.events(events)
         self.isolation.at_rest()
-        if events:
-            self.switchboard.report(events, scheduler.status, to_all=False)
-        if not scheduler.flow.idle and not self.ticking:
-            self.ticking = True
-            world.at(world.now + TRANSFER_TIMEOUT * HEARTBEAT, self.tick)
+        return events
 
     def tick(self):
         self.ticking = False
