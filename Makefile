@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The install is editable, so only a change to the metadata or to compiled code calls for another.
-BUILD_INPUTS := pyproject.toml constraints.txt $(wildcard setup.py) \
+BUILD_INPUTS := pyproject.toml constraints.txt setup.py src/baton/__init__.py \
 	$(shell find kernels/cpu -type f ! -name '*.py' ! -name '*.pyc' ! -name '*.so')
 
 .PHONY: install serve test lint

@@ -5,11 +5,11 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 import typer
 
+from baton import __version__
 from baton.common.errors import UserError
 from baton.deploy.bench.command import bench
 from baton.deploy.command.flags import with_config_flags
@@ -35,7 +35,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"baton {version('baton-serve')}")
+        print(f"baton {__version__}")
         raise typer.Exit
 
 

@@ -1,6 +1,5 @@
 """The HTTP front: its routes, its errors and its OpenAPI description."""
 
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -9,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from baton import __version__
 from baton.router.backend import UnavailableError
 from baton.router.front import chat, completions, messages, responses, sglang, tokenizing
 from baton.router.front.guard import Guard
@@ -42,7 +42,7 @@ class _App(FastAPI):
 def create_app(service: Service) -> FastAPI:
     app = _App(
         title="Baton",
-        version=version("baton-serve"),
+        version=__version__,
         docs_url=None,  # both pages load scripts from other hosts
         redoc_url=None,
         telemetry={"auto_configure": False, "tracing": False, "metrics": False, "logs": False},

@@ -2,7 +2,7 @@
 
 After a change to baton.proto, run this in the repository's root:
 
-    cd .ci/typing && python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. baton/router/front/baton.proto
+    cd src && python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. baton/router/front/baton.proto
 """
 
 import asyncio

@@ -40,9 +40,9 @@ def source(tmp_path_factory):
         pytest.skip("not a git checkout")
     folder = tmp_path_factory.mktemp("source")
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
-        if (ROOT / name).is_file():
+        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
     for step in (["init"], ["add", "."], ["commit", "--message=snapshot"]):
         run(*git, *step, cwd=folder)
@@ -78,10 +78,10 @@ def install(requirement, folder, **variables):
 
 
 def test_the_wheel_and_the_sdist_hold_every_file_that_they_need(source, wheel, sdist):
-    # Read by a compiler or by an operator, and never by the running package.
-    left_out = re.compile(r"kernels/cpu/src/|deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
+    # Read by an operator, and never by the running package.
+    left_out = re.compile(r"deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
     files = run("git", "ls-files", *FOLDERS, cwd=source).splitlines()
-    expected = {f"baton/{name}" for name in files if not left_out.match(name)}
+    expected = {f"baton/{name}" for name in ["__init__.py", *files] if not left_out.match(name)}
     assert "baton/deploy/command/cli.py" in expected
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -89,7 +89,15 @@ def test_the_wheel_and_the_sdist_hold_every_file_that_they_need(source, wheel, s
     assert {name for name in names if not left_out.match(name.removeprefix("baton/"))} == expected
     with tarfile.open(sdist) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
-    assert {"setup.py", *(name for name in files if name.startswith("kernels/") or not left_out.match(name))} <= names
+    compiled = [name for name in files if name.startswith("kernels/cpu/src/")]
+    assert {"setup.py", *compiled, *(f"src/{name}" for name in expected)} <= names
+
+
+def test_a_checkout_named_baton_in_the_working_directory_does_not_hide_the_install(source, tmp_path):
+    (tmp_path / "baton").symlink_to(source)
+    where = "import baton.common.errors as a, baton.kernels.cpu.cores as b; print(a.__file__, b.__file__)"
+    found = run(sys.executable, "-c", where, cwd=tmp_path).split()
+    assert [Path(path).resolve() for path in found] == [ROOT / "common/errors.py", ROOT / "kernels/cpu/cores.py"]
 
 
 def serve_from(folder, model):
@@ -112,8 +120,10 @@ def test_installed_without_a_compiler_it_serves_on_the_reference_and_says_so(sdi
     assert "a C++ compiler and Python's headers" in log
 
 
-def test_the_wheel_of_a_git_url_serves_outside_the_checkout_on_its_own_native_kernels(wheel, tiny_model, tmp_path):
+def test_the_wheel_of_a_git_url_serves_beside_a_checkout_on_its_own_native_kernels(source, wheel, tiny_model, tmp_path):
+    """As on the hosts of a launch file, where the server starts in the home that holds the synced ~/baton."""
     folder = install(wheel, tmp_path)
+    (folder / "baton").symlink_to(source)
     (extension,) = folder.glob("lib/*/site-packages/baton/kernels/cpu/_native*.so")
     _, kernels, mapped = serve_from(folder, tiny_model)
     assert (kernels, mapped) == ({"native"}, {extension.resolve()})
@@ -138,7 +148,7 @@ def test_the_constraints_cover_every_dependency():
     [("kernels/cpu/src/new.h", True), ("constraints.txt", True), ("setup.py", True), ("kernels/cpu/kernels.py", False)],
 )
 def test_make_installs_again_only_when_the_build_has_changed(source, tmp_path, changed, reinstalls):
-    clone = shutil.copytree(source, tmp_path / "clone", ignore=shutil.ignore_patterns(".git"))
+    clone = shutil.copytree(source, tmp_path / "clone", symlinks=True, ignore=shutil.ignore_patterns(".git"))
     (clone / ".venv/bin").mkdir(parents=True)
     (clone / ".venv/bin/pip").touch()
     stamp = clone / ".venv/.installed"
@@ -151,7 +161,7 @@ def test_make_installs_again_only_when_the_build_has_changed(source, tmp_path, c
 
 
 def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
-    """A contract whose modules the linter cannot find is kept by default, and `baton` is a namespace package."""
+    """A contract whose modules the linter cannot find is kept by default."""
     breaches = {
         "kernels.interface": "baton.common.errors",
         "kernels.cpu.kernels": "ray",
@@ -170,15 +180,13 @@ def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
         "common.models.config": "grpc",
         "decode.sampling.grammar": "llguidance",
     }
-    for folder in FOLDERS:
-        shutil.copytree(source / folder, tmp_path / "baton" / folder)
+    shutil.copytree(source / "src/baton", tmp_path / "baton", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(source / "pyproject.toml", tmp_path)
     for module, imported in breaches.items():
         with (tmp_path / "baton" / f"{module.replace('.', '/')}.py").open("a") as file:
             file.write(f"\nimport {imported}\n")
-    # Without -S, the editable install adds the real kernels/ to the namespace, and the linter reads either by chance.
-    command = [sys.executable, "-S", Path(sys.executable).with_name("lint-imports"), "--no-cache"]
-    environment = {"COLUMNS": "200", "PYTHONPATH": sysconfig.get_path("purelib")}
+    command = [sys.executable, Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    environment = {"COLUMNS": "200", "PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "Contracts: 0 kept" in done.stdout
     for module, imported in breaches.items():

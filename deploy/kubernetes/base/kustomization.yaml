@@ -13,7 +13,7 @@ resources:
 images:
   - name: baton
     newName: registry.example.com/baton
-    newTag: 0.1.0
+    newTag: 0.3.0
 
 # The name carries a hash of the file, so a change of config replaces the routers, one at a time.
 configMapGenerator:
