@@ -211,6 +211,7 @@ class Query(Message, frozen=True):
 
     number: int
     audit: bool = True
+    expected: tuple[tuple[int, int], ...] = ()  # requests that the pipeline should have, each with its attempt
 
 
 Command = Open | Regrant | Read | Supply | Forget | Abort | Flush | Query
@@ -295,6 +296,7 @@ class Answered(Message, frozen=True):
     """The status in this report is no older than that query."""
 
     number: int
+    missing: tuple[tuple[int, int], ...] = ()  # of those that the query expected
 
 
 class Broken(Message, frozen=True):

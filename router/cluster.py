@@ -19,6 +19,7 @@ from baton.router.dispatch.fleet import Versions
 from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
+from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
 from baton.router.membership import Listing, Membership, Presence, Question
 from baton.router.stream import PipelineStream
@@ -77,6 +78,7 @@ class Cluster:
         self._queries = 0
         self._flush_due = False
         self._outage_timer: asyncio.TimerHandle | None = None
+        self._roll_call_timer: asyncio.TimerHandle | None = None
 
     # Backend
 
@@ -283,7 +285,6 @@ class Cluster:
 
     def stream_up(self, pipeline: Pipeline) -> None:
         if pipeline in self._unflushed:
-            self._unflushed.remove(pipeline)
             self.dispatcher.send(pipeline, m.Flush())
         self.dispatcher.pipeline_up(pipeline)
         self.presence_changed.set()
@@ -332,6 +333,14 @@ class Cluster:
             self.observer.observe(outputs)
         if self.dispatcher.outages and not self._outage_timer:
             self._outage_timer = asyncio.get_running_loop().call_later(_OUTAGE_CHECK_SECONDS, self._check_outages)
+        if not (self._roll_call_timer or self.dispatcher.idle):
+            period = self.options.watchdog_timeout / CALLS_PER_TIMEOUT
+            self._roll_call_timer = asyncio.get_running_loop().call_later(period, self._call_roll)
+
+    def _call_roll(self) -> None:
+        self._roll_call_timer = None
+        self.dispatcher.call_roll(time.time())
+        self.flush()
 
     def _send(self, pipeline: Pipeline, commands: list[m.Command]) -> None:
         """The dispatcher has no command for a pipeline that it knows to be down, so one with no stream is a bug."""

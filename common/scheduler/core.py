@@ -116,10 +116,11 @@ class Scheduler(ABC, Generic[S]):
                 self._fail_transfers(self.flow.forget(peer, self._bookkeeping))
             case m.Flush():
                 self.pool.flush()
-            case m.Query(number, audit):
+            case m.Query(number, audit, expected):
                 if audit:
                     self.audit()
-                self._events.append(m.Answered(number))
+                present = {(each.request, each.attempt) for each in self._sequences.values()} if expected else ()
+                self._events.append(m.Answered(number, tuple(each for each in expected if each not in present)))
             case _:
                 self._on_command(command)
 

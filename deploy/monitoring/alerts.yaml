@@ -19,6 +19,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The blocks of {{ $labels.pipeline }} did not add up. This is a bug in Baton: keep the log."
+      - alert: BatonRequestMissing
+        expr: increase(baton_missing_requests_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pipeline }} lost track of a request, which was retried. This is a bug in Baton: keep the log."
       - alert: BatonRequestsFailing
         expr: >-
           sum without (outcome) (rate(baton_requests_total{outcome="error"}[5m]))

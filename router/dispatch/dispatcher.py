@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from baton.common import messages as m
 from baton.common.scheduler.pool import digest_salt
 from baton.router.backend import Prompt
+from baton.router.dispatch import roll_call
 from baton.router.dispatch.commands import open_command, parent_of, read_command
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
 from baton.router.dispatch.history import History, Outcome, Trace
@@ -117,6 +118,7 @@ class Dispatcher:
     def pipeline_up(self, pipeline: Pipeline) -> None:
         self.pipelines[pipeline.role].append(pipeline)
         self.totals.follow(pipeline)
+        pipeline.unanswered_roll_calls = 0
         self._may_advance = True
 
     def pipeline_down(self, pipeline: Pipeline, now: float, failure: str | None) -> None:
@@ -176,8 +178,11 @@ class Dispatcher:
         pipeline.status, pipeline.others_load = report.status, report.others_load
         handle = self._from_decode if pipeline.role == "decode" else self._from_prefill
         for event in report.events:
-            if isinstance(event, m.Answered | m.Broken):
-                if isinstance(event, m.Broken) and event.cause == "audit":
+            if isinstance(event, m.Answered):
+                pipeline.unanswered_roll_calls = 0
+                self._retry_missing(roll_call.lost_requests(pipeline, event), pipeline, "does not know it", now)
+            elif isinstance(event, m.Broken):
+                if event.cause == "audit":
                     self.totals.add(pipeline.id, "audit_failures")
             elif request := pipeline.requests.get(event.request):
                 handle(request, pipeline, event, now)
@@ -280,7 +285,7 @@ class Dispatcher:
             return
         request.failures.avoid = (pipeline,)
         if event.cause == "transfer":
-            self._retries.note_failed_transfer(request)
+            self._retries.note_lost_work(request)
             prefill = request.attempt.prefill
             request.failures.avoid = (prefill, request.decode) if prefill else ()
             if prefill and event.unreachable:
@@ -298,6 +303,27 @@ class Dispatcher:
         version = request.prompt.version
         others = [each for each in self.fleet.accepting("decode", version) if each is not request.decode]
         return bool(self._placement.reachable(others, self.fleet.accepting("prefill", version)))
+
+    # The check that no request is lost, which `roll_call.py` explains
+
+    def call_roll(self, now: float) -> None:
+        """Call this `CALLS_PER_TIMEOUT` times in each timeout."""
+        for pipeline in (*self.pipelines["prefill"], *self.pipelines["decode"]):
+            if pipeline.unanswered_roll_calls == roll_call.MOST_UNANSWERED:
+                pipeline.unanswered_roll_calls = 0
+                self._retry_missing(list(pipeline.requests.values()), pipeline, "does not answer for it", now)
+            elif pipeline.requests:
+                pipeline.unanswered_roll_calls += 1
+                self.send(pipeline, roll_call.query(pipeline))
+
+    def _retry_missing(self, requests: list[Request], pipeline: Pipeline, finding: str, now: float) -> None:
+        for request in requests:
+            failure = f"{pipeline.id} {finding}, which is a bug in Baton"
+            request.trace.mark(now, "closed", pipeline.id, cause="missing", last_token=request.trace.last_token)
+            request.failures.avoid = (pipeline,)
+            self.totals.add(pipeline.id, "missing_requests")
+            self._retries.note_lost_work(request)
+            self._retry(request, pipeline, failure, now, keep_stay=pipeline.role == "prefill")
 
     # Commands that move a request to its next phase
 

@@ -55,6 +55,7 @@ class Pipeline:
     requests: dict[int, "Request"] = field(default_factory=dict)
     status: m.Status | None = None
     commits_of_its_chunks: int = 0
+    unanswered_roll_calls: int = 0
 
     @property
     def id(self) -> str:

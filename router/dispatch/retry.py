@@ -89,7 +89,8 @@ class RetryPolicy:
         request.failures.count += 1
         request.failures.other_blame += _SHORTAGE
 
-    def note_failed_transfer(self, request: Request) -> None:
+    def note_lost_work(self, request: Request) -> None:
+        """A transfer failed, or its pipeline does not know it."""
         request.failures.count += 1
         request.failures.other_blame += _ONE_OF_THREE
 

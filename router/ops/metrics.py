@@ -28,6 +28,7 @@ _PIPELINE_COUNTERS = (
     ("baton_accepted_draft_tokens", "accepted_draft_tokens", "Those that were right, and saved a step."),
     ("baton_preemptions", "preemptions", "Requests that made way for lack of blocks."),
     ("baton_retries", "retries", "Attempts that failed here and were followed by another."),
+    ("baton_missing_requests", "missing_requests", "Requests that it should have had and did not. Any is a bug."),
     ("baton_restarts", "restarts", "Times that this pipeline was lost."),
     ("baton_audit_failures", "audit_failures", "Times that its blocks or loans did not add up."),
 )
@@ -51,7 +52,8 @@ _MAX_RENDER_SHARE = 0.05  # of the router's time
 def _how_to_combine(family: Metric) -> str:
     """Each router reports its own requests, and all report the same pipelines."""
     is_of_pipelines = any("pipeline" in sample.labels for sample in family.samples[:1]) or family.name in _OF_PIPELINES
-    return "max" if is_of_pipelines and family.name != "baton_retries" else "sum"
+    is_of_own_requests = family.name in ("baton_retries", "baton_missing_requests")
+    return "max" if is_of_pipelines and not is_of_own_requests else "sum"
 
 
 class _Source(Collector):

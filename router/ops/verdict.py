@@ -104,6 +104,8 @@ def _failure(mark: Mark) -> str:
         return f"{pipeline} was retired"
     if mark["cause"] == "transfer":
         return f"a transfer failed at {pipeline}"
+    if mark["cause"] == "missing":
+        return f"{pipeline} lost track of it"
     return f"a step failed on {pipeline}"
 
 

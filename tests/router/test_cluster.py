@@ -192,3 +192,18 @@ def test_a_cache_is_flushed_even_if_its_stream_was_down_at_the_time():
         await until(lambda: m.Flush() in second.swallowed)
 
     asyncio.run(serve())
+
+
+def test_a_request_whose_command_was_lost_is_found_and_opened_again():
+    class Forgetful(Stream):
+        async def send(self, commands):
+            await super().send([each for each in commands if not (isinstance(each, m.Open) and each.attempt == 1)])
+
+    async def serve():
+        cluster, stream = Cluster(resolved(watchdog_timeout=0.3), 8), Forgetful(1000)
+        follow(cluster, lambda _: stream, DECODE)
+        cluster.submit([Prompt("a", [1], m.Sampling(9))], print)
+        await until(lambda: stream.scheduler.status().waiting)
+        return cluster.dispatcher.totals.sum("missing_requests")
+
+    assert asyncio.run(serve()) == 1

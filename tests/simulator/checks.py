@@ -93,7 +93,7 @@ class PipelineChecks:
     def events(self, events):
         for event in events:
             assert not isinstance(event, m.Broken), f"promise 2: {event.detail}"
-            if self.role == "prefill":
+            if self.role == "prefill" or isinstance(event, m.Answered):
                 continue
             stay = next(stay for since, stay in self.stays[event.request] if since <= event.attempt)
             if isinstance(event, m.Granted):

@@ -1,5 +1,7 @@
 """Routers, each a production dispatcher, and their streams to the production switchboards."""
 
+import msgspec
+
 from baton.common import messages as m
 from baton.common.scheduler.switchboard import TIMEOUTS_OF_SILENCE
 from baton.router.backend import OverloadedError, Prompt
@@ -8,7 +10,7 @@ from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.settings import Settings
 from tests.simulator.checks import Client
-from tests.simulator.scenario import TRANSFER_TIMEOUT
+from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT
 
 MOST_ROUTERS = 16
 SILENCE = TIMEOUTS_OF_SILENCE * TRANSFER_TIMEOUT
@@ -25,10 +27,32 @@ class Stream:
 
     def send(self, report):
         if report.events and not self.is_cut:
+            if self.world.has_unknown_bugs:
+                events = [each for each in report.events if not (self.is_ending(each) and self.loses("ending"))]
+                report = msgspec.structs.replace(report, events=events)
             self.world.in_order((self, "reports"), self.owner.report, self, report)
+
+    def is_ending(self, event):
+        """Whether the pipeline has dropped the request."""
+        if isinstance(event, m.Closed):
+            return self.node.role == "prefill" or event.cause != "transfer"
+        return isinstance(event, m.Failed) or (isinstance(event, m.Generated) and event.finish)
+
+    def loses(self, what):
+        """No stream does this. It stands for a bug that nobody has found, from which only a roll call recovers."""
+        world = self.world
+        if world.now >= FAULTS_END or world.rng.random() >= 0.1:
+            return False
+        world.seen[f"fault: {what} swallowed"] += 1
+        world.faults += 1
+        world.at(world.now + 2 + world.rng.random() * 5, self.owner.call_roll)
+        return True
 
     def command(self, commands):
         if not self.is_cut:
+            if self.world.has_unknown_bugs:
+                starts = m.Open | m.Read | m.Regrant
+                commands = [each for each in commands if not (isinstance(each, starts) and self.loses("command"))]
             self.world.in_order((self, "commands"), self.node.obey, self, commands)
 
     def drop(self):
@@ -65,15 +89,19 @@ class Router:
             if isinstance(event, m.Generated):
                 assert prompt.version == self.world.call_versions[prompt.call_id], "promise 4: it names another version"
         for record, commands in outputs.commands.items():
-            if stream := self.streams.get(record):
-                self.note_commands(record, stream.node, commands)
-                stream.command(commands)
+            assert record in self.streams, "promise 6: a command for a pipeline with no stream"
+            self.note_commands(record, self.streams[record].node, commands)
+            self.streams[record].command(commands)
         if self.dispatcher.outages and not (self.dispatcher.idle or self.ticking):
             self.ticking = True
             self.world.at(self.world.now + TRANSFER_TIMEOUT + 1, self.tick)
 
     def tick(self):
         self.ticking = False
+
+    def call_roll(self):
+        if self.alive:
+            self.dispatcher.call_roll(self.now)
 
     # Membership
 
@@ -176,6 +204,7 @@ class Router:
         assert all(all(client.ended) for client in self.clients.values()), "promise 5: a request never ends"
         assert dispatcher.idle and not (dispatcher.queue.queued or dispatcher.queue.running), "a router has requests"
         assert not any(each.requests or each.tokens for each in dispatcher.backlog().values()), "a backlog is left over"
+        self.world.seen["recovery: found missing"] += int(dispatcher.totals.sum("missing_requests"))
         for node, record in self.records.items():
             assert not (record.load or record.backlog or record.requests), "a router counts something"
             record.status = node.scheduler.status()

@@ -13,6 +13,7 @@ from baton.common.scheduler.sequence import Phase
 from baton.common.scheduler.switchboard import Switchboard
 from baton.decode.scheduler import DecodeScheduler
 from baton.prefill.scheduler import PrefillScheduler
+from baton.router.dispatch import roll_call
 from baton.router.dispatch.fleet import Fleet
 from tests.simulator import world
 
@@ -31,6 +32,7 @@ PATHS = [
     *(f"rollout {how} the old" for how in ("beside", "in place of")),
     *("calls wait for a rollout", "pipeline retired to make room", "rollout went back"),
     "recovery: stream opened again",
+    *("fault: command swallowed", "fault: ending swallowed", "recovery: found missing"),
     "call kept on an old version",
     "ended: with its router",
     "ended: 429",
@@ -220,6 +222,26 @@ def takes_any_version(fleet, role, version):
 )
 def test_a_planted_bug_between_routers_or_versions_is_caught(monkeypatch, owner, method, bug, finding):
     monkeypatch.setattr(owner, method, bug)
+    assert_caught(finding)
+
+
+def ignores_the_answer(pipeline, answer):
+    return []
+
+
+def takes_any_attempt_for_the_present_one(pipeline, answer):
+    return [pipeline.requests[number] for number, _ in answer.missing if number in pipeline.requests]
+
+
+@pytest.mark.parametrize(
+    ("bug", "finding"),
+    [
+        (ignores_the_answer, "promise 5: a request never ends|never comes to rest"),
+        (takes_any_attempt_for_the_present_one, "promise 6: a roll call retried a sound request"),
+    ],
+)
+def test_a_roll_call_that_finds_too_little_or_too_much_is_caught(monkeypatch, bug, finding):
+    monkeypatch.setattr(roll_call, "lost_requests", bug)
     assert_caught(finding)
 
 

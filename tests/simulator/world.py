@@ -205,6 +205,15 @@ class World:
         ):
             for time in times:
                 self.at(time, act)
+        self.has_unknown_bugs = False
+        self._plan_roll_calls(random.Random(f"roll call {seed}"))
+
+    def _plan_roll_calls(self, rng):
+        """At any moment, so that they race with everything else. Only a swallowed message may make one find a loss."""
+        if rng.random() > 0.75:
+            self.has_unknown_bugs = rng.random() < 0.5
+            for _ in range(8):
+                self.at(rng.uniform(0, FAULTS_END / 2), lambda: self.any_router().call_roll())
 
     def run(self):
         supervisor = self.supervisor
@@ -223,6 +232,8 @@ class World:
         for part in (*supervisor.routers, *supervisor.nodes):
             part.assert_drained()
         supervisor.assert_done()
+        swallowed = self.seen["fault: command swallowed"] + self.seen["fault: ending swallowed"]
+        assert self.seen["recovery: found missing"] <= swallowed, "promise 6: a roll call retried a sound request"
         for node in supervisor.nodes:
             node.end(None)
         return self.seen
