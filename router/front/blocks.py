@@ -11,7 +11,7 @@ from baton.router.front.body import UNSUPPORTED
 from baton.router.front.fragments import Growing
 from baton.router.front.openai import OpenAIRequest
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation, Message, PastCall
+from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.params import Constraint, GenerationRequest
@@ -21,8 +21,17 @@ from baton.router.generate.tool_calls import CallPart, Reader, Thought
 Event = dict[str, Any]
 Kind = Literal["thinking", "text", "call"]
 
-NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(("logprobs", "top_logprobs", "return_token_ids", "echo"), (0,))
-"""With the fields of chat completions for which these replies have no place."""
+_ONLY_IN_CHAT = (
+    "logprobs",
+    "top_logprobs",
+    "return_token_ids",
+    "echo",
+    "max_completion_tokens",
+    "continue_final_message",
+    "add_special_tokens",
+)
+NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(_ONLY_IN_CHAT, (0,))
+"""With the fields of chat completions for which these routes have no place."""
 
 _BLOCK_BYTES = 1024  # what a block's objects cost, apart from its text
 
@@ -58,19 +67,6 @@ def generate(
 
 
 @dataclass(slots=True)
-class PastReply:
-    """Gathers the blocks of an earlier reply into the one message that chat completions would have returned."""
-
-    thinking: list[str]
-    text: list[str]
-    calls: list[PastCall]
-
-    def message(self) -> Message:
-        thinking = "\n".join(self.thinking) or None
-        return Message("assistant", "".join(self.text), tool_calls=self.calls, reasoning_content=thinking)
-
-
-@dataclass(slots=True)
 class Block:
     kind: Kind
     index: int
@@ -91,6 +87,7 @@ class BlockWriter(ABC):
         self._reader = reader
         self._forced = forced
         self._keeps_text = keeps_text
+        self._begun = False
 
     @abstractmethod
     def begin(self) -> Iterator[Event]: ...
@@ -104,12 +101,24 @@ class BlockWriter(ABC):
     @abstractmethod
     def end_block(self, block: Block) -> Iterator[Event]: ...
 
+    @abstractmethod
+    def ping(self) -> Event: ...
+
+    def begin_once(self) -> Iterator[Event]:
+        if not self._begun:
+            self._begun = True
+            yield from self.begin()
+
+    def pings(self) -> Iterator[Event]:
+        yield from self.begin_once()
+        yield self.ping()
+
     async def add_prompt(self, prompt: Prompt) -> None:  # noqa: B027
         """These replies say nothing of the prompt but its length."""
 
     def events(self, delta: Delta) -> Iterator[Event]:
         if self.last is None:
-            yield from self.begin()
+            yield from self.begin_once()
         self.last = delta
         for part in self._reader.feed(delta.text, delta.finish is not None):
             kind, name, text = _unpack(part)

@@ -1,60 +1,33 @@
 """Anthropic's POST /v1/messages and /v1/messages/count_tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from baton.router.front import blocks
-from baton.router.front.blocks import Block, BlockWriter, Event, PastReply
+from baton.router.front import blocks, context_edits, messages_input
+from baton.router.front.blocks import Block, BlockWriter, Event
 from baton.router.front.body import parse
+from baton.router.front.context_edits import ContextManagement
 from baton.router.front.fragments import encode
+from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
 from baton.router.front.openai import OpenAIRequest
 from baton.router.generate import grammar, limits
 from baton.router.generate.call_bodies import is_json
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation, Effort, Message, PastCall, PastFunction, cut_arguments
+from baton.router.generate.conversation import Conversation, Effort, cut_arguments
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Generation
 from baton.router.generate.params import Schema, Stops
 from baton.router.generate.service import Service
 from baton.router.generate.tool_calls import Reader
-from baton.router.generate.tools import Function, Name
+from baton.router.generate.tools import Function
 
 _HOSTED = ("container", "mcp_servers", "thread", "resumption", "compaction")
 _UNSUPPORTED = blocks.NOT_IN_BLOCKS | dict.fromkeys(_HOSTED, ())
 _SIGNATURE = "unsigned"  # clients send thinking back only if it has one
-_BILLING_LINE = "x-anthropic-billing-header:"  # changes with each request, and would defeat the prefix cache
-
-
-class TextBlock(Struct, kw_only=True):
-    type: str
-    text: str = ""
-
-
-class ContentBlock(TextBlock, kw_only=True):
-    """The fields of all the types of block that Baton takes."""
-
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: dict[str, Any] | None = None
-    tool_use_id: str = ""
-    content: str | list[TextBlock] | None = None
-
-
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-
-class MessagesTool(Struct, kw_only=True):
-    type: str | None = None
-    name: Name | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool | None = None
 
 
 class MessagesToolChoice(Struct):
@@ -65,6 +38,7 @@ class MessagesToolChoice(Struct):
 
 class Thinking(Struct):
     type: str
+    display: str | None = None
 
 
 class OutputFormat(Struct):
@@ -75,17 +49,19 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: Any = None  # refused
 
 
 class MessagesRequest(OpenAIRequest, kw_only=True):
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
-    system: str | list[TextBlock] = ""
+    system: str | list[ContentBlock] = ""
     stop_sequences: Stops | None = None
     tools: Annotated[list[MessagesTool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: MessagesToolChoice = msgspec.field(default_factory=MessagesToolChoice)
     thinking: Thinking | None = None
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # the earlier spelling of output_config.format
+    context_management: ContextManagement = msgspec.field(default_factory=ContextManagement)
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -102,95 +78,72 @@ def prepare(service: Service, body: bytes) -> "MessagesWriter":
         name=asked.name if asked.type == "tool" else None,
         parallel=not asked.disable_parallel_tool_use,
     )
-    talk, answer = _conversation(request), grammar.only_one(grammars)
+    talk, answer = _conversation(service, request), grammar.only_one(grammars)
     generation, reader = blocks.generate(
         service, request, talk, choice, answer=answer, id_prefix="msg", prompt_field="messages"
     )
-    return MessagesWriter(generation, reader, service.served_name, choice.forced)
+    omits_thinking = request.thinking is not None and request.thinking.display == "omitted"
+    return MessagesWriter(generation, reader, service.served_name, choice.forced, omits_thinking)
 
 
 def count_tokens(service: Service, body: bytes) -> bytes:
     request = parse(body, MessagesRequest, _UNSUPPORTED)
     service.check_model(request.model)
-    tokens = service.encode(service.chat.render(_conversation(request)), "messages", add_special_tokens=False)
-    return encode({"input_tokens": len(tokens)})
+    return encode({"input_tokens": _count(service, _conversation(service, request))})
 
 
-def _conversation(request: MessagesRequest) -> Conversation:
-    system = request.system
-    if isinstance(system, list):
-        system = _text([block for block in system if not block.text.startswith(_BILLING_LINE)], "system")
-    messages = [Message("system", system)] if system else []
+def _count(service: Service, talk: Conversation) -> int:
+    return len(service.encode(service.chat.render(talk), "messages", add_special_tokens=False))
+
+
+def _conversation(service: Service, request: MessagesRequest) -> Conversation:
+    if request.output_config.task_budget:
+        field = "output_config.task_budget"
+        raise RequestError(f"{field} is not supported.", field, code="unsupported_parameter")
+    messages = messages_input.chat_messages(request.system, request.messages)
+    effort = request.output_config.effort
     for message in request.messages:
-        messages += _as_chat_messages(message)
-    if len(messages) > limits.MESSAGES:
-        raise RequestError(f"messages has more than {limits.MESSAGES} messages and tool results.", "messages")
-    functions = [_function(tool) for tool in request.tools or ()]
+        if message.output_config:
+            effort = message.output_config.effort or effort
     last = messages[-1]
-    return Conversation(
+    talk = Conversation(
         messages=messages,
-        functions=[] if request.tool_choice.type == "none" else functions,
+        functions=_functions(request),
         variables=request.chat_template_kwargs,
-        reasoning_effort=request.output_config.effort,
+        reasoning_effort=effort,
         thinks=None if request.thinking is None else request.thinking.type != "disabled",
         continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
         any_order=True,
     )
+    return context_edits.apply(request.context_management, talk, partial(_count, service))
 
 
-def _function(tool: MessagesTool) -> Function:
-    if tool.type not in (None, "custom"):
-        message = f"Baton has no built-in tools, such as {tool.type!r}. Send only tools that have an input_schema."
-        raise RequestError(message, "tools")
-    if tool.name is None:
-        raise RequestError("Each tool needs a name.", "tools")
-    return Function(tool.name, tool.description, tool.input_schema, tool.strict)
-
-
-def _as_chat_messages(message: InputMessage) -> Iterator[Message]:
-    content = message.content
-    if isinstance(content, str):
-        yield Message(message.role, content)
-    elif message.role == "assistant":
-        yield _past_reply(content)
-    else:
-        results = [block for block in content if block.type == "tool_result"]
-        rest = [block for block in content if block.type != "tool_result"]
-        for result in results:
-            yield Message("tool", _text(result.content or "", "messages"), tool_call_id=result.tool_use_id)
-        if rest or not results:
-            yield Message(message.role, _text(rest, "messages"))
-
-
-def _past_reply(content: list[ContentBlock]) -> Message:
-    reply = PastReply([], [], [])
-    for block in content:
-        if block.type == "tool_use":
-            reply.calls.append(PastCall(id=block.id, function=PastFunction(block.name, block.input)))
-        elif block.type == "thinking":
-            reply.thinking.append(block.thinking)
-        elif block.type != "redacted_thinking":  # which only its maker can read
-            reply.text.append(_text([block], "messages"))
-    return reply.message()
-
-
-def _text(content: str | Sequence[TextBlock], field: str) -> str:
-    if isinstance(content, str):
-        return content
-    for block in content:
-        if block.type != "text":
-            raise RequestError(f"{field} has a block of type {block.type!r} where Baton takes only text.", field)
-    return "\n".join(block.text for block in content)
+def _functions(request: MessagesRequest) -> list[Function]:
+    """A built-in tool is left out, unless the request is for that tool."""
+    asked = request.tool_choice
+    if asked.type == "none":
+        return []
+    functions = messages_input.offered_functions(request.tools or [], request.messages)
+    for tool in request.tools or ():
+        # Claude Code searches the web with a request that has no other tool, and would take any answer for results.
+        if tool.is_built_in and (not functions or (asked.type == "tool" and asked.name == tool.name)):
+            message = f"Baton has no built-in tools, such as {tool.type!r}. Send tools that have an input_schema."
+            raise RequestError(message, "tools")
+    return functions
 
 
 class MessagesWriter(BlockWriter):
-    def __init__(self, generation: Generation, reader: Reader, model: str, forced: bool) -> None:
-        super().__init__(generation, reader, forced=forced, keeps_text=not generation.streamed)
+    def __init__(self, generation: Generation, reader: Reader, model: str, forced: bool, omits_thinking: bool) -> None:
+        super().__init__(generation, reader, forced=forced, keeps_text=omits_thinking or not generation.streamed)
+        self._omits_thinking = omits_thinking
         self._head = {"id": generation.id, "type": "message", "role": "assistant", "model": model}
 
     def begin(self) -> Iterator[Event]:
         unfinished = {"stop_reason": None, "stop_sequence": None, "usage": self._usage() | {"output_tokens": 0}}
         yield {"type": "message_start", "message": {**self._head, "content": [], **unfinished}}
+
+    def ping(self) -> Event:
+        return {"type": "ping"}
 
     def begin_block(self, block: Block) -> Iterator[Event]:
         empty = _content(block, {} if block.kind == "call" else "", signature="")
@@ -199,12 +152,12 @@ class MessagesWriter(BlockWriter):
     def grow_block(self, block: Block, text: str) -> Iterator[Event]:
         if block.kind == "call":
             yield _delta(block, type="input_json_delta", partial_json=text)
-        else:
+        elif block.kind == "text" or not self._omits_thinking:
             yield _delta(block, type=f"{block.kind}_delta", **{block.kind: text})
 
     def end_block(self, block: Block) -> Iterator[Event]:
         if block.kind == "thinking":
-            yield _delta(block, type="signature_delta", signature=_SIGNATURE)
+            yield _delta(block, type="signature_delta", signature=self._signature(block))
         yield {"type": "content_block_stop", "index": block.index}
 
     def last_events(self, error: RequestError | None) -> Iterator[Event]:
@@ -215,8 +168,22 @@ class MessagesWriter(BlockWriter):
             yield {"type": "message_stop"}
 
     def whole(self) -> object:
-        content = [_content(block, _input(block) if block.kind == "call" else block.text) for block in self.blocks]
+        content = [self._whole_block(block) for block in self.blocks]
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
+
+    def _whole_block(self, block: Block) -> dict[str, object]:
+        if block.kind == "call":
+            return _content(block, _input(block))
+        if block.kind == "thinking" and self._omits_thinking:
+            return _content(block, "", self._signature(block))
+        return _content(block, block.text)
+
+    def _signature(self, thinking: Block) -> str:
+        if not self._omits_thinking:
+            return _SIGNATURE
+        signature = signature_holding(thinking.text.decode())
+        self.generation.count_reply_bytes(len(signature))
+        return signature
 
     def _ending(self) -> dict[str, str | None]:
         assert self.last is not None

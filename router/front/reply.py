@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from baton.router.backend import Prompt
 from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
 from baton.router.generate.budget import Lease
+from baton.router.generate.calls import CALL
 from baton.router.generate.errors import REFUSALS, RequestError, explain
 from baton.router.generate.generation import Delta, Generation, count_reply_bytes
 from baton.router.generate.service import Service
@@ -20,6 +22,7 @@ from baton.router.generate.service import Service
 log = logging.getLogger(__name__)
 
 BODY_LEASE = "baton.body_lease"  # the key under which a request's scope holds the lease on its body
+PING_SECONDS = 10.0  # of silence in a stream. Agents give up after 300, and many proxies after 60.
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
@@ -49,6 +52,23 @@ class Writer(Protocol):
     def whole(self) -> object: ...
 
 
+@runtime_checkable
+class PingingWriter(Protocol):
+    """The writer of an API whose clients need an event as a sign of life. The others get a comment."""
+
+    def pings(self) -> Iterable[object]: ...
+
+
+class StreamedRefusal(NamedTuple):
+    """A refusal that its clients understand only as the events of a stream."""
+
+    status: int  # that it would otherwise have had
+    events: list[object]
+
+
+Prepared = Writer | StreamedRefusal | bytes
+
+
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(body), status, headers, "application/json")
 
@@ -65,7 +85,7 @@ class Reply(Response):
     `prepare` runs on a thread. It returns the writer of a generation, or the JSON of a reply that needs none.
     """
 
-    def __init__(self, service: Service, prepare: Callable[[Service, bytes], Writer | bytes]) -> None:
+    def __init__(self, service: Service, prepare: Callable[[Service, bytes], Prepared]) -> None:
         super().__init__()
         self._service = service
         self._prepare = partial(prepare, service)
@@ -98,6 +118,9 @@ class Reply(Response):
                 count_reply_bytes(lease, len(prepared))
                 await _send_whole([prepared], [], send)
             return
+        if isinstance(prepared, StreamedRefusal):
+            await self._send_refusal(prepared, send)
+            return
         generation = prepared.generation
         headers = [(b"x-request-id", generation.id.encode())]
         async with self._service.admit(generation):
@@ -110,6 +133,16 @@ class Reply(Response):
                         prepared.add(delta)
             await _send_whole(encode_in_parts(prepared.whole()), headers, send)
 
+    async def _send_refusal(self, refusal: StreamedRefusal, send: Send) -> None:
+        body = _Body(send)
+        for event in refusal.events:
+            body.add_event(event)
+        with Lease(self._service.replies) as lease:
+            count_reply_bytes(lease, body.size)
+            self._service.refusals.add(refusal.status, CALL.get())
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await body.flush(more=False)
+
 
 class _Body:
     """Gathers bytes, and sends them in writes of a bounded size."""
@@ -117,7 +150,10 @@ class _Body:
     def __init__(self, send: Send) -> None:
         self._send = send
         self._parts: list[bytes] = []
+        self._writing = asyncio.Lock()  # a ping must not come between two writes of one event
         self.size = 0
+        self.last_written = time.monotonic()
+        self.ended = False
 
     def add(self, *parts: bytes) -> None:
         self._parts += parts
@@ -131,8 +167,12 @@ class _Body:
     async def flush(self, more: bool = True) -> None:
         parts, size = self._parts, self.size
         self._parts, self.size = [], 0
-        rest = b"".join(parts) if size < PART_BYTES else await self._send_full_writes(parts)
-        await self._send({"type": "http.response.body", "body": rest, "more_body": more})
+        self.ended = not more
+        if size:
+            self.last_written = time.monotonic()
+        async with self._writing:
+            rest = b"".join(parts) if size < PART_BYTES else await self._send_full_writes(parts)
+            await self._send({"type": "http.response.body", "body": rest, "more_body": more})
 
     async def _send_full_writes(self, parts: list[bytes]) -> bytes:
         """Other streams get a turn after each. Returns what is left over."""
@@ -164,10 +204,36 @@ async def _send_whole(parts: list[bytes], headers: list[tuple[bytes, bytes]], se
     await body.flush(more=False)
 
 
+async def _ping_while_silent(writer: Writer, body: _Body) -> None:
+    """A stream is silent in the queue, during prefill, after a preemption, and while a tool call is held back."""
+    while not body.ended:
+        wait = body.last_written + PING_SECONDS - time.monotonic()
+        if wait > 0:
+            await asyncio.sleep(wait)
+            continue
+        if isinstance(writer, PingingWriter):
+            for event in writer.pings():
+                body.add_event(event)
+        else:
+            body.add(b": ping\n\n")
+        await body.flush()
+
+
 async def _send_stream(writer: Writer, headers: list[tuple[bytes, bytes]], send: Send) -> None:
-    generation = writer.generation
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
     body = _Body(send)
+    pinging = asyncio.create_task(_ping_while_silent(writer, body))
+    try:
+        for event in await _send_until_the_end(writer, body):
+            body.add_event(event)
+        await body.flush(more=False)
+    finally:
+        pinging.cancel()  # not before the last write, which waits for a ping that is half sent
+
+
+async def _send_until_the_end(writer: Writer, body: _Body) -> list[object]:
+    """Returns the last events."""
+    generation = writer.generation
     try:
         async for deltas in _read(writer):
             for delta in deltas:
@@ -177,11 +243,8 @@ async def _send_stream(writer: Writer, headers: list[tuple[bytes, bytes]], send:
                     await body.flush()
             if not generation.drained:
                 await body.flush()
-        last_events = list(writer.last_events(None))
+        return list(writer.last_events(None))
     except Exception as error:
         if not isinstance(error, REFUSALS):
             log.exception("%s: the stream failed", generation.id)
-        last_events = list(writer.last_events(explain(error)))
-    for event in last_events:
-        body.add_event(event)
-    await body.flush(more=False)
+        return list(writer.last_events(explain(error)))

@@ -1,12 +1,15 @@
 """The replies of OpenAI's POST /v1/responses. A stream ends with the whole response, so its text is kept."""
 
+import time
 from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
+from uuid import uuid4
 
 from baton.router.front.blocks import Block, BlockWriter, Event
+from baton.router.front.responses_tools import Callee, built_in_call
 from baton.router.generate.conversation import cut_arguments
-from baton.router.generate.errors import RequestError
+from baton.router.generate.errors import TOO_LONG, RequestError
 from baton.router.generate.generation import Generation
 from baton.router.generate.tool_calls import Reader
 
@@ -15,12 +18,36 @@ _PART_TYPES = {"thinking": "reasoning_text", "text": "output_text"}
 _FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
-class Callee(NamedTuple):
-    """A tool as the client knows it."""
+class _Stream:
+    """Numbers a response's events, and writes those that are about the response as a whole."""
 
-    namespace: str | None
-    name: str
-    is_custom: bool
+    def __init__(self, response_id: str, created: int, settings: Mapping[str, object]) -> None:
+        self._head = {"id": response_id, "object": "response", "created_at": created, **settings}
+        self._numbers = count()
+
+    def event(self, kind: str, **fields: object) -> Event:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def response(self, status: str, **fields: object) -> dict[str, Any]:
+        unfinished = {"output": [], "usage": None, "error": None, "incomplete_details": None}
+        return {**self._head, "store": False, "status": status, **unfinished, **fields}
+
+    def begin(self) -> Iterator[Event]:
+        yield self.event("created", response=self.response("in_progress"))
+        yield self.event("in_progress", response=self.response("in_progress"))
+
+    def fail(self, error: RequestError) -> Iterator[Event]:
+        code = TOO_LONG if error.code == TOO_LONG else _FAILURE_CODES.get(error.status, "server_error")
+        failure = {"code": code, "message": error.message}
+        yield {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **failure}
+        yield self.event("failed", response=self.response("failed", error=failure))
+
+
+def refusal_events(error: RequestError, settings: Mapping[str, object]) -> Iterator[Event]:
+    """The whole stream of a response that never ran."""
+    stream = _Stream(f"resp-{uuid4().hex}", int(time.time()), settings)
+    yield from stream.begin()
+    yield from stream.fail(error)
 
 
 class ResponsesWriter(BlockWriter):
@@ -33,23 +60,28 @@ class ResponsesWriter(BlockWriter):
         forced: bool,
     ) -> None:
         super().__init__(generation, reader, forced=forced, keeps_text=True)
-        self._head = {"id": generation.id, "object": "response", "created_at": generation.created, **settings}
+        self._stream = _Stream(generation.id, generation.created, settings)
         self._callees = callees
-        self._numbers = count()
 
     def begin(self) -> Iterator[Event]:
-        yield self._event("created", response=self._response("in_progress", output=[], usage=None))
-        yield self._event("in_progress", response=self._response("in_progress", output=[], usage=None))
+        return self._stream.begin()
+
+    def ping(self) -> Event:
+        """With the output so far, since some clients replace their copy of the response with this one."""
+        output = [self._item(block) for block in self.blocks]
+        if output:
+            output[-1]["status"] = "in_progress"
+        return self._stream.event("in_progress", response=self._stream.response("in_progress", output=output))
 
     def begin_block(self, block: Block) -> Iterator[Event]:
-        yield self._event("output_item.added", output_index=block.index, item=self._item(block, begun=False))
+        yield self._stream.event("output_item.added", output_index=block.index, item=self._item(block, begun=False))
         if block.kind != "call":
             yield self._block_event("content_part.added", block, part=_part(block, ""))
 
     def grow_block(self, block: Block, text: str) -> Iterator[Event]:
         if block.kind != "call":
             yield self._block_event(f"{_PART_TYPES[block.kind]}.delta", block, delta=text, logprobs=[])
-        elif not self._callees[block.name].is_custom:  # whose input is known only once its JSON has ended
+        elif self._callees[block.name].type == "function":  # another's input is known only once its JSON has ended
             yield self._block_event("function_call_arguments.delta", block, delta=text)
 
     def end_block(self, block: Block) -> Iterator[Event]:
@@ -57,24 +89,20 @@ class ResponsesWriter(BlockWriter):
         if block.kind != "call":
             yield self._block_event(f"{_PART_TYPES[block.kind]}.done", block, text=block.text, logprobs=[])
             yield self._block_event("content_part.done", block, part=_part(block, block.text))
-        elif self._callees[block.name].is_custom:
+        elif self._callees[block.name].type == "custom":
             yield self._block_event("custom_tool_call_input.delta", block, delta=item["input"])
             yield self._block_event("custom_tool_call_input.done", block, input=item["input"])
-        else:
+        elif self._callees[block.name].type == "function":
             yield self._block_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
-        yield self._event("output_item.done", output_index=block.index, item=item)
+        yield self._stream.event("output_item.done", output_index=block.index, item=item)
 
     def last_events(self, error: RequestError | None) -> Iterator[Event]:
         if error is None:
             response = self.whole()
-            yield self._event(response["status"], response=response)
+            yield self._stream.event(response["status"], response=response)
             return
-        if self.last is None:
-            yield from self.begin()
-        code = _FAILURE_CODES.get(error.status, "server_error")
-        failure = {"code": code, "message": error.message}
-        yield {"type": "error", "sequence_number": next(self._numbers), "param": error.param, **failure}
-        yield self._event("failed", response=self._response("failed", output=[], usage=None, error=failure))
+        yield from self.begin_once()
+        yield from self._stream.fail(error)
 
     def whole(self) -> dict[str, Any]:
         generation = self.generation
@@ -87,12 +115,9 @@ class ResponsesWriter(BlockWriter):
         }
         output = [self._item(block) for block in self.blocks]
         if not self.was_cut_short:
-            return self._response("completed", output=output, usage=usage)
+            return self._stream.response("completed", output=output, usage=usage)
         details = {"reason": "max_output_tokens"}
-        return self._response("incomplete", output=output, usage=usage, incomplete_details=details)
-
-    def _response(self, status: str, **fields: object) -> dict[str, Any]:
-        return {**self._head, "store": False, "status": status, "error": None, "incomplete_details": None, **fields}
+        return self._stream.response("incomplete", output=output, usage=usage, incomplete_details=details)
 
     def _item(self, block: Block, begun: bool = True) -> dict[str, Any]:
         item: dict[str, Any] = {"id": _item_id(block), "status": "in_progress"}
@@ -104,20 +129,21 @@ class ResponsesWriter(BlockWriter):
                 return item | {"type": "reasoning", "summary": []}
             return item | {"type": "message", "role": "assistant"}
         callee = self._callees[block.name]
-        item |= {"call_id": f"call_{block.id}", "name": callee.name}
+        item["call_id"] = f"call_{block.id}"
+        if callee.type not in ("function", "custom"):
+            arguments = cut_arguments(block.text.decode()) if begun else {}
+            return item | {"type": f"{callee.type}_call", **built_in_call(callee, arguments)}
+        item["name"] = callee.name
         if callee.namespace:
             item["namespace"] = callee.namespace
-        if callee.is_custom:
+        if callee.type == "custom":
             return item | {"type": "custom_tool_call", "input": _custom_input(block) if begun else ""}
         return item | {"type": "function_call", "arguments": block.text if begun else ""}
-
-    def _event(self, kind: str, **fields: object) -> Event:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _block_event(self, kind: str, block: Block, **fields: object) -> Event:
         if block.kind != "call":
             fields["content_index"] = 0
-        return self._event(kind, item_id=_item_id(block), output_index=block.index, **fields)
+        return self._stream.event(kind, item_id=_item_id(block), output_index=block.index, **fields)
 
 
 def _item_id(block: Block) -> str:

@@ -6,6 +6,8 @@ _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_
 _ANTHROPIC_TYPES = _TYPES | {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _LONGEST_MESSAGE = 1000  # a message may quote the request
 
+TOO_LONG = "context_length_exceeded"  # the code on which an agent shortens its conversation
+
 
 class RequestError(Exception):
     """One sentence for the client, with the HTTP status and the field at fault."""
@@ -25,10 +27,26 @@ class RequestError(Exception):
 
     def anthropic_body(self) -> dict[str, object]:
         message = self.message
-        if self.code == "context_length_exceeded":
-            message = f"prompt is too long: {message}"  # the words on which its clients shorten the conversation
+        if self.code == TOO_LONG:
+            message = f"prompt is too long: {self._excess()}"  # Claude Code goes by these words
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def _excess(self) -> str:
+        return self.message
+
+
+class PromptTooLongError(RequestError):
+    """With the numbers from which Claude Code works out how much of its history to drop."""
+
+    def __init__(self, message: str, param: str, *, tokens: int, limit: int) -> None:
+        super().__init__(message, param, code=TOO_LONG)
+        self._tokens = tokens
+        self._limit = limit
+
+    def _excess(self) -> str:
+        longest = min(self._limit, self._tokens - 1)  # a prompt that just fills the context leaves no room to answer
+        return f"{self._tokens} tokens > {longest} maximum"
 
 
 REFUSALS = (RequestError, OverloadedError, UnavailableError)

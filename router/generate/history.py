@@ -148,8 +148,6 @@ def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
         while position < len(turns) and turns[position]["role"] == "tool":
             results.append(turns[position])
             position += 1
-        order = {call["id"]: number for number, call in enumerate(calls)}
-        results.sort(key=lambda result: order.get(result.get("tool_call_id"), len(calls)))
         for number, call in enumerate(calls):
             split += [{**turn, "tool_calls": [call]}, *results[number : number + 1]]
             turn = {"role": "assistant", "content": ""}

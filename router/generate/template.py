@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.common.errors import UserError
 from baton.router.generate import limits
-from baton.router.generate.errors import RequestError
+from baton.router.generate.errors import TOO_LONG, RequestError
 
 _GREETING = {"messages": [{"role": "user", "content": "Hello"}], "tools": None, "add_generation_prompt": True}
 
@@ -135,7 +135,8 @@ def _render_within_limits(template: jinja2.Template, variables: Mapping[str, Any
         pieces.append(piece)
         length += len(piece)
         if length > limits.TEXT_CHARACTERS:
-            raise RequestError(f"messages has more than {limits.TEXT_CHARACTERS} characters.", "messages")
+            message = f"messages has more than {limits.TEXT_CHARACTERS} characters."
+            raise RequestError(message, "messages", code=TOO_LONG)
         if time.thread_time() > deadline:
             raise RequestError(f"The chat template needs over {limits.TEMPLATE_SECONDS} s for messages.", "messages")
     return "".join(pieces)
