@@ -82,7 +82,8 @@ def routes(front):
 
 def schema_fields(schema, named, path):
     if "$ref" in schema:
-        schema = named[schema["$ref"].rpartition("/")[2]]
+        named = dict(named)
+        schema = named.pop(schema["$ref"].rpartition("/")[2], {})  # a schema may hold itself
     for part in [*schema.get("anyOf", ()), *filter(None, [schema.get("items")])]:
         yield from schema_fields(part, named, path)
     for name, part in schema.get("properties", {}).items():

@@ -20,7 +20,7 @@ from baton.router.generate import limits
 from baton.router.generate.budget import Budget, Lease
 from baton.router.generate.calls import Refusals
 from baton.router.generate.chat import Chat
-from baton.router.generate.errors import RequestError
+from baton.router.generate.errors import PromptTooLongError, RequestError
 from baton.router.generate.generation import Generation
 from baton.router.generate.grammar import GrammarChecker
 from baton.router.generate.keys import Keys
@@ -35,6 +35,7 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's, for completions
 _GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 _STRONGEST_BIAS = 100.0
 _STRONGEST_PRIORITY = 100
+_SAMPLE_CHARACTERS = 2**16  # from which the tokens of a hopelessly long prompt are estimated
 
 
 class Service:
@@ -182,7 +183,9 @@ class Service:
                 message = (
                     f"This model's maximum context length is {context} tokens; {field} has {len(prompt)} characters."
                 )
-                raise RequestError(message, field, code="context_length_exceeded")
+                sample = prompt[:_SAMPLE_CHARACTERS]
+                estimate = len(self.tokenizer.encode(sample, add_special_tokens=False)) * len(prompt) // len(sample)
+                raise PromptTooLongError(message, field, tokens=max(estimate, context + 1), limit=context)
             prompt = self.encode(prompt, field, request.add_special_tokens)
             if not prompt:
                 raise RequestError(f"{field} has no tokens.", field)
@@ -258,7 +261,7 @@ def _max_tokens(length: int, request: GenerationRequest, context: int, pool: int
             # Clients such as LiteLLM and LangChain know this error by its first words.
             message = f"This model's maximum context length is {limit} tokens{cause}. "
             message += f"The prompt has {length} tokens and {answer}."
-            raise RequestError(message, request.prompt_field, code="context_length_exceeded")
+            raise PromptTooLongError(message, request.prompt_field, tokens=length, limit=min(context, pool))
     if wanted is not None:
         return wanted
     room = min(context, pool) - length

@@ -104,11 +104,12 @@ def until(condition):
 
 
 def events_of(response):
-    """The events of a stream, which must hold nothing else."""
+    """The events of a stream, which must hold nothing else but pings."""
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = response.content.decode().split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    frames = [frame for frame in frames if frame != ": ping"]
     assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
     return [json.loads(frame.removeprefix("data: ")) for frame in frames]
 

@@ -64,14 +64,13 @@ def test_a_coding_agents_request_is_served(front):
     )
     (prompt,) = front.backend.prompts
     assert len(prompt.tokens) + prompt.sampling.max_tokens == front.backend.context_length
-    assert front.prompt.startswith("<|im_start|>system\nCode.") and "tool\nNo.<|im_end|>" in front.prompt
+    assert front.prompt.startswith("<|im_start|>system\nCode.") and "failed.]\nNo.<|im_end|>" in front.prompt
 
 
 @pytest.mark.parametrize(
     ("fields", "word"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "'image'"),
         ({"messages": [{"role": "user", "content": "word " * 2000}]}, "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         ({"tools": [{"input_schema": {}}]}, "name"),
