@@ -2,8 +2,8 @@
 its prompt comes from prefill, from another choice of the same prompt, or from this pipeline's own steps. Decode runs
 the last prompt token itself, and samples every token.
 
-When a sequence needs a block and there is none, the youngest is preempted. The oldest never is, and it fits the pool
-by itself, so it always finishes.
+When a sequence needs a block and there is none, not even from a donor, the youngest is preempted. The oldest never is,
+and it fits the pool by itself, so it always finishes.
 
 A sample may bring a draft, which `drafts.py` adds to the next work. Only `_take_token` moves `done` over a token that
 is sampled from, and it takes only what the sampler drew. So a rejected draft never reaches the client or the cache.
@@ -13,6 +13,7 @@ import math
 
 from baton.common import messages as m
 from baton.common.scheduler.core import Scheduler
+from baton.common.scheduler.donor import TIMES_LONGER
 from baton.common.scheduler.inflight import InflightStep
 from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.limits import Limits
@@ -138,6 +139,8 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             most_grants -= most_grants // 8  # like `Limits.places_for_other_calls`
         # Half the pool, but one very long prompt leaves room for short ones.
         most_blocks = max(self.limits.blocks // 2, max(pinned) + self.limits.blocks // 8)
+        if TIMES_LONGER * blocks <= max(pinned):  # and so do several
+            most_blocks += self.limits.blocks // 8
         return len(pinned) < most_grants and sum(pinned) + blocks <= most_blocks
 
     def _grant(self, sequence: DecodeSequence, remote: bool) -> None:
@@ -199,7 +202,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _feed_starved(self) -> None:
         while self._starved:
             sequence = self._starved.first
-            if self.pool.take(sequence, 1):
+            if self.pool.take(sequence, 1) or (self._donor.give(1, self._holders) and self.pool.take(sequence, 1)):
                 self._starved.discard(sequence)
                 sequence.phase = Phase.RUNNING
                 self._wake(sequence)
@@ -209,8 +212,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             youngest = max(self._holders, key=lambda holder: holder.request)
             if youngest is sequence:
                 return  # the older sequences go first
-            self.counters["preemptions"] += 1
-            self._drop(youngest, m.Closed(youngest.request, youngest.attempt, "preempted"))
+            self._preempt(youngest)
 
     def _on_drop(self, sequence: DecodeSequence) -> None:
         self._starved.discard(sequence)

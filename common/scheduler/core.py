@@ -19,6 +19,7 @@ from typing import ClassVar, Generic
 from baton.common import messages as m
 from baton.common.scheduler.admission import WaitingQueue
 from baton.common.scheduler.budget import StepBudget, StepSize
+from baton.common.scheduler.donor import Donor
 from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.flow import FlowControl
 from baton.common.scheduler.inflight import InflightStep
@@ -47,6 +48,7 @@ class Scheduler(ABC, Generic[S]):
         self._holders: dict[S, None] = {}  # all that own blocks, closed or not
         self._holders_of_call: Counter[int] = Counter()
         self._waiting: WaitingQueue[S] = WaitingQueue(limits.max_passes, self.cause_when_full)
+        self._donor: Donor[S] = Donor(self.pool, limits)
         self._next_explanation = 0.0
         self._runnable: RunQueues[S] = RunQueues(limits.chunk_tokens)
         self._owing: OldestFirst[S] = OldestFirst()  # they must send KV that is already in the pool
@@ -202,6 +204,7 @@ class Scheduler(ABC, Generic[S]):
     def _admit(self, *, explain_all: bool = False) -> None:
         self._may_admit = False
         self._on_admission_round()
+        self._restore_donor()
         places = self.limits.max_running - len(self._holders)
         for sequence, cause in self._waiting.admit(self._try_to_admit, places, explain_all=explain_all):
             self._report_wait(sequence, cause)
@@ -230,7 +233,13 @@ class Scheduler(ABC, Generic[S]):
             if of_its_call >= kept_places and free_places <= kept_places:
                 return False
             spare += self.limits.blocks_for_other_calls
-        blocks = self.pool.take(sequence, self.limits.blocks_for(tokens) - len(shared), shared, spare)
+        fresh = self.limits.blocks_for(tokens) - len(shared)
+        blocks = self.pool.take(sequence, fresh, shared, spare)
+        if blocks is None:
+            older = [holder for holder in self._holders if holder.request < sequence.request]
+            if self._donor.give(fresh, older, to_a_batch=of_its_call > 0):
+                self.counters["admitted_on_donated_blocks"] += 1
+                blocks = self.pool.take(sequence, fresh, shared)  # none of them was spare
         if blocks is None:
             return False
         self._holders[sequence] = None
@@ -242,6 +251,21 @@ class Scheduler(ABC, Generic[S]):
         self.counters["cached_tokens"] += sequence.done
         self.counters["admitted_tokens"] += len(sequence.tokens)
         return True
+
+    def _restore_donor(self) -> None:
+        while donor := self._donor.sequence:
+            self._donor.take_back()
+            self._take_chunks(donor)
+            if not self._donor.is_stalled:
+                self._wake(donor)
+                return
+            if any(holder.phase is Phase.CLOSED for holder in self._holders):
+                return  # its blocks are about to come back
+            self._preempt(max(self._holders, key=lambda holder: holder.request))
+
+    def _preempt(self, sequence: S) -> None:
+        self.counters["preemptions"] += 1
+        self._drop(sequence, m.Closed(sequence.request, sequence.attempt, "preempted"))
 
     def _wake(self, sequence: S) -> None:
         """Queue the sequence for whatever it can do now. Always safe to call."""
@@ -324,10 +348,16 @@ class Scheduler(ABC, Generic[S]):
             self._on_transfer_failed(sequence, m.Closed(sequence.request, sequence.attempt, "transfer", detail))
         else:
             receiver.accept(ticket, piece)
-            while chunk := receiver.take():
-                sequence.cursor = chunk.end
-                self._bookkeeping.reference(sequence)
-                self._bookkeeping.writes.append((sequence, chunk))
+            self._take_chunks(sequence)
+            self._may_admit |= self._donor.is_stalled
+
+    def _take_chunks(self, sequence: S) -> None:
+        """Only a donor can lack the room for one."""
+        receiver = sequence.receiver
+        while receiver and receiver.next_tokens <= sequence.room(self.limits) and (chunk := receiver.take()):
+            sequence.cursor = chunk.end
+            self._bookkeeping.reference(sequence)
+            self._bookkeeping.writes.append((sequence, chunk))
 
     # Sending KV
 
@@ -423,10 +453,17 @@ class Scheduler(ABC, Generic[S]):
         room = min(self.limits.chunk_tokens, self._step_size.tokens - len(step.works))
         budget = StepBudget(room, self.limits.attention_knee)
         blocked: set[Link] = set()
-        for sequence in list(queue):
+        for sequence in self._runnable.in_turn(queue):
             if sequence.sender and sequence.sender.link in blocked:
                 continue
-            fitting = budget.fit(sequence.cursor, sequence.unread)
+            readable = sequence.unread
+            if sequence is self._donor.sequence:
+                readable = min(readable, sequence.room(self.limits))
+            if not readable:
+                queue.discard(sequence)  # until `_restore_donor` wakes it
+                self._may_admit = True
+                continue
+            fitting = budget.fit(sequence.cursor, readable)
             if not fitting:
                 return
             tokens = self._reserve_for(sequence, fitting)

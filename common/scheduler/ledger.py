@@ -83,6 +83,12 @@ class KvReceiver:
         chunk.prompt_logprobs = chunk.prompt_logprobs or piece.prompt_logprobs
         chunk.spans = max(chunk.spans, piece.spans, key=len)
 
+    @property
+    def next_tokens(self) -> int:
+        """The length of the next chunk, or 0 until a piece of it has come."""
+        chunk = self._chunks.get(self.next)
+        return chunk.end - chunk.start if chunk else 0
+
     def take(self) -> Chunk | None:
         """Take ownership of the next chunk, if its pieces cover every layer and head. Each is taken once."""
         chunk = self._chunks.get(self.next)

@@ -79,6 +79,13 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def give_up(self, owner: Hashable, count: int) -> None:
+        """Free the owner's last blocks, which nothing has written to."""
+        for _ in range(count):
+            block = self._owned[owner].pop()
+            del self._holders[block]
+            self._free.append(block)
+
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
         del self._block_of[self._key_of.pop(block)]
@@ -91,7 +98,7 @@ class BlockPool:
             self._key_of[block] = key
 
     def release(self, owner: Hashable) -> None:
-        """The one way out of the pool. A repeat changes nothing."""
+        """The one way out for a block that has been written. A repeat changes nothing."""
         # Last block first: a prefix then outlives its continuations in the cache.
         for block in reversed(self._owned.pop(owner, ())):
             if self._holders[block] > 1:

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic
 
+from baton.common.scheduler.donor import TIMES_LONGER
 from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.sequence import S
 
@@ -39,6 +40,10 @@ class OldestFirst(Generic[S]):
         return bisect_left(self._sequences, sequence.request, key=lambda each: each.request)
 
 
+def _may_pass(sequence: S, leader: S) -> bool:
+    return TIMES_LONGER * sequence.unread <= leader.unread and sequence.call.priority <= leader.call.priority
+
+
 class RunQueues(Generic[S]):
     """The runnable sequences.
 
@@ -49,6 +54,16 @@ class RunQueues(Generic[S]):
         self.generating: OrderedDict[S, None] = OrderedDict()
         self.prompts: FairQueue[S] = FairQueue(cost_of_a_turn=chunk_tokens)
         self.isolated: FairQueue[S] = FairQueue(cost_of_a_turn=chunk_tokens)
+        self._last_leader: int | None = None  # the request that `in_turn` last put first
+
+    def in_turn(self, queue: FairQueue[S]) -> list[S]:
+        """For one step. A long prompt whose turn has come leaves every other step to much shorter ones."""
+        order = list(queue)
+        leader = order[0]
+        if leader.request == self._last_leader:
+            order.sort(key=lambda each: not _may_pass(each, leader))
+        self._last_leader = order[0].request
+        return order
 
     def add(self, sequence: S) -> None:
         if sequence.generating and not sequence.isolated:

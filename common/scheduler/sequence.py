@@ -79,6 +79,10 @@ class Sequence:
         """Whether its next work is a single token that samples."""
         return False
 
+    def room(self, limits: Limits) -> int:
+        """The tokens that its blocks can hold beyond the cursor."""
+        return len(self.blocks) * limits.page_size - self.cursor
+
     def next_work(self, tokens: int, limits: Limits) -> Work:
         """Move the cursor over that many tokens, and return the work that runs them."""
         start = self.cursor

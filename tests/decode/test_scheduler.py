@@ -76,7 +76,8 @@ def test_short_prompts_pass_a_long_one_that_must_wait_for_prefill(long):
 
 
 def test_room_is_kept_for_a_request_that_has_been_passed_too_often():
-    scheduler = start(16 * 60, 16 * 220, max_tokens=1, local=False, blocks=256)
+    # In chunks so long that the first prompt is no donor.
+    scheduler = start(16 * 60, 16 * 220, max_tokens=1, local=False, blocks=256, chunk_tokens=512)
     assert granted(scheduler) == [1]
     passed = []
     for request in range(3, 40):

@@ -1,5 +1,6 @@
 """Everything about a run that its seed decides beforehand: the cluster, the traffic and which faults are on."""
 
+import random
 from dataclasses import dataclass, replace
 
 from baton.common import messages as m
@@ -57,6 +58,10 @@ class Scenario:
         # Steps above this size run out of memory for good. With TP, any failed step would cost the pipeline.
         self.largest_step = rng.randint(1, 4) if rng.random() < 0.1 and set(self.tp.values()) == {1} else None
         self.requests = self._traffic(rng)
+        extras = random.Random(repr(self.requests))  # leaves the seeds that it does not touch as they are
+        if extras.random() < 0.06:  # one that can be a donor
+            prompt = [extras.randrange(VOCABULARY) for _ in range(extras.randint(30, 48))]
+            self.requests.insert(0, Request(0, [prompt], m.Sampling(max_tokens=2), extras.choice((1, 1, 2)), False))
         page, chunk = rng.choice((1, 2, 3, 4)), rng.choice((2, 3, 4, 5, 8, 16))
         longest = max(len(prompt) + each.sampling.max_tokens - 1 for each in self.requests for prompt in each.prompts)
         need = -(-longest // page)

@@ -24,6 +24,7 @@ PATHS = [
     *(f"recovery: {name}" for name in ("preemptions", "transfer timeouts", "pieces dropped", "pieces corrupt")),
     *(f"recovery: {name}" for name in ("fetches committed", "prompt resumed", "stream continued", "retried alone")),
     "recovery: step retried smaller",
+    "recovery: admitted on donated blocks",
     "fault: scaled away",
     *(f"fault: {name}" for name in ("lost step", "cut link", "frozen")),
     *(f"recovery: {name}" for name in ("link closed", "read by decode", "late mask")),
@@ -69,6 +70,11 @@ def test_half_a_chunk_from_a_failed_step_holds_up_no_link_while_its_router_is_aw
 def test_a_draft_that_returns_after_its_request_was_opened_anew_counts_for_nothing():
     seen = world.simulate(194934)
     assert seen["fault: step failure"] and seen["draft: accepted"]
+
+
+def test_an_isolated_donor_gets_back_the_block_of_its_last_token():
+    seen = world.simulate(12488)
+    assert seen["recovery: admitted on donated blocks"] and seen["recovery: retried alone"]
 
 
 def test_a_seed_replays_exactly():

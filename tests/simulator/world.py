@@ -25,6 +25,7 @@ from tests.simulator.supervisor import Supervisor
 
 SCHEDULERS = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
 RECOVERIES = ("preemptions", "transfer_timeouts", "pieces_dropped", "pieces_corrupt", "fetches_committed")
+RECOVERIES += ("admitted_on_donated_blocks",)
 MAX_EVENTS = 100_000
 
 
