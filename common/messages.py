@@ -267,11 +267,12 @@ class Failed(Message, frozen=True):
     error: Error
 
 
-Cause = Literal["preempted", "step", "transfer"]
+Cause = Literal["preempted", "outgrown", "step", "transfer"]
+"""`outgrown`: it has passed LongRoPE's original context, so all its KV must be computed with the long frequencies."""
 
 
 class Closed(Message, frozen=True):
-    """An attempt is over. Decode still holds the request, unless decode itself says `preempted` or `step`."""
+    """An attempt is over. Decode still holds the request, unless decode itself gives any cause but `transfer`."""
 
     request: int
     attempt: int
@@ -347,6 +348,7 @@ class Work(Record, frozen=True):
     drafted: int = 0  # this many of the last `tokens` are a draft. The draw before each one verifies it.
     draft_room: int = 0  # the longest draft that may come back with the sample. `blocks` reach that far.
     following: int = 0  # unless it samples, the token after the last one
+    rope_offset: int = 0  # from a token's position to its row in the RoPE tables
 
     @property
     def known_end(self) -> int:

@@ -53,6 +53,10 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             self._supply(sequence, command)
 
     def _open(self, command: m.Open) -> None:
+        rope_offset = self.limits.rope_offset(len(command.tokens))
+        last_position = _end_of_answer(command)
+        if rope_offset:  # neither a draft nor a step that is planned ahead may go beyond the short frequencies
+            last_position = min(last_position, self.limits.short_context)
         sequence = DecodeSequence(
             request=command.request,
             attempt=command.attempt,
@@ -61,8 +65,9 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             top_logprobs=command.top_logprobs,
             max_cached=len(command.tokens) if command.max_cached is None else command.max_cached,
             isolated=command.isolated,
+            rope_offset=rope_offset,
             opened=command,
-            last_position=command.prompt_length + command.sampling.max_tokens - 1,
+            last_position=last_position,
             masks_awaited=0 if command.sampling.grammar is None else 1,
         )
         self._max_grants = self.limits.max_grants * math.ceil(command.prefill_pipelines / _PIPELINES_FED_BY_MAX_GRANTS)
@@ -164,7 +169,10 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _parent(self, sequence: DecodeSequence) -> DecodeSequence | None:
         if sequence.opened.parent is None:
             return None
-        return self._sequences.get(sequence.opened.parent)
+        parent = self._sequences.get(sequence.opened.parent)
+        if parent and parent.rope_offset != sequence.rope_offset:
+            return None
+        return parent
 
     def _let_followers_in(self, parent: DecodeSequence) -> None:
         for follower in self._followers.pop(parent.request, ()):
@@ -296,8 +304,15 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         finish: m.Finish | None = None
         if sample.token in sequence.opened.sampling.stop_token_ids:
             finish = "stop"
-        elif position == sequence.last_position:
+        elif position == sequence.last_position == _end_of_answer(sequence.opened):
             finish = "length"
         self._events.append(m.Generated(sequence.request, sequence.attempt, sample.token, sample.logprob, finish))
         if finish:
             self._drop(sequence)
+        elif position == sequence.last_position:
+            self._drop(sequence, m.Closed(sequence.request, sequence.attempt, "outgrown"))
+
+
+def _end_of_answer(opened: m.Open) -> int:
+    """The position of the last token that `max_tokens` allows."""
+    return opened.prompt_length + opened.sampling.max_tokens - 1

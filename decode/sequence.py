@@ -9,7 +9,7 @@ from baton.common.scheduler.sequence import Phase, Sequence
 @dataclass(slots=True, eq=False, kw_only=True)
 class DecodeSequence(Sequence):
     opened: m.Open
-    last_position: int  # of the last token that it may generate
+    last_position: int  # of the last token that it may generate in this stay
     masks_awaited: int  # from the sampler; -1 if a `Prepared` has overtaken the late sample that it answers
     draft: tuple[int, ...] = ()  # a guess at what follows `tokens`
 

@@ -36,6 +36,7 @@ class PrefillScheduler(Scheduler[Sequence]):
             # The cache holds no logprobs, so a prompt that wants them skips only what decode has committed.
             max_cached=len(command.tokens) if command.top_logprobs is None else command.start,
             isolated=command.isolated,
+            rope_offset=self.limits.rope_offset(len(command.tokens)),
         )
         self._owe_kv(sequence, command.to, command.start, sequence.prompt_end)
         self._add(sequence, in_front=command.attempt > 1)

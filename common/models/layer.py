@@ -14,7 +14,7 @@ from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.formats.base import Part
 from baton.common.models.parameters import Matrix, Norm, Parameter, RopeTable
-from baton.common.models.rope import Rope
+from baton.common.models.rope import Rope, short_context
 from baton.kernels import operations
 from baton.kernels.operations import RESIDUAL, Gate, Operation, Value
 
@@ -57,7 +57,8 @@ class Layer:
     def rope_write(self, qkv: Value, rope: Rope | None, q_norm: str | None = None, k_norm: str | None = None) -> Value:
         """Normalise and rotate each head of the queries and keys, store the keys and values, and give the queries."""
         size = self.config.head_size
-        table = self.declare(RopeTable(repr(rope), rope, size, self._context)).name if rope else None
+        short = short_context(self.config.ropes, self._context)
+        table = self.declare(RopeTable(repr(rope), rope, size, self._context, short)).name if rope else None
         q_norm, k_norm = (self._norm(name, size).name if name else None for name in (q_norm, k_norm))
         queries = self.value(self.config.heads // self.tp * size)
         self.row_floats += 3 * qkv.width

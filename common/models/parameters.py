@@ -96,14 +96,15 @@ class RopeTable(Parameter):
     rope: Rope
     head_size: int
     positions: int
+    short_positions: int  # rows after those, for the sequences that are within LongRoPE's original context
 
     def tensors(self) -> Iterator[Expected]:
         return iter(())
 
     def nbytes(self, dtype: str) -> int:
-        return 4 * self.positions * self.rope.rotary_size(self.head_size)
+        return 4 * (self.positions + self.short_positions) * self.rope.rotary_size(self.head_size)
 
     def load(self, reader: Reader, kernels: Kernels) -> Tensor:
         from baton.common.models.rope_table import rope_table  # imports torch
 
-        return rope_table(self.rope, self.head_size, self.positions).to(kernels.device)
+        return rope_table(self.rope, self.head_size, self.positions, self.short_positions).to(kernels.device)

@@ -1,7 +1,7 @@
 """A model's rotary position embedding, as its config describes it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -37,7 +37,7 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return int(head_size * self.partial_rotary_factor)
 
     def uses_long_factors(self, context: int) -> bool:
-        """The server's context decides, not a request's length: stored keys could not follow a change midway."""
+        """Whether a sequence of that length does, for all its positions."""
         return self.rope_type == "longrope" and context > self.original_max_position_embeddings
 
     def context_length(self, stated: int) -> int:
@@ -46,6 +46,14 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             return stated
         stretched = math.floor(self.original_max_position_embeddings * self.factor)
         return min(max(stated, stretched), 2**31 - 1)
+
+
+def short_context(ropes: Iterable[Rope], context: int) -> int:
+    """The longest sequence that takes LongRoPE's short frequencies, or 0 if all within the context take the same."""
+    lengths = {rope.original_max_position_embeddings for rope in ropes if rope.uses_long_factors(context)}
+    if len(lengths) > 1:
+        raise UserError("The model's longrope layers need the same original_max_position_embeddings.")
+    return max(lengths, default=0)
 
 
 def read_rope(given: Mapping[str, Any], defaults: Mapping[str, Any], max_positions: int, head_size: int) -> Rope:

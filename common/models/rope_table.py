@@ -8,8 +8,13 @@ from torch import Tensor
 from baton.common.models.rope import Rope
 
 
-def rope_table(rope: Rope, head_size: int, positions: int) -> Tensor:
-    """[positions, rotary size]: each position's cosines, then its sines."""
+def rope_table(rope: Rope, head_size: int, positions: int, short_positions: int = 0) -> Tensor:
+    """[rows, rotary size]: each position's cosines, then its sines.
+
+    The rows of a sequence of `positions` tokens come first, and then those of one of `short_positions`.
+    """
+    if short_positions:
+        return torch.cat([rope_table(rope, head_size, positions), rope_table(rope, head_size, short_positions)])
     size = rope.rotary_size(head_size)
     plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
     if rope.rope_type == "longrope":

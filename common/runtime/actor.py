@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from baton.common import messages as m
 from baton.common.models.config import ModelConfig
+from baton.common.models.rope import short_context
 from baton.common.models.snapshot import Snapshot
 from baton.common.options import ResolvedOptions
 from baton.common.plan import host
@@ -237,6 +238,8 @@ class StageActor(ABC):
             draft_tokens=draft_tokens,
             sampled_rows=sampled_rows(options),
             key_overlap=1 if self.assignment.config.taps else 0,
+            short_context=short_context(self.assignment.config.ropes, options.context_length),
+            short_rope_offset=options.context_length,
         )
 
     def _loop(self) -> None:

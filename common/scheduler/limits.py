@@ -24,6 +24,8 @@ class Limits:
     draft_tokens: int = 0  # the longest draft; 0 turns speculation off
     sampled_rows: int = 0  # drafts may fill a step up to this many rows of logits
     key_overlap: int = 0  # a block's KV depends on this many tokens after it, so its key in the cache covers them
+    short_context: int = 0  # a sequence no longer than this takes LongRoPE's short frequencies
+    short_rope_offset: int = 0  # the row at which those begin in the RoPE tables
 
     @property
     def places_for_other_calls(self) -> int:
@@ -33,6 +35,10 @@ class Limits:
     @property
     def blocks_for_other_calls(self) -> int:
         return self.blocks // 32
+
+    def rope_offset(self, tokens: int) -> int:
+        """For all the works of a sequence that begins its stay with that many tokens."""
+        return self.short_rope_offset if tokens <= self.short_context else 0
 
     def blocks_for(self, tokens: int) -> int:
         return (tokens + self.page_size - 1) // self.page_size

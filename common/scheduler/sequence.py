@@ -43,6 +43,7 @@ class Sequence:
     top_logprobs: int | None  # report prompt logprobs, with this many alternatives
     max_cached: int  # the most tokens that may come from the prefix cache
     isolated: bool  # shares no step with other sequences
+    rope_offset: int  # KV that was computed with another is of no use to it
     phase: Phase = Phase.WAITING
     prompt_end: int = field(init=False)  # chunks cover the tokens before this one, which decode runs itself
     cursor: int = 0
@@ -100,6 +101,7 @@ class Sequence:
             targets=tuple(self.tokens[start + 1 : end + 1]) if wants_logprobs else (),
             top_logprobs=self.top_logprobs or 0,
             following=0 if samples else self.tokens[end],
+            rope_offset=self.rope_offset,
         )
 
     def blocks_for_stages(self, end: int, limits: Limits) -> list[int]:
@@ -110,7 +112,8 @@ class Sequence:
 
     def make_keys(self, blocks: int, limits: Limits) -> None:
         """Grow `block_keys` to cover that many blocks."""
-        extend_keys(self.block_keys, self.tokens, limits.page_size, blocks, self.call.cache_salt, limits.key_overlap)
+        salt = self.call.cache_salt + (b"short" if self.rope_offset else b"")
+        extend_keys(self.block_keys, self.tokens, limits.page_size, blocks, salt, limits.key_overlap)
 
     def blocks_of(self, start: int, end: int, page_size: int) -> tuple[int, list[int]]:
         """The position at which the block of `start` begins, and the blocks from there to `end`."""

@@ -32,12 +32,15 @@ def build_batch(works: Sequence[Work], tables: BlockTables, *, row_by_row: bool 
     np.cumsum(counts, out=query_starts[1:])
     positions = np.arange(query_starts[-1], dtype=np.int32) + np.repeat(contexts - query_starts[1:], counts)
     slots = tables.slots(np.repeat(table_rows, counts), positions)
+    rope_rows = positions
+    if any(offsets := [work.rope_offset for work in works]):
+        rope_rows = positions + np.repeat(offsets, counts)
     if row_by_row:
         table_rows, contexts = np.repeat(table_rows, counts), positions + 1
         counts, query_starts = np.ones_like(positions), np.arange(len(positions) + 1, dtype=np.int32)
     device = tables.on_device.device
     return Batch(
-        positions=upload(positions, device, np.int32),
+        positions=upload(rope_rows, device, np.int32),
         slots=upload(slots, device, np.int32),
         query_starts=upload(query_starts, device, np.int32),
         context_lengths=upload(contexts, device, np.int32),

@@ -205,7 +205,7 @@ class Dispatcher:
                 self._fail(request, event.error, now)
             case m.Closed(cause="transfer") if is_present:
                 self._on_closed(request, decode, event, now, keep_stay=True)
-            case m.Closed(cause="preempted" | "step"):
+            case m.Closed(cause="preempted" | "outgrown" | "step"):
                 self._on_closed(request, decode, event, now, keep_stay=False)
 
     def _from_prefill(self, request: Request, prefill: Pipeline, event: m.RequestEvent, now: float) -> None:
@@ -280,7 +280,7 @@ class Dispatcher:
 
     def _on_closed(self, request: Request, pipeline: Pipeline, event: m.Closed, now: float, keep_stay: bool) -> None:
         request.trace.mark(now, "closed", pipeline.id, cause=event.cause, last_token=request.trace.last_token)
-        if event.cause == "preempted":
+        if event.cause in ("preempted", "outgrown"):
             self._retry(request, pipeline, None, now, keep_stay=False)
             return
         request.failures.avoid = (pipeline,)

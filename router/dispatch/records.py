@@ -8,7 +8,7 @@ A request's phase, and what moves it on:
 A failure leads back, as `retry.py` allows:
 
 - To OPENING, with a Regrant, if decode still holds the request and its commits: prefill or a transfer failed.
-- To QUEUED, if decode lost or preempted it. The next Open carries the tokens that were already delivered.
+- To QUEUED, if decode lost or preempted it, or it outgrew its RoPE. The next Open carries the tokens delivered.
 
 An abort or an error leads from any phase to ENDED. Each Open and each Regrant starts a new attempt.
 """

@@ -102,6 +102,8 @@ def _failure(mark: Mark) -> str:
         return f"{pipeline} crashed"
     if mark["event"] == "lost":
         return f"{pipeline} was retired"
+    if mark["cause"] == "outgrown":
+        return "it passed LongRoPE's original context"
     if mark["cause"] == "transfer":
         return f"a transfer failed at {pipeline}"
     if mark["cause"] == "missing":

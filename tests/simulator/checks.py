@@ -29,10 +29,13 @@ class Client:
             assert poisoned or self.world.faults + self.world.poisoned >= 2, f"promise 3: {output.error}"
             return
         first = len(history) == len(self.prompt)
-        expected = draw(digest_after(history), request.sampling, choice, history)
+        short_context = self.world.scenario.short_context
+        self.world.seen["LongRoPE outgrown"] += not first and len(history) == short_context + 1
+        expected = draw(digest_after(history, short_context), request.sampling, choice, history)
         assert (output.token, output.logprob) == (expected.token, expected.logprob), "promise 4: other bits"
         if first and request.scored and not choice:
-            logprobs = [logprob(digest_after(history[:end]), history[end]) for end in range(1, len(history))]
+            digests = [digest_after(history[:end], short_context, len(history)) for end in range(1, len(history))]
+            logprobs = list(map(logprob, digests, history[1:]))
             assert prompt.logprobs == logprobs, "promise 4: other prompt logprobs"
         assert request.scored or prompt.logprobs is None, "promise 5: prompt logprobs that nobody asked for"
         history.append(output.token)

@@ -15,6 +15,7 @@ from baton.common.stage.model import Forward
 
 LAYERS, HEADS, VOCABULARY = 3, 2, 5
 NAN_TOKEN, RAISING_TOKEN, KILLING_TOKEN = 100, 101, 102
+SHORT_ROPE_OFFSET = 1000
 NAN = 0  # absorbs everything that it touches
 
 
@@ -48,12 +49,12 @@ def draw(digest, sampling, choice, history):
 
 
 @cache
-def _state(tokens):
+def _state(tokens, rope_offset):
     """The keys of every layer and head, and the digest after the last token, computed with no pool at all."""
-    before = _state(tokens[:-1])[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
+    before = _state(tokens[:-1], rope_offset)[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
     keys, lanes = [], []
     for head in range(HEADS):
-        hidden = embed(tokens[-1], len(tokens) - 1)
+        hidden = embed(tokens[-1], rope_offset + len(tokens) - 1)
         for layer in range(LAYERS):
             keys.append((*before[len(keys)], mix((hidden, layer + 1, head + 1))))
             hidden = mix(keys[-1])
@@ -61,8 +62,10 @@ def _state(tokens):
     return keys, mix(tuple(lanes))
 
 
-def digest_after(tokens):
-    return _state(tuple(tokens))[1]
+def digest_after(tokens, short_context, length=None):
+    """As in a forward pass over `length` tokens, of which these are the first. By default they are all."""
+    is_short = (length or len(tokens)) <= short_context
+    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0)[1]
 
 
 forget_digests = _state.cache_clear
@@ -71,8 +74,8 @@ forget_digests = _state.cache_clear
 class FakeDrafter:
     """Knows the answers. It tells them if it is "right", never if "wrong", and does anything at all if "erratic"."""
 
-    def __init__(self, kind, rng):
-        self.kind, self.rng = kind, rng
+    def __init__(self, kind, rng, short_context):
+        self.kind, self.rng, self.short_context = kind, rng, short_context
         self.opened, self.histories = {}, {}
 
     def begin(self, opened):
@@ -100,7 +103,7 @@ class FakeDrafter:
         if kind == "silent":
             return None
         opened, history = self.opened[request], self.histories[request]
-        token = draw(digest_after(history), opened.sampling, opened.choice, history).token
+        token = draw(digest_after(history, self.short_context), opened.sampling, opened.choice, history).token
         history.append(token if kind == "right" else (token + 1) % VOCABULARY)
         return Guess(history[-1], confidence=1.0)
 
@@ -126,9 +129,8 @@ class FakeModel:
         self.previous = {}
         self.speculator = None
         if self.samples_here and drafter:
-            self.speculator = Speculator(
-                FakeDrafter(drafter, hazards.rng), Prices(knee_rows=100.0, stages=1), clock=lambda: 1.0
-            )
+            fake = FakeDrafter(drafter, hazards.rng, hazards.scenario.short_context)
+            self.speculator = Speculator(fake, Prices(knee_rows=100.0, stages=1), clock=lambda: 1.0)
 
     def begin(self, begin, prepared):
         if not self.samples_here:
@@ -170,11 +172,13 @@ class FakeModel:
         results = []
         for index, work in enumerate(works):
             slots = self._slots(self.tables[work.request], 0, work.start + len(work.tokens))
+            short_context = self.hazards.scenario.short_context
+            assert not work.rope_offset or len(slots) + work.draft_room <= short_context, "beyond the RoPE table"
             lanes = {}
             for head in range(*self.shard.heads):
                 if hidden is None:
                     tokens = [previous.get(work.request, 0) if token == m.FEED else token for token in work.tokens]
-                    rows = [embed(token, work.start + row) for row, token in enumerate(tokens)]
+                    rows = [embed(token, work.rope_offset + work.start + row) for row, token in enumerate(tokens)]
                 else:
                     rows = hidden[index][head]
                 for layer in range(*self.shard.layers):

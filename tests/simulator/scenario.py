@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.common import messages as m
 from baton.common.scheduler.limits import Limits
-from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISING_TOKEN, VOCABULARY
+from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISING_TOKEN, SHORT_ROPE_OFFSET, VOCABULARY
 
 FAULTS_END = 60.0
 TRANSFER_TIMEOUT = 200.0  # far above what a healthy transfer takes, as in production
@@ -62,6 +62,9 @@ class Scenario:
         if extras.random() < 0.06:  # one that can be a donor
             prompt = [extras.randrange(VOCABULARY) for _ in range(extras.randint(30, 48))]
             self.requests.insert(0, Request(0, [prompt], m.Sampling(max_tokens=2), extras.choice((1, 1, 2)), False))
+        self.short_context = 0
+        if extras.random() < 0.15:
+            self.short_context = len(extras.choice(self.requests).prompts[0]) + extras.randrange(4)
         page, chunk = rng.choice((1, 2, 3, 4)), rng.choice((2, 3, 4, 5, 8, 16))
         longest = max(len(prompt) + each.sampling.max_tokens - 1 for each in self.requests for prompt in each.prompts)
         need = -(-longest // page)
@@ -81,6 +84,8 @@ class Scenario:
                 max_grants=rng.choice((1, 2, 32)),
                 max_passes=rng.choice((1, 16)),
                 headroom_tokens=rng.choice((0, 0, 2)),
+                short_context=self.short_context,
+                short_rope_offset=SHORT_ROPE_OFFSET,
             )
             for role in self.replicas
         }

@@ -40,6 +40,7 @@ PATHS = [
     "ended: error, poisoned",
     "choice forked with a copy",
     "row planned ahead",
+    "LongRoPE outgrown",
     *(f"draft: {name}" for name in ("right", "wrong", "erratic", "accepted")),
 ]
 

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.common import messages as m
+from baton.common.models.rope import short_context
 from baton.common.plan.costs import sampled_rows
 from baton.decode.scheduler import DecodeScheduler
 from tests.support.schedulers import layout, limits
@@ -22,12 +23,15 @@ class Generator:
             "sampled_rows": sampled_rows(options),
             "headroom_tokens": 0,
             "key_overlap": 1 if pipeline.config.taps else 0,
+            "short_context": short_context(pipeline.config.ropes, options.context_length),
+            "short_rope_offset": options.context_length,
         }
         if speculator := pipeline.stages[-1][0].speculator:  # drafts are free, however slow this machine is
             speculator.prices.row = speculator.prices.round = lambda sequences, rows=0: 0.0
         self.scheduler = DecodeScheduler(layout("decode"), limits(**usual | changes))
         self.counters = self.scheduler.counters
         self.works = []
+        self.prompt_logprobs = []
         self._prepared = queue.Queue()
 
     def generate(self, *opens):
@@ -64,8 +68,12 @@ class Generator:
                 where = (0, copy.tokens), shard.layers, shard.heads
                 runner.write_kv([copy.target], *where, runner.read_kv([copy.source], *where))
         self.works += step.works
-        samples = tuple(self.pipeline.step(step.works).samples()) if step.works else ()
-        self.scheduler.message(m.StepDone(step.number, 0, None, (), 0, samples), 0.0)
+        samples = scores = ()
+        if step.works:
+            result = self.pipeline.step(step.works)
+            samples, scores = tuple(result.samples()), result.prompt_logprobs
+            self.prompt_logprobs += [each.value for logprobs in scores for each in logprobs]
+        self.scheduler.message(m.StepDone(step.number, 0, None, (), 0, samples, scores), 0.0)
 
 
 def ask(request, prompt, max_tokens=24, choice=0, parent=None, **sampling):

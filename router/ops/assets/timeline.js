@@ -62,7 +62,9 @@ function describe(mark) {
     case "transfer": return `chunk ${mark.chunk}: transfer of ${tokenRange(mark)}`;
     case "committed": return `chunk ${mark.chunk}: committed ${tokenRange(mark)}`;
     case "fetched": return `chunk ${mark.chunk}: committed ${tokenRange(mark)}, fetched from decode`;
-    case "closed": return mark.cause === "preempted" ? "preempted" : `an attempt failed (${mark.cause})`;
+    case "closed":
+      if (mark.cause === "outgrown") return "passed LongRoPE's original context";
+      return mark.cause === "preempted" ? "preempted" : `an attempt failed (${mark.cause})`;
     case "lost": return mark.crashed ? "the pipeline crashed" : "the pipeline was retired";
     case "ended": return OUTCOMES[mark.outcome].label;
     default: return mark.event;

@@ -59,8 +59,6 @@ def test_longrope_takes_its_short_factors_when_the_server_has_the_original_conte
     folder = WRITERS["phi4-mini"](tmp_path)
     expected = Oracle(folder).greedy(PROMPT, 3)
     assert_close(LocalPipeline(folder, context_length=64).greedy(PROMPT, 3), expected)
-    longer = LocalPipeline(folder, context_length=65).greedy(PROMPT, 3)
-    assert longer.prompt_logprobs != pytest.approx(expected.prompt_logprobs, abs=0.01)
 
 
 def test_a_phi_config_in_the_older_spelling_reads_alike(tmp_path):
