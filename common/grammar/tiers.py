@@ -1,4 +1,4 @@
-"""What a grammar may cost. docs/structured-output.md states these limits."""
+"""What a grammar may cost. docs/reference/limits.md states these limits."""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""Every limit on a request. docs/api.md states them, and a test keeps the two in step."""
+"""Every limit on a request. docs/reference/limits.md states them, and a test keeps the two in step."""
 
 # One request
 BODY_BYTES = 16 * 2**20

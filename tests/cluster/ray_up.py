@@ -32,7 +32,7 @@ PATIENCE = 900
 
 
 def manual_commands():
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/ray.md").read_text()
     (block,) = re.findall(r"(?ms)^```sh\n(ray up deploy/ray/machines.*?)^```", manual)
     return block.replace("\\\n", "").splitlines()
 

@@ -66,7 +66,8 @@ def test_the_dashboard_and_the_alerts_name_only_series_that_exist(cluster):
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(cluster):
-    listed = re.findall(rf"^\| `({NAME})` \| (\w+)", (ROOT / "docs/operations.md").read_text(), re.MULTILINE)
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
+    listed = re.findall(rf"^\| `({NAME})` \| (\w+)", manual, re.MULTILINE)
     assert set(listed) == set(re.findall(r"^# TYPE (\S+) (\w+)", cluster.http.get("/metrics").text, re.MULTILINE))
 
 

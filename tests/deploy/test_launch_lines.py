@@ -122,7 +122,7 @@ def test_no_flag_has_two_meanings():
 
 
 def test_the_manual_lists_every_flag_beside_its_rule():
-    rows = (Path(__file__).parents[2] / "docs/migrating.md").read_text().splitlines()
+    rows = (Path(__file__).parents[2] / "docs/reference/foreign-flags.md").read_text().splitlines()
     for rule in RULES:
         (row,) = [row for row in rows if f"| {rule.fact}. |".replace("`", "").lower() in row.replace("`", "").lower()]
         listed = set(re.findall(r"`--?([\w.-]+)`", row.split("|")[1]))

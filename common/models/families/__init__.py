@@ -1,4 +1,4 @@
-"""The families that Baton serves, one to a file. docs/models.md shows how to add one."""
+"""The families that Baton serves, one to a file. docs/internals/extending.md shows how to add one."""
 
 from baton.common.models.families.base import Family
 from baton.common.models.families.gemma import Gemma3, Gemma3Text

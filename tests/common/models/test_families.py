@@ -99,4 +99,4 @@ def test_what_a_family_cannot_honour_is_refused_in_one_line(tmp_path, model_type
 
 
 def test_the_manuals_example_is_the_whole_of_a_real_family():
-    assert inspect.getsource(granite) in (Path(__file__).parents[3] / "docs/models.md").read_text()
+    assert inspect.getsource(granite) in (Path(__file__).parents[3] / "docs/internals/extending.md").read_text()

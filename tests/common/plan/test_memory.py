@@ -202,11 +202,10 @@ def test_grammar_workers_are_planned_once_and_never_on_a_gpu(plan):
     assert (shard.grammar_bytes, shard.host_bytes) == (0, pool_bytes(49152))
 
 
-@pytest.mark.parametrize(("page", "count"), [("models", 4), ("memory", 2)])
-def test_the_plans_in_the_manual_are_what_the_command_prints(shapes, capsys, page, count):
-    manual = (Path(__file__).parents[3] / f"docs/{page}.md").read_text()
+def test_the_plans_in_the_manual_are_what_the_command_prints(shapes, capsys):
+    manual = (Path(__file__).parents[3] / "docs/guides/memory.md").read_text()
     examples = re.findall(r"^\$ baton plan (\S+) (.*?)\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
-    assert len(examples) == count
+    assert len(examples) == 1
     for shape, flags, printed in examples:
         refusal = run_plan(shapes[shape], flags)
         assert (f"{refusal}\n" if refusal else capsys.readouterr().out) == printed

@@ -92,7 +92,7 @@ def test_a_schema_that_refers_to_a_url_is_refused_and_nothing_is_fetched(front):
 
 
 def test_the_manual_states_every_limit():
-    manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text().partition("## Limits")[2]
-    tables = manual.partition("### What requests cost")[0].splitlines()
+    manual = (Path(__file__).parents[3] / "docs/reference/limits.md").read_text()
+    tables = manual.partition("## Grammars")[0].splitlines()
     stated = [line.split("|")[2].split()[0] for line in tables if line.startswith("| ") and "At most" not in line]
     assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.isupper()]

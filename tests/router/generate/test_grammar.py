@@ -78,7 +78,7 @@ def test_a_schema_that_is_too_large_is_refused_before_any_work_on_it(monkeypatch
 
 
 def test_the_manual_states_the_tiers():
-    manual = (Path(__file__).parents[3] / "docs" / "structured-output.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/limits.md").read_text()
     assert re.findall(r"(?m)^\| \d \|.*", manual) == [
         f"| {number} | {tier.cpu_seconds:g} s | {tier.memory_bytes // MIB} MiB | {tier.niceness} "
         f"| {tier.frozen_seconds:,g} s |"
