@@ -51,7 +51,7 @@ class Model:
 
     def run(self, start, end):
         hidden = self.kernels.embed(self.weights.embedding, self.tokens[start:end])
-        hidden *= self.config.family.embedding_scale(self.config.hidden_size)
+        hidden *= self.config.embedding_scale
         return self.program.run(hidden, synthetic.batch([(end - start, end)], [self.blocks], PAGE, "cpu"))
 
     def measure(self):

@@ -101,6 +101,10 @@ class Oracle:
 
     def __init__(self, folder):
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+        embedding = self.model.get_input_embeddings()
+        if hasattr(embedding, "embed_scale"):  # Gemma's, which transformers rounds to the type that it runs in
+            stored = AutoConfig.from_pretrained(folder).dtype
+            embedding.embed_scale.copy_(embedding.embed_scale.to(stored))
 
     @torch.inference_mode()
     def distributions(self, tokens):

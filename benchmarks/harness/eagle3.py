@@ -24,16 +24,26 @@ def rotate(x):
 
 
 class Head(nn.Module):
-    """For `model`, which is a transformers model. `tokens` are those of the model's that the head can draft."""
+    """For `model`, which is a transformers model. `tokens` are those of the model's that the head can draft.
 
-    def __init__(self, model, tokens, taps=None, norm_before_residual=False, heads=4, kv_heads=1, head_size=32):
+    `switches` are those of its config's norm_before_fc, fc_norm and norm_output that are true.
+    """
+
+    def __init__(
+        self, model, tokens, taps=None, norm_before_residual=False, heads=4, kv_heads=1, head_size=32, switches=()
+    ):
         super().__init__()
+        self.switches = switches
         width, layers = model.config.hidden_size, model.config.num_hidden_layers
         self.embedding = model.get_input_embeddings().weight.detach().clone()
         self.tokens, self.stated_taps, self.norm_before_residual = torch.as_tensor(tokens), taps, norm_before_residual
         self.taps = taps or [2, layers // 2, layers - 3]
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
         self.fc = linear(len(self.taps) * width, width)
+        if "norm_before_fc" in switches:
+            self.input_norm = nn.RMSNorm(len(self.taps) * width, EPS)
+        if "fc_norm" in switches:
+            self.fc_norm = nn.ModuleList(nn.RMSNorm(width, EPS) for _ in self.taps)
         attention = {
             "q_proj": linear(2 * width, heads * head_size),
             "k_proj": linear(2 * width, kv_heads * head_size),
@@ -51,7 +61,11 @@ class Head(nn.Module):
 
     def tapped(self, hidden_states):
         """transformers' entry n is the residual stream as it enters layer n."""
-        return torch.cat([hidden_states[tap] for tap in self.taps], dim=-1)
+        states = [hidden_states[tap] for tap in self.taps]
+        if "fc_norm" in self.switches:
+            states = [norm(state) for norm, state in zip(self.fc_norm, states, strict=True)]
+        joined = torch.cat(states, dim=-1)
+        return self.input_norm(joined) if "norm_before_fc" in self.switches else joined
 
     def forward(self, states, next_tokens):
         """`states` are from `fc`, or are earlier results. Each is paired with the token after it."""
@@ -68,10 +82,11 @@ class Head(nn.Module):
         stream = normed if self.norm_before_residual else states
         stream = stream + attention["o_proj"](attended.transpose(1, 2).flatten(2))
         x = layer["post_attention_layernorm"](stream)
-        return stream + mlp["down_proj"](functional.silu(mlp["gate_proj"](x)) * mlp["up_proj"](x))
+        stream = stream + mlp["down_proj"](functional.silu(mlp["gate_proj"](x)) * mlp["up_proj"](x))
+        return self.norm(stream) if "norm_output" in self.switches else stream
 
     def logits(self, results):
-        return self.lm_head(self.norm(results))
+        return self.lm_head(results if "norm_output" in self.switches else self.norm(results))
 
     def save(self, folder, *, speculators=False):
         """The original format leaves the embedding to the model, and that of `speculators` holds a copy."""
@@ -108,6 +123,7 @@ class Head(nn.Module):
             config = {"architectures": ["LlamaForCausalLMEagle3"], **layer}
             if self.stated_taps:  # as SGLang counts them
                 config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in self.stated_taps]}
+        config |= dict.fromkeys(self.switches, True)
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": len(self.tokens)}, indent=2))

@@ -108,6 +108,11 @@ def schemes(group=32):
             "ignored_layers",
             partial(fp8_tensor, scale_shape=()),
         ),
+        "modelopt-fp8": Scheme(
+            {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]},
+            "ignore",
+            partial(fp8_tensor, scale_shape=()),
+        ),
         "compressed-fp8-block": fp8(
             partial(fp8_blocks, block=block, scale_name="weight_scale"), strategy="block", block_structure=block
         ),

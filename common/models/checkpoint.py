@@ -4,7 +4,7 @@ from pathlib import Path
 
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig, text_tensors
-from baton.common.models.files import EMBEDDING, HEAD, INDEX, Stored, read_json
+from baton.common.models.files import EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, indexed_files, read_json
 from baton.common.models.formats.dense import Dense
 from baton.common.models.shard import model_shard
 
@@ -14,11 +14,9 @@ ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_
 
 def check_index(folder: Path, config: ModelConfig) -> None:
     """Needs no weights. A config does not tell all that was quantized, such as routers, but the tensors' names do."""
-    if config.format == Dense() or not (folder / INDEX).is_file():
+    if config.format == Dense() or (folder / WEIGHTS).exists() or not indexed_files(folder):
         return
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):  # for weight_files to report
-        return
+    weight_map = read_json(folder / INDEX)["weight_map"]
     listed = {config.format.tensor_name(name) for name in map(config.family.tensor_name, weight_map) if name}
     for layer in model_shard(config, (0, config.layers)).layers:
         expected = {each.name for parameter in layer.parameters.values() for each in parameter.tensors()}

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,10 +13,11 @@ from baton.common.models.families import FAMILIES
 from baton.common.models.families.base import Family
 from baton.common.models.families.eagle3 import Eagle3
 from baton.common.models.fields import Count, Factor, convert
-from baton.common.models.files import ADAPTER, EMBEDDING, FLOATS, HEAD, Stored, read_json, read_tensors
+from baton.common.models.files import ADAPTER, EMBEDDING, FLOATS, HEAD, INDEX, WEIGHTS, Stored, read_json, read_tensors
 from baton.common.models.formats import read_format
 from baton.common.models.formats.base import Format
-from baton.common.models.rope import Rope, read_rope
+from baton.common.models.generation import GENERATION_CONFIG
+from baton.common.models.rope import Rope, read_rope, with_one_type
 from baton.common.models.shard import tp_obstacle
 
 ONLY_VALUES: dict[str, tuple[object, ...]] = {
@@ -26,10 +28,19 @@ ONLY_VALUES: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "dual_chunk_attention_config": (),
-    "compression_config": (),
+    "attention_chunk_size": (),
+    "kv_sharing_modes": (),
+    "is_encoder_decoder": (False,),
+    "transformers_weights": (WEIGHTS, INDEX),  # another file for the weights
+    "configuration_files": ([],),  # or for the config
     "quantization": (),
     "per_layer_config": ({},),
     "auto_map": ({},),  # the model's own code, which may do anything
+    # vLLM or SGLang apply these, although transformers does not.
+    "logit_scale": (1,),
+    "rope_is_neox_style": (True,),
+    "interleaved_sliding_window": (),
+    "llama_4_scaling": (),
 }
 """Keys that would change what the model computes, with the values, besides null, that do not."""
 
@@ -65,6 +76,10 @@ class ModelConfig:
         """Whether it is an EAGLE-3 head that uses the embedding of the model that it drafts for."""
         return isinstance(self.family, Eagle3) and self.family.borrows_embedding
 
+    @cached_property
+    def embedding_scale(self) -> float:
+        return self.family.embedding_scale(self.hidden_size, self.dtype)
+
     def activation_width(self, layers: int) -> int:
         """Of a row that has passed that many layers: the residual stream, and the copies for an EAGLE-3 head."""
         return self.hidden_size * (1 + sum(tap <= layers for tap in self.taps))
@@ -88,7 +103,7 @@ class _Published(_EosConfig, kw_only=True):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
-    rope_theta: float | None = None
+    rope_theta: Factor | None = None
     partial_rotary_factor: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -97,6 +112,7 @@ class _Published(_EosConfig, kw_only=True):
     use_sliding_window: bool = False
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     quantization_config: dict[str, Any] | None = None
+    compression_config: dict[str, Any] | None = None  # compressed-tensors' first name for it
 
 
 class _RopeByLayerType(msgspec.Struct, forbid_unknown_fields=True):
@@ -118,7 +134,8 @@ def read_config(folder: Path) -> ModelConfig:
 def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelConfig:
     """`raw` stands for the config.json in `folder`."""
     raw = kind.standardize(raw)
-    published = convert({**kind.defaults, **raw}, _Published, "config.json")
+    # A default theta applies last, since `rope_parameters` may hold the stated one.
+    published = convert({**kind.defaults, "rope_theta": None, **raw}, _Published, "config.json")
     if published.architectures and kind.architecture not in published.architectures:
         raise UserError(f"The architecture {published.architectures[0]!r} is not supported; {_supported()}.")
     for key, values in {**ONLY_VALUES, **kind.only_values}.items():
@@ -148,7 +165,7 @@ def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelCon
         windows=_windows(published, family, context_length),
         tied=published.tie_word_embeddings,
         dtype=dtype if dtype is not None and dtype in FLOATS.values() else "bfloat16",
-        format=read_format(published.quantization_config, folder),
+        format=read_format(published.quantization_config or published.compression_config, folder),
     )
     config = _as_stored(config, folder)
     if config.heads % config.kv_heads:
@@ -182,23 +199,35 @@ def _family(raw: dict[str, Any]) -> type[Family]:
 
 
 def _ropes(published: _Published, family: Family, head_size: int) -> tuple[Rope, ...]:
-    def read(given: dict[str, Any], theta: float) -> Rope:
-        if published.original_max_position_embeddings:
-            given = given | {"original_max_position_embeddings": published.original_max_position_embeddings}
+    def read(given: dict[str, Any], theta: object) -> Rope:
         defaults = {"rope_theta": theta, "partial_rotary_factor": published.partial_rotary_factor}
         rope = read_rope(given, defaults, published.max_position_embeddings, head_size)
         if rope.partial_rotary_factor != 1 and not family.partial_rotation:
             raise UserError(f"The model's config sets a partial_rotary_factor, which {family.architecture} lacks.")
         return rope
 
-    theta = published.rope_theta or 10000.0
+    theta = published.rope_theta or family.defaults.get("rope_theta", 10000.0)
     sliding_theta = family.sliding_rope_theta()
     if sliding_theta is None:
-        return (read(published.rope_scaling or published.rope_parameters or {}, theta),) * published.num_hidden_layers
+        return (read(_rope_of_all_layers(published), theta),) * published.num_hidden_layers
     by_type = convert(published.rope_parameters or {}, _RopeByLayerType, "RoPE configuration")
-    full = read((by_type.full_attention or {}) | (published.rope_scaling or {}), theta)
-    sliding = read(by_type.sliding_attention or {}, sliding_theta)
+    full = read(with_one_type(by_type.full_attention) | with_one_type(published.rope_scaling), theta)
+    sliding = read(with_one_type(by_type.sliding_attention), sliding_theta)
     return tuple(sliding if slides else full for slides in _sliding_layers(published, family))
+
+
+def _rope_of_all_layers(published: _Published) -> dict[str, Any]:
+    """A `rope_scaling` replaces the scaling in `rope_parameters`. transformers also drops the theta, by mistake."""
+    given = with_one_type(published.rope_parameters)
+    if scaling := with_one_type(published.rope_scaling):
+        kept = {key: given[key] for key in ("rope_theta", "partial_rotary_factor") if key in given}
+        for key, value in kept.items():
+            if key not in scaling and getattr(published, key) not in (None, value):
+                raise UserError(f"The model's config sets {key} to one value, and in rope_parameters to another.")
+        given = kept | scaling
+    if published.original_max_position_embeddings:
+        given["original_max_position_embeddings"] = published.original_max_position_embeddings
+    return given
 
 
 def _windows(published: _Published, family: Family, context_length: int) -> tuple[int, ...]:
@@ -222,7 +251,7 @@ def _sliding_layers(published: _Published, family: Family) -> list[bool]:
 
 def _eos_token_ids(published: _Published, folder: Path) -> tuple[int, ...]:
     sources: list[_EosConfig] = [published]
-    if (path := folder / "generation_config.json").is_file():
+    if (path := folder / GENERATION_CONFIG).is_file():
         sources.append(convert(read_json(path), _EosConfig, path.name))
     tokens: list[int] = []
     for source in sources:

@@ -15,6 +15,24 @@ from baton.common.models.files import read_json, read_tensors
 
 _OF_THE_LAYER_ONLY = ("architectures", "auto_map")  # a head's config may name a class that is not its layer's
 
+_ONLY_VALUES = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "parallel_drafting": False,
+    "parallel_draft_step": 1,
+}
+"""Other values describe heads of another design."""
+
+
+class _Norms(msgspec.Struct):
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    use_aux_norm: bool = False  # an older name for fc_norm
+    norm_output: bool = False
+
 
 class _SglangKeys(msgspec.Struct):
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
@@ -26,7 +44,6 @@ class _HeadKeys(_SglangKeys):
     eagle_config: _SglangKeys | None = None
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None
-    norm_before_residual: bool = False
 
 
 class _Vocabulary(msgspec.Struct):
@@ -62,15 +79,16 @@ def _read_head(raw: dict[str, Any], folder: Path, model: ModelConfig) -> ModelCo
         if of_head != of_model:
             raise UserError(f"The EAGLE-3 head is for a model with a {what} of {of_head}, but this one has {of_model}.")
     draft_vocab_size = keys.draft_vocab_size or model.vocab_size
+    stored = _tensor_names(folder)
     settled = {
+        **_norms(raw),
         "model_type": "eagle3",
         "tie_word_embeddings": False,
         "taps": _taps(keys, model.layers),
         "target_hidden_size": model.hidden_size,
         "draft_vocab_size": draft_vocab_size,
-        "has_token_offsets": draft_vocab_size != model.vocab_size,
-        "borrows_embedding": _lacks_embedding(folder),
-        "norm_before_residual": keys.norm_before_residual,
+        "has_token_offsets": draft_vocab_size != model.vocab_size or any(name.endswith("d2t") for name in stored),
+        "borrows_embedding": bool(stored) and not any(name.endswith("embed_tokens.weight") for name in stored),
     }
     head = config_of(layer | settled, Eagle3, folder)
     if head.layers != 1:
@@ -95,10 +113,21 @@ def _taps(keys: _HeadKeys, layers: int) -> list[int]:
     return sorted(taps)
 
 
-def _lacks_embedding(folder: Path) -> bool:
+def _norms(raw: dict[str, Any]) -> dict[str, bool]:
+    """Writers put the keys that describe a head at the top of its config, or in `eagle_config`."""
+    sources = raw, raw.get("eagle_config") or {}
+    stated = {key: value for source in sources for key, value in source.items() if value is not None}
+    for key, value in _ONLY_VALUES.items():
+        if stated.get(key, value) != value:
+            raise UserError(f"The EAGLE-3 head's config sets {key} to {stated[key]!r}, which Baton does not support.")
+    norms = convert(stated, _Norms, "EAGLE-3 head's config.json")
+    return msgspec.structs.asdict(norms) | {"fc_norm": norms.fc_norm or norms.use_aux_norm}
+
+
+def _tensor_names(folder: Path) -> list[str]:
     with suppress(UserError):  # absent or damaged weights are for checked_tensors to report
-        return not any(name.endswith("embed_tokens.weight") for name in read_tensors(folder))
-    return False
+        return list(read_tensors(folder))
+    return []
 
 
 def check_vocabulary(model: ModelConfig, files: Mapping[str, bytes], draft_files: Mapping[str, bytes]) -> None:

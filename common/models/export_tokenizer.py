@@ -14,6 +14,8 @@ def main(folder: str) -> None:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if tokenizer.split_special_tokens:  # the exported form has no place for it
+        raise ValueError("its config sets split_special_tokens, which Baton does not support")
     templates = tokenizer.chat_template or {}
     exported = {
         "tokenizer": tokenizer.backend_tokenizer.to_str(),

@@ -3,7 +3,8 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_SAVED_BY_TRANSFORMERS = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors")
 
 FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 DTYPES = FLOATS | {"I32": "int32", "F8_E4M3": "fp8"}
@@ -120,9 +122,33 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the weights. As in transformers, a single file beats an index."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+    """The names of the files that should hold the weights.
+
+    Saving a model over another leaves some of the old files, and nothing in them tells which set is meant.
+    So two sets are refused. Only an index whose shards are all gone is passed over.
+    """
+    present = {path.name for path in folder.glob("*.safetensors") if _SAVED_BY_TRANSFORMERS.fullmatch(path.name)}
+    indexed = indexed_files(folder)
+    has_shards = any((folder / name).exists() for name in indexed)
+    if WEIGHTS in present and not has_shards:
+        names = [WEIGHTS]
+    elif indexed:
+        names = indexed
+    elif present:
+        raise UserError(f"{folder} holds {listing(present)}, but no {INDEX}; is it still being saved?")
+    else:
         return [WEIGHTS]
+    if others := present - set(names):
+        raise UserError(
+            f"{folder} holds two sets of weights, {listing(names)} and also {listing(others)}; "
+            "delete the stale set, or save each checkpoint in a folder of its own."
+        )
+    return names
+
+
+def indexed_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return []
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not files:
         raise UserError(f"{folder / INDEX} has no weight_map.")
@@ -130,6 +156,14 @@ def weight_files(folder: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise UserError(f"{folder / INDEX} names {name!r}, which is not a safetensors file beside it.")
     return sorted(set(files.values()))
+
+
+def listing(names: Iterable[str]) -> str:
+    """For a message, however many shards there are."""
+    ordered = sorted(names)
+    if len(ordered) > 4:
+        return f"{ordered[0]} to {ordered[-1]} ({len(ordered)} files)"
+    return ", ".join(ordered)
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:

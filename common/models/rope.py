@@ -56,10 +56,20 @@ def short_context(ropes: Iterable[Rope], context: int) -> int:
     return max(lengths, default=0)
 
 
+def with_one_type(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The keys that are not null, with `type` under its newer name. So one set can override another."""
+    fields = {key: value for key, value in (given or {}).items() if value is not None}
+    if "type" in fields:
+        fields.setdefault("rope_type", fields.pop("type"))
+    return fields
+
+
 def read_rope(given: Mapping[str, Any], defaults: Mapping[str, Any], max_positions: int, head_size: int) -> Rope:
     fields = {key: value for source in (defaults, given) for key, value in source.items() if value is not None}
     fields.pop("finetuned", None)  # a remark in early YaRN configs
-    kind = fields.setdefault("rope_type", fields.pop("type", "default"))
+    kind = fields.setdefault("rope_type", "default")
+    if kind == "default" and fields.get("factor", 1) != 1:
+        raise UserError("The model's RoPE scaling has a factor, but no rope_type that says how to apply it.")
     if kind not in get_args(RopeType):
         raise UserError(
             f"RoPE scaling of type {kind!r} is not supported; Baton knows linear, llama3, yarn and longrope."

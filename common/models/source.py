@@ -7,10 +7,11 @@ from pathlib import Path
 from baton.common.errors import UserError
 from baton.common.models.checkpoint import check_index
 from baton.common.models.config import read_config
-from baton.common.models.files import ADAPTER, INDEX, weight_files
+from baton.common.models.files import ADAPTER, INDEX, WEIGHTS, indexed_files, weight_files
 from baton.common.models.formats import SETTINGS_FILES
+from baton.common.models.generation import GENERATION_CONFIG
 
-CONFIG_FILES = ["config.json", "generation_config.json", *SETTINGS_FILES, ADAPTER]
+CONFIG_FILES = ["config.json", GENERATION_CONFIG, *SETTINGS_FILES, ADAPTER]
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
@@ -52,13 +53,24 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True, is_
     if weights:
         if not is_draft:
             check_index(folder, read_config(folder))  # refuse an unsupported model before its gigabytes arrive
-        _download(model, folder.name, [glob.escape(name) for name in weight_files(folder)])
+        # The index may be left from an earlier commit, so the single file is asked for too.
+        _download(model, folder.name, [WEIGHTS, *map(glob.escape, indexed_files(folder))])
     return folder
 
 
 def fetch_configs(model: str, revision: str | None) -> Path:
-    """Of the commit that the revision names now. Only if the hub cannot be reached does the cache decide that."""
-    locate(model, revision, weights=False)  # refuses a name that is no hub id
+    """Of the commit that the revision names now. Only with HF_HUB_OFFLINE does the cache decide that."""
+    from huggingface_hub import HfApi, constants
+
+    folder = locate(model, revision, weights=False)  # refuses a name that is no hub id
+    if not constants.HF_HUB_OFFLINE and folder.name != revision:
+        try:
+            HfApi().model_info(model, revision=revision)
+        except Exception as error:  # a download would fall back on the cache, which has the old weights
+            raise UserError(
+                f"The hub did not say which commit of {model!r} is the latest ({_cause(error)}); "
+                "try again, or name a commit as the revision."
+            ) from None
     return _download(model, revision, CONFIG_FILES)
 
 
@@ -102,10 +114,10 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     except errors.RevisionNotFoundError:
         raise UserError(f"The model {model!r} has no revision {revision!r}.") from None
     except Exception as error:  # the hub's client lets through those of its HTTP library, of Xet and of the disk
-        if constants.HF_HUB_OFFLINE:
-            reason = "HF_HUB_OFFLINE is set"
-        else:
-            cause = error.__cause__ or error
-            first_line = str(cause).strip().partition("\n")[0]
-            reason = f"downloading it failed ({first_line or type(cause).__name__})"
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"downloading it failed ({_cause(error)})"
         raise UserError(f"The model {model!r} is neither a folder nor complete in the cache, and {reason}.") from None
+
+
+def _cause(error: Exception) -> str:
+    cause = error.__cause__ or error
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__

@@ -10,7 +10,8 @@ import numpy as np
 
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig, read_config
-from baton.common.models.files import DIGEST_SPAN, Stored
+from baton.common.models.files import DIGEST_SPAN, WEIGHTS, Stored, listing
+from baton.common.models.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.models.snapshot import Snapshot, take_snapshot
 from baton.common.models.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
 from baton.common.models.tokenizer import export
@@ -19,6 +20,14 @@ _CURE = "a rollout changes only the weights, so start Baton again to serve it"
 _NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}
 """The bits that are all set in a NaN or an infinity."""
 _BAND_BYTES = 4 * DIGEST_SPAN
+_OTHER_WEIGHTS = (
+    "*model*.safetensors",
+    "consolidated*.safetensors",
+    "consolidated*.pth",
+    "*model*.bin",
+    "model*.pt",
+    "model*.pth",
+)
 
 
 def take_successor(serving: Snapshot, model: str, revision: str | None) -> Snapshot:
@@ -30,10 +39,16 @@ def take_successor(serving: Snapshot, model: str, revision: str | None) -> Snaps
         _check_config(serving.config, replace(read_config(folder), tied=serving.config.tied), model)
     new = take_snapshot(model, revision)
     _check_config(serving.config, new.config, model)
-    if not serving.has_own_tokenizer or new.files.keys().isdisjoint(VOCABULARY_FILES):  # trainers may save none
+    if new.hub_id is None:
+        _check_none_is_newer(new)
+        _check_saved_whole(serving, new)
+    new = replace(new, files=_with_servers_sampling(serving, new, model))
+    if not serving.has_own_tokenizer:
         configs = {name: content for name, content in new.files.items() if name in CONFIG_FILES}
         new = replace(new, files=configs | _tokenizer_files(serving))
-    elif _tokenizer_files(new) != _tokenizer_files(serving):  # saving a tokenizer again changes its files
+    elif new.files.keys().isdisjoint(VOCABULARY_FILES):  # trainers may save none
+        new = replace(new, files={**_tokenizer_files(serving), **new.files})
+    if _tokenizer_files(new) != _tokenizer_files(serving):  # saving a tokenizer again changes its files
         ours, theirs = _meaning(serving.files), _meaning(new.files)
         for part in ours:
             if ours[part] != theirs[part]:
@@ -51,6 +66,42 @@ def _check_config(serving: ModelConfig, new: ModelConfig, model: str) -> None:
         if ours != theirs:
             values = f" ({theirs}, not {ours})" if len(f"{theirs}{ours}") < 60 else ""
             raise UserError(f"{model} differs from the serving model in its config's {field.name}{values}; {_CURE}.")
+
+
+def _check_none_is_newer(new: Snapshot) -> None:
+    """Published folders hold copies in other formats. But a trainer that saved one has left ours stale."""
+    ours = {stored.path for stored in new.tensors.values()}
+    saved = max(new.stamps[path][1] for path in ours)
+    others = {path for pattern in _OTHER_WEIGHTS for path in new.folder.glob(pattern)} - new.stamps.keys()
+    if newer := [path.name for path in others if path.is_file() and path.stat().st_mtime_ns > saved]:
+        raise UserError(
+            f"Baton would load {listing(path.name for path in ours)} from {new.folder}, and not the newer "
+            f"{listing(newer)}; save the weights as {WEIGHTS} or its shards, or move the newer files away."
+        )
+
+
+def _check_saved_whole(serving: Snapshot, new: Snapshot) -> None:
+    """Halfway through saving over the serving folder, or after a crash there, the shards are of two models."""
+    changed = {stored.path for name, stored in new.tensors.items() if stored.digests != serving.tensors[name].digests}
+    rest = {stored.path for stored in new.tensors.values()} - changed
+    untouched = [path.name for path in rest if new.stamps[path] == serving.stamps.get(path)]
+    if changed and untouched:
+        raise UserError(
+            f"{new.folder} has new weights in {listing(path.name for path in changed)}, but still the old "
+            f"{listing(untouched)}; wait until it is saved whole, or touch the files that are meant to stay."
+        )
+
+
+def _with_servers_sampling(serving: Snapshot, new: Snapshot, model: str) -> dict[str, bytes]:
+    """The new one's files. Routers read the sampling defaults at their start, and one that joins must agree."""
+    ours, theirs = (sampling_defaults(json.loads(each.files.get(GENERATION_CONFIG, b"{}"))) for each in (serving, new))
+    for name, value in theirs.items():
+        if value != ours.get(name):
+            raise UserError(f"{model} differs from the serving model in its {GENERATION_CONFIG}'s {name}; {_CURE}.")
+    files = {name: content for name, content in new.files.items() if name != GENERATION_CONFIG}
+    if GENERATION_CONFIG in serving.files:
+        files[GENERATION_CONFIG] = serving.files[GENERATION_CONFIG]
+    return files
 
 
 def _tokenizer_files(snapshot: Snapshot) -> dict[str, bytes]:

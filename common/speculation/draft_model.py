@@ -55,8 +55,12 @@ class DraftModel:
     def _settled_states(self, progress: Sequence[Progress], taps: Tensor | None) -> Tensor | None:
         return None
 
+    def _guessed_states(self, results: Tensor) -> Tensor:
+        """For the rows of guesses, from the results that gave them."""
+        return results
+
     def _inputs(self, embedded: Tensor, states: Tensor | None) -> Tensor:
-        """`states` are from `_settled_states`, or are the results that gave the tokens."""
+        """`states` are from `_settled_states` or `_guessed_states`."""
         return embedded
 
     def _model_tokens(self, choices: Tensor) -> Tensor:
@@ -90,7 +94,7 @@ class DraftModel:
         results = self._results[upload([self._rows[request] for request in requests], self._kernels.device)]
         if self._last_guesses:
             works = [Work(each, self._next_positions[each], [self._last_guesses[each]], []) for each in requests]
-            self._run(works, results, {request: row for row, request in enumerate(requests)})
+            self._run(works, self._guessed_states(results), {request: row for row, request in enumerate(requests)})
             results = self._results
         assert self.weights.norm is not None and self.weights.head is not None
         normalised = self._kernels.rms_norm(results, self.weights.norm, self._config.eps)
@@ -122,7 +126,7 @@ class DraftModel:
         # Its vocabulary may be padded less than the model's.
         tokens = [min(token, self._config.vocab_size - 1) for work in works for token in work.tokens]
         embedded = self._kernels.embed(self._embedding, upload(tokens, device))
-        inputs = self._inputs(embedded.mul_(self._config.family.embedding_scale(self._config.hidden_size)), states)
+        inputs = self._inputs(embedded.mul_(self._config.embedding_scale), states)
         keep = upload(list(kept_rows.values()), device)
         if self.graphs is not None and len(tokens) <= self.graphs.most_rows:
             self._results = self.graphs.run(inputs, build_batch(works, self._tables, row_by_row=True))[keep]

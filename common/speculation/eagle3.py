@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from baton.common.models.families.eagle3 import EMBEDDED, FUSION, TOKEN_OFFSETS
+from baton.common.models.families.eagle3 import EMBEDDED, FUSION, FUSION_NORM, TAP_NORMS, TOKEN_OFFSETS, Eagle3
 from baton.common.models.weights import Weights
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.drafter import Progress
@@ -29,7 +29,19 @@ class Eagle3Head(DraftModel):
     def _settled_states(self, progress: Sequence[Progress], taps: Tensor | None) -> Tensor:
         assert taps is not None
         rows = [each.first_row + offset for each in progress for offset in range(len(each.tokens))]
-        return self._kernels.linear(taps[upload(rows, taps.device)], self.weights.by_name[FUSION])
+        tapped, weights, family = taps[upload(rows, taps.device)], self.weights.by_name, self._family
+        if family.norm_before_fc:
+            tapped = self._normalised(tapped, weights[FUSION_NORM])
+        if family.fc_norm:
+            for number, tap in enumerate(tapped.split(family.target_hidden_size, dim=1)):
+                tap.copy_(self._normalised(tap.contiguous(), weights[f"{TAP_NORMS}.{number}"]))
+        return self._kernels.linear(tapped, weights[FUSION])
+
+    def _guessed_states(self, results: Tensor) -> Tensor:
+        if self._family.norm_output:
+            assert self.weights.norm is not None
+            return self._normalised(results, self.weights.norm)
+        return results
 
     def _inputs(self, embedded: Tensor, states: Tensor | None) -> Tensor:
         assert states is not None
@@ -38,6 +50,14 @@ class Eagle3Head(DraftModel):
     def _model_tokens(self, choices: Tensor) -> Tensor:
         offsets: Tensor | None = self.weights.by_name.get(TOKEN_OFFSETS)
         return choices if offsets is None else choices + offsets[choices]
+
+    @property
+    def _family(self) -> Eagle3:
+        assert isinstance(self._config.family, Eagle3)
+        return self._config.family
+
+    def _normalised(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return self._kernels.rms_norm(rows, weight, self._config.eps)
 
 
 class _HeadProgram(Program):

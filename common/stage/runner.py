@@ -296,8 +296,7 @@ class Runner:
     def _embed(self, tokens: Tensor) -> Tensor:
         """Only rank 0 holds the table and knows the fed tokens. The other ranks get its rows by adding zeros."""
         if self.weights.embedding is not None:
-            scale = self._config.family.embedding_scale(self._config.hidden_size)
-            hidden = _scaled(self._kernels.embed(self.weights.embedding, tokens), scale)
+            hidden = _scaled(self._kernels.embed(self.weights.embedding, tokens), self._config.embedding_scale)
         else:
             hidden = torch.zeros(len(tokens), self._config.hidden_size, dtype=self._kernels.dtype, device=self.device)
         return hidden if self._reduce is None else self._reduce(hidden)

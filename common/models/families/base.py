@@ -38,7 +38,8 @@ class Family(msgspec.Struct, frozen=True):
         """If the sliding layers have a RoPE of their own: its theta, unless `rope_parameters` gives one."""
         return None
 
-    def embedding_scale(self, hidden_size: int) -> float:
+    def embedding_scale(self, hidden_size: int, dtype: str) -> float:
+        """`dtype` is the checkpoint's."""
         return 1.0
 
     def logit_scale(self) -> float:

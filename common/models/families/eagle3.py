@@ -12,7 +12,7 @@ from baton.common.models.families.base import Family
 from baton.common.models.fields import Count
 from baton.common.models.formats.base import Expected
 from baton.common.models.layer import Layer
-from baton.common.models.parameters import Parameter
+from baton.common.models.parameters import Norm, Parameter
 from baton.kernels.operations import Value
 
 if TYPE_CHECKING:
@@ -26,7 +26,16 @@ EMBEDDED = -1
 
 _LAYER = "model.layers.0."
 FUSION = f"{_LAYER}fc"
+FUSION_NORM = f"{_LAYER}input_norm"
+TAP_NORMS = f"{_LAYER}fc_norm"  # then a dot and the tap's number
 TOKEN_OFFSETS = f"{_LAYER}d2t"
+
+_OLDER_NAMES = {
+    "midlayer.": "layers.0.",
+    "aux_norm_low.": "fc_norm.0.",
+    "aux_norm_mid.": "fc_norm.1.",
+    "aux_norm_high.": "fc_norm.2.",
+}
 
 
 @dataclass(frozen=True)
@@ -62,12 +71,15 @@ class Eagle3(Family, frozen=True, kw_only=True):
     has_token_offsets: bool
     borrows_embedding: bool
     norm_before_residual: bool = False
+    norm_before_fc: bool = False  # one norm over all the taps
+    fc_norm: bool = False  # a norm for each tap
+    norm_output: bool = False  # its next guess reads its result after the final norm
     attention_bias: bool = False
     mlp_bias: bool = False
 
     def forward(self, layer: Layer, hidden: Value) -> None:
         """`hidden` is the fused taps, or this layer's own last result. The last operation gives the result."""
-        layer.declare(layer.matrix([layer.part("fc", (hidden.width, len(self.taps) * self.target_hidden_size))]))
+        self._declare_fusion(layer, hidden.width)
         if self.has_token_offsets:
             layer.declare(TokenOffsets(TOKEN_OFFSETS, self.draft_vocab_size, layer.config.vocab_size))
 
@@ -79,14 +91,28 @@ class Eagle3(Family, frozen=True, kw_only=True):
         x = layer.rms_norm(stream, "post_attention_layernorm")
         layer.add(stream, gated_mlp(layer, x, bias=self.mlp_bias))
 
+    def _declare_fusion(self, layer: Layer, width: int) -> None:
+        """The drafter fuses the taps itself, since only a round's first guess reads them."""
+        tapped = len(self.taps) * self.target_hidden_size
+        layer.declare(layer.matrix([layer.part("fc", (width, tapped))]))
+        if self.norm_before_fc:
+            layer.declare(Norm(FUSION_NORM, tapped, self.norm_offset))
+        if self.fc_norm:
+            for number in range(len(self.taps)):
+                layer.declare(Norm(f"{TAP_NORMS}.{number}", self.target_hidden_size, self.norm_offset))
+        if self.norm_before_fc or self.fc_norm:
+            layer.row_floats += 3 * tapped
+
     def logit_count(self, vocab_size: int) -> int:
         return self.draft_vocab_size
 
     def tensor_name(self, stored: str) -> str | None:
         """The original format calls the layer `midlayer`, and that of `speculators` calls it `layers.0`."""
-        name = stored.removeprefix("model.").replace("midlayer.", "layers.0.")
-        if name == "t2d" or (name == "d2t" and not self.has_token_offsets) or name.startswith("verifier"):
+        name = stored.removeprefix("model.")
+        for older, newer in _OLDER_NAMES.items():
+            name = name.replace(older, newer)
+        if name == "t2d" or name.startswith("verifier"):
             return None  # for training
-        if name in ("fc.weight", "d2t"):
+        if name.startswith(("fc.", "fc_norm.", "input_norm.", "d2t")):
             return _LAYER + name
         return name if name == "lm_head.weight" else f"model.{name}"

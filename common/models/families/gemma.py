@@ -1,13 +1,17 @@
 """Gemma 3's text model, alone or inside a checkpoint that also has a vision tower."""
 
+import math
 import re
 from typing import Any
 
+from baton.common.errors import UserError
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Gate, Value
+
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 
 
 class Gemma3Text(Family, frozen=True):
@@ -50,8 +54,11 @@ class Gemma3Text(Family, frozen=True):
     def sliding_rope_theta(self) -> float:
         return self.rope_local_base_freq
 
-    def embedding_scale(self, hidden_size: int) -> float:
-        return float(hidden_size**0.5)
+    def embedding_scale(self, hidden_size: int, dtype: str) -> float:
+        """It was trained with the scale in the type of its weights: 73.5 in bfloat16, not 73.32."""
+        fraction, exponent = math.frexp(math.sqrt(hidden_size))
+        bits = _SIGNIFICANT_BITS[dtype]
+        return math.ldexp(round(fraction * 2**bits), exponent - bits)
 
 
 class Gemma3(Gemma3Text, frozen=True):
@@ -59,8 +66,14 @@ class Gemma3(Gemma3Text, frozen=True):
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """The text model takes its own keys from `text_config` alone, and the checkpoint's from around it."""
         text = convert(raw.get("text_config") or {}, dict[str, Any], "text_config")
-        return text | {key: value for key, value in raw.items() if value is not None}
+        outer = {key: value for key, value in raw.items() if value is not None}
+        for key in ("rope_scaling", "rope_parameters", "rope_theta"):
+            if key in outer and outer[key] != text.get(key):
+                raise UserError(f"The model's config sets {key} at its top level; move it into text_config.")
+        own = {*cls.defaults, *cls.__struct_fields__, "layer_types", "rms_norm_eps"} - {"tie_word_embeddings"}
+        return text | {key: value for key, value in outer.items() if key not in own}
 
     def tensor_name(self, stored: str) -> str | None:
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):

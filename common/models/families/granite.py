@@ -27,7 +27,7 @@ class Granite(Family, frozen=True):
         x = gated_mlp(layer, x, bias=self.mlp_bias)
         layer.add(hidden, layer.scale(x, self.residual_multiplier))
 
-    def embedding_scale(self, hidden_size: int) -> float:
+    def embedding_scale(self, hidden_size: int, dtype: str) -> float:
         return self.embedding_multiplier
 
     def logit_scale(self) -> float:

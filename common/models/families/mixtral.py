@@ -1,5 +1,7 @@
 """Mixtral: Mistral with experts."""
 
+from typing import Any
+
 from baton.common.models.blocks import self_attention
 from baton.common.models.experts import ExpertCount, ExpertNames, routed_experts
 from baton.common.models.families.base import Family
@@ -28,3 +30,8 @@ class Mixtral(Family, frozen=True):
         width = layer.config.intermediate_size
         x = routed_experts(layer, x, NAMES, count=self.num_local_experts, top_k=self.num_experts_per_tok, width=width)
         layer.add(hidden, x)
+
+    @classmethod
+    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """transformers also takes Qwen's name for the count of experts, and gives every layer the same window."""
+        return raw | {"num_local_experts": raw.get("num_experts", raw.get("num_local_experts")), "layer_types": None}

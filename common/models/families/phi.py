@@ -5,6 +5,7 @@ from typing import Any
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
 from baton.common.models.layer import Layer
+from baton.common.models.rope import with_one_type
 from baton.kernels.operations import Value
 
 
@@ -22,12 +23,12 @@ class Phi3(Family, frozen=True):
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        raw = dict(raw)
+        raw = raw | {"layer_types": None}  # transformers gives every layer the same window
         match raw.get("auto_map"):
             # Published checkpoints still name the code that they shipped before transformers had this family.
             case {"AutoModelForCausalLM": str(code)} if code.endswith("modeling_phi3.Phi3ForCausalLM"):
                 del raw["auto_map"]
-        match raw.get("rope_scaling"):
-            case {"type": "su" | "yarn", **scaling}:  # LongRoPE's earlier names
-                raw["rope_scaling"] = {"type": "longrope", **scaling}
+        for key in ("rope_scaling", "rope_parameters"):
+            if isinstance(raw.get(key), dict) and with_one_type(raw[key]).get("rope_type") in ("su", "yarn"):
+                raw[key] = raw[key] | {"rope_type": "longrope"}  # those were its earlier names
         return raw

@@ -1,5 +1,7 @@
 """SmolLM3: Llama in which every fourth layer has no RoPE."""
 
+from typing import Any
+
 from baton.common.errors import UserError
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
@@ -39,3 +41,10 @@ class SmolLm3(Family, frozen=True):
 
     def slides(self, index: int) -> bool:
         return not self.rotates(index)
+
+    @classmethod
+    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """transformers masks the layers that `layer_types` calls sliding, whatever `use_sliding_window` says."""
+        if raw.get("layer_types"):
+            return raw | {"use_sliding_window": True}
+        return raw

@@ -6,7 +6,7 @@ from typing import Any
 
 from baton.common.errors import UserError
 from baton.common.models.files import read_json
-from baton.common.models.formats import compressed_tensors
+from baton.common.models.formats import compressed_tensors, modelopt
 from baton.common.models.formats.awq import Awq
 from baton.common.models.formats.base import Format
 from baton.common.models.formats.dense import Dense
@@ -18,23 +18,47 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "compressed-tensors": compressed_tensors.read_settings,
     "awq": Awq.from_settings,
     "gptq": Gptq.from_settings,
+    "modelopt": modelopt.read_settings,
 }
 """By `quant_method`. Each reads the config's `quantization_config`, and refuses what it cannot load."""
 
-SETTINGS_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
-"""Where the first checkpoints of a method kept those settings."""
+SETTINGS_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
+"""Where a method's own library keeps those settings."""
 
 
-def read_format(settings: dict[str, Any] | None, folder: Path) -> Format:
-    if settings is None:
-        name = next((name for name in SETTINGS_FILES if (folder / name).is_file()), None)
-        if name is None:
-            return Dense()
-        settings = {"quant_method": SETTINGS_FILES[name]} | read_json(folder / name)
-    method = settings.get("quant_method")
-    if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
-        method = "bitsandbytes"
+def read_format(stated: dict[str, Any] | None, folder: Path) -> Format:
+    """`stated` is from config.json. The same method's own file adds what that leaves out."""
+    settings = _flat(stated or {})
+    for name, usual_method in SETTINGS_FILES.items():
+        if (folder / name).is_file():
+            beside = {"quant_method": usual_method} | _flat(read_json(folder / name))
+            if _method(settings) in (None, _method(beside)):
+                settings = beside | settings
+    if not settings:
+        return Dense()
+    method = _method(settings)
     if not isinstance(method, str) or method not in FORMATS:
         known = ", ".join(FORMATS)
         raise UserError(f"The quantization {method!r} is not supported; Baton loads unquantized weights and {known}.")
     return FORMATS[method](settings)
+
+
+def _flat(settings: dict[str, Any]) -> dict[str, Any]:
+    """ModelOpt and early compressed-tensors keep most of their settings one level down."""
+    for key in ("quantization", "quantization_config"):
+        if isinstance(settings.get(key), dict):
+            settings = settings[key] | settings
+    return settings
+
+
+def _method(settings: dict[str, Any]) -> object:
+    """Some writers do not name themselves."""
+    if method := settings.get("quant_method"):
+        return method
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    if "quant_algo" in settings:
+        return "modelopt"
+    if "config_groups" in settings:
+        return compressed_tensors.METHOD
+    return None

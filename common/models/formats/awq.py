@@ -30,7 +30,10 @@ class Awq(Int4):
     def from_settings(cls, raw: dict[str, Any]) -> Awq:
         group = raw.get("group_size", raw.get("q_group_size", 128))
         demand("AWQ", "bits", raw.get("bits", raw.get("w_bit", 4)), [4])
-        demand("AWQ", "version", str(raw.get("version") or raw.get("format") or "gemm").lower(), ["gemm"])
+        for key in ("version", "format", "checkpoint_format"):  # three libraries' names for the layout
+            demand("AWQ", key, str(raw.get(key) or "gemm").lower(), ["gemm"])
+        for key in ("desc_act", "lm_head", "rotation", "adapter"):  # GPTQModel writes AWQ too
+            demand("AWQ", key, raw.get(key) or None, [None])
         demand("AWQ", "zero_point", raw.get("zero_point", True), [True])
         demand("AWQ", "backend", raw.get("backend") or "auto", ["auto", "autoawq"])
         demand("AWQ", "group_size", group, GROUPS)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from baton.kernels.interface import Weight
 
 METHOD = "compressed-tensors"
+_LAYOUTS = {"float": ["float-quantized", "naive-quantized"], "int": ["pack-quantized"]}
 
 
 class _Weights(msgspec.Struct, frozen=True):
@@ -30,12 +31,15 @@ class _Weights(msgspec.Struct, frozen=True):
     strategy: str | None = None
     group_size: int | None = None
     block_structure: tuple[Count, Count] | None = None
+    sub_block_structure: tuple[Count, Count] | None = None
+    dynamic: str | bool = False
     actorder: str | bool | None = None
 
 
 class _Group(msgspec.Struct):
     targets: list[str]
     weights: _Weights | None = None
+    format: str | None = None  # overrides that of the whole
 
 
 class _Settings(msgspec.Struct):
@@ -63,12 +67,15 @@ def read_settings(raw: dict[str, Any]) -> Format:
 
     [weights] = schemes
     demand(METHOD, "weights of", f"{weights.type}{weights.num_bits}", ["float8", "int4"])
+    demand(METHOD, "dynamic weights", weights.dynamic, [False])
+    demand(METHOD, "sub_block_structure", weights.sub_block_structure, [None])
+    layouts = [group.format or settings.format for group in settings.config_groups.values() if group.weights]
+    for layout in layouts:
+        demand(f"{METHOD} {weights.type}{weights.num_bits}", "format", layout, _LAYOUTS[weights.type])
     if weights.type == "float":
-        demand(f"FP8 {METHOD}", "format", settings.format, ["float-quantized", "naive-quantized"])
         demand(f"FP8 {METHOD}", "strategy", weights.strategy, ["tensor", "channel", "block"])
         demand(f"FP8 {METHOD}", "symmetric", weights.symmetric, [True])
         return Fp8(weights.block_structure if weights.strategy == "block" else None, scope=scope)
-    demand(f"4-bit {METHOD}", "format", settings.format, ["pack-quantized"])
     demand(f"4-bit {METHOD}", "strategy", weights.strategy or "group", ["group"])
     demand(f"4-bit {METHOD}", "group_size", weights.group_size, GROUPS)
     demand(f"4-bit {METHOD}", "actorder", weights.actorder or None, [None, "weight", "static"])

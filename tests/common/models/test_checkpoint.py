@@ -1,6 +1,7 @@
 """Checkpoints as they are published, and as they get damaged."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -136,6 +137,27 @@ def test_a_missing_shard_is_named(sharded):
     lost = sorted(sharded.glob("*.safetensors"))[1]
     lost.unlink()
     assert f"{lost.name} is missing" in refusal(sharded)
+
+
+def test_shards_that_were_saved_beside_an_older_single_file_are_refused_by_both_names(folder):
+    write_checkpoint(folder, seed=1, tie_word_embeddings=True, max_shard_size="400KB")
+    assert re.search(f"two sets of weights, model-00001-of-.* and also {WEIGHTS};", refusal(folder))
+    (folder / INDEX).unlink()  # which is written last
+    assert "model-00001-of-" in refusal(folder)
+    (folder / WEIGHTS).unlink()
+    assert f"but no {INDEX}" in refusal(folder)
+
+
+def test_shards_that_the_index_does_not_name_are_refused(sharded):
+    (sharded / "model-00001-of-00099.safetensors").touch()
+    assert "and also model-00001-of-00099.safetensors" in refusal(sharded)
+
+
+def test_a_single_file_that_was_saved_over_shards_is_served_despite_their_index(sharded, folder, expected):
+    for shard in sharded.glob("*.safetensors"):
+        shard.unlink()
+    shutil.copy(folder / WEIGHTS, sharded)
+    assert run(sharded) == expected
 
 
 def test_a_tensor_in_two_shards_is_refused(sharded):

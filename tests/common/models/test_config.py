@@ -67,6 +67,27 @@ def test_rope_scalings_match_transformers_and_stretch_the_context(tmp_path, scal
     assert config.context_length == context
 
 
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+@pytest.mark.parametrize("saved", [{"rope_type": "default"}, {"rope_type": "llama3"} | LLAMA3])
+def test_a_rope_scaling_that_is_added_to_rope_parameters_keeps_their_theta(tmp_path, saved, type_key):
+    scaling = {type_key: "yarn", "factor": 4.0}
+    added = config_with(tmp_path, rope_parameters=saved | {"rope_theta": 1e6}, rope_scaling=scaling)
+    assert (added.ropes[0].rope_theta, added.ropes[0].rope_type, added.context_length) == (1e6, "yarn", 131072)
+    assert added == config_with(tmp_path, rope_theta=1e6, rope_scaling=scaling)
+
+
+@pytest.mark.parametrize(
+    ("fields", "theta"),
+    [
+        ({"rope_theta": None}, 1e6),
+        ({"rope_parameters": {"rope_theta": 500.0}, "rope_scaling": YARN}, 500),
+        ({"rope_parameters": {"rope_theta": 500.0}, "rope_theta": 700.0}, 500),
+    ],
+)
+def test_a_familys_default_theta_applies_only_if_none_is_stated(tmp_path, fields, theta):
+    assert config_with(tmp_path, model_type="mixtral", **fields).ropes[0].rope_theta == theta
+
+
 def test_yarns_attn_factor_scales_its_amplitude(tmp_path):
     """DeepSeek-R1-0528-Qwen3-8B publishes this value, which cancels the amplitude of a factor of 4."""
     config = config_with(tmp_path, rope_scaling=YARN | {"attn_factor": 0.8782488562869419})
@@ -118,6 +139,18 @@ def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "no factor"),
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_scaling": {"factor": 4.0}}, "no rope_type"),
+        ({"rope_scaling": YARN, "rope_theta": 1e4, "rope_parameters": {"rope_theta": 1e6}}, "rope_theta to one value"),
+        ({"rope_theta": 0}, "rope_theta"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"attention_chunk_size": 64}, "attention_chunk_size"),
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"rope_is_neox_style": False}, "rope_is_neox_style"),
+        ({"interleaved_sliding_window": [None, 128]}, "interleaved_sliding_window"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ({"quantization_config": AWQ | {"checkpoint_format": "marlin"}}, "checkpoint_format 'marlin'"),
+        ({"quantization_config": AWQ | {"adapter": {"name": "lora"}}}, "adapter"),
         ({"model_type": "llama", "sliding_window": 128}, "sliding_window"),
         ({"layer_types": ["linear_attention"] * 28}, "linear_attention"),
         ({"layer_types": ["sliding_attention"], "use_sliding_window": True}, "1 layer_types for 28"),

@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from baton.common.errors import UserError
 from baton.common.models.config import read_config
 from baton.common.models.families import granite
-from benchmarks.harness.checkpoints import Oracle, random_prompt
+from benchmarks.harness.checkpoints import Oracle, edit_config, random_prompt, write_checkpoint
 from benchmarks.harness.families import LONGROPE, WRITERS
 from benchmarks.harness.quantized import write_quantized
 from tests.support.pipelines import LocalPipeline, assert_close
@@ -43,6 +44,60 @@ def test_a_multimodal_gemma_config_in_the_older_spelling_means_what_it_means_to_
         stated = theirs.rope_parameters[kind]
         assert window == (1024 if kind == "sliding_attention" else 0)
         assert (rope.rope_theta, rope.factor) == (stated["rope_theta"], stated.get("factor", 1))
+
+
+def test_a_multimodal_gemmas_text_model_takes_no_size_from_outside_its_text_config(tmp_path):
+    ours = config_of(tmp_path, model_type="gemma3", text_config=SIZES, sliding_window=7, rms_norm_eps=0.5)
+    theirs = AutoConfig.from_pretrained(tmp_path).text_config
+    assert (ours.windows[0], ours.eps) == (theirs.sliding_window, theirs.rms_norm_eps)
+
+
+def test_a_rope_scaling_that_is_added_to_gemmas_rope_parameters_applies_to_its_full_layers(tmp_path):
+    saved = {"full_attention": {"rope_type": "default", "rope_theta": 5e5}}
+    fields = {"rope_parameters": saved, "rope_scaling": {"type": "linear", "factor": 8}, "sliding_window_pattern": 2}
+    sliding, full = config_of(tmp_path, model_type="gemma3_text", **SIZES, **fields).ropes[:2]
+    assert (full.rope_type, full.factor, full.rope_theta, sliding.rope_type) == ("linear", 8, 5e5, "default")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_gemmas_embedding_scale_is_rounded_to_the_checkpoints_type(tmp_path, dtype):
+    """In bfloat16, the root of 288 becomes 17."""
+    folder = write_checkpoint(tmp_path, "gemma3_text", dtype=dtype, hidden_size=288, num_hidden_layers=1)
+    theirs = AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings()
+    expected = theirs.weight[PROMPT].float() * theirs.embed_scale.to(theirs.weight.dtype).float()
+    pipeline = LocalPipeline(folder, kernels="reference")
+    assert torch.equal(pipeline.runners[0]._embed(torch.tensor(PROMPT)), expected)
+    assert_close(pipeline.greedy(PROMPT, 2), Oracle(folder).greedy(PROMPT, 2), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [("mixtral", {"num_local_experts": 2}), ("phi3", {}), ("smollm3", {"use_sliding_window": False})],
+)
+def test_layer_types_mean_what_they_mean_to_transformers(tmp_path, family, fields):
+    folder = write_checkpoint(tmp_path, family, num_hidden_layers=2, sliding_window=8, **fields)
+    edit_config(folder, layer_types=["sliding_attention", "full_attention"])
+    rows = Oracle(folder).distributions(PROMPT)
+    expected = rows[torch.arange(len(PROMPT) - 1), PROMPT[1:]].tolist()
+    assert LocalPipeline(folder).greedy(PROMPT, 1).prompt_logprobs == pytest.approx(expected, abs=1e-3)
+
+
+def test_mixtral_takes_either_name_for_its_count_of_experts(tmp_path):
+    assert (
+        config_of(
+            tmp_path, model_type="mixtral", **SIZES, num_key_value_heads=2, num_experts=4
+        ).family.num_local_experts
+        == 4
+    )
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_longropes_earlier_names_are_known_under_the_newer_keys(tmp_path, key, name):
+    def read(rope):
+        return config_of(tmp_path, model_type="phi3", max_position_embeddings=131072, **SIZES, **{key: rope})
+
+    assert read(LONGROPE | {"rope_type": name}) == read(LONGROPE)
 
 
 def test_gemmas_text_model_is_found_under_both_of_its_prefixes(tmp_path):
@@ -80,6 +135,7 @@ def test_phis_fused_matrices_are_cut_for_tp_in_awq_too(tmp_path):
         ("gemma2", {}, "'gemma2' is not supported"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional_attention"),
+        ("gemma3", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling .* into text_config"),
         ("gemma3", {"text_config": "gemma"}, "text_config"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "unknown field `rope_theta`"),

@@ -125,6 +125,20 @@ def test_a_rollout_follows_a_branch_that_has_moved_and_refuses_another_model_bef
     assert not [path for path in hub.paths if path.endswith(".safetensors")]
 
 
+def test_a_rollout_does_not_take_the_cache_for_the_latest_commit_while_the_hub_is_down(hub, monkeypatch):
+    serving = take_snapshot("owner/model")
+    monkeypatch.setattr(Hub, "do_GET", lambda self: self.reply(503, b"{}", {}))
+    with pytest.raises(UserError, match=r"which commit.*503.*127\.0\.0\.1"):
+        take_successor(serving, "owner/model", None)
+    assert take_successor(serving, "owner/model", COMMIT).folder == serving.folder
+
+
+def test_a_repository_with_a_single_file_beside_its_shards_is_refused(hub):
+    hub.files["model.safetensors"] = b"older or newer"
+    with pytest.raises(UserError, match="two sets of weights"):
+        take_snapshot("owner/model")
+
+
 def test_a_plan_fetches_no_weights_and_serving_later_does(hub, published):
     assert names(locate("owner/model", weights=False)) == {"config.json", "generation_config.json"}
     assert names(locate("owner/model")) == names(published)

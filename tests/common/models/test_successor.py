@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from baton.common.models.snapshot import take_snapshot, with_tokenizer
 from baton.common.models.successor import take_successor
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
+from benchmarks.harness.checkpoints import write_checkpoint
 
 TENSOR = "model.layers.1.mlp.down_proj.weight"
 
@@ -59,6 +61,52 @@ def test_a_tokenizer_that_was_saved_again_is_the_same_but_another_template_is_no
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     with pytest.raises(UserError, match="differs from the serving model in its chat template"):
         take_successor(serving, str(folder), None)
+
+
+def test_a_template_that_comes_without_a_tokenizer_is_compared_too(serving, folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(UserError, match="its chat template"):
+        take_successor(serving, str(folder), None)
+
+
+def test_other_sampling_defaults_are_refused_since_they_would_not_apply(serving, folder):
+    edit(folder / "generation_config.json", transformers_version="9.0")
+    assert version(take_successor(serving, str(folder), None)) == version(serving)
+    edit(folder / "generation_config.json", temperature=0.3)
+    with pytest.raises(UserError, match=r"generation_config\.json's temperature"):
+        take_successor(serving, str(folder), None)
+
+
+def test_shards_that_were_saved_beside_the_serving_file_are_refused(folder):
+    serving = take_snapshot(str(folder))
+    write_checkpoint(folder, seed=1, max_shard_size="600KB")
+    with pytest.raises(UserError, match=f"model-00001-of-.* and also {WEIGHTS}"):
+        take_successor(serving, str(folder), None)
+
+
+@pytest.mark.parametrize(
+    "name", ["pytorch_model.bin", "pytorch_model-00001-of-00002.bin", "adapter_model.safetensors", "model.pt"]
+)
+def test_weights_in_a_file_that_would_not_be_loaded_are_refused_if_they_are_newer(serving, folder, name):
+    for path in (name, "optimizer.pt", "training_args.bin"):
+        (folder / path).touch()
+    with pytest.raises(UserError, match=f"{WEIGHTS} .* not the newer {name};"):
+        take_successor(serving, str(folder), None)
+    os.utime(folder / name, (0, 0))
+    assert version(take_successor(serving, str(folder), None)) == version(serving)
+
+
+def test_a_folder_whose_shards_are_saved_only_in_part_is_refused_until_it_is_whole(tmp_path):
+    folder, trained = (write_checkpoint(tmp_path / str(seed), seed=seed, max_shard_size="800KB") for seed in (0, 1))
+    serving = take_snapshot(str(folder))
+    first, last = sorted(trained.glob("*.safetensors"))
+    shutil.copy(first, folder)
+    with pytest.raises(UserError, match=f"new weights in {first.name}, but still the old {last.name}"):
+        take_successor(serving, str(folder), None)
+    shutil.copy(last, folder)
+    assert version(take_successor(serving, str(folder), None)) == version(take_snapshot(str(trained)))
 
 
 def test_the_drafter_and_a_tokenizer_from_elsewhere_stay(tiny_model, folder):

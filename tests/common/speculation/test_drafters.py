@@ -22,6 +22,9 @@ HEADS = {
     "original": {"speculators": False},
     "original with SGLang's layer ids": {"speculators": False, "taps": [1, 3, 6]},
     "speculators": {"speculators": True, "taps": [1, 4, 6], "norm_before_residual": True},
+    "norm_output": {"speculators": False, "switches": ["norm_output"]},
+    "EAGLE 3.1": {"speculators": True, "switches": ["fc_norm", "norm_output"]},
+    "norm_before_fc": {"speculators": True, "switches": ["norm_before_fc"]},
 }
 
 
@@ -83,6 +86,9 @@ def draft_after_transfer(prefill, decode, prompt):
     ("kind", "kernels", "prefill", "decode"),
     [
         ("original", "reference", {"pp": 3}, {"pp": 1}),
+        ("norm_output", "reference", {}, {}),
+        pytest.param("EAGLE 3.1", "native", {}, {}, marks=needs_native),
+        pytest.param("norm_before_fc", "native", {}, {}, marks=needs_native),
         pytest.param("original with SGLang's layer ids", "native", {"pp": 1}, {"pp": 2, "tp": 4}, marks=needs_native),
         pytest.param("speculators", "native", {"pp": 7}, {"pp": 2}, marks=needs_native),
     ],
@@ -191,6 +197,9 @@ def test_the_plan_counts_a_drafters_weights_and_kv_and_warm_up_runs_it(model, dr
         ({"eagle_aux_hidden_state_layer_ids": [2, 4, 8]}, "after 2, 4, 8 layers, which are not distinct places"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 4]}, r"fc.weight .* has the shape \[128, 384\]"),
         ({"speculators_model_type": "mlp"}, "of the type 'mlp', and not eagle3"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, "sets use_aux_hidden_state to False"),
+        ({"parallel_drafting": True}, "sets parallel_drafting to True"),
+        ({"eagle_config": {"norm_before_fc": True}}, "lacks the tensor .*input_norm"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused_in_one_sentence(model, oracle, tmp_path, changes, message):
@@ -204,6 +213,12 @@ def test_a_head_whose_tokens_are_not_the_models_is_refused(model, oracle, tmp_pa
     plain.tokens[0] = -1
     with pytest.raises(UserError, match="d2t names tokens outside"):
         LocalPipeline(model, draft=plain.save(tmp_path))
+
+
+def test_a_head_that_has_every_token_in_another_order_keeps_its_d2t(model, oracle, tmp_path):
+    folder = Head(oracle.model, list(reversed(range(VOCAB_SIZE)))).save(tmp_path)
+    drafter = LocalPipeline(model, draft=folder).runners[0].draft_model
+    assert drafter._model_tokens(torch.tensor([0, 5])).tolist() == [VOCAB_SIZE - 1, VOCAB_SIZE - 6]
 
 
 def test_a_draft_model_with_other_tokens_is_refused(model, tmp_path):

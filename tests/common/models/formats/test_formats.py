@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ PROMPT = random_prompt(40)
 OTHERS = Path(__file__).with_name("written_by_others")
 OTHERS_SETTINGS = json.loads((OTHERS / "settings.json").read_text())["settings"]
 FP8, GPTQ = (schemes(128)[name].settings for name in ("fp8-block", "gptq"))
+INT4_GROUP = schemes(128)["compressed-int4"].settings["config_groups"]["group_0"]
 UP = "model.layers.1.mlp.up_proj"
 
 MODELS = {
@@ -74,6 +76,7 @@ def case(tmp_path_factory, original):
         ("fused", "awq", 128, 1, ("o_proj",)),
         ("qwen-moe", "fp8-block", 32, 2, ()),
         ("mixtral", "compressed-fp8-tensor", 32, 1, ()),
+        ("qwen-moe", "modelopt-fp8", 32, 1, ()),
         ("qwen-moe", "compressed-int4", 32, 1, ()),
         ("mixtral", "gptq", 32, 2, ()),
     ],
@@ -123,7 +126,8 @@ def compressed(weights=(), targets=("Linear",), **fields):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quant_method": "modelopt"}, "'modelopt' is not supported.*fp8"),
+        ({"quant_method": "quark"}, "'quark' is not supported.*fp8"),
+        ({"quant_algo": "NVFP4", "config_groups": {}}, "ModelOpt with quant_algo 'NVFP4'"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (FP8 | {"scale_fmt": "ue8m0"}, "ue8m0"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
@@ -142,6 +146,9 @@ def compressed(weights=(), targets=("Linear",), **fields):
         (compressed({"strategy": "channel"}), "strategy 'channel'"),
         (compressed({"type": "float", "num_bits": 8}, format="float-quantized"), "strategy 'group'"),
         (compressed(format="marlin-24"), "marlin-24"),
+        (compressed({"dynamic": True}), "dynamic"),
+        (compressed({"sub_block_structure": [1, 8]}), "sub_block_structure"),
+        (compressed(config_groups={"only": INT4_GROUP | {"format": "marlin-24"}}), "marlin-24"),
         (compressed(ignore=[]), "lm_head"),
         (compressed(ignore=["lm_head", "re:("]), "bad pattern"),
         (compressed(config_groups={}), "0 schemes"),
@@ -181,6 +188,42 @@ def test_an_ignore_list_matches_whole_words_or_patterns(entry, covered):
 def test_gptq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
     (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "desc_act": false}')
     assert read_format(None, tmp_path) == read_format(GPTQ, tmp_path)
+
+
+def test_a_methods_own_file_adds_what_the_config_leaves_out(tmp_path):
+    second = GPTQ | {"checkpoint_format": "gptq_v2"}
+    expected = read_format(second, tmp_path), read_format(FP8, tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps(second))
+    assert (read_format(GPTQ, tmp_path), read_format(FP8, tmp_path)) == expected
+
+
+def write_modelopt_settings(folder, algorithm, excluded):
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": excluded}
+    content = {"producer": {"name": "modelopt"}, "quantization": settings}
+    (folder / "hf_quant_config.json").write_text(json.dumps(content))
+
+
+def test_fp8_that_only_modelopts_own_file_describes_is_served(case, tmp_path):
+    written, expected = case("llama", "fp8-tensor", 32, ("o_proj",))
+    folder = shutil.copytree(written, tmp_path / "model")
+    edit_config(folder, without=["quantization_config"])
+    write_modelopt_settings(folder, "FP8", ["lm_head", "model.layers.*.self_attn.o_proj*"])
+    assert_close(LocalPipeline(folder).greedy(PROMPT, 3), expected, 2e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "MIXED_PRECISION"])
+def test_modelopts_other_formats_are_refused_by_name_and_never_planned_as_bfloat16(tmp_path, algorithm):
+    write_modelopt_settings(write_shape(tmp_path, "llama-3.1-70b"), algorithm, ["lm_head"])
+    with pytest.raises(UserError, match=f"ModelOpt with quant_algo '{algorithm}'"):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings", [compressed(), compressed(quant_method=None), {"quantization_config": compressed()}]
+)
+def test_a_compression_config_is_read_as_a_quantization_config(tmp_path, settings):
+    expected = read_config(write_shape(tmp_path, "qwen2.5-7b", quantization_config=compressed()))
+    assert read_config(write_shape(tmp_path, "qwen2.5-7b", compression_config=settings)) == expected
 
 
 def test_a_quantized_router_is_refused_from_the_index_alone(original, tmp_path):
