@@ -30,11 +30,11 @@ class Defaults(Struct, kw_only=True):
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    max_tokens: Count | None = None
 
 
 class Params(Defaults, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.N)] = 1
-    max_tokens: Count | None = None
     min_tokens: Count = 0
     seed: Seed | None = None
     presence_penalty: Penalty = 0.0

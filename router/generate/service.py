@@ -14,6 +14,9 @@ import msgspec
 
 from baton.common.errors import UserError
 from baton.common.messages import Sampling
+from baton.common.models.fields import convert
+from baton.common.models.files import read_json
+from baton.common.models.generation import GENERATION_CONFIG, check_generation_config, sampling_defaults
 from baton.common.models.tokenizer import Exported, export
 from baton.router.backend import Backend, OverloadedError, Prompt
 from baton.router.generate import limits
@@ -68,7 +71,7 @@ class Service:
         self.vocab_size = vocab_size
         self.started = int(time.time())
         self.keys = Keys(api_key, admin_api_key)
-        own = _read_defaults(folder / "generation_config.json") if model_defaults else Defaults()
+        own = _read_defaults(folder / GENERATION_CONFIG) if model_defaults else Defaults()
         self._defaults = msgspec.structs.replace(own, **(defaults or {}))
         self._seeds = random.Random(seed)
         self.refusals = Refusals()
@@ -159,7 +162,7 @@ class Service:
             tokens = self._tokens(given, request, context)
             total_tokens += len(tokens)
             _check_total(total_tokens, request)
-            max_tokens = _max_tokens(len(tokens), own, context, pool)
+            max_tokens = _max_tokens(len(tokens), own, self._defaults, context, pool)
             if params.min_tokens > max_tokens:
                 raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed  # -1: as in vLLM
@@ -252,7 +255,7 @@ def _priority(params: Params) -> int:
     return min(max(params.priority, -_STRONGEST_PRIORITY), _STRONGEST_PRIORITY)
 
 
-def _max_tokens(length: int, request: GenerationRequest, context: int, pool: int) -> int:
+def _max_tokens(length: int, request: GenerationRequest, defaults: Defaults, context: int, pool: int) -> int:
     """The request's max_tokens. One that it gave must fit; a default shrinks to the room that is left."""
     wanted = request.params.max_tokens
     for limit, cause in ((context, ""), (pool, f", since the KV pool holds {pool}")):
@@ -265,14 +268,14 @@ def _max_tokens(length: int, request: GenerationRequest, context: int, pool: int
     if wanted is not None:
         return wanted
     room = min(context, pool) - length
-    return min(room, max(request.default_max_tokens or room, request.params.min_tokens))
+    default = request.default_max_tokens or defaults.max_tokens or room
+    return min(room, max(default, request.params.min_tokens))
 
 
 def _read_defaults(path: Path) -> Defaults:
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Defaults) if path.exists() else Defaults()
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise UserError(f"Cannot use {path}: {error}.") from None
+    stated = read_json(path) if path.exists() else {}
+    check_generation_config(stated)
+    return convert(sampling_defaults(stated), Defaults, GENERATION_CONFIG)
 
 
 def _read_template(path: Path) -> str:

@@ -105,6 +105,25 @@ def test_the_generation_config_gives_defaults_that_a_request_overrides(llama):
         ]
 
 
+def test_a_generation_config_may_ask_for_greedy_and_short_answers(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6, "max_new_tokens": 7}')
+    with serving(make_service(folder)) as front:
+        front.post("/v1/chat/completions", messages=MESSAGES[:1])
+        front.post("/v1/chat/completions", messages=MESSAGES[:1], temperature=1, max_tokens=9)
+        samplings = [prompt.sampling for prompt in front.backend.prompts]
+    assert [(each.temperature, each.max_tokens) for each in samplings] == [(0, 7), (1, 9)]
+
+
+def test_a_generation_config_that_cannot_be_applied_is_refused_unless_its_defaults_are_off(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [5]}')
+    with pytest.raises(UserError, match=r"suppress_tokens.*--generation-config vllm"):
+        make_service(folder)
+    with serving(make_service(folder, model_defaults=False)) as front:
+        assert front.post("/v1/completions", prompt="a")["choices"]
+
+
 @pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{% include 'a' %}"])
 def test_a_template_cannot_leave_its_sandbox(source):
     with pytest.raises(RequestError, match="refused"):
