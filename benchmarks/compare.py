@@ -1,6 +1,12 @@
 """Runs Baton and its peers in turn on the same workloads, and prints the ratios beside Baton's targets.
 
 python -m benchmarks.compare --llama-server PATH --gguf FILE --large-gguf FILE --vllm PATH --trace FILE
+
+Build llama.cpp with -DGGML_NATIVE=ON, since it is several times slower without AVX2, and give it F16 GGUF weights.
+Install vLLM's CPU build in an environment of its own. `servers.py` has the command that starts each.
+
+A server is frozen between its turns, so each has all the cores. The trace's rate follows llama.cpp's prefill speed,
+which scales the load to the machine.
 """
 
 import argparse

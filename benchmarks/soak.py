@@ -4,6 +4,8 @@ python -m benchmarks.soak
 
 First each router, the supervisor and a stage of each role are killed in turn, and two versions are rolled out. Then
 come --minutes of random kills and freezes, during which the footprint of the spared processes must not grow.
+
+Run it on an idle machine: it also fails if the death of a router or the supervisor pauses another stream for over 1 s.
 """
 
 import argparse

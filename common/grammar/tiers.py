@@ -1,4 +1,8 @@
-"""What a grammar may cost. docs/reference/limits.md states these limits."""
+"""What a grammar may cost. docs/reference/limits.md states these limits.
+
+A tier affects only speed. Tier 0 holds about 300 ordinary schemas at once; with more running, it keeps rebuilding them.
+The time to compile optional properties grows with the square of their number, and 10,000 take about 10 s.
+"""
 
 import msgspec
 

@@ -1,4 +1,6 @@
 // Weights and inputs as 16-bit integers, in blocks of BLOCK inputs that each have a scale.
+// An outlier thus costs precision only within its own block. A processor's bfloat16 instructions go unused, because
+// rounding inputs to bfloat16 moves logprobs by up to 0.09.
 //
 // No sum can overflow. Before rounding, a block of weights has a Euclidean norm of at most WEIGHT_NORM, and a block of
 // inputs at most INPUT_NORM. Rounding moves each entry by at most 1/2, and so a norm by at most sqrt(BLOCK) / 2. By

@@ -13,6 +13,7 @@ struct ScaledBytes {};
 constexpr float FP8_SHORTFALL = 0x1p120f;
 
 // On x86 the team reads subnormal numbers as zero. While this lives, a thread that is to read FP8 panels does not.
+// They are rare in a trained matrix, which matters because Intel processors multiply them slowly.
 struct SubnormalsKept {
 #ifdef __x86_64__
     static constexpr unsigned READ_AS_ZERO = 0x40;
