@@ -1,5 +1,6 @@
 """The HTTP front: its routes, its errors and its OpenAPI description."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -11,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from baton import __version__
 from baton.router.backend import UnavailableError
 from baton.router.front import chat, completions, messages, responses, sglang, tokenizing
-from baton.router.front.guard import Guard
+from baton.router.front.guard import Guard, keys_in
 from baton.router.front.outermost import CallLog
 from baton.router.front.reply import Reply, error_response, json_response
 from baton.router.generate.errors import REFUSALS, RequestError
@@ -27,6 +28,7 @@ _BODIES = (
     tokenizing.TokenizeRequest,
     tokenizing.DetokenizeRequest,
 )
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _REFERENCE = "#/components/schemas/{name}"
 _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
@@ -136,18 +138,28 @@ def _add_agents(app: FastAPI, service: Service) -> None:
 def _add_information(app: FastAPI, service: Service) -> None:
     backend = service.backend
 
-    def names() -> dict[str, str]:
-        model = backend.model or service.model
-        return {"model_path": model, "tokenizer_path": service.model, "served_model_name": service.served_name}
+    def is_operator(request: Request) -> bool:
+        return service.keys.is_operator(keys_in(request.scope))
 
-    def model_card(name: str) -> dict[str, object]:
+    def shown(model: str, request: Request) -> str:
+        """A hub id is public, but a folder is the operator's business."""
+        return model if _HUB_ID.fullmatch(model) or is_operator(request) else service.served_name
+
+    def names(request: Request) -> dict[str, str]:
+        return {
+            "model_path": shown(backend.model or service.model, request),
+            "tokenizer_path": shown(service.model, request),
+            "served_model_name": service.served_name,
+        }
+
+    def model_card(name: str, request: Request) -> dict[str, object]:
         return {
             "id": name,
             "object": "model",
             "created": service.started,
             "owned_by": "baton",
-            "root": service.model,
-            "max_model_len": backend.context_length,
+            "root": shown(service.model, request),
+            "max_model_len": service.served_length,
         }
 
     @app.get("/health")
@@ -177,21 +189,24 @@ def _add_information(app: FastAPI, service: Service) -> None:
         return json_response({"version": app.version})
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model_card(name) for name in service.served_names]})
+    async def list_models(request: Request) -> Response:
+        cards = [model_card(name, request) for name in service.served_names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> Response:
+    async def retrieve_model(model: str, request: Request) -> Response:
         service.check_model(model)
-        return json_response(model_card(model if model in service.served_names else service.served_name))
+        name = model if model in service.served_names else service.served_name
+        return json_response(model_card(name, request))
 
     @app.get("/model_info")
     @app.get("/get_model_info")
-    async def model_info() -> Response:
-        return json_response({**names(), "is_generation": True})
+    async def model_info(request: Request) -> Response:
+        return json_response({**names(request), "is_generation": True, "max_model_len": service.served_length})
 
     @app.get("/server_info")
     @app.get("/get_server_info")
-    async def server_info() -> Response:
-        sizes = {"context_length": backend.context_length, "max_total_num_tokens": backend.pool_tokens}
-        return json_response({**names(), **sizes, "version": app.version, "internal_states": [await backend.state()]})
+    async def server_info(request: Request) -> Response:
+        sizes = {"context_length": service.served_length, "max_total_num_tokens": backend.pool_tokens}
+        state = await backend.state() if is_operator(request) else {}  # SGLang's benchmark reads entry 0
+        return json_response({**names(request), **sizes, "version": app.version, "internal_states": [state]})

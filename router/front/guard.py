@@ -1,4 +1,4 @@
-"""What every HTTP request meets before any route: the API keys, and the limits on requests and their bodies."""
+"""What every HTTP request meets before any route: the API keys, its origin, and the limits on requests and bodies."""
 
 import asyncio
 
@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.router.backend import OverloadedError
 from baton.router.front.connection import most_connections
+from baton.router.front.origin import check_origin
 from baton.router.front.reply import BODY_LEASE, error_response
 from baton.router.generate import limits
 from baton.router.generate.budget import Lease
@@ -19,6 +20,16 @@ _ADMIN_PATHS = frozenset(("/flush_cache", "/reset_prefix_cache", "/update_weight
 
 def _is_admin(path: str) -> bool:
     return path.startswith("/admin/") or path in _ADMIN_PATHS
+
+
+def _changes_server(method: str, path: str) -> bool:
+    """SGLang's routes do so even with GET."""
+    return path in _ADMIN_PATHS or (_is_admin(path) and method not in ("GET", "HEAD"))
+
+
+def keys_in(scope: Scope) -> list[bytes]:
+    headers = dict(scope["headers"])
+    return offered_keys(headers.get(b"authorization", b""), headers.get(b"x-api-key", b""))
 
 
 class Guard:
@@ -38,7 +49,9 @@ class Guard:
             if path not in _OPEN_PATHS and not path.startswith("/static/"):
                 keys = self._service.keys
                 check = keys.check_admin if _is_admin(path) else keys.check_client
-                check(offered_keys(headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")))
+                check(keys_in(scope))
+                if _changes_server(scope.get("method", "GET"), path):
+                    check_origin(headers, has_key=bool(keys.client or keys.admin))
                 if self._in_progress >= most_connections():
                     raise OverloadedError("The server has no connection to spare; try again shortly.")
             body = _CountedBody(self._service, receive, path, headers.get(b"content-length"))

@@ -48,8 +48,8 @@ def tokenize(service: Service, body: bytes) -> bytes:
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     labels = [service.tokenizer.label(token) for token in tokens] if request.return_token_strs else None
-    context_length = service.backend.context_length
-    return encode({"count": len(tokens), "max_model_len": context_length, "tokens": tokens, "token_strs": labels})
+    length = service.served_length
+    return encode({"count": len(tokens), "max_model_len": length, "tokens": tokens, "token_strs": labels})
 
 
 def detokenize(service: Service, body: bytes) -> bytes:

@@ -2,12 +2,13 @@
 
 import asyncio
 import copy
+import logging
 import sys
 import time
 from dataclasses import dataclass
 
-from baton.common.messages import ErrorCode, Failed, Finish, Generated, Logprob
-from baton.router.backend import Backend, OverloadedError, Prompt
+from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, Generated, Logprob
+from baton.router.backend import Backend, OverloadedError, Prompt, UnavailableError
 from baton.router.generate import limits
 from baton.router.generate.budget import Budget, Lease
 from baton.router.generate.calls import log_end
@@ -16,7 +17,13 @@ from baton.router.generate.errors import REFUSALS, RequestError, explain
 from baton.router.generate.params import GenerationRequest
 from baton.router.generate.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 _HTTP_STATUS: dict[ErrorCode, int] = {"constraint": 400, "internal": 500, "unavailable": 503}
+_WITHOUT_CAUSE: dict[ErrorCode, str] = {
+    "internal": "The server met an internal error; its log has the details.",
+    "unavailable": "The server cannot serve this request now; try again shortly.",
+}
 _READ_BYTES = 2**19  # of deltas that a front handles between two turns of the event loop
 
 # What CPython's objects cost, rounded up.
@@ -64,8 +71,16 @@ class Generation:
     """
 
     def __init__(
-        self, backend: Backend, tokenizer: Tokenizer, request: GenerationRequest, prompts: list[Prompt], replies: Budget
+        self,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        replies: Budget,
+        *,
+        hides_causes: bool = False,
     ) -> None:
+        """`hides_causes`: the cause of a server's failure may name its hosts and files, so only the log gets it."""
         params = request.params
         self.id = prompts[0].call_id
         self.created = int(time.time())
@@ -78,6 +93,7 @@ class Generation:
         self.held_bytes = _held_bytes(request, prompts)
         self.reply_lease = Lease(replies)
         self._backend = backend
+        self._hides_causes = hides_causes
         self._choices: list[_Choice] = []
         for own in request.variants:
             rules = TextRules(tokenizer, own)
@@ -111,7 +127,12 @@ class Generation:
 
     def __enter__(self) -> "Generation":
         self._loop = asyncio.get_running_loop()
-        self._backend.submit(self.prompts, self._on_event)
+        try:
+            self._backend.submit(self.prompts, self._on_event)
+        except UnavailableError:
+            if self._hides_causes:
+                raise UnavailableError(_WITHOUT_CAUSE["unavailable"]) from None
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -156,7 +177,7 @@ class Generation:
         if choice.ended or self._error:
             return
         if isinstance(event, Failed):
-            self._fail(RequestError(event.error.message, status=_HTTP_STATUS[event.error.code]))
+            self._fail(self._for_client(event.error))
             return
         try:
             count_reply_bytes(self.reply_lease, self._delta_bytes)
@@ -196,6 +217,13 @@ class Generation:
         if choice.text.matched is not None:
             finish, matched = "stop", choice.text.matched
         return Delta(index, token, text, event.logprob, finish, matched)
+
+    def _for_client(self, error: Error) -> RequestError:
+        message = error.message
+        if self._hides_causes and error.code in _WITHOUT_CAUSE and error != NOT_FINITE:
+            log.warning("%s: %s", self.id, message)
+            message = _WITHOUT_CAUSE[error.code]
+        return RequestError(message, status=_HTTP_STATUS[error.code])
 
     def _fail(self, error: RequestError) -> None:
         self._error = error

@@ -23,6 +23,10 @@ class Keys:
         elif not _matches(offered, self.admin):
             raise _refusal("Send the server's admin API key in the header 'Authorization: Bearer KEY'.")
 
+    def is_operator(self, offered: Iterable[bytes]) -> bool:
+        """Whether a client that has been let in may also see the server's processes, hosts and files."""
+        return not self.admin or _matches(offered, self.admin)
+
 
 def offered_keys(authorization: bytes, x_api_key: bytes = b"") -> list[bytes]:
     """From the values of those two headers. Anthropic's clients send the second."""

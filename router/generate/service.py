@@ -92,6 +92,12 @@ class Service:
         self.prompts = Budget(limits.PROMPT_BUDGET, small=2**18)
         self.replies = Budget(limits.REPLY_BUDGET, small=2**18)
 
+    @property
+    def served_length(self) -> int:
+        """The most tokens in a prompt and its answer. The pool's size is 0 until a pipeline has been planned."""
+        context = self.backend.context_length
+        return min(context, self.backend.pool_tokens or context)
+
     @asynccontextmanager
     async def admit(self, generation: Generation) -> AsyncIterator[None]:
         """Reserve a prepared request's memory, until its reply has been sent, and check its grammar."""
@@ -151,7 +157,7 @@ class Service:
             raise RequestError(f"{field} must not be empty.", field)
         if len(request.prompts) * request.params.n > limits.CHOICES:
             raise RequestError(f"The number of prompts times n must be at most {limits.CHOICES}.", field)
-        context, pool = self.backend.context_length, self.backend.pool_tokens
+        context, limit = self.backend.context_length, self.served_length
         samplings = [self._sampling(own) for own in request.variants]
         call_id = f"{request.id_prefix}-{uuid4().hex}"
         prompts = []
@@ -159,10 +165,10 @@ class Service:
         for index, given in enumerate(request.prompts):
             own = request.of_prompt(index)
             params, sampling = own.params, samplings[index if request.per_prompt else 0]
-            tokens = self._tokens(given, request, context)
+            tokens = self._tokens(given, request, limit)
             total_tokens += len(tokens)
             _check_total(total_tokens, request)
-            max_tokens = _max_tokens(len(tokens), own, self._defaults, context, pool)
+            max_tokens = _max_tokens(len(tokens), own, self._defaults, context, limit)
             if params.min_tokens > max_tokens:
                 raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed  # -1: as in vLLM
@@ -177,7 +183,8 @@ class Service:
                 cache_salt=params.cache_salt,
             )
             prompts.append(prompt)
-        return Generation(self.backend, self.tokenizer, request, prompts, self.replies)
+        hides_causes = bool(self.keys.admin)  # without that key, every client is an operator
+        return Generation(self.backend, self.tokenizer, request, prompts, self.replies, hides_causes=hides_causes)
 
     def _tokens(self, prompt: str | list[int], request: GenerationRequest, context: int) -> list[int]:
         field = request.prompt_field
@@ -255,19 +262,19 @@ def _priority(params: Params) -> int:
     return min(max(params.priority, -_STRONGEST_PRIORITY), _STRONGEST_PRIORITY)
 
 
-def _max_tokens(length: int, request: GenerationRequest, defaults: Defaults, context: int, pool: int) -> int:
+def _max_tokens(length: int, request: GenerationRequest, defaults: Defaults, context: int, limit: int) -> int:
     """The request's max_tokens. One that it gave must fit; a default shrinks to the room that is left."""
     wanted = request.params.max_tokens
-    for limit, cause in ((context, ""), (pool, f", since the KV pool holds {pool}")):
-        if length + (1 if wanted is None else wanted) > limit:
-            answer = "needs room for an answer" if wanted is None else f"max_tokens is {wanted}"
-            # Clients such as LiteLLM and LangChain know this error by its first words.
-            message = f"This model's maximum context length is {limit} tokens{cause}. "
-            message += f"The prompt has {length} tokens and {answer}."
-            raise PromptTooLongError(message, request.prompt_field, tokens=length, limit=min(context, pool))
+    if length + (1 if wanted is None else wanted) > limit:
+        cause = f", since the KV pool holds {limit}" if limit < context else ""
+        answer = "needs room for an answer" if wanted is None else f"max_tokens is {wanted}"
+        # Clients such as LiteLLM and LangChain know this error by its first words.
+        message = f"This model's maximum context length is {limit} tokens{cause}. "
+        message += f"The prompt has {length} tokens and {answer}."
+        raise PromptTooLongError(message, request.prompt_field, tokens=length, limit=limit)
     if wanted is not None:
         return wanted
-    room = min(context, pool) - length
+    room = limit - length
     default = request.default_max_tokens or defaults.max_tokens or room
     return min(room, max(default, request.params.min_tokens))
 
