@@ -34,6 +34,17 @@ class Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """Something that travels on its own."""
 
 
+class ThinkingBudget(Record, frozen=True):
+    """After `tokens` tokens of thinking, the sampler writes `closing_tokens`."""
+
+    tokens: int
+    opener: str
+    closer: str
+    opened: bool  # the prompt has begun the thinking
+    closing_tokens: tuple[int, ...]
+    token_texts: bytes  # a msgpack map of the tokens that may be part of a marker, shared by a model's requests
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     """How to choose tokens. The router has validated every field."""
 
@@ -50,14 +61,17 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # the model's EOS ids included, unless they are ignored
     logprobs: int | None = None  # how many alternatives to report; None reports no logprob at all
+    processed_logprobs: bool = False  # report them after penalties, bias, grammar and temperature
     grammar: str | None = None  # an encoded `Source`, from baton.common.grammar
     grammar_tier: int = 0  # the worker that the router's check of it needed
+    thinking_budget: ThinkingBudget | None = None
 
     @property
     def reads_history(self) -> bool:
         """Whether the next draw needs the previous token on the host."""
         return bool(
             self.grammar is not None
+            or self.thinking_budget is not None
             or self.presence_penalty
             or self.frequency_penalty
             or self.repetition_penalty != 1.0
@@ -65,7 +79,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Logprob(Record, frozen=True):
-    """A token's log-probability under the model, before any penalty, bias, mask or temperature."""
+    """A token's log-probability under the model, unless its sampling asks for `processed_logprobs`."""
 
     value: float
     top: tuple[tuple[int, float], ...] = ()  # likeliest first

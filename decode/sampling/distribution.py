@@ -26,6 +26,17 @@ def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
 
 
+def with_temperature(arrays: DeviceArrays, logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    """Overwrites `logits` with those of the distribution before any filter. A greedy row is not scaled."""
+    inverses = [1.0 if is_greedy(sampling) else _inverse_temperature(sampling) for sampling in samplings]
+    logits.sub_(logits.amax(dim=1, keepdim=True))
+    return logits.mul_(arrays.upload(np.array(inverses, np.float32)).unsqueeze(1))
+
+
+def _inverse_temperature(sampling: Sampling) -> float:
+    return 1 / min(sampling.temperature, _MAX_TEMPERATURE)
+
+
 def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else."""
     digest = xxhash.xxh3_64_intdigest(_KEY.pack(seed, choice, position))
@@ -36,7 +47,7 @@ def draw_tokens(arrays: DeviceArrays, logits: Tensor, samplings: Sequence[Sampli
     """One token for each row of `logits`, which is overwritten. A row of NaN or -inf gets an arbitrary one."""
     vocab_size = logits.shape[1]
     settings = [
-        [1 / min(sampling.temperature, _MAX_TEMPERATURE) for sampling in samplings],
+        [_inverse_temperature(sampling) for sampling in samplings],
         [sampling.top_p for sampling in samplings],
         [sampling.min_p for sampling in samplings],
         uniforms,

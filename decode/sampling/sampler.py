@@ -1,7 +1,7 @@
 """The sampler of a decode pipeline's last stage.
 
-    raw logits -> penalties and bias -> grammar mask -> argmax, or a draw from the distribution
-        `-> logprobs
+    raw logits -> penalties and bias -> masks of grammar and thinking budget -> argmax, or a draw
+        `-> logprobs                                      `-> temperature -> processed logprobs
 
 `draw` only queues work on the device. Whatever can fail for one row travels as data, so the others go on.
 A row whose grammar mask is not ready comes back as late, and nothing about its sequence changes.
@@ -19,10 +19,11 @@ from torch import Tensor
 from baton.common.grammar.pool import GrammarPool
 from baton.common.messages import NOT_FINITE, Error, Logprob, Open, Sample
 from baton.common.stage.softmax import log_softmax
-from baton.decode.sampling.arrays import DeviceArrays, HostArrays
-from baton.decode.sampling.distribution import draw_tokens, is_greedy, uniform
+from baton.decode.sampling.arrays import DeviceArrays, HostArrays, PackedBits
+from baton.decode.sampling.distribution import draw_tokens, is_greedy, uniform, with_temperature
 from baton.decode.sampling.grammar import Grammar, vocabulary_of, wait_for_masks
 from baton.decode.sampling.penalties import Penalties, apply_penalties, has_penalties
+from baton.decode.sampling.thinking import BoundedThinking
 
 NOTHING_LEFT = Error("constraint", "The grammar, stop tokens and min_tokens leave no token to choose.")
 
@@ -30,7 +31,7 @@ NOTHING_LEFT = Error("constraint", "The grammar, stop tokens and min_tokens leav
 class _Sequence:
     """What the sampler keeps for one request between steps."""
 
-    __slots__ = ("argmax_only", "choice", "grammar", "greedy", "penalties", "sampling")
+    __slots__ = ("argmax_only", "choice", "grammar", "greedy", "penalties", "sampling", "thinking")
 
     def __init__(self, opened: Open, grammar: Grammar | None) -> None:
         self.sampling = opened.sampling
@@ -38,7 +39,9 @@ class _Sequence:
         self.grammar = grammar
         self.penalties = Penalties(opened) if has_penalties(opened.sampling) else None
         self.greedy = is_greedy(opened.sampling)
-        changes_logits = self.grammar is not None or self.penalties is not None
+        budget = opened.sampling.thinking_budget
+        self.thinking = BoundedThinking(opened, budget) if budget else None
+        changes_logits = self.grammar or self.penalties or self.thinking
         self.argmax_only = self.greedy and not changes_logits and opened.sampling.logprobs is None
 
     def append(self, token: int) -> None:
@@ -46,6 +49,8 @@ class _Sequence:
             self.penalties.add(token)
         if self.grammar:
             self.grammar.add(token)
+        if self.thinking:
+            self.thinking.add(token)
 
 
 @dataclass(slots=True)
@@ -164,49 +169,62 @@ class TokenSampler:
             parts.append(part)
         return TokenDraw(self.arrays, torch.cat(drawn), parts)
 
-    def _draw_slice(self, raw: Tensor, sequences: list[_Sequence], positions: Sequence[int]) -> tuple[Tensor, _Slice]:
+    def _draw_slice(
+        self, logits: Tensor, sequences: list[_Sequence], positions: Sequence[int]
+    ) -> tuple[Tensor, _Slice]:
         arrays = self.arrays
-        part = _Slice(sequences, finite=arrays.download(arrays.finite(raw)))
+        part = _Slice(sequences, finite=arrays.download(arrays.finite(logits)))
         if all(sequence.argmax_only for sequence in sequences):
-            return arrays.argmax(raw), part
+            return arrays.argmax(logits), part
 
         penalized: list[tuple[int, Penalties, int]] = []
-        constrained: list[tuple[int, Grammar, int]] = []
         # Rows that want as many top logprobs go together, since the order of ties in topk depends on k.
-        rows_by_top_count: defaultdict[int, list[int]] = defaultdict(list)
+        raw_rows: defaultdict[int, list[int]] = defaultdict(list)
+        processed_rows: defaultdict[int, list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
+            sampling = sequence.sampling
             if sequence.penalties:
                 penalized.append((row, sequence.penalties, positions[row]))
-            if sequence.grammar:
-                constrained.append((row, sequence.grammar, positions[row]))
-            if sequence.sampling.logprobs is not None:
-                top_count = min(sequence.sampling.logprobs, self._vocab_size)
-                rows_by_top_count[top_count].append(row)
+            if sampling.logprobs is not None:
+                by_top_count = processed_rows if sampling.processed_logprobs else raw_rows
+                by_top_count[min(sampling.logprobs, self._vocab_size)].append(row)
 
-        logits = raw.clone() if rows_by_top_count else raw  # logprobs are those of the raw logits
+        # Each step below overwrites the logits, so the rows to be scored are copied out on the way.
+        scored = [(rows, count, logits.index_select(0, self._index(rows))) for count, rows in raw_rows.items()]
         if penalized:
             apply_penalties(arrays, logits, penalized)
-        if constrained:
-            self._apply_grammars(logits, constrained, part)
-        if penalized or constrained:
+        if allowed := self._allowed_tokens(sequences, positions, part):
+            arrays.mask(logits, allowed)
+        if penalized or allowed:
             part.all_masked = arrays.download(logits.amax(dim=1).isneginf())
+        for count, rows in processed_rows.items():
+            own = logits.index_select(0, self._index(rows))
+            scored.append((rows, count, with_temperature(arrays, own, [sequences[row].sampling for row in rows])))
 
         tokens = self._choose(logits, sequences, positions)
-        for top_count, rows in rows_by_top_count.items():
-            part.logprobs.append(self._logprobs(raw, tokens, rows, top_count))
+        for rows, count, own in scored:
+            part.logprobs.append(self._logprobs(own, tokens, rows, count))
         return tokens, part
 
-    def _apply_grammars(self, logits: Tensor, entries: list[tuple[int, Grammar, int]], part: _Slice) -> None:
-        allowed = {}
-        for row, grammar, position in entries:
-            if not grammar.ready:
-                part.late[row] = grammar
-            elif isinstance(bits := grammar.allowed(position), Error):
-                part.errors[row] = bits
-            else:
-                allowed[row] = bits
-        if allowed:
-            self.arrays.mask(logits, allowed)
+    def _allowed_tokens(
+        self, sequences: list[_Sequence], positions: Sequence[int], part: _Slice
+    ) -> dict[int, PackedBits]:
+        """For each row that is restricted."""
+        allowed: dict[int, PackedBits] = {}
+        for row, sequence in enumerate(sequences):
+            if grammar := sequence.grammar:
+                if not grammar.ready:
+                    part.late[row] = grammar
+                elif isinstance(bits := grammar.allowed(positions[row]), Error):
+                    part.errors[row] = bits
+                else:
+                    allowed[row] = bits
+            if sequence.thinking and (token := sequence.thinking.forced_token()) is not None:
+                only = np.packbits(np.arange(self._vocab_size) == token, bitorder="little")
+                # Inside a character a grammar allows no marker, so the closer waits for that character's end.
+                if row not in allowed or (allowed[row] & only).any():
+                    allowed[row] = only
+        return allowed
 
     def _choose(self, logits: Tensor, sequences: list[_Sequence], positions: Sequence[int]) -> Tensor:
         rows, samplings, uniforms = [], [], []  # of the rows that are not greedy
@@ -223,10 +241,10 @@ class TokenSampler:
         drawn = draw_tokens(self.arrays, logits.index_select(0, index), samplings, uniforms)
         return self.arrays.argmax(logits).index_copy_(0, index, drawn)
 
-    def _logprobs(self, raw: Tensor, tokens: Tensor, rows: list[int], top_count: int) -> _Logprobs:
-        index = self._index(rows)
-        logprobs = log_softmax(raw.index_select(0, index))
-        drawn = tokens.index_select(0, index).unsqueeze(1)
+    def _logprobs(self, logits: Tensor, tokens: Tensor, rows: list[int], top_count: int) -> _Logprobs:
+        """`logits` are those of `rows` alone."""
+        logprobs = log_softmax(logits)
+        drawn = tokens.index_select(0, self._index(rows)).unsqueeze(1)
         top_tokens = logprobs.topk(top_count, dim=1).indices
         values = logprobs.gather(1, torch.cat([drawn, top_tokens], dim=1))
         return _Logprobs(rows, self.arrays.download(values), self.arrays.download(top_tokens))

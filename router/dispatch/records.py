@@ -137,4 +137,5 @@ class Request:
         """About how many bytes its `Open` takes in a scheduler's process."""
         sampling = self.prompt.sampling
         numbers = len(self.tokens) + len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
-        return 2048 + _BYTES_PER_NUMBER * numbers + len(sampling.grammar or "")
+        token_texts = sampling.thinking_budget.token_texts if sampling.thinking_budget else b""
+        return 2048 + _BYTES_PER_NUMBER * numbers + len(sampling.grammar or "") + len(token_texts)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from uuid import uuid4
 
 from baton.router.backend import Prompt
-from baton.router.front.body import UNSUPPORTED
 from baton.router.front.fragments import Growing
 from baton.router.front.openai import OpenAIRequest
+from baton.router.front.unsupported import UNSUPPORTED
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError

@@ -8,20 +8,20 @@ from uuid import uuid4
 from msgspec import Meta, Struct
 
 from baton.router.backend import Prompt
-from baton.router.front.body import UNSUPPORTED, parse
+from baton.router.front.body import parse
 from baton.router.front.fragments import Fields, Growing, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
+from baton.router.front.unsupported import IN_CONVERSATIONS, OF_OTHER_APIS, UNSUPPORTED, unless_empty
 from baton.router.generate import grammar, limits
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation, Effort, Messages
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Alternatives, Count, GenerationRequest
+from baton.router.generate.params import Alternatives, GenerationRequest, ThinkingTokens
 from baton.router.generate.service import Service
 from baton.router.generate.tool_calls import CallPart, Parts, Reader, Thought
 from baton.router.generate.tools import Function, Tool
 
-_UNSUPPORTED = UNSUPPORTED | {"echo": (), "input_ids": (), "reasoning_effort": ()}
 _CALL_BYTES = 1024  # what a call's objects cost, apart from its arguments
 _THINKING_FIELDS = ("reasoning_content", "reasoning")  # SGLang's name and vLLM's
 
@@ -47,20 +47,56 @@ class AllowedChoice(Struct, tag_field="type", tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
+class ChatReasoning(Struct):
+    """As OpenRouter and SGLang take it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: ThinkingTokens | None = None
+    exclude: bool | None = None
+
+
 class ChatRequest(ChoicesRequest, kw_only=True):
     messages: Messages
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Annotated[list[Tool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: ThinkingTokens | None = None
+    include_reasoning: bool = True
+    reasoning: ChatReasoning | bool | None = None
     separate_reasoning: bool | None = None  # by default, if the server has --reasoning-parser
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # the template writes them
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reasoning is None:
+            return
+        wanted = ChatReasoning(enabled=self.reasoning) if isinstance(self.reasoning, bool) else self.reasoning
+        self.reasoning_effort = wanted.effort or self.reasoning_effort
+        if wanted.enabled is not None:
+            self.enable_thinking = wanted.enabled
+        if wanted.max_tokens is not None:
+            self.thinking_token_budget = wanted.max_tokens
+        if wanted.exclude:
+            self.include_reasoning = False
+
+    def conversation(self) -> Conversation:
+        return Conversation(
+            messages=self.messages,
+            functions=self.offered_functions(),
+            variables=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            thinks=self.enable_thinking,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
 
     def offered_functions(self) -> list[Function]:
         functions = [tool.function for tool in self.tools or ()]
@@ -78,23 +114,16 @@ class ChatRequest(ChoicesRequest, kw_only=True):
         return ToolChoice(forced=mode == "required", parallel=self.parallel_tool_calls, strict_if_possible=True)
 
 
+NOT_IN_CHAT = UNSUPPORTED | OF_OTHER_APIS | IN_CONVERSATIONS | unless_empty("echo reasoning_effort")
+
+
 def prepare(service: Service, body: bytes) -> "ChatWriter":
-    request = parse(body, ChatRequest, _UNSUPPORTED)
+    request = parse(body, ChatRequest, NOT_IN_CHAT)
     service.check_model(request.model)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if request.max_completion_tokens is not None:
-        request.max_tokens = request.max_completion_tokens
     if request.max_tokens == 0:
         raise RequestError("max_tokens must be at least 1.", "max_tokens")
-    talk = Conversation(
-        messages=request.messages,
-        functions=request.offered_functions(),
-        variables=request.chat_template_kwargs,
-        reasoning_effort=request.reasoning_effort,
-        add_generation_prompt=request.add_generation_prompt,
-        continue_final_message=request.continue_final_message,
-    )
     unplanned = GenerationRequest(
         prompts=[],
         params=request,
@@ -105,10 +134,13 @@ def prepare(service: Service, body: bytes) -> "ChatWriter":
         logprobs=request.top_logprobs if request.logprobs else None,
         prompt_logprobs=request.prompt_logprobs,
         grammar=grammar.only_one(request.grammars()),
+        thinking_budget=request.thinking_token_budget,
     )
     choice = request.choice()
-    split = service.chat.splits_thinking if request.separate_reasoning is None else request.separate_reasoning
-    planned, readers = service.chat.plan(talk, choice, unplanned, split=split)
+    split = request.separate_reasoning
+    if split is None:
+        split = service.chat.splits_thinking or not request.include_reasoning
+    planned, readers = service.chat.plan(request.conversation(), choice, unplanned, split=split)
     return ChatWriter(service.prepare(planned), request, service, readers, choice.forced)
 
 
@@ -130,6 +162,7 @@ class ChatWriter(OpenAIWriter):
         super().__init__(generation, request, service, kind)
         self._readers = readers
         self._forces_call = forced
+        self._with_thinking = request.include_reasoning
         self._with_logprobs = request.logprobs
         self._with_token_ids = request.return_token_ids
         self._prompt = GrowingFields(generation.count_reply_bytes)
@@ -143,7 +176,7 @@ class ChatWriter(OpenAIWriter):
         await self._add_prompt_logprobs(prompt, self._prompt)
 
     def events(self, delta: Delta) -> list[object]:
-        message = _streamed_message(self._readers[delta.index].feed(delta.text, delta.finish is not None))
+        message = _streamed_message(self._read(delta))
         choice = self._choice(delta.index, self._fields(delta), self._finish_reason(delta))
         choice["delta"] = message
         event = self._event(delta, choice)
@@ -157,7 +190,7 @@ class ChatWriter(OpenAIWriter):
     def add(self, delta: Delta) -> None:
         choice = self._choices[delta.index]
         content = ""
-        for part in self._readers[delta.index].feed(delta.text, delta.finish is not None):
+        for part in self._read(delta):
             if isinstance(part, str):
                 content += part
             elif isinstance(part, Thought):
@@ -167,6 +200,10 @@ class ChatWriter(OpenAIWriter):
         choice.has_content |= bool(content)
         choice.fields.extend({"content": content, **self._fields(delta)})
         choice.finish_reason = self._finish_reason(delta)
+
+    def _read(self, delta: Delta) -> Parts:
+        parts = self._readers[delta.index].feed(delta.text, delta.finish is not None)
+        return parts if self._with_thinking else [part for part in parts if not isinstance(part, Thought)]
 
     def _add_call_part(self, calls: list[dict[str, Any]], part: CallPart) -> None:
         if part.name is not None:

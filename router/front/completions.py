@@ -10,8 +10,16 @@ from typing import Any
 from baton.common.messages import Finish, Logprob
 from baton.router.backend import Prompt
 from baton.router.front.body import parse
+from baton.router.front.chat import ChatRequest
 from baton.router.front.fragments import PART_BYTES, Fields, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
+from baton.router.front.unsupported import (
+    OF_OTHER_APIS,
+    UNSUPPORTED,
+    WITHOUT_TEMPLATE,
+    unless_default,
+    without_fields_of,
+)
 from baton.router.generate import grammar
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.params import Alternatives, GenerationRequest, as_batch
@@ -29,8 +37,12 @@ class CompletionRequest(ChoicesRequest, kw_only=True):
     add_special_tokens: bool = True
 
 
+_OF_CHAT = without_fields_of(unless_default(ChatRequest), CompletionRequest)
+_UNSUPPORTED = _OF_CHAT | OF_OTHER_APIS | UNSUPPORTED | WITHOUT_TEMPLATE
+
+
 def prepare(service: Service, body: bytes) -> "CompletionWriter":
-    request = parse(body, CompletionRequest, has_token_ids=True)
+    request = parse(body, CompletionRequest, _UNSUPPORTED, has_token_ids=True)
     service.check_model(request.model)
     prompts = as_batch(request.prompt, "prompt")
     wanted = (request.prompt_logprobs, request.logprobs if request.echo else None)

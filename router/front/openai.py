@@ -13,7 +13,7 @@ from baton.router.front.fragments import GrowingFields, in_slices
 from baton.router.generate import grammar
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Alternatives, Constraint, Params, Schema
+from baton.router.generate.params import Alternatives, CacheSalt, Constraint, Count, Params, Schema
 from baton.router.generate.service import Service
 
 DONE = Raw(b"[DONE]")  # the last event of a stream
@@ -33,6 +33,7 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: Schema | None = None  # SGLang's and llama.cpp's place for it
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -48,9 +49,13 @@ class HttpParams(Params, kw_only=True):
     json_schema: Schema | str | None = None
     regex: str | None = None
     no_stop_trim: bool = False
+    extra_key: CacheSalt = ""  # parts the prefix cache, as cache_salt does
 
     def __post_init__(self) -> None:
         self.include_stop_str_in_output |= self.no_stop_trim
+
+    def salt(self) -> str:
+        return f"{self.cache_salt}\0{self.extra_key}" if self.extra_key else self.cache_salt
 
 
 class OpenAIRequest(HttpParams, kw_only=True):
@@ -91,6 +96,8 @@ class OpenAIRequest(HttpParams, kw_only=True):
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return None
+        if wanted.schema is not None and wanted.json_schema is None:
+            return wanted.schema
         if wanted.type == "json_object":
             return {"type": "object"}
         if wanted.json_schema is None or wanted.json_schema.schema is None:
@@ -101,9 +108,15 @@ class OpenAIRequest(HttpParams, kw_only=True):
 class ChoicesRequest(OpenAIRequest, kw_only=True):
     """With the fields that only a reply of choices has a place for."""
 
+    max_completion_tokens: Count | None = None
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
 
 
 class OpenAIWriter:
@@ -139,12 +152,15 @@ class OpenAIWriter:
         if self._tokens_sent is not None:  # as in vLLM, it counts this choice alone
             self._tokens_sent[delta.index] += 0 if delta.token is None else 1
             prompt = self.generation.prompts[delta.index // self.generation.n]
-            event["usage"] = _usage(len(prompt.tokens), self._tokens_sent[delta.index], prompt.cached_tokens)
+            sent = self._tokens_sent[delta.index]
+            event["usage"] = _usage(len(prompt.tokens), sent, prompt.cached_tokens, delta.thinking_tokens)
         return event
 
     def _with_usage(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         generation = self.generation
-        usage = _usage(generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens)
+        usage = _usage(
+            generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens, generation.thinking_tokens
+        )
         return {**self._head, "choices": choices, "usage": usage}
 
     async def _add_prompt_logprobs(self, prompt: Prompt, fields: GrowingFields) -> None:
@@ -165,12 +181,13 @@ class OpenAIWriter:
         return scores
 
 
-def _usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> dict[str, object]:
+def _usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int, thinking_tokens: int) -> dict[str, object]:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": thinking_tokens},
     }
 
 

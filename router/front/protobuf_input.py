@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from baton.router.front.baton_pb2 import GenerateRequest, SamplingParams
 from baton.router.generate import limits
@@ -16,9 +17,13 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 def load_request(message: bytes) -> GenerateRequest:
     try:
         _check_shape(message)
-        return GenerateRequest.FromString(message)
+        request = GenerateRequest.FromString(message)
     except DecodeError:
         raise RequestError("The request is not a GenerateRequest.") from None
+    for part in (request, request.sampling, request.choice):
+        for unknown in UnknownFieldSet(part):  # from a later baton.proto, and so it may change the answer
+            raise RequestError(f"Field {unknown.field_number} of {part.DESCRIPTOR.name} is not supported.")
+    return request
 
 
 def _check_shape(message: bytes) -> None:

@@ -11,8 +11,10 @@ from msgspec import Meta, Struct
 from baton.common.messages import Logprob
 from baton.router.backend import Prompt
 from baton.router.front.body import parse
+from baton.router.front.chat import ChatRequest
 from baton.router.front.fragments import Fields, GrowingFields, in_slices
 from baton.router.front.openai import DONE, HttpParams, finite
+from baton.router.front.unsupported import UNSUPPORTED, WITHOUT_TEMPLATE, unless_default, without_fields_of
 from baton.router.generate import grammar, limits
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
@@ -69,14 +71,17 @@ class GenerateRequest(Struct, kw_only=True):
     return_text_in_logprobs: bool = False
     priority: Priority = None
     cache_salt: CacheSalt = ""
+    extra_key: CacheSalt = ""
 
     def __post_init__(self) -> None:
-        """Clients put these two beside the sampling parameters, not among them."""
+        """Clients put these beside the sampling parameters, not among them."""
         for params in self.all_params:
             if self.priority is not None:
                 params.priority = self.priority
             if self.cache_salt:
                 params.cache_salt = self.cache_salt
+            if self.extra_key:
+                params.extra_key = self.extra_key
 
     @property
     def all_params(self) -> list[SamplingParams]:
@@ -90,8 +95,16 @@ class GenerateRequest(Struct, kw_only=True):
         return isinstance(self.text, list)
 
 
+# A field at the wrong level, or in OpenAI's spelling, would have no effect.
+_MISPLACED = unless_default(ChatRequest, SamplingParams, GenerateRequest) | WITHOUT_TEMPLATE | UNSUPPORTED
+_MISPLACED |= {"add_special_tokens": (True,), "best_of": (1,), "echo": (), "structured_outputs": ()}
+del _MISPLACED["model"], _MISPLACED["stream_options"], _MISPLACED["return_token_ids"]  # these ask for nothing more
+_UNSUPPORTED = without_fields_of(_MISPLACED, GenerateRequest)
+_UNSUPPORTED["sampling_params"] = without_fields_of(_MISPLACED, SamplingParams)
+
+
 def prepare(service: Service, body: bytes) -> "GenerateWriter":
-    request = parse(body, GenerateRequest, has_token_ids=True)
+    request = parse(body, GenerateRequest, _UNSUPPORTED, has_token_ids=True)
     if (request.text is None) == (request.input_ids is None):
         raise RequestError("Give either text or input_ids.", "text")
     name = "input_ids" if request.text is None else "text"
@@ -105,6 +118,7 @@ def prepare(service: Service, body: bytes) -> "GenerateWriter":
         prompt_field=name,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         logprobs=logprobs,
+        processed_logprobs=request.return_logprob,  # a trainer needs the distribution that was drawn from
         prompt_logprobs=logprobs if request.logprob_start_len >= 0 else None,
         grammar=params.constraint(),
     )

@@ -1,12 +1,14 @@
 """vLLM's POST /tokenize and /detokenize."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from baton.router.front.body import UNSUPPORTED, parse
+from baton.router.front.body import parse
+from baton.router.front.chat import NOT_IN_CHAT, AllowedChoice, ChatReasoning, ChatRequest, NamedChoice
 from baton.router.front.fragments import encode
-from baton.router.generate.conversation import Conversation, Effort, Messages
+from baton.router.front.unsupported import IN_CONVERSATIONS, without_fields_of
+from baton.router.generate.conversation import Effort, Messages
 from baton.router.generate.errors import RequestError
 from baton.router.generate.service import Service
 from baton.router.generate.tools import Tool
@@ -17,8 +19,11 @@ class TokenizeRequest(Struct, kw_only=True):
     prompt: str | None = None
     messages: Messages | None = None
     tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    reasoning: ChatReasoning | bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool | None = None  # by default, to a prompt but not to messages
@@ -30,20 +35,18 @@ class DetokenizeRequest(Struct, kw_only=True):
     tokens: list[int]
 
 
+_OF_CHAT = set(TokenizeRequest.__struct_fields__) & set(ChatRequest.__struct_fields__)
+# A chat's whole body may be sent here, with the fields that decide only its answer.
+_UNSUPPORTED = without_fields_of(NOT_IN_CHAT, ChatRequest) | IN_CONVERSATIONS
+
+
 def tokenize(service: Service, body: bytes) -> bytes:
-    request = parse(body, TokenizeRequest, UNSUPPORTED | {"reasoning_effort": ()})
+    request = parse(body, TokenizeRequest, _UNSUPPORTED)
     service.check_model(request.model)
     if request.prompt is not None and request.messages is None:
         tokens = service.encode(request.prompt, "prompt", request.add_special_tokens is not False)
     elif request.messages is not None and request.prompt is None:
-        talk = Conversation(
-            messages=request.messages,
-            functions=[tool.function for tool in request.tools or ()],
-            variables=request.chat_template_kwargs,
-            reasoning_effort=request.reasoning_effort,
-            add_generation_prompt=request.add_generation_prompt,
-            continue_final_message=request.continue_final_message,
-        )
+        talk = ChatRequest(**{name: getattr(request, name) for name in _OF_CHAT}).conversation()
         tokens = service.encode(service.chat.render(talk), "messages", bool(request.add_special_tokens))
     else:
         raise RequestError("Give either prompt or messages.", "prompt")

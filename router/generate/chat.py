@@ -12,7 +12,7 @@ from baton.router.generate.call_bodies import Types
 from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError
 from baton.router.generate.history import History
-from baton.router.generate.params import Constraint, GenerationRequest
+from baton.router.generate.params import Constraint, GenerationRequest, Thinking
 from baton.router.generate.reply_grammar import after_thinking, forcing_grammar, guarding_grammar
 from baton.router.generate.template import ChatTemplate
 from baton.router.generate.thinking import ThinkingReader
@@ -70,9 +70,13 @@ class Chat:
         elif fills_reply:  # unless it is split off, thinking would break the format of the content
             may_think = split and self._thinking is not None
         else:
-            may_think = split or bool(talk.functions)
+            may_think = True
         if may_think:
-            readers = [ThinkingReader(thinking, reader, opened=opened, split=split) for reader in readers]
+            request = replace(
+                request, thinking=Thinking(opener=thinking.opener, closer=thinking.closer, opened=opened, apart=split)
+            )
+            if split or talk.functions:
+                readers = [ThinkingReader(thinking, reader, opened=opened, split=split) for reader in readers]
             markers += [thinking.opener, thinking.closer]
             if constraint:
                 constraint = after_thinking(constraint, thinking, self._tokens, opened)

@@ -1,10 +1,22 @@
 """The text of one choice, token by token, by its request's rules for special tokens and stop strings."""
 
+from baton.common.thinking import Phase, ThinkingCounter, ThinkingCutter
 from baton.router.generate.params import GenerationRequest
 from baton.router.generate.text import StopFinder, StopStrings, utf8_decoder
+from baton.router.generate.thinking_budget import text_for_counting
 from baton.router.generate.tokenizer import Tokenizer
 
 _SURROGATES = range(0xD800, 0xE000)  # neither decoded text nor a client's JSON can hold one
+
+
+def answer_stop_tokens(tokenizer: Tokenizer, request: GenerationRequest) -> set[int]:
+    """The stop tokens that thinking may hold as words, and which the router therefore watches for itself.
+
+    An added token is no word. A grammar keeps all stop tokens out of the thinking.
+    """
+    if not (request.params.stop_token_ids and request.thinking and request.thinking.apart) or request.grammar:
+        return set()
+    return set(request.params.stop_token_ids).difference(tokenizer.added_tokens.values())
 
 
 class TextRules:
@@ -20,6 +32,8 @@ class TextRules:
         if request.shown_tokens:
             self.hidden -= request.shown_tokens
         self.begins_text = request.begins_text
+        self.thinking = request.thinking
+        self.answer_stop_tokens = answer_stop_tokens(tokenizer, request)
         self.shows_stop = params.include_stop_str_in_output
         self.stand_ins: dict[int, str] = {}
         self.as_written = {self._with_stand_ins(stop): stop for stop in params.stop_strings()}
@@ -35,7 +49,7 @@ class TextRules:
 
 
 class ChoiceText:
-    __slots__ = ("_at_start", "_decoder", "_finder", "_rules", "matched")
+    __slots__ = ("_at_start", "_counter", "_cutter", "_decoder", "_finder", "_rules", "matched")
 
     def __init__(self, rules: TextRules) -> None:
         self._rules = rules
@@ -43,6 +57,26 @@ class ChoiceText:
         self._finder = StopFinder(rules.stops, keep=rules.shows_stop) if rules.stops else None
         self._at_start = rules.begins_text
         self.matched: str | None = None  # the stop string that ended it
+        self._counter: ThinkingCounter | None = None
+        self._cutter: ThinkingCutter | None = None
+        if thinking := rules.thinking:
+            self._counter = ThinkingCounter(thinking.opener, thinking.closer, opened=thinking.opened)
+            if thinking.apart and rules.stops:
+                self._cutter = ThinkingCutter(thinking.opener, thinking.closer, opened=thinking.opened)
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self._counter.tokens if self._counter else 0
+
+    def count_thinking(self, token: int, final: bool) -> bool:
+        """Returns whether the token comes before the answer: in the thinking, its markers or the gap after it."""
+        counter, thinking = self._counter, self._rules.thinking
+        if counter is None or thinking is None or counter.phase is Phase.ANSWER:
+            return False
+        return counter.add(text_for_counting(self._rules.tokenizer, token, thinking.opener, thinking.closer), final)
+
+    def stops_answer(self, token: int) -> bool:
+        return token in self._rules.answer_stop_tokens
 
     def add(self, token: int, is_stop_token: bool, final: bool, armed: bool) -> str:
         """The text that may now be sent. Stop strings count only while `armed`."""
@@ -57,9 +91,15 @@ class ChoiceText:
         text = self._decoder.decode(raw, final)
         if self._finder is None:
             return text
+        before_answer = ""
+        if self._cutter and self._cutter.phase is not Phase.ANSWER:
+            opening, thought, closing, text = self._cutter.feed(text, final)
+            before_answer = opening + thought + closing
         if not is_stop_token:
             text += rules.stand_ins.get(token, "")
         text = self._finder.feed(text, final, armed)
         if (matched := self._finder.matched) is not None:
             self.matched = rules.as_written.get(matched, matched)
-        return text.translate(rules.drop_stand_ins) if rules.stand_ins else text
+        if rules.stand_ins:
+            text = text.translate(rules.drop_stand_ins)
+        return before_answer + text

@@ -43,6 +43,7 @@ class Delta:
     logprob: Logprob | None
     finish: Finish | None
     matched: str | int | None = None  # the stop string or token that ended the choice
+    thinking_tokens: int = 0  # of the choice so far
 
 
 @dataclass(slots=True)
@@ -119,6 +120,10 @@ class Generation:
     @property
     def cached_tokens(self) -> int:
         return sum(prompt.cached_tokens for prompt in self.prompts)
+
+    @property
+    def thinking_tokens(self) -> int:
+        return sum(choice.text.thinking_tokens for choice in self._choices)
 
     @property
     def drained(self) -> bool:
@@ -210,13 +215,16 @@ class Generation:
         matched: str | int | None = None
         choice.tokens += 1
         self.completion_tokens += 1
+        armed = choice.tokens > prompt.sampling.min_tokens
+        is_thinking = choice.text.count_thinking(token, final=finish is not None)
         if finish == "stop" and token in prompt.sampling.stop_token_ids:
             matched = token
-        armed = choice.tokens > prompt.sampling.min_tokens
+        elif armed and not is_thinking and choice.text.stops_answer(token):
+            finish, matched = "stop", token
         text = choice.text.add(token, is_stop_token=matched is not None, final=finish is not None, armed=armed)
         if choice.text.matched is not None:
             finish, matched = "stop", choice.text.matched
-        return Delta(index, token, text, event.logprob, finish, matched)
+        return Delta(index, token, text, event.logprob, finish, matched, choice.text.thinking_tokens)
 
     def _for_client(self, error: Error) -> RequestError:
         message = error.message
@@ -252,9 +260,10 @@ def _held_bytes(request: GenerationRequest, prompts: list[Prompt]) -> int:
 
 def _settings_bytes(request: GenerationRequest, prompt: Prompt) -> int:
     sampling = prompt.sampling
+    stop_tokens = len({*sampling.stop_token_ids, *(request.params.stop_token_ids or ())})
     stop_bytes = sum(map(sys.getsizeof, request.params.stop_strings()))
     return (
-        (len(sampling.logit_bias) + len(sampling.stop_token_ids)) * _ALTERNATIVE_BYTES
+        (len(sampling.logit_bias) + stop_tokens) * _ALTERNATIVE_BYTES
         + 2 * stop_bytes  # forwards and backwards
         + 3 * sys.getsizeof(sampling.grammar)  # and the constraint that it was encoded from, and its fallback
     )

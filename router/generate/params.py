@@ -19,6 +19,7 @@ Stops = Annotated[list[Stop], Meta(max_length=limits.STOP_STRINGS)]
 CacheSalt = Annotated[str, Meta(max_length=limits.CACHE_SALT_CHARACTERS)]
 # Clients of other servers send words such as "high" under this name, and must still be served.
 Priority = Annotated[Any, Meta(description="An integer; lower goes first. Any other value is ignored.")]
+ThinkingTokens = Annotated[int, Meta(ge=-1, le=2**63 - 1, description="-1 sets no limit.")]
 Schema = dict[str, Any]
 
 
@@ -48,6 +49,9 @@ class Params(Defaults, kw_only=True):
     priority: Priority = None
     cache_salt: CacheSalt = ""
 
+    def salt(self) -> str:
+        return self.cache_salt
+
     def stop_strings(self) -> list[str]:
         if isinstance(self.stop, str):
             return [self.stop]
@@ -64,6 +68,16 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Thinking:
+    """How a reply may begin with thinking."""
+
+    opener: str
+    closer: str
+    opened: bool  # the prompt has begun it
+    apart: bool  # the client gets it apart from the answer, so stops apply to the answer only
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     """A request in no front's dialect. Its types are right; the service checks it against the model."""
 
@@ -75,8 +89,11 @@ class GenerationRequest:
     default_max_tokens: int | None = None  # None: all the room that is left
     add_special_tokens: bool = True
     logprobs: int | None = None
+    processed_logprobs: bool = False  # those of new tokens come after penalties, bias, grammar and temperature
     prompt_logprobs: int | None = None
     grammar: Constraint | None = None
+    thinking: Thinking | None = None
+    thinking_budget: int | None = None  # in tokens; None and -1 set no limit
     shown_tokens: frozenset[int] = frozenset()  # stay in the text even if they are special, for a reader to find
     begins_text: bool = False  # the answer is a text of its own, and does not continue the prompt's
     reader_bytes: int = 0  # what the readers of the reply keep of the request's tools

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from baton.common.grammar.protocol import Source
+from baton.common.thinking import LONGEST_BLANK
 from baton.router.generate import grammar
 from baton.router.generate.call_bodies import NamedBody
 from baton.router.generate.formats import CallFormat, ThinkingFormat
 from baton.router.generate.grammar import quote
 from baton.router.generate.params import Constraint
-from baton.router.generate.thinking import LONGEST_BLANK
 from baton.router.generate.tool_calls import AFTER_NAME, BEFORE_NAME, call_head
 from baton.router.generate.tools import Function
 

@@ -13,7 +13,7 @@ from uuid import uuid4
 import msgspec
 
 from baton.common.errors import UserError
-from baton.common.messages import Sampling
+from baton.common.messages import Sampling, ThinkingBudget
 from baton.common.models.fields import convert
 from baton.common.models.files import read_json
 from baton.common.models.generation import GENERATION_CONFIG, check_generation_config, sampling_defaults
@@ -23,12 +23,14 @@ from baton.router.generate import limits
 from baton.router.generate.budget import Budget, Lease
 from baton.router.generate.calls import Refusals
 from baton.router.generate.chat import Chat
+from baton.router.generate.choice_text import answer_stop_tokens
 from baton.router.generate.errors import PromptTooLongError, RequestError
 from baton.router.generate.generation import Generation
 from baton.router.generate.grammar import GrammarChecker
 from baton.router.generate.keys import Keys
 from baton.router.generate.params import Constraint, Defaults, GenerationRequest, Params
 from baton.router.generate.template import ChatTemplate
+from baton.router.generate.thinking_budget import budget_for_sampler
 from baton.router.generate.threads import Threads
 from baton.router.generate.tokenizer import Tokenizer
 
@@ -122,6 +124,9 @@ class Service:
         try:
             return constraint.source.encode(), await self._grammars.check(constraint)
         except RequestError as refusal:
+            if refusal.status == 500 and self.keys.admin:  # the cause may name the server's files
+                log.warning("%s: %s", call_id, refusal.message)
+                raise RequestError("The server cannot run grammars; its log has the details.", status=500) from None
             if constraint.fallback is None or refusal.status != 400:
                 raise
         log.info("%s: a strict tool's schema cannot be compiled, so no call's arguments are checked", call_id)
@@ -172,15 +177,18 @@ class Service:
             if params.min_tokens > max_tokens:
                 raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed  # -1: as in vLLM
+            budget = self._thinking_budget(own, max_tokens)
             prompt = Prompt(
                 call_id,
                 tokens=[self._token_ids[token] for token in tokens],  # shared objects: 8 bytes a token, not 40
-                sampling=msgspec.structs.replace(sampling, max_tokens=max(max_tokens, 1), seed=seed),
+                sampling=msgspec.structs.replace(
+                    sampling, max_tokens=max(max_tokens, 1), seed=seed, thinking_budget=budget
+                ),
                 index=index,
                 n=params.n,
                 top_logprobs=request.prompt_logprobs,
                 priority=_priority(params),
-                cache_salt=params.cache_salt,
+                cache_salt=params.salt(),
             )
             prompts.append(prompt)
         hides_causes = bool(self.keys.admin)  # without that key, every client is an operator
@@ -210,7 +218,7 @@ class Service:
             return next(value for value in values if value is not None)
 
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
-        stops = set(params.stop_token_ids or ())
+        stops = set(params.stop_token_ids or ()) - answer_stop_tokens(self.tokenizer, request)
         if request.grammar is not None or not params.ignore_eos:  # a finished grammar allows nothing but EOS
             stops |= self._eos
         if request.grammar is not None and not stops:
@@ -231,8 +239,16 @@ class Service:
             min_tokens=params.min_tokens,
             stop_token_ids=tuple(sorted(stops)),
             logprobs=request.logprobs,
+            processed_logprobs=request.processed_logprobs,
             grammar=request.grammar.source.encode() if request.grammar else None,
         )
+
+    def _thinking_budget(self, request: GenerationRequest, max_tokens: int) -> ThinkingBudget | None:
+        """None if it cannot be reached, since a request with a budget goes without lookahead."""
+        tokens = request.thinking_budget
+        if request.thinking is None or tokens is None or not 0 <= tokens < max_tokens:
+            return None
+        return budget_for_sampler(self.tokenizer, request.thinking, tokens, self.vocab_size)
 
     def _bias(self, params: Params) -> tuple[tuple[int, float], ...]:
         try:

@@ -13,8 +13,9 @@ from fastapi import Request, Response
 from baton.common.errors import UserError
 from baton.router.backend import UnavailableError
 from baton.router.cluster import Cluster
-from baton.router.front.body import Neutral, parse
+from baton.router.front.body import parse
 from baton.router.front.reply import json_response
+from baton.router.front.unsupported import Neutral
 from baton.router.generate.errors import REFUSALS, RequestError, explain
 from baton.router.ops.json_body import check_is_json
 

@@ -18,6 +18,7 @@ MIX = [
     {"seed": 4, "top_k": 5, "repetition_penalty": 1.3, "frequency_penalty": 0.3, "presence_penalty": 0.1},
     {"seed": 5, "top_p": 0.5, "logit_bias": ((0, 9.0),), "min_tokens": 3, "stop_token_ids": (0,), "logprobs": 1},
     {"seed": 6, "grammar": Source("regex", "([a-f][0-9])+").encode(), "frequency_penalty": 1.0, "logprobs": 2},
+    {"seed": 7, "temperature": 0.3, "presence_penalty": 0.5, "logprobs": 3, "processed_logprobs": True},
 ]
 REQUESTS = list(range(len(MIX)))
 
@@ -127,3 +128,28 @@ def test_scratch_stays_within_four_times_the_logits(driver):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
     assert 0 < changes.cumsum(0).max() <= 4 * logits.nbytes
+
+
+@pytest.mark.parametrize(
+    ("fields", "temperature"),
+    [
+        ({"temperature": 0.3}, 0.3),
+        ({"temperature": 1.7, "top_k": 3, "top_p": 0.5, "min_p": 0.2}, 1.7),
+        ({"temperature": 0}, 1),
+        ({"temperature": 0.3, "top_k": 1}, 1),
+    ],
+)
+def test_processed_logprobs_come_after_bias_and_temperature_and_before_the_filters(driver, fields, temperature):
+    driver = driver(257)
+    logits = torch.randn(257, generator=torch.Generator().manual_seed(0))
+    for request in (0, 1):
+        driver.begin(request, logprobs=4, logit_bias=((7, 5.0),), processed_logprobs=request == 0, **fields)
+    processed, raw = driver.draw(logits.repeat(2, 1), [0, 1])
+    expected = (logits.index_add(0, torch.tensor(7), torch.tensor(5.0)) / temperature).log_softmax(0)
+    assert processed.token == raw.token
+    assert processed.logprob.value == pytest.approx(expected[processed.token].item(), abs=1e-5)
+    best = expected.topk(4)
+    assert dict(processed.logprob.top) == pytest.approx(
+        dict(zip(best.indices.tolist(), best.values.tolist(), strict=True)), abs=1e-5
+    )
+    assert raw.logprob.value == pytest.approx(logits.log_softmax(0)[raw.token].item(), abs=1e-5)

@@ -237,3 +237,9 @@ def test_the_generated_module_matches_the_proto_file(tmp_path):
         for field in (*message.field, *(field for nested in message.nested_type for field in nested.field)):
             field.ClearField("json_name")  # derived, and left out of generated code
     assert compiled == type(compiled).FromString(baton_pb2.DESCRIPTOR.serialized_pb)
+
+
+def test_a_field_that_the_proto_lacks_is_refused_by_its_number(front):
+    sampling = baton_pb2.SamplingParams.FromString(b"\xf8\x01\x01")
+    code, message = failure(call(front, text="Hi", sampling=sampling))
+    assert (code, message) == ("INVALID_ARGUMENT", "Field 31 of SamplingParams is not supported.")

@@ -38,3 +38,9 @@ def test_logprobs_cover_the_prompt_from_the_given_place(front):
     assert (meta["output_token_logprobs"], meta["output_top_logprobs"]) == ([entries[EOS]], [[entries[EOS]]])
     assert front.post("/generate", **body, logprob_start_len=2)["meta_info"]["input_token_logprobs"] == [entries[7]]
     assert front.post("/generate", **body)["meta_info"]["input_token_logprobs"] == []
+
+
+def test_only_generate_asks_for_logprobs_after_the_temperature(front):
+    front.post("/generate", text="Hi", return_logprob=True, sampling_params={"temperature": 0.3})
+    front.post("/v1/completions", prompt="Hi", logprobs=0, temperature=0.3)
+    assert [prompt.sampling.processed_logprobs for prompt in front.backend.prompts] == [True, False]

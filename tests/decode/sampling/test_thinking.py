@@ -1,0 +1,72 @@
+import msgspec
+import pytest
+import torch
+
+from baton.common.messages import Sampling, ThinkingBudget
+from baton.router.generate import grammar
+from baton.router.generate.formats import THINK
+from baton.router.generate.reply_grammar import after_thinking
+
+SIZE = 257
+
+
+@pytest.fixture
+def budget(tokenizer):
+    """Each token is a byte, so a marker takes several."""
+    texts = msgspec.msgpack.encode({tokenizer.encode(letter).ids[0]: letter for letter in "</think> \n"})
+    closing = tuple(tokenizer.encode("</think>").ids)
+    return lambda tokens, opened=False: ThinkingBudget(tokens, "<think>", "</think>", opened, closing, texts)
+
+
+def wanting(driver, tokenizer, text):
+    """What is drawn if the model likes each byte of `text` best in turn."""
+    drawn = []
+    for token in tokenizer.encode(text).ids:
+        sample = driver.one(torch.zeros(SIZE).index_fill_(0, torch.tensor(token), 50.0))
+        assert sample.error is None
+        drawn.append(sample.token)
+    return tokenizer.decode(drawn)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "opened", "wanted", "drawn"),
+    [
+        (3, False, "\n<think>abcdefghijkXY", "\n<think>abc</think>XY"),
+        (0, False, "<think>abcdefghXY", "<think></think>XY"),
+        (2, True, "abcdefghijXY", "ab</think>XY"),
+        (5, True, "ab</tabcdeXY", "ab</think>XY"),
+        (20, True, "a</think><think>abcdefghijklmnopqrstuvwxyz", None),
+        (1, False, "No <think>abcdefghijk", None),
+    ],
+    ids=["at the budget", "at once", "opened", "half closed", "closed in time", "no thinking"],
+)
+def test_thinking_is_closed_at_its_budget(driver, tokenizer, budget, tokens, opened, wanted, drawn):
+    driver = driver(SIZE)
+    driver.begin(temperature=0, thinking_budget=budget(tokens, opened))
+    assert wanting(driver, tokenizer, wanted) == (drawn or wanted)
+
+
+def test_each_choice_goes_on_with_the_same_bits_from_any_position(driver, tokenizer, budget):
+    driver = driver(SIZE)
+    fields = {"seed": 3, "top_k": 9, "logprobs": 2, "thinking_budget": budget(4, opened=True)}
+    steps = torch.randn(16, 2, SIZE, generator=torch.Generator().manual_seed(0))
+    for choice in (0, 1):
+        driver.begin(choice, choice=choice, **fields)
+    whole = [driver.draw(logits, [0, 1]) for logits in steps]
+    for choice in (0, 1):
+        assert tokenizer.decode([step[choice].token for step in whole[4:12]]) == "</think>"
+    for cut in range(len(steps)):
+        for choice in (0, 1):
+            driver.begin(choice, choice=choice, sent=[step[choice].token for step in whole[:cut]], **fields)
+        assert [driver.draw(logits, [0, 1]) for logits in steps[cut:]] == whole[cut:]
+
+
+def test_under_a_grammar_the_closer_waits_for_a_whole_character_and_the_answer_fits(driver, tokenizer, budget):
+    answer = after_thinking(grammar.from_regex("yes", "regex"), THINK, {}, opened=True)
+    driver = driver(SIZE)
+    driver.begin(temperature=0, grammar=answer.source.encode(), thinking_budget=budget(2, opened=True))
+    assert wanting(driver, tokenizer, "aéabcdefghyzz") == "aé</think>yes"
+
+
+def test_a_request_with_a_budget_goes_without_lookahead(budget):
+    assert Sampling(max_tokens=9, thinking_budget=budget(2)).reads_history
