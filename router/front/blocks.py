@@ -14,7 +14,7 @@ from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Constraint, GenerationRequest
+from baton.router.generate.params import Constraint, GenerationRequest, ThinkingTokens
 from baton.router.generate.service import Service
 from baton.router.generate.tool_calls import CallPart, Reader, Thought
 
@@ -36,9 +36,14 @@ NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(_ONLY_IN_CHAT, (0,))
 _BLOCK_BYTES = 1024  # what a block's objects cost, apart from its text
 
 
+class BlocksRequest(OpenAIRequest, kw_only=True):
+    enable_thinking: bool | None = None
+    thinking_token_budget: ThinkingTokens | None = None
+
+
 def generate(
     service: Service,
-    request: OpenAIRequest,
+    request: BlocksRequest,
     talk: Conversation,
     choice: ToolChoice,
     *,
@@ -61,6 +66,7 @@ def generate(
         default_max_tokens=most_tokens,
         add_special_tokens=False,
         grammar=answer,
+        thinking_budget=request.thinking_token_budget,
     )
     planned, (reader,) = service.chat.plan(talk, choice, unplanned, split=True)
     return service.prepare(planned), reader
@@ -83,7 +89,6 @@ class BlockWriter(ABC):
         self.generation = generation
         self.blocks: list[Block] = []
         self.last: Delta | None = None
-        self.thinking_tokens = 0
         self._reader = reader
         self._forced = forced
         self._keeps_text = keeps_text
@@ -129,8 +134,6 @@ class BlockWriter(ABC):
                 self.blocks[-1].text.extend(text)
             if text:
                 yield from self.grow_block(self.blocks[-1], text)
-        if self.blocks and self.blocks[-1].kind == "thinking":
-            self.thinking_tokens += 1
         if delta.finish:
             is_whole_call = bool(self.blocks) and self.blocks[-1].kind == "call" and not self._forced
             yield from self._end_last_block(complete=is_whole_call or not self.was_cut_short)

@@ -13,14 +13,13 @@ from baton.router.front.body import parse
 from baton.router.front.context_edits import ContextManagement
 from baton.router.front.fragments import encode
 from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
-from baton.router.front.openai import OpenAIRequest
 from baton.router.generate import grammar, limits
 from baton.router.generate.call_bodies import is_json
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation, Effort, cut_arguments
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Generation
-from baton.router.generate.params import Schema, Stops
+from baton.router.generate.params import Count, Schema, Stops
 from baton.router.generate.service import Service
 from baton.router.generate.tool_calls import Reader
 from baton.router.generate.tools import Function
@@ -38,6 +37,7 @@ class MessagesToolChoice(Struct):
 
 class Thinking(Struct):
     type: str
+    budget_tokens: Count | None = None
     display: str | None = None
 
 
@@ -52,7 +52,7 @@ class OutputConfig(Struct):
     task_budget: Any = None  # refused
 
 
-class MessagesRequest(OpenAIRequest, kw_only=True):
+class MessagesRequest(blocks.BlocksRequest, kw_only=True):
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=limits.MESSAGES)]
     system: str | list[ContentBlock] = ""
     stop_sequences: Stops | None = None
@@ -69,6 +69,8 @@ def prepare(service: Service, body: bytes) -> "MessagesWriter":
     request = parse(body, MessagesRequest, _UNSUPPORTED)
     service.check_model(request.model)
     request.stop = request.stop_sequences or request.stop
+    if request.thinking and request.thinking.budget_tokens is not None:
+        request.thinking_token_budget = request.thinking.budget_tokens
     grammars = request.grammars()
     if wanted := request.output_config.format or request.output_format:
         grammars["output_config.format"] = grammar.from_schema(wanted.schema, "output_config.format")
@@ -111,7 +113,7 @@ def _conversation(service: Service, request: MessagesRequest) -> Conversation:
         functions=_functions(request),
         variables=request.chat_template_kwargs,
         reasoning_effort=effort,
-        thinks=None if request.thinking is None else request.thinking.type != "disabled",
+        thinks=request.enable_thinking if request.thinking is None else request.thinking.type != "disabled",
         continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
         any_order=True,
     )

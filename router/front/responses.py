@@ -8,7 +8,6 @@ from msgspec import Meta, Struct
 from baton.router.front import blocks, responses_input
 from baton.router.front.body import parse
 from baton.router.front.fragments import Encoded, encode
-from baton.router.front.openai import OpenAIRequest
 from baton.router.front.reply import StreamedRefusal
 from baton.router.front.responses_input import NOTHING_STORED as NOTHING_STORED
 from baton.router.front.responses_input import InputItem, Reasoning, TextConfig
@@ -47,7 +46,7 @@ class CacheOptions(Struct):
     prewarm: bool | None = None  # refused
 
 
-class ResponsesRequest(OpenAIRequest, kw_only=True):
+class ResponsesRequest(blocks.BlocksRequest, kw_only=True):
     input: str | Annotated[list[InputItem], Meta(max_length=limits.MESSAGES)] = ""
     instructions: str | None = None
     max_output_tokens: Count | None = None
@@ -177,6 +176,7 @@ def _conversation(request: ResponsesRequest, offered: list[Offer]) -> Conversati
         functions=[offer.function for offer in offered],
         variables=request.chat_template_kwargs,
         reasoning_effort=request.reasoning.effort,
+        thinks=request.enable_thinking,
         any_order=True,
     )
 

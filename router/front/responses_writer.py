@@ -110,7 +110,7 @@ class ResponsesWriter(BlockWriter):
             "input_tokens": generation.prompt_tokens,
             "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": generation.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self.thinking_tokens},
+            "output_tokens_details": {"reasoning_tokens": generation.thinking_tokens},
             "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         }
         output = [self._item(block) for block in self.blocks]

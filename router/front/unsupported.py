@@ -81,7 +81,7 @@ WITHOUT_TEMPLATE: Neutral = {
 
 _DEFERRED = unless_zero("defer_loading")
 IN_CONVERSATIONS: Neutral = {
-    "messages": unless_zero("audio function_call refusal tools prefix partial"),
+    "messages": unless_zero("audio tools prefix partial"),
     "tools": _DEFERRED | {"function": _DEFERRED},
 }
 

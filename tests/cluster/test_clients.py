@@ -205,3 +205,16 @@ def test_a_reader_that_stops_reading_loses_its_request_and_stalls_nobody(cluster
         *events, error, done = reply.read().strip().split(b"\n\n")
     assert b"too far behind" in error and done == b"data: [DONE]"
     assert len(events) < 16 * 4000
+
+
+def test_generate_scores_new_tokens_after_the_temperature_and_the_prompt_before_it(cluster, tiny_model):
+    prompt = random_prompt(12, seed=530)
+    params = {"temperature": 0.3, "top_k": 5, "max_new_tokens": 6, "ignore_eos": True, "seed": 1}
+    reply = post(
+        cluster, "/generate", input_ids=prompt, sampling_params=params, return_logprob=True, logprob_start_len=1
+    )
+    meta, whole = reply["meta_info"], prompt + reply["output_ids"]
+    expected = Oracle(tiny_model).distributions(whole)[:-1]
+    expected = torch.cat([expected[:11], (expected[11:] / 0.3).log_softmax(1)])
+    values = [value for value, _, _ in meta["input_token_logprobs"] + meta["output_token_logprobs"]]
+    assert values == pytest.approx(expected[range(17), whole[1:]].tolist(), abs=2e-3)

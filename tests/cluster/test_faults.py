@@ -318,3 +318,29 @@ def test_fault_leak_after_a_failed_step(server, cluster, clients, shard):
     assert [bits(reply) for reply in replies] == [bits(cluster.complete(prompt, 30, echo=True)) for prompt in prompts]
     assert counter(server, pipeline, "steps_failed") > failed
     assert epochs(server) == before
+
+
+def test_thinking_is_closed_at_its_budget_with_the_same_bits_after_a_kill_inside_the_closer(server, cluster, clients):
+    messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "<think>"}]
+    body = {"messages": messages, "continue_final_message": True, "separate_reasoning": True, "logprobs": True}
+    body |= {"thinking_token_budget": 20, "max_tokens": 40, "n": 2, "ignore_eos": True, **SEEDED}
+    body["logit_bias"] = {"40": 100, "50": 100}  # it repeats itself, so drafts run into the budget
+
+    def answer(of):
+        reply = of.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+        return reply["choices"], reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+
+    prompt_length = cluster.http.post("/tokenize", json=body).json()["count"]
+    process, before = server.process_of("decode-0/0"), epochs(server)
+    server.rules.set("pause", "decode-0/0", at=prompt_length + 21)
+    reply = clients.submit(answer, server)
+    server.rules.struck("pause")
+    process.kill()
+    server.rules.clear()
+    choices, thinking_tokens = reply.result()
+    assert (choices, thinking_tokens) == answer(cluster)
+    assert thinking_tokens == 2 * 20
+    for choice in choices:
+        assert "".join(entry["token"] for entry in choice["logprobs"]["content"][20:]).startswith("</think>")
+        assert choice["message"]["reasoning_content"] and choice["message"]["content"]
+    assert epochs(server)["decode-0"] == before["decode-0"] + 1

@@ -58,13 +58,15 @@ def test_a_request_begun_afresh_at_any_position_continues_with_the_same_bits(dri
         assert [driver.draw(logits, REQUESTS) for logits in steps[cut:]] == whole[cut:]
 
 
-def test_logprobs_are_those_of_the_raw_logits(driver):
+def test_logprobs_are_those_of_the_raw_logits_unless_a_row_asks_otherwise(driver):
     logits = torch.randn(len(MIX), 257, generator=torch.Generator().manual_seed(0))
     samples = begin_mix(driver(257)).draw(logits, REQUESTS)
     for fields, sample, row in zip(MIX, samples, logits.double().log_softmax(1), strict=True):
         if "logprobs" not in fields:
             assert sample.logprob is None
             continue
+        if "processed_logprobs" in fields:
+            row = (row / fields["temperature"]).log_softmax(0)
         values, tokens = row.topk(fields["logprobs"])
         assert sample.logprob.value == pytest.approx(float(row[sample.token]), abs=1e-5)
         assert [token for token, _ in sample.logprob.top] == tokens.tolist()
@@ -145,7 +147,7 @@ def test_processed_logprobs_come_after_bias_and_temperature_and_before_the_filte
     for request in (0, 1):
         driver.begin(request, logprobs=4, logit_bias=((7, 5.0),), processed_logprobs=request == 0, **fields)
     processed, raw = driver.draw(logits.repeat(2, 1), [0, 1])
-    expected = (logits.index_add(0, torch.tensor(7), torch.tensor(5.0)) / temperature).log_softmax(0)
+    expected = (logits.index_add(0, torch.tensor([7]), torch.tensor([5.0])) / temperature).log_softmax(0)
     assert processed.token == raw.token
     assert processed.logprob.value == pytest.approx(expected[processed.token].item(), abs=1e-5)
     best = expected.topk(4)

@@ -1,11 +1,13 @@
 import msgspec
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 from baton.common.messages import Sampling, ThinkingBudget
 from baton.router.generate import grammar
 from baton.router.generate.formats import THINK
-from baton.router.generate.reply_grammar import after_thinking
+from baton.router.generate.reply_grammar import after_thinking, forcing_grammar
+from baton.router.generate.tools import Function
 
 SIZE = 257
 
@@ -22,7 +24,7 @@ def wanting(driver, tokenizer, text):
     """What is drawn if the model likes each byte of `text` best in turn."""
     drawn = []
     for token in tokenizer.encode(text).ids:
-        sample = driver.one(torch.zeros(SIZE).index_fill_(0, torch.tensor(token), 50.0))
+        sample = driver.one(torch.zeros(tokenizer.get_vocab_size()).index_fill_(0, torch.tensor(token), 50.0))
         assert sample.error is None
         drawn.append(sample.token)
     return tokenizer.decode(drawn)
@@ -66,6 +68,19 @@ def test_under_a_grammar_the_closer_waits_for_a_whole_character_and_the_answer_f
     driver = driver(SIZE)
     driver.begin(temperature=0, grammar=answer.source.encode(), thinking_budget=budget(2, opened=True))
     assert wanting(driver, tokenizer, "aéabcdefghyzz") == "aé</think>yes"
+
+
+def test_a_closer_that_is_one_token_leads_into_a_forced_call(driver, tokenizer, tmp_path):
+    marked = Tokenizer.from_str(tokenizer.to_str())
+    marked.add_tokens(["<think>", "</think>"])
+    marked.save(str(tmp_path / "tokenizer.json"))
+    tokens = {"<think>": SIZE, "</think>": SIZE + 1}
+    reply = after_thinking(forcing_grammar([Function("ls")], named=False, parallel=False), THINK, tokens, opened=False)
+    texts = msgspec.msgpack.encode({token: text for text, token in tokens.items()})
+    budget = ThinkingBudget(2, "<think>", "</think>", False, (SIZE + 1,), texts)
+    driver = driver(SIZE + 2, tmp_path)
+    driver.begin(temperature=0, grammar=reply.source.encode(), thinking_budget=budget)
+    assert wanting(driver, marked, '<think>abc[{"name": "ls"') == '<think>ab</think>[{"name": "ls"'
 
 
 def test_a_request_with_a_budget_goes_without_lookahead(budget):

@@ -89,6 +89,7 @@ def test_a_batch_with_n_orders_its_choices_and_counts_each_prompt_once(front):
         "completion_tokens": 24,
         "total_tokens": 29,
         "prompt_tokens_details": {"cached_tokens": 2},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
 
 

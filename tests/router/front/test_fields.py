@@ -42,7 +42,7 @@ WITHOUT_EFFECT = {
     "Only with a field that is refused": "truncation_side mm_processor_kwargs",
     "Only for tokenizers written in Python": "spaces_between_special_tokens",
 }
-TESTED_APART = {"model", "messages", "prompt", "stream_options"}
+TESTED_APART = {"model", "messages", "prompt", "stream_options", "add_special_tokens"}
 # A value that would have an effect. For a field that is not here, that is true.
 VALUES = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty"), 0.5),
@@ -63,7 +63,12 @@ VALUES = {
     "tools": TOOLS[:1],
     "tool_choice": "required",
 }
-OF_ONE_ROUTE = {(COMPLETIONS, "logprobs"): 2, (COMPLETIONS, "add_special_tokens"): False}
+OF_ONE_ROUTE = {(COMPLETIONS, "logprobs"): 2}
+COMPANIONS = {  # without which a field has nothing to act on
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), "stop"),
+    "ignore_eos": "max_tokens",
+    "return_tokens_as_token_ids": "logprobs",
+}
 
 
 @pytest.fixture
@@ -112,19 +117,18 @@ def published(kind):
     ids=["chat", "completions", "generate", "sampling_params"],
 )
 def test_each_field_is_honoured_or_refused_by_name_or_cannot_change_the_answer(front, route, inside, names):
-    plain = outcome(front, route, {})
+    def with_fields(names):
+        fields = {name: OF_ONE_ROUTE.get((route, name), VALUES.get(name, True)) for name in names}
+        return outcome(front, route, {inside: fields} if inside else fields)
+
     harmless = set(" ".join(WITHOUT_EFFECT.values()).split())
+    plain = with_fields([])
     wrong = []
     for name in sorted(set(names.split()) - TESTED_APART):
-        fields = {name: OF_ONE_ROUTE.get((route, name), VALUES.get(name, True))}
-        if name == "ignore_eos":
-            front.backend.script += [40] * 2048
-        after = outcome(front, route, {inside: fields} if inside else fields)
-        if name in harmless:
-            is_right = after == plain
-        else:
-            is_right = name in after if isinstance(after, str) else after != plain
-        if not is_right:
+        companion = [COMPANIONS[name]] if name in COMPANIONS else []
+        before, after = with_fields(companion) if companion else plain, with_fields([name, *companion])
+        is_noticed = name in after if isinstance(after, str) else after != before
+        if is_noticed == (name in harmless):
             wrong.append(name)
     assert wrong == []
 
@@ -132,9 +136,7 @@ def test_each_field_is_honoured_or_refused_by_name_or_cannot_change_the_answer(f
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"messages": [HI, {"role": "assistant", "function_call": {"name": "ls"}}]}, "messages.function_call"),
         ({"messages": [HI, {"role": "assistant", "audio": {"id": "a"}}]}, "messages.audio"),
-        ({"messages": [HI, {"role": "assistant", "refusal": "No."}]}, "messages.refusal"),
         ({"messages": [HI, {"role": "assistant", "content": "Well", "prefix": True}]}, "messages.prefix"),
         ({"messages": [{"role": "system", "content": "", "tools": TOOLS}, HI]}, "messages.tools"),
         ({"tools": [{"function": {"name": "ls", "defer_loading": True}}]}, "tools.function.defer_loading"),
