@@ -13,9 +13,11 @@ from operator import itemgetter
 import msgspec
 
 from baton.router.generate.errors import RequestError
-from baton.router.generate.one_of import Separator, TooComplexError
+from baton.router.generate.one_of import Separator
 from baton.router.generate.params import Schema
-from baton.router.generate.schema_parts import Document, walk
+from baton.router.generate.schema_difference import OneOfError
+from baton.router.generate.schema_numbers import respell_numbers
+from baton.router.generate.schema_parts import Document
 
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
@@ -29,21 +31,21 @@ _STRUCTURE = _OTHER_PROPERTIES | {"properties", "required", "patternProperties",
 
 def enforceable(schema: Schema, field: str) -> Schema:
     copy = deepcopy(schema)
-    unions = [(own, sent["oneOf"]) for own, sent in zip(walk(copy), walk(schema), strict=True) if "oneOf" in own]
-    _close(copy)
     # A keyword with a value of the wrong type ends this early, and llguidance then names it.
     with suppress(TypeError, AttributeError, ValueError):
+        pairs = zip(Document(copy).schemas(), Document(schema).schemas(), strict=True)
+        unions = [(own, sent["oneOf"]) for own, sent in pairs if "oneOf" in own]
+        _close(copy)
         try:
             Separator(copy, schema).separate(unions)
-        except TooComplexError:
-            raise RequestError(f"{field} has a oneOf that is too large to keep apart; use anyOf.", field) from None
+        except OneOfError as error:
+            raise RequestError(f"{field} has a oneOf that {error}; use anyOf.", field) from None
         document = Document(copy)
-        for subschema in walk(copy):
+        for subschema in document.schemas():
             subschema.pop("discriminator", None)  # OpenAPI's hint, which llguidance cannot have in a recursive schema
             _respell_strings(subschema)
             _respell_property_names(subschema, document)
-    if isinstance(copy.get("oneOf"), list) and not any(alternative is not False for alternative in copy["oneOf"]):
-        raise RequestError(f"Baton finds no value that fits only one alternative of {field}'s oneOf; use anyOf.", field)
+            respell_numbers(subschema, field)
     return copy
 
 

@@ -1,9 +1,11 @@
 import json
+import math
 import random
+import sys
 import uuid
-from contextlib import suppress
 from copy import deepcopy
 from enum import StrEnum
+from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -75,11 +77,33 @@ class Dog(pydantic.BaseModel):
     kind: Literal["dog"] = "dog"
 
 
+class Open(pydantic.BaseModel, extra="allow"):
+    kind: Literal["open"] = "open"
+
+
+class Pack(pydantic.BaseModel, extra="allow"):
+    kind: Literal["pack"] = "pack"
+    sizes: list[int] = []
+
+
+class Sum(pydantic.BaseModel):
+    left: "Term | None" = None
+    right: "list[Term]" = []
+    op: Literal["+"] = "+"
+
+
+class Product(Sum):
+    op: Literal["*"] = "*"
+
+
+Term = Annotated[Sum | Product, pydantic.Field(discriminator="op")]
+Loose = Annotated[Open | Pack, pydantic.Field(discriminator="kind")]
 Pet = Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 UUID = "12345678-1234-%d234-8234-123456789abc"
 FLAGS = {"type": "object", "properties": {"cash": {"type": "boolean"}, "card": {"type": "boolean"}}}
 TAGGED = [{"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]} for tag in range(500)]
+UNTAGGED = [each | {"required": []} for each in TAGGED]
 EMAIL = {**STRING, "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"}
 
 
@@ -101,6 +125,16 @@ def of(kind):
         ({"oneOf": [STRING | {"pattern": "^a"}, STRING | {"format": "date"}]}, ["ab", "2024-01-01"], ["b"]),
         ({"oneOf": TAGGED}, [{"tag": 499}], [{}]),
         (of(Pet), [{"kind": "dog"}, {"kind": "cat", "friend": {"kind": "cat"}}], [{}, {"kind": "cat", "friend": {}}]),
+        (of(Term), [{"left": {"op": "*"}, "right": [{"op": "+"}], "op": "+"}], [{}, {"left": {}, "op": "+"}]),
+        (of(Loose | None), [None, {"kind": "open", "sizes": "a"}, {"kind": "pack", "sizes": [1]}], [{}]),
+        (of(Annotated[Pet | Loose, pydantic.Field(discriminator="kind")]), [{"kind": "dog"}, {"kind": "pack"}], [{}]),
+        (FLAGS | {"oneOf": [A, B]}, [{"cash": True, "a": 1}, {"b": 1}], [{"cash": True}, {"a": 1, "b": 1}]),
+        (
+            {"oneOf": [{"allOf": [REF, kind]} for kind in (FLAGS | {"required": ["cash"]}, B)]} | DEFS,
+            [{"a": 1, "b": 1}],
+            [{"a": 1}],
+        ),
+        ({"oneOf": UNTAGGED, "discriminator": {"propertyName": "tag"}}, [{"tag": 499}], [{}]),
         (of(Path), ["a/b"], [1]),
         (of(pydantic.SecretStr), ["a"], [1]),
         (of(pydantic.UUID4), [UUID % 4], [UUID % 1]),
@@ -132,10 +166,15 @@ def test_the_work_on_a_one_of_is_bounded():
         from_schema({"oneOf": [{"required": [str(key)]} for key in range(1000)]}, "schema")
 
 
-def test_no_value_that_a_grammar_allows_fits_two_alternatives():
+def accepted(compiled, text):
+    matcher = compiled.deep_copy()
+    return matcher.try_consume_tokens(list(text.encode())) == len(text) and matcher.is_accepting()
+
+
+def test_a_one_of_allows_exactly_the_values_that_jsonschema_does_or_is_refused():
     scalars = [None, True, False, 0, 1, 2.5, 7, "", "a", "ab"]
-    values = [*scalars, [], {}, *([x] for x in scalars), *({key: x} for key in "ab" for x in scalars)]
-    values += [{"a": x, "b": y} for x in (1, "a") for y in (1, "a")]
+    values = [*scalars, [], {}, *([x] for x in scalars), *({key: x} for key in "abc" for x in scalars)]
+    values += [pair for x in (1, "a") for y in (1, "a") for pair in ({"a": x, "b": y}, [x, y])]
     rng, tokenizer = random.Random(0), LLTokenizer("byte")
 
     def random_schema(depth):
@@ -146,19 +185,81 @@ def test_no_value_that_a_grammar_allows_fits_two_alternatives():
             rng.choice(["minimum", "exclusiveMaximum", "minLength", "maxLength", "minItems"]): rng.randint(0, 2),
         }
         if depth:
-            keywords["properties"] = {rng.choice("ab"): random_schema(0)}
-            keywords[rng.choice(["items", "additionalProperties"])] = rng.choice([False, random_schema(0)])
-            keywords[rng.choice(["anyOf", "oneOf", "allOf"])] = [random_schema(0), random_schema(0)]
-        return dict(rng.sample(sorted(keywords.items()), rng.randint(1, 2)))
+            inner = [random_schema(rng.randrange(depth)) for _ in range(4)]
+            keywords["properties"] = {rng.choice("ab"): inner[0]}
+            keywords[rng.choice(["items", "additionalProperties"])] = rng.choice([False, inner[1]])
+            keywords[rng.choice(["anyOf", "allOf", "prefixItems"])] = inner[:2]
+            keywords["oneOf"] = inner[2:]
+        schema = dict(rng.sample(sorted(keywords.items()), rng.randint(1, 2)))
+        if "properties" in schema:  # or Baton would close it
+            schema.setdefault("additionalProperties", True)
+        return schema
 
-    allowed = 0
-    for _ in range(150):
-        schema = {"oneOf": [random_schema(1) for _ in range(rng.randint(2, 3))]}
-        with suppress(RequestError):
+    served = nested = 0
+    for _ in range(200):
+        alternatives = [random_schema(2) for _ in range(rng.randint(2, 3))]
+        schema = {
+            "oneOf": [{"$ref": "#/components/first"}, *alternatives[1:]],
+            "components": {"first": alternatives[0]},
+        }
+        try:
             compiled = compile_grammar(tokenizer, from_schema(schema, "schema").source)
-            for value in values:
-                matcher = compiled.deep_copy()
-                if matcher.consume_tokens(list(json.dumps(value).encode())) and matcher.is_accepting():
-                    assert jsonschema.Draft202012Validator(schema).is_valid(value), (schema, value)
-                    allowed += 1
-    assert allowed > 500
+        except RequestError:
+            continue
+        compiled.compute_bitmask()
+        if compiled.is_error():
+            continue
+        served += 1
+        nested += "oneOf" in json.dumps(alternatives)
+        validator = jsonschema.Draft202012Validator(schema)
+        for value in values:
+            # A grammar fixes the order of the properties.
+            orders = [value, dict(reversed(value.items()))] if isinstance(value, dict) else [value]
+            allowed = any(accepted(compiled, json.dumps(each)) for each in orders)
+            assert allowed == validator.is_valid(value), (schema, value)
+    assert served > 100 and nested > 25
+
+
+def test_a_one_of_inside_a_branch_of_another_keeps_the_values_that_fit_two_of_its_own():
+    inner = {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    grammar = from_schema({"type": "object", "oneOf": [inner, {"required": ["c"]}]}, "schema")
+    for keys in ("", "a", "b", "c", "ab", "ac", "bc", "abc"):
+        allowed = any(allows(grammar, json.dumps(dict.fromkeys(order, 1))) for order in permutations(keys))
+        assert allowed == (keys in ("a", "b", "c", "abc"))
+
+
+def test_a_one_of_whose_overlap_cannot_be_ruled_out_is_refused_at_any_depth():
+    with pytest.raises(RequestError, match=r"overlap.*use anyOf"):
+        from_schema({"properties": {"a": {"oneOf": [INTEGER, {"type": "number"}]}}}, "schema")
+
+
+@pytest.mark.parametrize(
+    ("kind", "least", "most", "good"),
+    [
+        ("integer", -(2**63), 2**63 - 1, [0, -5, 2**63 - 1, -9 * 10**18]),
+        ("integer", 0, 2**64 - 1, [0, 2**63 - 1]),
+        ("integer", -(2.0**63), 2.0**63, [0, 2**53 + 1]),
+        ("integer", -(10**18) + 1, 10**18 - 1, [0, 10**18 - 1000]),
+        ("integer", -sys.float_info.max, sys.float_info.max, [0, -(2**62)]),
+        (["integer", "null"], -(2**63), 2**63 - 1, [None, 2**63 - 1]),
+        ("number", -(2**63), 2**63 - 1, [0.5, 2**62]),
+        ("number", -(2**62), 2**62, [0.5, 2**61]),
+        ("number", -3.4028235e38, 3.4028235e38, [0, -1.5, 10**18]),
+        ("number", 5e-324, sys.float_info.max, [0.001, 10**18]),
+    ],
+)
+def test_the_bounds_of_a_machine_type_are_served_and_never_passed(kind, least, most, good):
+    bounded = {"type": kind, "minimum": least, "maximum": most}
+    grammar = from_schema({"items": {"$ref": "#/components/n"}, "components": {"n": bounded}}, "schema")
+    assert allows(grammar, json.dumps(good))
+    assert not any(allows(grammar, f"[{beyond}]") for beyond in (math.ceil(least) - 1, math.floor(most) + 1))
+
+
+def test_a_length_of_int64_is_no_limit():
+    assert allows(from_schema(STRING | {"maxLength": 2**63 - 1}, "schema"), '"abc"')
+
+
+@pytest.mark.parametrize("number", [2**53 + 1, 2**64, 1e30])
+def test_a_constant_that_would_come_out_as_another_number_is_refused(number):
+    with pytest.raises(RequestError, match="too large to keep exact"):
+        from_schema({"enum": [1, {"id": number}]}, "schema")
