@@ -27,6 +27,7 @@ from baton.router.front.responses import ResponsesRequest
 from baton.router.front.sglang import GenerateRequest
 from baton.router.generate import formats, json_input, limits
 from baton.router.generate.errors import RequestError
+from baton.router.generate.signature import read_signature
 from baton.router.generate.text import StopFinder, StopStrings
 from baton.router.generate.thinking import ThinkingReader
 from baton.router.generate.tool_calls import AutoReader, CallPart, ForcedReader, Thought
@@ -109,6 +110,9 @@ def read_calls(reader, pieces):
     return "".join(text for text in texts if isinstance(text, str)), list(zip(names, arguments, strict=True))
 
 
+_FUNCTIONS = {"f": read_signature({"properties": {"a": {"type": "integer"}}}), "g": read_signature({})}
+
+
 def check_tool_calls(data):
     """The cuts between tokens change nothing, a call is a valid one, and text without a call is not touched."""
     text = data.decode(errors="replace")
@@ -116,7 +120,7 @@ def check_tool_calls(data):
     call_format = random.Random(data).choice(list(formats.CALL_PARSERS.values()))
 
     def reader(split=False, **options):
-        answer = AutoReader(call_format, {"f": {"a": frozenset(["integer"])}, "g": {}}, **options)
+        answer = AutoReader(call_format, _FUNCTIONS, **options)
         return ThinkingReader(formats.THINK, answer, opened=False, split=split)
 
     content, calls = read_calls(reader(), [text])

@@ -14,7 +14,7 @@ from baton.router.front.context_edits import ContextManagement
 from baton.router.front.fragments import encode
 from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
 from baton.router.generate import grammar, limits
-from baton.router.generate.call_bodies import is_json
+from baton.router.generate.call_json import is_json
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation, Effort, cut_arguments
 from baton.router.generate.errors import RequestError

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from baton.router.front.responses_tools import ResponsesTool, full_name, offers
 from baton.router.front.transcript import Transcript
-from baton.router.generate.call_bodies import json_line
+from baton.router.generate.call_json import json_line
 from baton.router.generate.conversation import Effort, Message, left_out
 from baton.router.generate.errors import RequestError
 from baton.router.generate.params import Schema

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from baton.router.generate import limits
-from baton.router.generate.call_bodies import json_line
+from baton.router.generate.call_json import json_line
 from baton.router.generate.errors import RequestError
 from baton.router.generate.params import Schema
 from baton.router.generate.tools import Function, Name

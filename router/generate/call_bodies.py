@@ -1,19 +1,22 @@
-"""The ways in which models spell a tool call after its opening marker: JSON, a name before JSON, or XML."""
+"""The body of a tool call, which follows its opening marker: JSON, or a name before JSON.
 
+A call has all the arguments that the model wrote, unchanged. A body that cannot be read so gives no call.
+"""
+
+import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import msgspec
-from msgspec import Struct
 
-Types = Mapping[str, frozenset[str]]
-"""The JSON types that each parameter of a function may have. Empty, if its schema does not say."""
+from baton.router.generate.call_json import Brackets, mended
+from baton.router.generate.signature import Signature
 
-_XML_TAGS = re.compile("<parameter=|</parameter>|</function>")
-_LONGEST_XML_TAG = len("</parameter>")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them in the model's history
+_ARGUMENTS_KEYS = frozenset(("arguments", "parameters", "args", "params", "input"))
+_LONGEST_GAP = 64  # characters after the last bracket in which more arguments are looked for
+_GAP = re.compile(r"(?P<brackets>(?:\s*[]}])*)\s*(?P<comma>,\s*)?")
 
 
 class Call(NamedTuple):
@@ -24,134 +27,114 @@ class Call(NamedTuple):
 class Body(Protocol):
     """Reads one body, which arrives in pieces."""
 
-    def end(self, text: str) -> int | None:
-        """Where in this piece the body ends, if it does."""
+    def length(self, text: str, final: bool) -> int | None:
+        """Of the whole body, once that is known. It may take some of the text after the body to tell."""
 
-    def calls(self, written: str, functions: Mapping[str, Types]) -> list[Call]:
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
         """The calls in the whole body. None, if it is malformed."""
 
 
-class _WrittenCall(Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()  # Llama 3's word for them
+class Syntax(Protocol):
+    """A way to write a body that is not JSON."""
+
+    def body(self) -> Body: ...
 
 
 class JsonBody:
     """`{"name": …, "arguments": {…}}`, or a list of those."""
 
     def __init__(self) -> None:
-        self._depth = 0
-        self._quoted = False
-        self._escaped = False
+        self._brackets = Brackets()
+        self._length = 0
+        self._after: str | None = None  # the text after the last bracket
+        self._spare = 0  # characters of closing brackets that close nothing
+        self._closed_early = False
 
-    def end(self, text: str) -> int | None:
-        for position, letter in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif self._quoted:
-                self._escaped = letter == "\\"
-                self._quoted = letter != '"'
-            elif letter == '"':
-                self._quoted = True
-            elif letter in "{[":
-                self._depth += 1
-            elif letter in "}]":
-                self._depth -= 1
-                if self._depth == 0:
-                    return position + 1
-        return None
-
-    def calls(self, written: str, functions: Mapping[str, Types]) -> list[Call]:
-        try:
-            found = msgspec.json.decode(written, type=_WrittenCall | list[_WrittenCall])
-        except (msgspec.DecodeError, RecursionError):
-            return []
-        calls = found if isinstance(found, list) else [found]
-        return [Call(call.name, bytes(call.arguments or call.parameters).decode() or "{}") for call in calls]
-
-
-class NamedBody:
-    """Mistral's newer form, `name[CALL_ID]id[ARGS]{…}`. Either marker may be absent."""
-
-    def __init__(self) -> None:
-        self._arguments: JsonBody | None = None
-
-    def end(self, text: str) -> int | None:
-        start = 0
-        if self._arguments is None:
-            start = text.find("{")
-            if start < 0:
+    def length(self, text: str, final: bool) -> int | None:
+        if self._after is None:
+            end = self._brackets.end(text)
+            if end is None:
+                self._length += len(text)
                 return None
-            self._arguments = JsonBody()
-        end = self._arguments.end(text[start:])
-        return None if end is None else start + end
+            self._length += end
+            self._after, text = "", text[end:]
+        self._after = (self._after + text)[:_LONGEST_GAP]
+        gap = _GAP.match(self._after)
+        assert gap
+        following = self._after[gap.end() :]
+        if not following and not final and gap.end() < _LONGEST_GAP:
+            return None
+        # A bracket too many, or a quote that is not escaped, leaves the other arguments outside.
+        self._closed_early = following.startswith(('"', "'")) and (bool(gap["comma"]) or not gap[0])
+        self._spare = len(gap["brackets"])
+        return self._length + self._spare
 
-    def calls(self, written: str, functions: Mapping[str, Types]) -> list[Call]:
-        head, brace, rest = written.partition("{")
-        name = head.partition("[ARGS]")[0].partition("[CALL_ID]")[0].strip()
-        return [Call(name, brace + rest)] if is_json(brace + rest) else []
-
-
-class XmlBody:
-    """Qwen3-Coder's `<function=name><parameter=key>value</parameter></function>`. Only the schema gives the types."""
-
-    def __init__(self) -> None:
-        self._tail = ""
-        self._in_value = False
-
-    def end(self, text: str) -> int | None:
-        window = self._tail + text
-        for tag in _XML_TAGS.finditer(window):
-            if tag.end() <= len(self._tail):
-                continue  # seen with the last piece
-            if tag[0] != "</function>":
-                self._in_value = tag[0] == "<parameter="
-            elif not self._in_value:
-                return tag.end() - len(self._tail)
-        self._tail = window[-_LONGEST_XML_TAG:]
-        return None
-
-    def calls(self, written: str, functions: Mapping[str, Types]) -> list[Call]:
-        name, rest = _open_element(written, "<function=")
-        *elements, last = rest.split("</parameter>")
-        if name not in functions or last.strip() != "</function>":
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+        as_json = self._json(written)
+        if as_json is None:
             return []
-        arguments = {}
-        for element in elements:
-            key, value = _open_element(element, "<parameter=")
-            if not key:
-                return []
-            arguments[key] = _typed(value.removeprefix("\n").removesuffix("\n"), functions[name].get(key, frozenset()))
-        return [Call(name, json_line(arguments))]
+        try:
+            listed = as_json if as_json.startswith("[") else f"[{as_json}]"
+            return [_call(_text(each)) for each in msgspec.json.decode(listed, type=list[msgspec.Raw])]
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return []
+
+    def _json(self, written: str) -> str | None:
+        return None if self._closed_early else mended(written[: len(written) - self._spare])
 
 
-def _open_element(text: str, tag: str) -> tuple[str, str]:
-    """The name in `<tag=name>`, and what follows. The name is empty if the text starts otherwise."""
-    head, _, rest = text.lstrip().partition(">")
-    return (head.removeprefix(tag).strip(), rest) if head.startswith(tag) else ("", rest)
+def _call(written: str) -> Call:
+    fields = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
+    if len(json.loads(written, object_pairs_hook=list, parse_int=str)) != len(fields):
+        raise ValueError("A key is repeated")
+    name = msgspec.json.decode(fields.pop("name", b""), type=str)
+    if _text(fields.get("type", b"")) == '"function"':
+        del fields["type"]
+    if not fields:
+        return Call(name, "{}")
+    if len(fields) > 1 and _text(fields.get("id", b"")).startswith('"'):  # as Mistral's histories have it
+        del fields["id"]
+    key, value = fields.popitem()
+    if fields or key not in _ARGUMENTS_KEYS:
+        raise ValueError("Another key may hold arguments")
+    arguments = _text(value)
+    if arguments.startswith('"'):  # as OpenAI's API has them
+        arguments = msgspec.json.decode(arguments, type=str).strip()
+    if arguments in ("", "null"):
+        return Call(name, "{}")
+    return Call(name, mended(arguments) or "")
 
 
-def _typed(text: str, types: frozenset[str]) -> str | msgspec.Raw:
-    """A parameter's value: its text, unless that is JSON of another type that it may have."""
-    as_json = _PYTHON_WORDS.get(text.strip(), text.strip())
-    if as_json == "null" and "null" in types:
-        return msgspec.Raw(as_json)
-    if types - {"null"} == {"string"} or not is_json(as_json):
-        return text
-    first_letters = {"object": "{", "array": "[", "boolean": "tf", "integer": "-0123456789", "number": "-0123456789"}
-    if "string" in types and not any(as_json[0] in first_letters.get(kind, "") for kind in types):
-        return text
-    return msgspec.Raw(as_json)
+def _text(raw: msgspec.Raw | bytes) -> str:
+    return bytes(raw).decode()
 
 
-def is_json(text: str) -> bool:
-    with suppress(msgspec.DecodeError, RecursionError):
-        msgspec.json.decode(text, type=msgspec.Raw)
-        return True
-    return False
+@dataclass(frozen=True, slots=True)
+class Named:
+    """A head with the function's name, and then its arguments as JSON."""
+
+    head: str  # a regex, whose first group is the name
+
+    def body(self) -> Body:
+        return _NamedBody(self.head)
 
 
-def json_line(value: object) -> str:
-    """With a space after each separator, as models write JSON."""
-    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+class _NamedBody(JsonBody):
+    def __init__(self, head: str) -> None:
+        super().__init__()
+        self._head = head
+        self._in_head = True
+
+    def length(self, text: str, final: bool) -> int | None:
+        if self._in_head:
+            head, brace, rest = text.partition("{")
+            self._length += len(head)
+            self._in_head = not brace
+            text = brace + rest
+        return super().length(text, final)
+
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+        head, brace, rest = written.partition("{")
+        name = re.fullmatch(self._head, head.strip())
+        arguments = self._json(brace + rest)
+        return [Call(name[1], arguments)] if name and arguments else []

@@ -8,12 +8,12 @@ from sys import getsizeof
 import msgspec
 
 from baton.router.generate import conversation, formats
-from baton.router.generate.call_bodies import Types
 from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError
 from baton.router.generate.history import History
 from baton.router.generate.params import Constraint, GenerationRequest, Thinking
 from baton.router.generate.reply_grammar import after_thinking, forcing_grammar, guarding_grammar
+from baton.router.generate.signature import Signature
 from baton.router.generate.template import ChatTemplate
 from baton.router.generate.thinking import ThinkingReader
 from baton.router.generate.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ class Chat:
         """
         prompt = self.render(talk)
         fills_reply = choice.forced or request.grammar is not None
-        types = {function.name: function.parameter_types() for function in talk.functions}
+        types = {function.name: function.signature() for function in talk.functions}
         constraint, new_reader = self._answer(talk.functions, types, choice, request.grammar)
         readers = [new_reader() for _ in range(request.params.n)]
         markers = [*self._calls.openers, self._calls.closer, *self._calls.inner_markers] if talk.functions else []
@@ -99,7 +99,7 @@ class Chat:
         return final.lstrip().startswith(thinking.opener) and thinking.closer not in final
 
     def _answer(
-        self, functions: list[Function], types: dict[str, Types], choice: ToolChoice, answer: Constraint | None
+        self, functions: list[Function], types: dict[str, Signature], choice: ToolChoice, answer: Constraint | None
     ) -> tuple[Constraint | None, Callable[[], Reader]]:
         """The grammar and the reader of what follows the thinking."""
         if choice.forced:
@@ -126,8 +126,5 @@ class Chat:
             return loose, reader
 
 
-def _function_bytes(name: str, parameters: Types) -> int:
-    size = _FUNCTION_BYTES + 2 * getsizeof(name) + getsizeof(parameters)
-    for key, kinds in parameters.items():
-        size += getsizeof(key) + getsizeof(kinds) + sum(map(getsizeof, kinds))
-    return size
+def _function_bytes(name: str, signature: Signature) -> int:
+    return _FUNCTION_BYTES + 2 * getsizeof(name) + signature.size()

@@ -3,7 +3,8 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
-from baton.router.generate.call_bodies import Body, JsonBody, NamedBody, XmlBody
+from baton.router.generate.call_bodies import Body, JsonBody, Named, Syntax
+from baton.router.generate.call_tags import Tagged
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +13,7 @@ class CallFormat:
 
     openers: tuple[str, ...]
     closer: str = ""
-    other_body: type[Body] | None = None  # reads a body that is not JSON
+    syntax: Syntax | None = None  # of a body that is not JSON
     inner_markers: tuple[str, ...] = ()  # within that body
     unmarked: str = ""  # begins that body even without an opener
     listed: bool = False  # whether the model writes all its calls as one list
@@ -20,7 +21,7 @@ class CallFormat:
     def body(self, first_letter: str) -> Body | None:
         if first_letter in "{[":
             return JsonBody()
-        return self.other_body() if self.other_body else None
+        return self.syntax.body() if self.syntax else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,21 @@ class ThinkingFormat:
     closer: str
 
 
+_QWEN_TAGS = Tagged(
+    starts=("<tool_call>", "<function="),
+    function=r"""<function= ?["']?([^<>\s"']{1,256})["']? ?>""",
+    parameter=r"""<parameter= ?["']?([^<>\n]{1,256}?)["']? ?>""",
+    parameter_end="</parameter>",
+    misspelt_parameter_end=r"</param\w{0,8}(?:=\w{1,64})?>?",
+    function_end="</function>",
+    call_end="</tool_call>",
+)
+_MISTRAL_HEAD = Named(r"(\S+?)\s*(?:\[CALL_ID\]\s*[\w-]*\s*)?(?:\[ARGS\])?")
+
 HERMES = CallFormat(("<tool_call>",), "</tool_call>")
-QWEN3_CODER = CallFormat(("<tool_call>",), "</tool_call>", XmlBody, unmarked="<function=")
+QWEN3_CODER = CallFormat(("<tool_call>",), "</tool_call>", _QWEN_TAGS, unmarked="<function=")
 LLAMA3 = CallFormat(("<|python_tag|>",))
-MISTRAL = CallFormat(("[TOOL_CALLS]",), other_body=NamedBody, inner_markers=("[CALL_ID]", "[ARGS]"), listed=True)
+MISTRAL = CallFormat(("[TOOL_CALLS]",), syntax=_MISTRAL_HEAD, inner_markers=("[CALL_ID]", "[ARGS]"), listed=True)
 GRANITE = CallFormat(("<|tool_call|>",), listed=True)
 PHI = CallFormat(("<|tool_call|>", "functools"), "<|/tool_call|>", listed=True)
 

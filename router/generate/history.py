@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hashlib import sha256
 from typing import Any
 
-from baton.router.generate.call_bodies import json_line
+from baton.router.generate.call_json import json_line
 from baton.router.generate.errors import RequestError
 from baton.router.generate.formats import HERMES, LLAMA3, CallFormat
 from baton.router.generate.template import ChatTemplate, Turn, Wording

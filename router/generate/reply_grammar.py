@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from baton.common.grammar.protocol import Source
 from baton.common.thinking import LONGEST_BLANK
 from baton.router.generate import grammar
-from baton.router.generate.call_bodies import NamedBody
+from baton.router.generate.call_bodies import Named
 from baton.router.generate.formats import CallFormat, ThinkingFormat
 from baton.router.generate.grammar import quote
 from baton.router.generate.params import Constraint
@@ -47,7 +47,7 @@ def guarding_grammar(
     openers = " | ".join(_marker(opener, tokens) for opener in call_format.openers)
     closer = f"({_marker(call_format.closer, tokens)})? {_BLANK}" if call_format.closer else ""
     bodies = f'call | "[" call ("," call)* {_BLANK} "]"' if parallel else f'call | "[" call {_BLANK} "]"'
-    if call_format.other_body is NamedBody:
+    if isinstance(call_format.syntax, Named):
         bodies += " | named_call"
     rules = [
         f"start: answer | first_opener body more | call {_BLANK} more",
@@ -80,7 +80,7 @@ def guarding_grammar(
         f"BEFORE_NAME: /{BEFORE_NAME}/",
         f"AFTER_NAME: /{AFTER_NAME}/",
     ]
-    if call_format.other_body is NamedBody:
+    if isinstance(call_format.syntax, Named):
         call_id, args = (_marker(marker, tokens) for marker in call_format.inner_markers)
         rules.append("named_call: " + " | ".join(named_calls))
         rules.append(f"after_name: (({call_id}) /[a-zA-Z0-9]{{9}}/)? ({args})?")

@@ -8,8 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from baton.router.generate.call_bodies import Body, JsonBody, Types
+from baton.router.generate.call_bodies import Body, JsonBody
+from baton.router.generate.call_json import Brackets
 from baton.router.generate.formats import HERMES, CallFormat
+from baton.router.generate.signature import Signature
 from baton.router.generate.text import StopFinder, StopStrings
 
 # The start of a call that has no opener, around its quoted name. Python and llguidance read these alike.
@@ -17,7 +19,7 @@ BEFORE_NAME = r'[ \n]{0,16}\{[ \n]{0,16}("type": ?"function",[ \n]{0,16})?"name"
 AFTER_NAME = r',[ \n]{0,16}"(arguments|parameters)":'
 
 _GUARDED_HEAD = re.compile(rf'{BEFORE_NAME}"[^"\\]*"{AFTER_NAME}')
-_BARE_STARTS = ('{"name"', '{"type"', '{"parameters"', '{"arguments"')
+_BARE_STARTS = ('{"name"', "{'name'", '{"type"', '{"parameters"', '{"arguments"')
 _LONGEST_OPENING = 1024  # characters of blank space and markers before a call; it is read again for each token
 _FORCED_HEAD = re.compile(r'.*?\{"name": "([^"]*)", "arguments": ', re.DOTALL)
 
@@ -66,7 +68,7 @@ class ForcedReader:
     def __init__(self, named: str | None) -> None:
         self.calls = 0
         self._head = call_head(named) if named else ""
-        self._arguments: JsonBody | None = None
+        self._arguments: Brackets | None = None
 
     def feed(self, text: str, final: bool) -> Parts:
         parts: Parts = []
@@ -78,7 +80,7 @@ class ForcedReader:
                     break
                 name, text = head[1], self._head[head.end() :]
                 self._head = ""
-                self._arguments = JsonBody()
+                self._arguments = Brackets()
                 self.calls += 1
             end = self._arguments.end(text)
             parts.append(CallPart(self.calls - 1, name, text[:end]))
@@ -100,7 +102,7 @@ class AutoReader:
     def __init__(
         self,
         call_format: CallFormat,
-        functions: Mapping[str, Types],
+        functions: Mapping[str, Signature],
         *,
         parallel: bool = True,
         guarded: bool = False,
@@ -125,16 +127,17 @@ class AutoReader:
 
     def feed(self, text: str, final: bool) -> Parts:
         parts: Parts = []
-        while text:  # each state takes some of the text, and returns what is left for the next
+        # Each state takes some of the text, and returns what is left for the next.
+        while text or (final and self._written):
             match self._state:
                 case "opening":
                     text = self._read_opening(text, parts)
                 case "content":
                     text = self._read_content(text, parts)
                 case "call":
-                    text = self._read_call(text, parts)
+                    text = self._read_call(text, final, parts)
         if final and not self._holds_only_the_end_of_a_call():
-            parts.append("".join([self._held, *self._written]))
+            parts.append(self._held)
         return [part for part in parts if part]
 
     def _holds_only_the_end_of_a_call(self) -> bool:
@@ -194,26 +197,31 @@ class AutoReader:
         self._held = ""
         return rest
 
-    def _read_call(self, text: str, parts: Parts) -> str:
-        end = self._body.end(text)
-        self._written.append(text[:end])
-        if end is None:
+    def _read_call(self, text: str, final: bool, parts: Parts) -> str:
+        length = self._body.length(text, final)
+        self._written.append(text)
+        if length is None and not final:
             return ""
         written = "".join(self._written)
         self._written.clear()
+        if length is None:  # cut short
+            parts.append(self._held + written)
+            self._begin_content()
+            return ""
+        written, rest = written[:length], written[length:]
         calls = self._body.calls(written, self._functions)
         offered = all(name in self._functions and arguments.startswith("{") for name, arguments in calls)
         if not calls or not offered or self._escaped_the_grammar(written):
             parts.append(self._held + written)
             self._begin_content()
-            return text[end:]
+            return rest
         for name, arguments in calls:
             if self._parallel or not self.calls:
                 parts.append(CallPart(self.calls, name, arguments))
                 self.calls += 1
         self._state = "opening"
         self._held = ""
-        return text[end:]
+        return rest
 
     def _escaped_the_grammar(self, written: str) -> bool:
         """Whether the grammar took this for free text, and so has not checked its arguments."""

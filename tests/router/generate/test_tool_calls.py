@@ -1,11 +1,10 @@
-import json
 import random
 
 import pytest
 
-from baton.router.generate.formats import HERMES, QWEN3_CODER
+from baton.router.generate.formats import HERMES
+from baton.router.generate.signature import Signature
 from baton.router.generate.tool_calls import AutoReader, CallPart, ForcedReader
-from baton.router.generate.tools import Function
 from benchmarks.harness.parsers import check_tool_calls, cut, read_calls
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<tool", "{", "}", '"', " ", "\n", ";", "x", "[", '{"name"', "\\"]
@@ -17,7 +16,7 @@ def test_text_without_a_call_comes_out_unchanged():
     wrong = ['{"name": "other", "arguments": {}}', '{"name": "f", "arguments": 1}', '{"name": 1}', "[]"]
     for _ in range(3000):
         text = "".join(rng.choices(FRAGMENTS + wrong, k=rng.randint(0, 6)))
-        assert read_calls(AutoReader(HERMES, {"f": {}}), cut(text, rng)) == (text, [])
+        assert read_calls(AutoReader(HERMES, {"f": Signature()}), cut(text, rng)) == (text, [])
 
 
 def test_calls_and_thinking_are_read_the_same_in_every_format_however_the_text_is_cut():
@@ -29,27 +28,6 @@ def test_calls_and_thinking_are_read_the_same_in_every_format_however_the_text_i
         check_tool_calls("".join(rng.choices(pieces, k=rng.randint(0, 7))).encode())
 
 
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        ({"type": "string"}, "12", "12"),
-        ({"type": "string"}, "null", "null"),
-        ({"type": "integer"}, "12", 12),
-        ({"type": "integer"}, "twelve", "twelve"),
-        ({"type": "boolean"}, "True", True),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
-        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "[1]", "[1]"),
-        ({"type": ["string", "array"]}, "[1]", [1]),
-        ({"type": ["string", "array"]}, "1", "1"),
-        ({"$ref": "#/$defs/other"}, '{"a": 1}', {"a": 1}),
-    ],
-)
-def test_an_xml_parameter_gets_its_type_from_the_schema(schema, text, value):
-    reader = AutoReader(QWEN3_CODER, {"f": Function("f", parameters={"properties": {"a": schema}}).parameter_types()})
-    content, calls = read_calls(reader, [f"So:<function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"])
-    assert (content, calls) == ("So:", [("f", json.dumps({"a": value}))])
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_forced_calls_are_read_the_same_however_the_text_is_cut(seed):
     pieces = cut(f"[{CALL}, {CALL}]", random.Random(seed))
@@ -57,6 +35,6 @@ def test_forced_calls_are_read_the_same_however_the_text_is_cut(seed):
 
 
 def test_endless_blank_space_is_sent_instead_of_being_read_again_for_each_token():
-    reader = AutoReader(HERMES, {"f": {}})
+    reader = AutoReader(HERMES, {"f": Signature()})
     assert "".join(part for _ in range(2000) for part in reader.feed(" ", False)) == " " * 2000
     assert reader.feed(f"<tool_call>{CALL}", True) == [CallPart(0, "f", '{"a": "}"}')]
