@@ -11,6 +11,7 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 DtypeName = Literal["auto", "float32", "float16", "bfloat16"]
 KvDtype = Literal[Dtype, "int16", "fp8", "fp8_e5m2"]
 KvDtypeName = Literal["auto", KvDtype]
+KernelSet = Literal["reference", "native", "triton"]
 Positive = Annotated[int, Field(ge=1)]
 
 
@@ -83,7 +84,7 @@ class Options(BaseModel):
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="Where the model runs. auto picks cuda if there is a GPU."
     )
-    kernels: Literal["auto", "reference", "native", "triton"] = Field(
+    kernels: Literal["auto", KernelSet] = Field(
         default="auto",
         description="The code that runs the model: PyTorch (reference), C++ for CPUs (native) or Triton for GPUs. "
         "auto picks the fastest that is available.",
@@ -130,12 +131,14 @@ class Options(BaseModel):
 
 
 class ResolvedOptions(Options):
-    """The options once the model and the devices are known. Only `kernels` and `max_total_tokens` may still be open."""
+    """The options once the model and the devices are known. Only `max_total_tokens` may still be open."""
 
     prefill_pp: Positive
     chunked_prefill_size: Positive
     context_length: Positive
     links_fall_back: bool = False  # whether a torch link that fails its trial may go by ZeroMQ
+    kernels: KernelSet
+    kernels_fall_back: bool = False  # whether a GPU on which Triton does not start may use the reference
     dtype: Dtype
     kv_cache_dtype: KvDtype
     device: Literal["cpu", "cuda"]
@@ -144,8 +147,7 @@ class ResolvedOptions(Options):
 
     @property
     def arithmetic(self) -> Arithmetic:
-        """Integers only where the native kernels may run, and nothing asks for float32."""
-        native = self.device == "cpu" and self.kernels in ("auto", "native")
-        if native and "float32" not in (self.cpu_arithmetic, self.dtype, self.kv_cache_dtype):
+        """Integers only on the native kernels, and if nothing asks for float32."""
+        if self.kernels == "native" and "float32" not in (self.cpu_arithmetic, self.dtype, self.kv_cache_dtype):
             return "int16"
         return "float32"

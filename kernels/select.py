@@ -28,10 +28,11 @@ def select_kernels(
     share: CoreShare | None,
     arithmetic: Arithmetic = "float32",
     deterministic: bool = False,
+    fall_back: bool = False,
 ) -> Kernels:
     """`dtype` is that of a GPU's activations; a CPU's are float32.
 
-    Only "auto" falls back to the reference, and not if the set must be `deterministic`.
+    With `fall_back`, the reference takes the place of a set that cannot run.
     """
     if device.type == "cpu":
         dtype = torch.float32
@@ -39,11 +40,11 @@ def select_kernels(
         try:
             if head_size not in HEAD_SIZES:
                 raise KernelsUnavailableError(f"the model's head size, {head_size}, is not a multiple of 16 up to 256")
-            if device.type == "cpu" and name != "triton":
+            if name == "native":
                 return _native(threads, share, arithmetic)
             return _triton(device, dtype, deterministic)
         except KernelsUnavailableError:
-            if name != "auto" or deterministic:
+            if not fall_back:
                 raise
     return ReferenceKernels(device, dtype)
 
@@ -52,7 +53,7 @@ def _native(threads: int, share: CoreShare | None, arithmetic: Arithmetic) -> Ke
     from baton.kernels.cpu.kernels import NativeKernels, available
 
     if not available():
-        raise KernelsUnavailableError("Baton was installed without a C++ compiler, so they were not built")
+        raise KernelsUnavailableError("on a stage's host, Baton was installed without a C++ compiler")
     return NativeKernels(threads, share=share, arithmetic=arithmetic)
 
 

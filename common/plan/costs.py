@@ -15,7 +15,7 @@ from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_tokens, staging_tokens
 from baton.common.plan.packing import packed_dtype
 from baton.common.plan.resolve import shard_count
-from baton.kernels.cuda.scratch import HEAD_SIZES, attention_scratch_bytes, span_scratch_bytes
+from baton.kernels.cuda.scratch import attention_scratch_bytes, span_scratch_bytes
 
 MIB = 1 << 20
 
@@ -191,7 +191,7 @@ class Costs:
 
     @cached_property
     def _weight_bytes(self) -> int:
-        dtype = packed_dtype(self.config, self.options)
+        dtype = packed_dtype(self.options)
         return sum(parameter.nbytes(dtype) for parameter in self._shard.parameters.values())
 
     @cached_property
@@ -205,7 +205,7 @@ class Costs:
 
     @property
     def _triton(self) -> bool:
-        return self._cuda and self.options.kernels != "reference" and self.config.head_size in HEAD_SIZES
+        return self._cuda and self.options.kernels == "triton"
 
     @property
     def _deterministic(self) -> bool:

@@ -9,9 +9,9 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.files import DTYPE_BYTES
 from baton.common.models.formats.dense import Dense
 from baton.common.models.shard import model_shard, tp_obstacle
-from baton.common.options import Options, ResolvedOptions
+from baton.common.options import KernelSet, Options, ResolvedOptions
 from baton.common.plan.layout import choose_layout, roles, shard_count
-from baton.common.plan.packing import native_may_run
+from baton.kernels.cpu.arithmetic import native_is_built
 from baton.kernels.cuda.scratch import HEAD_SIZES
 
 __all__ = ["resolve", "roles", "shard_count"]
@@ -34,6 +34,9 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
     cuda = _wants_gpu(given, gpus)
     interpreted = not cuda and given.kernels == "triton"
     settings = given.model_dump(exclude_unset=True)
+    kernels = _kernels(given, config, cuda=cuda)
+    if given.kernels == "auto" and kernels == "triton" and not given.enable_deterministic_inference:
+        settings["kernels_fall_back"] = True
     if interpreted:
         settings.setdefault("watchdog_timeout", INTERPRETER_WATCHDOG)
     dtype = config.dtype if given.dtype == "auto" else given.dtype
@@ -44,9 +47,10 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
     layout = choose_layout(given, config.layers, gpus if cuda else 0)
     settings |= {
         "device": "cuda" if cuda else "cpu",
+        "kernels": kernels,
         "dtype": dtype,
-        "speculative_algorithm": _drafter(given, config, has_lookahead=cuda or interpreted),
-        "kv_cache_dtype": _kv_cache_dtype(given, config, dtype, cuda=cuda),
+        "speculative_algorithm": _drafter(given, config, kernels, has_lookahead=cuda or interpreted),
+        "kv_cache_dtype": _kv_cache_dtype(given, config, kernels, dtype, cuda=cuda),
         "prefill_replicas": layout.prefill_replicas,
         "prefill_pp": layout.prefill_pp,
         "context_length": given.context_length or config.context_length,
@@ -85,8 +89,18 @@ def _wants_gpu(options: Options, gpus: int) -> bool:
     return cuda
 
 
-def _kv_cache_dtype(options: Options, config: ModelConfig, dtype: str, *, cuda: bool) -> str:
-    native = not cuda and options.kernels in ("auto", "native") and native_may_run(config)
+def _kernels(options: Options, config: ModelConfig, *, cuda: bool) -> KernelSet:
+    """A set that is insisted on is left for the stages to refuse, since only they know their hosts."""
+    if options.kernels != "auto":
+        return options.kernels
+    can_run = config.head_size in HEAD_SIZES and (cuda or native_is_built())
+    if can_run or options.enable_deterministic_inference:
+        return "triton" if cuda else "native"
+    return "reference"
+
+
+def _kv_cache_dtype(options: Options, config: ModelConfig, kernels: KernelSet, dtype: str, *, cuda: bool) -> str:
+    native = kernels == "native"
     if options.kv_cache_dtype == "int16" and not native:
         raise UserError("--kv-cache-dtype int16 needs the native CPU kernels; use --kv-cache-dtype auto.")
     if options.kv_cache_dtype != "auto":
@@ -100,7 +114,7 @@ def _kv_cache_dtype(options: Options, config: ModelConfig, dtype: str, *, cuda: 
     return "int16" if native and options.cpu_arithmetic != "float32" else "float16"
 
 
-def _drafter(options: Options, config: ModelConfig, *, has_lookahead: bool) -> str:
+def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_lookahead: bool) -> str:
     asked = options.speculative_algorithm
     if config.draft is None:
         if asked in ("standalone", "eagle3"):
@@ -112,7 +126,7 @@ def _drafter(options: Options, config: ModelConfig, *, has_lookahead: bool) -> s
     if asked not in ("auto", found):
         what = "an EAGLE-3 head" if config.taps else "a draft model"
         raise UserError(f"--speculative-draft-model-path names {what}, so --speculative-algorithm cannot be {asked}.")
-    if options.kernels != "reference" and config.head_size in HEAD_SIZES and config.draft.head_size not in HEAD_SIZES:
+    if kernels != "reference" and config.draft.head_size not in HEAD_SIZES:
         raise UserError(f"The drafter's head size, {config.draft.head_size}, runs only with --kernels reference.")
     return found
 

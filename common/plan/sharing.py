@@ -27,7 +27,7 @@ def stored_bytes(config: ModelConfig, options: ResolvedOptions, shards: Iterable
         parameters.update(shard.parameters.values())
         if config.draft and shard.head:
             of_draft.update(draft_shard(config.draft, options.context_length, role).parameters.values())
-    return sum(parameter.nbytes(packed_dtype(config, options)) for parameter in (*parameters, *of_draft))
+    return sum(parameter.nbytes(packed_dtype(options)) for parameter in (*parameters, *of_draft))
 
 
 def all_shards(options: ResolvedOptions) -> list[tuple[Role, int]]:

@@ -48,6 +48,7 @@ def load_model(
             share=share,
             arithmetic=options.arithmetic,
             deterministic=options.enable_deterministic_inference,
+            fall_back=options.kernels_fall_back,
         )
     except KernelsUnavailableError as error:
         if options.enable_deterministic_inference:

@@ -21,6 +21,7 @@ from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.models.snapshot import Snapshot
 from baton.common.plan.memory import PipelinePlan
+from baton.common.release import PACKAGE, release
 from baton.common.runtime.actor import Assignment, Host, Loaded, StageActor
 from baton.common.runtime.clock import running_time
 from baton.common.runtime.worker import Pulse
@@ -48,8 +49,15 @@ class Started(NamedTuple):
     control_address: str  # where routers reach the pipeline
 
 
-def _find_host(actor: StageActor) -> Host:
-    host = actor.host(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+def _find_host(actor: StageActor, cluster_release: str) -> Host:
+    """The first call to a stage. It refuses one that runs other code."""
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if release() != cluster_release:
+        raise UserError(
+            f"{actor.assignment.name} on {address} found Baton {release()} in {PACKAGE}, but the cluster runs "
+            f"{cluster_release}. Install that code there, or start Baton again if you have changed its files."
+        )
+    host = actor.host(address)
     return replace(host, node=ray.get_runtime_context().get_node_id())
 
 
@@ -73,6 +81,11 @@ async def _gather_replies(calls: Sequence[Awaitable[Result]]) -> list[Result]:
         raise UserError(f"A stage could not start: {cause}") from None
     except RayError as error:
         log.error("A stage died while it started: %s", str(error).strip())
+        if isinstance(error, ActorDiedError) and error.actor_init_failed:  # it could not even read its assignment
+            cause = str(error).strip().rpartition("\n")[2]
+            raise UserError(
+                f"A stage could not be made ({cause}); check that its host has Baton {release()}."
+            ) from None
         raise UserError("A stage died while it started; check its host's free memory, and the router's log.") from None
 
 
@@ -173,7 +186,8 @@ class ActorGroup:
         try:
             # If a host was lost just now, Ray waits for another without end.
             async with asyncio.timeout(timeout + _PROCESS_START_SECONDS):
-                self.hosts = await _gather_replies([actor.__ray_call__.remote(_find_host) for actor in self._actors])
+                calls = [actor.__ray_call__.remote(_find_host, release()) for actor in self._actors]
+                self.hosts = await _gather_replies(calls)
         except TimeoutError:
             raise UserError(f"Ray found room for {self.pipeline}, but did not start its processes.") from None
         self._alive = set(range(len(self.hosts)))

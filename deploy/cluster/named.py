@@ -196,6 +196,8 @@ def _drafter(model: str | None, revision: str | None) -> str:
 def _setting(name: str, value: object) -> str:
     if name == "links_fall_back":  # all that is left of "auto" once the transport is settled
         return "--kv-transport auto" if value else "--kv-transport torch"
+    if name == "kernels_fall_back":
+        return "--kernels auto" if value else "--kernels triton"
     flag = "--" + name.replace("_", "-")
     if value is None or value is False:
         return f"no {flag}"

@@ -245,13 +245,12 @@ class Pipelines:
             for host, shard in zip(group.hosts, plan.shards, strict=True)
         ]
         self._roster.publish()
-        native = options.device == "cpu" and options.kernels in ("auto", "native")
-        cores = state.shares.cores(group, state.groups.values(), native)
+        cores = state.shares.cores(group, state.groups.values())
         stores = [await self.stores.open(host.node, listing.version) for host in group.hosts]
         layout, loaded, address = await group.start(plan, cores, stores, listing.epoch)
         for host, each in zip(group.hosts, loaded, strict=True):
             if each.fingerprint != state.fingerprints.setdefault(listing.version, each.fingerprint):
-                raise UserError(f"{listing.id} on {host.address} runs another version of Baton than its peers.")
+                raise UserError(f"{listing.id} on {host.address} has loaded another model than its peers.")
         await self._links.attach(group, state.groups.values())
         listing.kernels = "+".join(sorted({each.kernels for each in loaded}))
         self._note_instruction_sets(listing, group.instruction_sets)

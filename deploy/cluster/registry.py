@@ -4,22 +4,17 @@ The state holds the cluster's credentials. Whoever can read it has Ray's token, 
 """
 
 from dataclasses import replace
-from importlib.metadata import version as package_version
 from typing import Any
 
 from ray import cloudpickle
 from ray.experimental import internal_kv
 
 from baton.common.errors import UserError
-from baton.common.messages import PROTOCOL_VERSION
 from baton.common.models.tokenizer import Exported
+from baton.common.release import release
 from baton.deploy.cluster.state import State
 
 _NAMESPACE = "baton"
-
-
-def _release() -> str:
-    return f"{package_version('baton-serve')} (protocol {PROTOCOL_VERSION})"
 
 
 def _pickled(value: object) -> bytes:
@@ -46,16 +41,16 @@ class Registry:
             self._put(f"version/{version}", state.versions[version], overwrite=False)
         # Pickled twice, so that another release can read which one this is without meeting its classes.
         without_versions = _pickled(replace(state, versions={}))
-        self._put("state", (_release(), list(state.versions), without_versions), overwrite=overwrite)
+        self._put("state", (release(), list(state.versions), without_versions), overwrite=overwrite)
 
     def load(self) -> State | None:
         saved = self._get("state")
         if saved is None:
             return None
-        release, versions, without_versions = saved
-        if release != _release():
+        theirs, versions, without_versions = saved
+        if theirs != release():
             raise UserError(
-                f"The cluster {self._cluster} runs Baton {release}, and this is {_release()}; "
+                f"The cluster {self._cluster} runs Baton {theirs}, and this is {release()}; "
                 "use that release, or another --cluster-name, or `baton stop` it first."
             )
         state: State = cloudpickle.loads(without_versions)

@@ -122,20 +122,21 @@ class Shares:
                 "ask for fewer pipelines, or start with a smaller --max-total-tokens."
             )
 
-    def cores(self, group: ActorGroup, groups: Collection[ActorGroup], native: bool) -> list[Cores]:
+    def cores(self, group: ActorGroup, groups: Collection[ActorGroup]) -> list[Cores]:
         """Threads for each shard, and its place in the host's turns if the shards there take turns."""
         sharing = self._lasting_shards(group.version, groups)
         # Later stages get lower slots, which win ties, so that chunks finish in order.
         for index, host in reversed(list(enumerate(group.hosts))):
             slots = self._slots[host.address]
             slots.setdefault((group.pipeline, index), len(slots))
+        # Only the native kernels can take turns. TP ranks must run at the same time, so they cannot either.
+        can_take_turns = self._options.kernels == "native" and self._options.tp(group.role) == 1
         divided: list[Cores] = []
         for index, host in enumerate(group.hosts):
             slot = self._slots[host.address][group.pipeline, index]
             shards = sharing[host.address]
             crowded = host.cpus < _CORES_FOR_A_FIXED_SPLIT * shards
-            # TP ranks must run at the same time, so they cannot take turns.
-            if native and crowded and slot < cores.SLOTS and self._options.tp(group.role) == 1:
+            if can_take_turns and crowded and slot < cores.SLOTS:
                 share = cores.CoreShare(str(self._scratch / "cores"), slot, urgent=group.role == "decode")
                 divided.append(Cores(threads=host.cpus, share=share))
             else:

@@ -2,17 +2,18 @@
 
 import json
 import shlex
-from importlib.util import find_spec
 
 from rich.console import Console
 from rich.table import Table
 
 from baton.common.plan.memory import short_pool_cure
+from baton.deploy.config import Config
+from baton.kernels.cpu.arithmetic import native_is_built
 from baton.router.cluster import Cluster
 
 
 def show_ready(
-    console: Console, cluster: Cluster, url: str, grpc_address: str | None, name: str, needs_key: bool, seconds: float
+    console: Console, config: Config, cluster: Cluster, url: str, grpc_address: str | None, seconds: float
 ) -> None:
     options = cluster.options
     table = Table("pipeline", "layers of each stage", "TP", "host", "kernels", "KV pool", box=None)
@@ -30,7 +31,7 @@ def show_ready(
     names = {stage["instruction_set"] for each in cluster.listings.values() for stage in each.stages} - {None}
     if names:
         console.print(f"The native kernels use {' and '.join(sorted(names))} instructions.")
-    if options.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
+    if config.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
         console.print(f"The slower reference kernels run. {_why_reference(options.device)}")
     if options.device == "cuda" and options.prefill_replicas and options.kv_transport == "zmq":
         console.print("KV passes through host memory, which is slow. If GPUs are shared, try --prefill-replicas 0.")
@@ -41,14 +42,16 @@ def show_ready(
         )
     if grpc_address:
         console.print(f"The gRPC API is at {grpc_address}")
-    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64})
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    body = json.dumps(
+        {"model": config.served_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+    )
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if config.api_key else ""
     console.print(f"Baton is ready at {url} after {seconds:.1f} s. Try:")
     console.print(f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
 
 
 def _why_reference(device: str) -> str:
-    if device == "cpu" and not find_spec("baton.kernels.cpu._native"):
+    if device == "cpu" and not native_is_built():
         return "The native ones are not built: install a C++ compiler and Python's headers, and then Baton again."
     faster = "native" if device == "cpu" else "triton"
     return f"Start with --kernels {faster} to see why."

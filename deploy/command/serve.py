@@ -20,6 +20,7 @@ from rich.console import Console
 
 from baton.common.errors import UserError
 from baton.common.messages import Role
+from baton.common.release import release
 from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import endpoint
 from baton.decode.actor import DecodeActor
@@ -49,6 +50,7 @@ _LAST_WRITES_SECONDS = 2
 
 def serve(config: Config, actors: Mapping[Role, type[StageActor]] = ACTORS) -> None:
     start_logging(config)
+    release()  # of the files as they were imported
     read_tls(config)  # so that a bad certificate is known before the model loads
     signals = Signals()
     with ExitStack() as stack:
@@ -214,7 +216,7 @@ def _announce(config: Config, cluster: Cluster, host: str, port: int, grpc_port:
     url = f"{scheme}://{endpoint(host, port)}"
     grpc_address = endpoint(host, grpc_port) if grpc_port else None
     seconds = time.time() - psutil.Process().create_time()
-    show_ready(console, cluster, url, grpc_address, config.served_name, bool(config.api_key), seconds)
+    show_ready(console, config, cluster, url, grpc_address, seconds)
 
 
 async def _drain(cluster: Cluster, seconds: float, signals: Signals) -> None:

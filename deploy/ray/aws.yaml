@@ -6,7 +6,8 @@
 #   sed -i.bak "s/^\( *ImageId:\).*/\1 $id/" deploy/ray/aws.yaml
 #   ray up deploy/ray/aws.yaml
 #   ray exec deploy/ray/aws.yaml 'ray status'            (until it lists every worker)
-#   ray exec deploy/ray/aws.yaml --tmux 'baton serve --config ~/baton/deploy/ray/baton.yaml --ray-address auto --cluster-name baton'
+#   ray exec deploy/ray/aws.yaml --tmux 'baton serve --config ~/baton/deploy/ray/baton.yaml --ray-address auto --cluster-name baton 2>&1 | tee -ai ~/baton.log'
+#   ray exec deploy/ray/aws.yaml 'tail ~/baton.log'   (until it says that Baton is ready, or why it is not)
 #   ray attach deploy/ray/aws.yaml --port-forward 8000
 #
 # `baton scale` adds workers, up to max_workers. They take minutes to set up, so raise placement-timeout in baton.yaml.

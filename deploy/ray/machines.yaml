@@ -4,7 +4,8 @@
 #
 #   ray up deploy/ray/machines.yaml
 #   ray exec deploy/ray/machines.yaml 'ray status'       (until it lists every worker)
-#   ray exec deploy/ray/machines.yaml --tmux 'baton serve --config ~/baton/deploy/ray/baton.yaml --ray-address auto --cluster-name baton'
+#   ray exec deploy/ray/machines.yaml --tmux 'baton serve --config ~/baton/deploy/ray/baton.yaml --ray-address auto --cluster-name baton 2>&1 | tee -ai ~/baton.log'
+#   ray exec deploy/ray/machines.yaml 'tail ~/baton.log'   (until it says that Baton is ready, or why it is not)
 #   ray attach deploy/ray/machines.yaml --port-forward 8000
 #
 # To give a worker one role, say how many ranks it takes in ~/baton-resources.json there: {"baton_prefill": 2}

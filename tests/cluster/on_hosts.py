@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import shutil
 import socket
 import ssl
 import subprocess
@@ -69,12 +70,18 @@ def workers(network):
 
 @pytest.fixture(scope="module")
 def server(network, workers):
-    command = shlex.split(re.search(r"'(baton serve .*)'", LAUNCH_TEXT)[1].replace("~/baton/", f"{ROOT}/"))
+    """It starts in the home, beside a checkout that is synced as `ray up` does it, and so has no native kernels."""
+    home = network.head.home
+    unsynced = shutil.ignore_patterns(
+        ".*", "__pycache__", *(rule.removeprefix("**/") for rule in LAUNCH["rsync_exclude"])
+    )
+    shutil.copytree(ROOT, home / "baton", symlinks=True, ignore=unsynced)
+    command = shlex.split(re.search(r"'(baton serve .*)'", LAUNCH_TEXT)[1].replace("~/", ""))
     command = command[: command.index("--cluster-name")]  # ray_up.py runs it with the name
     flags = ["--device=cpu", "--max-total-tokens=2048", "--chunked-prefill-size=32", "--watchdog-timeout=4"]
     flags += ["--disable-radix-cache", "--local-prefill-tokens=0"]
     environment = network.head.environment | {"BATON_CLUSTER_SECRET": SECRET}
-    with Server(os.environ["TEST_MODEL"], *flags, command=command, env=environment) as server:
+    with Server(os.environ["TEST_MODEL"], *flags, command=command, env=environment, cwd=home) as server:
         yield server
         print(server.log)
 

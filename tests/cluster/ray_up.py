@@ -109,19 +109,23 @@ def launch(folder, cached_model):
 
 
 def follow_manual(operator, hosts):
-    up, status, serve, attach, ask, *down = manual_commands()
+    up, status, serve, read_log, attach, ask, *down = manual_commands()
     operator.run(up)
     operator.run(status, until=lambda output: active_nodes(output) == len(hosts), tries=40)
+    operator.run(serve.replace("baton serve", "baton serve --prefill-pp 99"))
+    operator.run(read_log, until=lambda output: "more stages than the model's" in output, tries=40)
     operator.run(serve)
+    operator.run(read_log, until=lambda output: "Baton is ready" in output, tries=60)
     operator.say(f"$ {attach}")
     terminal = operator.start(attach)
-    answer = operator.run(ask, until=lambda output: '"choices"' in output, tries=60)
+    answer = operator.run(ask, until=lambda output: '"choices"' in output, tries=20)
     operator.say(json.loads(answer)["choices"][0]["message"]["content"])
     state = json.loads(operator.run("baton status --json"))
     stage_hosts = {stage["host"] for pipeline in state["pipelines"] for stage in pipeline["stages"]}
     assert stage_hosts <= {worker.address for worker in hosts[1:]}, stage_hosts
     terminal.communicate("exit\n", PATIENCE)
 
+    (hosts[0].home / "baton.log").unlink()  # so that the next launch is judged by its own lines
     for command in down:
         operator.run(command)
     deadline = time.monotonic() + 120

@@ -17,8 +17,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from baton import __version__
+from baton.common.release import PACKAGE, source_digest
 from benchmarks.harness.checkpoints import random_prompt
-from benchmarks.harness.cluster import Server
+from benchmarks.harness.cluster import Server, wait_for
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("common", "decode", "deploy", "kernels", "prefill", "router")
@@ -127,6 +129,33 @@ def test_the_wheel_of_a_git_url_serves_beside_a_checkout_on_its_own_native_kerne
     (extension,) = folder.glob("lib/*/site-packages/baton/kernels/cpu/_native*.so")
     _, kernels, mapped = serve_from(folder, tiny_model)
     assert (kernels, mapped) == ({"native"}, {extension.resolve()})
+
+
+def test_a_wheel_is_the_same_release_as_the_editable_install(wheel, tmp_path):
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    assert source_digest(tmp_path / "baton") == source_digest(PACKAGE)
+    assert wheel.name.startswith(f"baton_serve-{__version__}-")
+
+
+def test_the_manifests_name_the_image_of_this_version():
+    assert f"newTag: {__version__}\n" in (ROOT / "deploy/kubernetes/base/kustomization.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_a_replacement_that_finds_other_code_is_refused_until_the_code_is_put_back(wheel, tiny_model, tmp_path):
+    folder = install(wheel, tmp_path)
+    (module,) = folder.glob("lib/*/site-packages/baton/common/messages.py")
+    flags = ("--device=cpu", "--prefill-replicas=0", "--max-total-tokens=1024")
+    with Server(tiny_model, *flags, command=(folder / "bin/baton", "serve"), env={"PYTHONPATH": ""}) as server:
+        code = module.read_text()
+        module.write_text(code + "# upgraded\n")
+        server.process_of("decode-0/0").kill()
+        problem = wait_for(lambda: server.pipeline("decode-0").get("problem"), "the refusal")
+        assert re.search(rf"decode-0/0 on \S+ found Baton \S+ in {module.parents[1]}, but the cluster runs", problem)
+        module.write_text(code)
+        wait_for(lambda: server.pipeline("decode-0")["state"] == "ready", "the replacement")
+        assert server.complete(random_prompt(20), max_tokens=4)["usage"]["completion_tokens"] == 4
 
 
 def test_the_constraints_cover_every_dependency():

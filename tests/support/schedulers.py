@@ -53,4 +53,5 @@ def events(scheduler, kind):
 def resolved(**changes):
     """Options as they are on a CPU, for tests that have no model to resolve them against."""
     usual = {"prefill_pp": 2, "chunked_prefill_size": 256, "context_length": 2048, "kv_transport": "zmq"}
+    usual["kernels"] = "native"
     return ResolvedOptions(**usual | {"dtype": "float32", "kv_cache_dtype": "float16", "device": "cpu"} | changes)

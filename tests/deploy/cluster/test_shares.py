@@ -42,4 +42,17 @@ def test_a_new_version_gets_the_threads_that_it_will_have_when_the_old_has_gone(
     old = [group(name, "old") for name in ("prefill-0", "decode-0", "decode-1")]
     new = [group(name, "new") for name in ("prefill-1", "decode-2", "decode-3")]
     for starting, beside in ((old[0], old), (new[0], old + new), (new[1], [*old[:2], new[1]]), (new[2], new)):
-        assert [cores.threads for cores in shares.cores(starting, beside, native=True)] == [16]
+        assert [cores.threads for cores in shares.cores(starting, beside)] == [16]
+
+
+@pytest.mark.parametrize(("built", "head_size", "threads"), [(True, 64, 6), (False, 64, 2), (True, 72, 2)])
+def test_where_the_native_kernels_cannot_run_the_stages_divide_the_cores(
+    tmp_path, monkeypatch, built, head_size, threads
+):
+    """The native ones take turns on all the cores. The reference cannot, so its threads would fight for them."""
+    monkeypatch.setattr("baton.common.plan.resolve.native_is_built", lambda: built)
+    config = read_config(write_shape(tmp_path, "smollm2-135m", head_dim=head_size))
+    shares = Shares(config, resolve(Options(), config, gpus=0), tmp_path)
+    groups = [group(name, "only") for name in ("prefill-0", "decode-0")]
+    groups[0].hosts, groups[1].hosts = ([Host("a", 1, 6, "a", GIB)] * stages for stages in (2, 1))
+    assert [cores.threads for each in groups for cores in shares.cores(each, groups)] == [threads] * 3
