@@ -24,6 +24,7 @@ class Member:
         self._cluster = cluster
         self._connect = partial(ControlClient, credentials=credentials, router=cluster.router)
         self.has_routes = asyncio.Event()  # until then it could not answer the other routers, so it stays unknown
+        self._has_left = False  # calls that were under way may still return
         cluster.ask = self._ask
 
     async def run(self) -> NoReturn:
@@ -54,17 +55,20 @@ class Member:
 
     async def catch_up(self) -> None:
         """After a change, so that the reply shows it. The supervisor must know this router before it takes calls."""
+        if self._has_left:
+            return
         await self.supervisor.check_in(self._cluster.presence())
         self._follow(await self.supervisor.membership())
 
     async def leave(self) -> None:
         """Only a courtesy: the supervisor forgets a silent router too."""
+        self._has_left = True
         await self._cluster.close()
         with suppress(Exception):
             await asyncio.wait_for(self.supervisor.leave(self._cluster.router), _LEAVE_SECONDS)
 
     def _follow(self, membership: Membership) -> None:
-        if membership.revision > self._cluster.revision:
+        if membership.revision > self._cluster.revision and not self._has_left:
             self._cluster.follow(membership, self._connect)
 
     async def _check_in(self) -> NoReturn:

@@ -49,7 +49,7 @@ class PipelineStream:
         self._queries: dict[int, asyncio.Future[None]] = {}
         self._probes = 0  # sent since the last report
         self._has_worked = False  # the present stream has brought a report, and has not been silent since
-        self.task = asyncio.create_task(self._keep_open())
+        self.task = asyncio.create_task(self._run())
 
     @property
     def up(self) -> bool:
@@ -85,16 +85,29 @@ class PipelineStream:
         if (answer := self._queries.get(number)) and not answer.done():
             answer.set_result(None)
 
+    async def _run(self) -> None:
+        try:
+            await self._keep_open()
+        except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
+            log.exception("The router failed on its stream to %s", self.pipeline.id)
+            self._give_up(Complaint(f"{type(error).__name__} in the router", fatal=True))
+
+    def _give_up(self, complaint: Complaint) -> None:
+        """The present stream is of no more use."""
+        if self._state is _State.CLOSED:
+            return
+        # The pipeline may only have dropped this router for a pause. A second stream finds that out.
+        if complaint.fatal or not self._has_worked:
+            self.complaint = complaint
+        self._go_down(_State.DOWN)
+        self._receiver.stream_down(self.pipeline, complaint.reason)
+
     async def _keep_open(self) -> None:
         while True:
             client, self._has_worked = self._connect(), False
             try:
                 complaint = await self._carry(client)
-                # The pipeline may only have dropped this router for a pause. A second stream finds that out.
-                if complaint.fatal or not self._has_worked:
-                    self.complaint = complaint
-                self._go_down(_State.DOWN)
-                self._receiver.stream_down(self.pipeline, complaint.reason)
+                self._give_up(complaint)
             finally:
                 await client.close()
             if complaint.fatal:
@@ -132,9 +145,6 @@ class PipelineStream:
                         return Complaint(reason, fatal=True)
         except ConnectionError as error:
             return Complaint(str(error), fatal=False)
-        except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
-            log.exception("The router failed on a report from %s", self.pipeline.id)
-            return Complaint(f"{type(error).__name__} in the router", fatal=True)
 
     def _take(self, report: m.Report) -> None:
         self._probes, self._has_worked = 0, True

@@ -50,6 +50,13 @@ async def run_all(work: Iterable[Awaitable[None]]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def _kill(group: ActorGroup, pipeline: str) -> None:
+    try:
+        await asyncio.to_thread(group.kill)
+    except Exception as error:
+        log.error("Ray could not remove %s: %s: %s", pipeline, type(error).__name__, error)
+
+
 def _gpu_fraction(ranks: int, gpus: int) -> float:
     """The part of a GPU that each rank asks Ray for, rounded down so that the parts fit."""
     ranks_per_gpu = math.ceil(ranks / gpus)
@@ -68,6 +75,7 @@ class Pipelines:
         self._scratch = ScratchKeeper(charter.scratch) if charter.local else None
         self._gpus_per_rank = _gpu_fraction(shard_count(options), charter.gpus) if options.device == "cuda" else 0
         self._keepers: dict[str, asyncio.Task[None]] = {}  # the task that watches and replaces each pipeline
+        self._killings: set[asyncio.Task[None]] = set()
         self._snapshots_in_ray: dict[str, ray.ObjectRef[Snapshot]] = {}  # by version
 
     async def adopt(self) -> None:
@@ -89,6 +97,7 @@ class Pipelines:
         await asyncio.gather(*self._keepers.values(), return_exceptions=True)
         for pipeline in list(self._state.groups):
             await self._end_epoch(self._state.listings[pipeline])
+        await asyncio.gather(*self._killings)
         if self._scratch:
             self._scratch.close()
 
@@ -338,7 +347,8 @@ class Pipelines:
             listing.state = "starting"
         self._roster.publish()
         if group:
-            try:
-                await asyncio.to_thread(group.kill)
-            except Exception as error:
-                log.error("Ray could not remove %s: %s: %s", listing.id, type(error).__name__, error)
+            # Nothing else knows of the group now, so it must be killed even if this task is cancelled.
+            killing = asyncio.create_task(_kill(group, listing.id))
+            self._killings.add(killing)
+            killing.add_done_callback(self._killings.discard)
+            await asyncio.shield(killing)

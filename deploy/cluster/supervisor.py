@@ -34,6 +34,7 @@ class Supervisor:
         self.pipelines = Pipelines(state, self.roster)
         self._rollouts = Rollouts(state, self.roster, self.pipelines)
         self._progress = progress
+        self._stopped = False
         self._starting: asyncio.Task[None] | None = None
         self._change: asyncio.Task[Any] | None = None
         self._resumed: asyncio.Task[Any] | None = None  # the rollout that an earlier supervisor left unfinished
@@ -58,6 +59,7 @@ class Supervisor:
             self._change = self._resumed = asyncio.create_task(self._rollouts.finish())
 
     async def stop(self) -> None:
+        self._stopped = True
         tasks = [task for task in (self._starting, self._change) if task]
         for task in tasks:
             task.cancel()
@@ -69,6 +71,8 @@ class Supervisor:
     async def change(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         """One at a time. A change runs to its end even if whoever asked for it has gone."""
         await self.start()
+        if self._stopped:  # a call that was on its way would start pipelines that nobody stops
+            raise UserError("The server is shutting down.")
         if self._change and not self._change.done():
             raise UserError("Another change of scale, or a rollout, is still under way.")
         change = asyncio.create_task(work())

@@ -207,3 +207,13 @@ def test_a_request_whose_command_was_lost_is_found_and_opened_again():
         return cluster.dispatcher.totals.sum("missing_requests")
 
     assert asyncio.run(serve()) == 1
+
+
+def test_a_stream_whose_own_code_fails_goes_down_with_a_fatal_complaint():
+    async def serve():
+        cluster = Cluster(resolved(), 1)
+        follow(cluster, lambda _: 1 / 0, DECODE)
+        await until(lambda: cluster.presence().complaints)
+        return cluster.presence().complaints, cluster.ready
+
+    assert asyncio.run(serve()) == ({("decode-0", 1): ("ZeroDivisionError in the router", True)}, False)

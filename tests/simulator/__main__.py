@@ -1,19 +1,31 @@
 """Run many seeds: python -m tests.simulator --seeds 100000"""
 
 import argparse
+import gc
 import logging
+import multiprocessing
+import os
 from collections import Counter
-
-from tests.simulator.world import simulate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--first", type=int, default=0)
 parser.add_argument("--seeds", type=int, default=1000)
+parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes; one a core by default")
+parser.add_argument("--orderings", action="store_true", help="run the asyncio code too, in seeded orders")
 arguments = parser.parse_args()
+if arguments.orderings:
+    from tests.simulator.orderings import simulate
+else:
+    from tests.simulator.world import simulate
+
 logging.getLogger("baton").setLevel(logging.DEBUG if arguments.seeds == 1 else logging.CRITICAL)
+gc.freeze()
+gc.set_threshold(50_000)  # about once in a few seeds
+seeds = range(arguments.first, arguments.first + arguments.seeds)
 seen = Counter()
-for seed in range(arguments.first, arguments.first + arguments.seeds):
-    seen.update(simulate(seed))
+with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
+    for counts in pool.imap(simulate, seeds, chunksize=25):
+        seen.update(counts)
 print(f"{arguments.seeds:,} seeds kept every promise")
 for name, count in sorted(seen.items()):
     print(f"{count:>12,}  {name}")

@@ -4,7 +4,7 @@ import msgspec
 
 from baton.common import messages as m
 from baton.common.scheduler.switchboard import TIMEOUTS_OF_SILENCE
-from baton.router.backend import OverloadedError, Prompt
+from baton.router.backend import OverloadedError
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
@@ -160,11 +160,7 @@ class Router:
     # Clients
 
     def submit(self, name, request):
-        world, top_logprobs = self.world, 1 if request.scored else None
-        prompts = [
-            Prompt(name, tokens, request.sampling, index, request.n, top_logprobs, priority=request.priority)
-            for index, tokens in enumerate(request.prompts)
-        ]
+        world, prompts = self.world, request.as_prompts(name)
         try:
             self.dispatcher.submit(prompts, self.now)
         except OverloadedError:

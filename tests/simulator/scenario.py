@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton.common import messages as m
 from baton.common.scheduler.limits import Limits
+from baton.router.backend import Prompt
 from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISING_TOKEN, SHORT_ROPE_OFFSET, VOCABULARY
 
 FAULTS_END = 60.0
@@ -22,6 +23,13 @@ class Request:
     scored: bool
     abort_at: float | None = None
     priority: int = 0
+
+    def as_prompts(self, name):
+        top_logprobs = 1 if self.scored else None
+        return [
+            Prompt(name, tokens, self.sampling, index, self.n, top_logprobs, priority=self.priority)
+            for index, tokens in enumerate(self.prompts)
+        ]
 
 
 def make_layout(rng, name, epoch, stages, tp):

@@ -183,15 +183,22 @@ class Node:
 
 
 class World:
+    now = 0.0
+    has_unknown_bugs = False
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.scenario = scenario = Scenario(rng)
-        self.now, self.faults = 0.0, 0
+        self.faults = 0
         self.poisoned = any(max(request.prompts[0]) >= model.VOCABULARY for request in scenario.requests)
         self.seen = Counter()
         self.network, self.call_versions = Network(self), {}
         self._queue, self.order, self._last = [], itertools.count(), {}
         self._pace = rng.choice((0.1, 0.5, 1.0))
+        self.populate(seed)
+
+    def populate(self, seed):
+        scenario = self.scenario
         self.supervisor = Supervisor(self, Node)
         for number, request in enumerate(scenario.requests):
             self.at(request.at, self.submit, str(number), request)
@@ -206,7 +213,6 @@ class World:
         ):
             for time in times:
                 self.at(time, act)
-        self.has_unknown_bugs = False
         self._plan_roll_calls(random.Random(f"roll call {seed}"))
 
     def _plan_roll_calls(self, rng):
