@@ -1,8 +1,41 @@
 import pytest
 
+from tests.support import shared_servers
+
+_HAS_FAILED = pytest.StashKey[bool]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--every-kill", action="store_true", help="each signal, phase, stage and transport: 36 kills")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.session.stash[_HAS_FAILED] = True
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    if item.session.stash.get(_HAS_FAILED, False):
+        item.session.stash[_HAS_FAILED] = False
+        shared_servers.renew()
+    with shared_servers.watching():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with shared_servers.watching():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    with shared_servers.watching():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

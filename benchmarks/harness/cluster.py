@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 import httpx
 import psutil
@@ -39,25 +40,32 @@ def is_alive(process):
 class Server:
     """Starts at once; `with` waits until it is ready, and afterwards stops it."""
 
+    running: ClassVar[list["Server"]] = []  # those that have been ready, and that nobody has stopped
+
     def __init__(self, model, *flags, command=BATON, env=None, cwd=ROOT):
         self.model = str(model)
         self._log = tempfile.NamedTemporaryFile(prefix="baton-test-", suffix=".log")  # noqa: SIM115
+        self._command, self._flags = command, list(map(str, flags))
+        self._env, self._cwd = os.environ | (env or {}), cwd
+        self.http = None
+        self._launch()
+
+    def _launch(self, *overrides):
         self.process = subprocess.Popen(
-            [*command, self.model, "--port", "0", *map(str, flags)],
+            [*self._command, self.model, "--port", "0", *self._flags, *overrides],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
+            env=self._env,
+            cwd=self._cwd,
             start_new_session=True,
         )
-        self.http = None
 
     @property
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
-    def __enter__(self):
+    def _wait_until_ready(self):
         def ready():
             assert self.process.poll() is None, f"baton serve ended:\n{self.log}"
             return re.search(r"Baton is ready at (\S+)", self.log)
@@ -67,7 +75,11 @@ class Server:
         except BaseException:
             self.stop()
             raise
+
+    def __enter__(self):
+        self._wait_until_ready()
         self.http = httpx.Client(base_url=self.url, timeout=240, limits=httpx.Limits(), trust_env=False)
+        Server.running.append(self)
         return self
 
     def __exit__(self, kind, *_):
@@ -91,8 +103,31 @@ class Server:
             send_signal(processes, signal.SIGCONT)
 
     def stop(self):
+        while self in Server.running:
+            Server.running.remove(self)
         if self.http:
             self.http.close()
+        self._interrupt()
+
+    def end(self):
+        """End a server that may be stuck or frozen, and with it the calls that wait for it."""
+        self.process.send_signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            self._interrupt()
+        self.process.wait()
+
+    def restart(self):
+        """A new process with an empty log, on the same ports, so that the clients of the old one work on."""
+        overrides = ["--port", str(httpx.URL(self.url).port)]
+        if grpc := re.search(r"gRPC API listens on \S+:(\d+)", self.log):
+            overrides += ["--grpc-port", grpc[1]]
+        self.end()
+        self._log.seek(0)
+        self._log.truncate()
+        self._launch(*overrides)
+        self._wait_until_ready()
+
+    def _interrupt(self):
         if self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
             try:
@@ -143,7 +178,7 @@ class Server:
                 if line.startswith("data: {"):
                     yield json.loads(line.removeprefix("data: "))
 
-    def assert_clean(self):
+    def assert_clean(self, timeout=120):
         """Once idle, nothing is held, every block is accounted for and every chunk is released."""
 
         def clean():
@@ -152,7 +187,7 @@ class Server:
             busy = any(each["blocks"]["held"] or each["state"] != "ready" for each in pipelines)
             return None if busy or state["chunks"]["open"] or any(state["requests"].values()) else state
 
-        state = wait_for(clean, "the pools to drain")
+        state = wait_for(clean, "the pools to drain", timeout)
         for pipeline in state["pipelines"]:
             blocks = pipeline["blocks"]
             assert blocks["free"] + blocks["cached"] == blocks["total"]

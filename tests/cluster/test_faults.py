@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -217,6 +218,29 @@ def test_pieces_held_back_until_their_blocks_are_reused_are_dropped(server, clus
     events += stream
     assert counter(server, "decode-0", "pieces_dropped") > before
     assert bits(*events) == bits(cluster.complete(prompt, 200))
+
+
+def test_a_pipeline_lost_while_operators_poll_swallows_no_later_request(server, clients):
+    done = threading.Event()
+
+    def poll():
+        while not done.is_set():
+            server.state()
+
+    before, process = epochs(server), server.process_of("prefill-0/1")
+    pollers = [clients.submit(poll) for _ in range(12)]
+    try:
+        server.complete(fresh_prompt(), 1)
+        process.kill()
+        wait_for(lambda: server.pipeline("prefill-0")["epoch"] > before["prefill-0"], "the router to hear of it")
+    finally:
+        done.set()
+    for poller in pollers:
+        poller.result()
+    wait_for(lambda: epochs(server) == before | {"prefill-0": before["prefill-0"] + 1}, "one replacement")
+    for reply in list(clients.map(server.complete, [fresh_prompt() for _ in range(8)])):
+        assert server.trace(reply["id"])["attempts"] == 1
+    assert "bug in Baton" not in server.log
 
 
 def test_a_piece_that_never_comes_meets_a_deadline(server, cluster, clients):
