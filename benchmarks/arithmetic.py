@@ -19,10 +19,10 @@ import xxhash
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from baton.common.checkpoints.snapshot import Snapshot, take_snapshot
+from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
 from baton.common.messages import Work
-from baton.common.models.snapshot import Snapshot, take_snapshot
-from baton.common.models.source import locate
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve

@@ -15,11 +15,11 @@ import time
 import torch
 from transformers import AutoTokenizer
 
-from baton.common.models.checkpoint import checked_tensors
-from baton.common.models.config import read_config
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.source import locate
+from baton.common.checkpoints.tensors import checked_tensors
+from baton.common.checkpoints.weights import load_weights
 from baton.common.models.shard import model_shard
-from baton.common.models.source import locate
-from baton.common.models.weights import load_weights
 from baton.kernels.cpu.kernels import NativeKernels
 from benchmarks.harness import synthetic
 from benchmarks.harness.cluster import ROOT

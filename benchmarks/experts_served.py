@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from transformers import AutoTokenizer
 
-from baton.common.models.source import locate
+from baton.common.checkpoints.source import locate
 from benchmarks.experts import MIXTURE
 from benchmarks.harness.checkpoints import Oracle
 from benchmarks.harness.cluster import Server

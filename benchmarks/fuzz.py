@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 _INSTRUMENTED = [
-    "baton.common.models.files",
+    "baton.common.checkpoints.files",
     "baton.router.front.body",
     "baton.router.front.protobuf_input",
     "baton.router.generate.json_input",

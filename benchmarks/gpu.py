@@ -21,11 +21,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from baton.common.checkpoints.formats.awq import Awq
 from baton.common.messages import FEED, Open, Sampling, Work
 from baton.common.models.config import ModelConfig
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.base import Format
-from baton.common.models.formats.dense import Dense
+from baton.common.models.dense import Dense
+from baton.common.models.format import Format
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve

@@ -16,9 +16,9 @@ from functools import partial
 
 import torch
 
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.base import Format
-from baton.common.models.formats.dense import Dense
+from baton.common.checkpoints.formats.awq import Awq
+from baton.common.models.dense import Dense
+from baton.common.models.format import Format
 from baton.kernels.cpu import _native
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.kernels import NativeKernels, isas

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
-from baton.common.models.source import locate
 from benchmarks.harness.checkpoints import Oracle
 from benchmarks.harness.cluster import ROOT, Server
 

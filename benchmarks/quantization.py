@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.formats.quantized import GROUPS
+from baton.common.checkpoints.source import locate
+from baton.common.checkpoints.tensors import checked_tensors
+from baton.common.checkpoints.weights import load_weights
 from baton.common.errors import UserError
-from baton.common.models.checkpoint import checked_tensors
-from baton.common.models.config import read_config
-from baton.common.models.formats.dense import Dense
-from baton.common.models.formats.quantized import GROUPS
+from baton.common.models.dense import Dense
 from baton.common.models.shard import model_shard
-from baton.common.models.source import locate
-from baton.common.models.weights import load_weights
 from baton.deploy.bench.client import Client
 from baton.deploy.bench.runner import run
 from baton.deploy.bench.workloads import Workloads

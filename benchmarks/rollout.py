@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.common.models.config import read_config
-from baton.common.models.source import locate
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.source import locate
 from baton.common.options import Options
 from baton.common.plan import host
 from baton.common.plan.layout import roles

@@ -14,8 +14,8 @@ from statistics import median
 import psutil
 import torch
 
-from baton.common.models.config import read_config
-from baton.common.models.source import locate
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.source import locate
 from baton.common.options import Options
 from baton.common.plan.layout import roles
 from baton.common.plan.memory import plan_pipeline

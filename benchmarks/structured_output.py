@@ -17,9 +17,9 @@ import httpx
 import numpy as np
 import psutil
 
+from baton.common.checkpoints.config import read_config
 from baton.common.grammar.pool import GrammarPool
 from baton.common.grammar.protocol import Vocabulary
-from baton.common.models.config import read_config
 from baton.router.generate import grammar
 from baton.router.generate.params import Constraint
 from baton.router.generate.reply_grammar import forcing_grammar

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.common.models.config import read_config
+from baton.common.checkpoints.config import read_config
 from docs import generate
 from tests.support.shapes import SHAPES, write_shape
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import msgspec
 import safetensors
 
+from baton.common.checkpoints import files
 from baton.common.errors import UserError
-from baton.common.models import files
 from baton.router.front import baton_pb2
 from baton.router.front.body import parse
 from baton.router.front.chat import ChatRequest

@@ -5,12 +5,12 @@ from itertools import accumulate
 
 import torch
 
+from baton.common.checkpoints.weights import FileReader, Weights, torch_dtype
 from baton.common.models.config import ModelConfig
+from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
-from baton.common.models.formats.dense import Dense
 from baton.common.models.rope import Rope
 from baton.common.models.shard import model_shard
-from baton.common.models.weights import Reader, Weights, torch_dtype
 from baton.kernels.interface import Batch
 from baton.kernels.operations import Gate
 from baton.kernels.quantized.awq import AwqWeight
@@ -41,7 +41,7 @@ def config(heads, kv_heads, head_size, hidden, inner, *, windows=(0,), context=4
     return ModelConfig(**defaults | fields)
 
 
-class RandomReader(Reader):
+class RandomReader(FileReader):
     """Makes up the tensors that a parameter asks for. On a CPU, every kernel set gets the same ones."""
 
     def __init__(self, dtype, device):

@@ -1,18 +1,13 @@
 """Attention and the gated MLP, which most families' layers are made of, and how TP ranks divide them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from baton.common.messages import Range
-from baton.common.models.formats.base import Part
+from baton.common.models.dimensions import Dimensions
+from baton.common.models.format import Part
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Gate, Value
-
-if TYPE_CHECKING:
-    from baton.common.models.config import ModelConfig
 
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
@@ -55,7 +50,7 @@ def gated_mlp(
     return _project_back(layer, x, "mlp.down_proj", width, own, bias=bias)
 
 
-def kv_heads_of(config: ModelConfig, tp: int, rank: int) -> Range:
+def kv_heads_of(config: Dimensions, tp: int, rank: int) -> Range:
     """With more ranks than KV heads, neighbouring ranks hold the same head."""
     first = rank * config.kv_heads // tp
     return first, first + max(config.kv_heads // tp, 1)

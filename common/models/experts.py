@@ -10,16 +10,15 @@ import msgspec
 
 from baton.common.errors import UserError
 from baton.common.models.blocks import mlp_share, side_by_side
-from baton.common.models.formats.base import Expected, Part
-from baton.common.models.formats.dense import Dense
+from baton.common.models.dense import Dense
+from baton.common.models.dimensions import Dimensions
+from baton.common.models.format import Expected, Part, Reader
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Parameter
 from baton.kernels import operations
 from baton.kernels.operations import Gate, Value
 
 if TYPE_CHECKING:
-    from baton.common.models.config import ModelConfig
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Kernels, Mixture
 
 ExpertCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -59,7 +58,7 @@ def routed_experts(
     return layer.all_reduce(layer.record(operation))
 
 
-def _check_formats(weights: Experts, config: ModelConfig) -> None:
+def _check_formats(weights: Experts, config: Dimensions) -> None:
     for first in (weights.gate_up, weights.down):
         for expert in range(weights.count):
             for module in (_module_of(expert, part) for part in first.parts):

@@ -4,22 +4,17 @@ Nothing is computed here, and nothing needs torch. The checkpoint's check, the p
 work from this one record.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from baton.common.errors import UserError
 from baton.common.messages import Range
-from baton.common.models.formats.base import Part
+from baton.common.models.dimensions import Dimensions
+from baton.common.models.format import Part
 from baton.common.models.parameters import Matrix, Norm, Parameter, RopeTable
 from baton.common.models.rope import Rope, short_context
 from baton.kernels import operations
 from baton.kernels.operations import RESIDUAL, Gate, Operation, Value
-
-if TYPE_CHECKING:
-    from baton.common.models.config import ModelConfig
 
 P = TypeVar("P", bound=Parameter)
 
@@ -27,7 +22,7 @@ P = TypeVar("P", bound=Parameter)
 class Layer:
     """Weights are named as in the checkpoint, from the layer on: "mlp.up_proj"."""
 
-    def __init__(self, config: ModelConfig, index: int, context: int, tp: int, rank: int) -> None:
+    def __init__(self, config: Dimensions, index: int, context: int, tp: int, rank: int, norm_offset: float) -> None:
         self.config = config
         self.index = index
         self.tp = tp
@@ -39,6 +34,7 @@ class Layer:
         self.row_floats = 4 * config.hidden_size
         self.row_activations = (2 + tp) * config.hidden_size
         self._context = context
+        self._norm_offset = norm_offset
 
     # Operations
 
@@ -112,7 +108,7 @@ class Layer:
         return operation.output
 
     def _norm(self, name: str, length: int) -> Norm:
-        return self.declare(Norm(self.prefix + name, length, self.config.family.norm_offset))
+        return self.declare(Norm(self.prefix + name, length, self._norm_offset))
 
     # Cost
 
@@ -133,12 +129,3 @@ class Layer:
             if kv_only and total:
                 break
         return round(total)
-
-
-@lru_cache(maxsize=64)
-def record_layers(config: ModelConfig, context: int, tp: int, rank: int) -> tuple[Layer, ...]:
-    """All the model's layers, as one rank runs them on sequences of up to `context` tokens."""
-    layers = tuple(Layer(config, index, context, tp, rank) for index in range(config.layers))
-    for layer in layers:
-        config.family.forward(layer, Value(RESIDUAL, config.hidden_size))
-    return layers

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from baton.common.models.files import FLOATS
-from baton.common.models.formats.base import Expected, Format, Part
+from baton.common.models.dtypes import FLOATS
+from baton.common.models.format import Expected, Format, Part, Reader
 from baton.common.models.rope import Rope
 from baton.kernels.operations import Gate
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Kernels, Linear
 
 

@@ -1,21 +1,16 @@
 """The part of a model that one rank of one stage holds, and which TP widths a model allows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
 
 from baton.common.messages import Range, Role
-from baton.common.models.formats.base import Part
-from baton.common.models.formats.dense import Dense
-from baton.common.models.layer import Layer, record_layers
+from baton.common.models.config import ModelConfig
+from baton.common.models.dense import Dense
+from baton.common.models.format import Part
+from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Norm, Parameter
-from baton.kernels.operations import Experts
-
-if TYPE_CHECKING:
-    from baton.common.models.config import ModelConfig
+from baton.kernels.operations import RESIDUAL, Experts, Value
 
 
 @dataclass(frozen=True)
@@ -64,6 +59,16 @@ def draft_shard(draft: ModelConfig, context: int, role: Role) -> ModelShard:
     """Rank 0 of a pipeline's last stage holds a drafter whole. On prefill it only stores KV."""
     whole = model_shard(draft, (0, draft.layers), context)
     return whole if role == "decode" else replace(whole, norm=None, head=None)
+
+
+@lru_cache(maxsize=64)
+def record_layers(config: ModelConfig, context: int, tp: int, rank: int) -> tuple[Layer, ...]:
+    """All the model's layers, as one rank runs them on sequences of up to `context` tokens."""
+    norm_offset = config.family.norm_offset
+    layers = tuple(Layer(config, index, context, tp, rank, norm_offset) for index in range(config.layers))
+    for layer in layers:
+        config.family.forward(layer, Value(RESIDUAL, config.hidden_size))
+    return layers
 
 
 def _table(config: ModelConfig, module: str, rows: int) -> Matrix:

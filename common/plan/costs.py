@@ -9,7 +9,7 @@ from baton.common.grammar.tiers import pool_bytes
 from baton.common.messages import Range, Role
 from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
-from baton.common.models.files import DTYPE_BYTES
+from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.models.shard import ModelShard, draft_shard, model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_tokens, staging_tokens

@@ -2,7 +2,7 @@
 
 from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
-from baton.common.models.files import DTYPE_BYTES
+from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.options import ResolvedOptions
 
 _FETCH_CHUNKS = 4  # fetches are rare; this keeps two chunks of one link in flight

@@ -6,8 +6,8 @@ from typing import Any
 from baton.common.errors import UserError
 from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
-from baton.common.models.files import DTYPE_BYTES
-from baton.common.models.formats.dense import Dense
+from baton.common.models.dense import Dense
+from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.models.shard import model_shard, tp_obstacle
 from baton.common.options import KernelSet, Options, ResolvedOptions
 from baton.common.plan.layout import choose_layout, roles, shard_count

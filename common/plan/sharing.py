@@ -1,4 +1,4 @@
-"""The weights that a host keeps once for all its stages, in the store of `common/models/store.py`."""
+"""The weights that a host keeps once for all its stages, in the store of `common/checkpoints/store.py`."""
 
 from collections.abc import Iterable
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.common import messages as m
+from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.models.config import ModelConfig
 from baton.common.models.rope import short_context
-from baton.common.models.snapshot import Snapshot
 from baton.common.options import ResolvedOptions
 from baton.common.plan import host
 from baton.common.plan.costs import sampled_rows

@@ -10,9 +10,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
-from baton.common.models.weights import Weights
 from baton.common.speculation.drafter import Guess, Progress
 from baton.common.stage.batch import build_batch
 from baton.common.stage.graphs import DecodeGraphs

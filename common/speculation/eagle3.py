@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from baton.common.checkpoints.weights import Weights
 from baton.common.models.families.eagle3 import EMBEDDED, FUSION, FUSION_NORM, TAP_NORMS, TOKEN_OFFSETS, Eagle3
-from baton.common.models.weights import Weights
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.drafter import Progress
 from baton.common.stage.upload import upload
@@ -33,7 +33,7 @@ class Eagle3Head(DraftModel):
         if family.norm_before_fc:
             tapped = self._normalised(tapped, weights[FUSION_NORM])
         if family.fc_norm:
-            for number, tap in enumerate(tapped.split(family.target_hidden_size, dim=1)):
+            for number, tap in enumerate(tapped.chunk(len(family.taps), dim=1)):
                 tap.copy_(self._normalised(tap.contiguous(), weights[f"{TAP_NORMS}.{number}"]))
         return self._kernels.linear(tapped, weights[FUSION])
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.weights import load_weights, torch_dtype
 from baton.common.errors import UserError
 from baton.common.models.shard import draft_shard, model_shard
-from baton.common.models.snapshot import Snapshot
-from baton.common.models.weights import load_weights, torch_dtype
 from baton.common.options import ResolvedOptions
 from baton.common.plan.memory import PipelinePlan
 from baton.common.stage.runner import Runner, gpu_shortage_explained

@@ -14,11 +14,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.common.checkpoints.weights import Weights, torch_dtype
 from baton.common.errors import UserError
 from baton.common.messages import FEED, Logprobs, Open, Range, Sample, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
-from baton.common.models.weights import Weights, torch_dtype
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
@@ -87,7 +87,9 @@ class Runner:
         layers = weights.shard.layers
         self.pool = self._new_pool(len(layers), shard.heads[1] - shard.heads[0], config.head_size)
         self._program = (
-            TappedProgram(self._compile, layers, self.pool) if config.taps else self._compile(layers, self.pool)
+            TappedProgram(self._compile, layers, self.pool, config.taps)
+            if config.taps
+            else self._compile(layers, self.pool)
         )
 
         self.draft_model = self._make_draft_model(draft_weights) if draft_weights else None

@@ -15,14 +15,20 @@ from baton.kernels.interface import Batch, Pool, Program
 
 
 class TappedProgram(Program):
-    def __init__(self, compile_part: Callable[[Sequence[Layer], Pool], Program], layers: Sequence[Layer], pool: Pool):
+    def __init__(
+        self,
+        compile_part: Callable[[Sequence[Layer], Pool], Program],
+        layers: Sequence[Layer],
+        pool: Pool,
+        taps: Sequence[int],
+    ):
         config, first = layers[0].config, layers[0].index
         self._hidden_size = config.hidden_size
-        taps = {tap - first for tap in config.taps if 0 < tap - first <= len(layers)}
+        own = {tap - first for tap in taps if 0 < tap - first <= len(layers)}
         self._parts = []
-        for start, end in pairwise(sorted({0, *taps, len(layers)})):
+        for start, end in pairwise(sorted({0, *own, len(layers)})):
             own_pool = replace(pool, keys=pool.keys[start:end], values=pool.values[start:end])
-            self._parts.append((compile_part(layers[start:end], own_pool), end in taps))
+            self._parts.append((compile_part(layers[start:end], own_pool), end in own))
 
     def run(self, hidden: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
         assert keep is None, "the head reads every row"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
 from baton.common.grammar.pool import GrammarError, GrammarPool, WorkersLostError
 from baton.common.grammar.protocol import Source, Vocabulary
 from baton.common.messages import Error, Open
-from baton.common.models.tokenizer import export
 from baton.decode.sampling.arrays import DeviceArrays, PackedBits
 
 GRACE_SECONDS = 0.005

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from baton.common import messages as m
-from baton.common.models.snapshot import take_snapshot
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve

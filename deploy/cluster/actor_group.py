@@ -18,8 +18,8 @@ from ray.util.placement_group import get_placement_group, placement_group, place
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.common import messages as m
+from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.errors import UserError
-from baton.common.models.snapshot import Snapshot
 from baton.common.plan.memory import PipelinePlan
 from baton.common.release import PACKAGE, release
 from baton.common.runtime.actor import Assignment, Host, Loaded, StageActor

@@ -16,8 +16,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 import ray
 
 from baton.common import messages as m
+from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.errors import UserError
-from baton.common.models.snapshot import Snapshot
 from baton.common.plan.layout import shard_count
 from baton.common.runtime.actor import Assignment
 from baton.deploy.cluster.actor_group import ActorGroup, remove_groups

@@ -9,8 +9,8 @@ from typing import Any
 from ray import cloudpickle
 from ray.experimental import internal_kv
 
+from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
-from baton.common.models.tokenizer import Exported
 from baton.common.release import release
 from baton.deploy.cluster.state import State
 

@@ -8,9 +8,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.source import is_folder
 from baton.common.errors import UserError
-from baton.common.models.snapshot import Snapshot
-from baton.common.models.source import is_folder
 from baton.deploy.cluster.failures import NoRoomError
 from baton.deploy.cluster.pipelines import ROLES, Pipelines, run_all
 from baton.deploy.cluster.rollout import Abandon, Done, Drain, Retire, Rollout, Serve, Start, Step
@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 5.0  # for Ray to find room, before an old pipeline is retir
 
 def _read_checkpoints(serving: Snapshot, model: str, revision: str | None) -> tuple[Snapshot, bool]:
     """The new one, and whether the files of the serving one are intact."""
-    from baton.common.models.successor import take_successor  # imports numpy, which a router does without
+    from baton.common.checkpoints.successor import take_successor  # imports numpy, which a router does without
 
     new = take_successor(serving, model, revision)
     with suppress(UserError, OSError):

@@ -6,8 +6,8 @@ import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from baton.common.checkpoints.files import held_open
 from baton.common.errors import UserError
-from baton.common.models.files import held_open
 
 LEAST_FREE_BYTES = 1 << 20
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from baton.common import messages as m
-from baton.common.models.snapshot import Snapshot
+from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.options import ResolvedOptions
 from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import Credentials

@@ -1,4 +1,4 @@
-"""Holds each host's stores of weights open, so that they outlive its stages. `common/models/store.py` fills them."""
+"""Holds each host's stores of weights open, so that they outlive its stages. `checkpoints/store.py` fills them."""
 
 import os
 from contextlib import suppress

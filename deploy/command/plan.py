@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.draft import read_draft_config
+from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
-from baton.common.models.draft import read_draft_config
-from baton.common.models.source import locate
 from baton.common.options import Options
 from baton.common.plan import host
 from baton.common.plan.layout import count, explain_layout, roles, shard_count

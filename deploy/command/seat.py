@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from baton.common.checkpoints.snapshot import Snapshot, take_snapshot, with_tokenizer
+from baton.common.checkpoints.source import is_folder
+from baton.common.checkpoints.tokenizer import Exported, export
 from baton.common.messages import Role
-from baton.common.models.snapshot import Snapshot, take_snapshot, with_tokenizer
-from baton.common.models.source import is_folder
-from baton.common.models.tokenizer import Exported, export
 from baton.common.options import ResolvedOptions
 from baton.common.plan.layout import explain_layout, shard_count
 from baton.common.plan.resolve import resolve

@@ -12,12 +12,12 @@ from uuid import uuid4
 
 import msgspec
 
+from baton.common.checkpoints.files import read_json
+from baton.common.checkpoints.generation import GENERATION_CONFIG, check_generation_config, sampling_defaults
+from baton.common.checkpoints.tokenizer import Exported, export
 from baton.common.errors import UserError
 from baton.common.messages import Sampling, ThinkingBudget
 from baton.common.models.fields import convert
-from baton.common.models.files import read_json
-from baton.common.models.generation import GENERATION_CONFIG, check_generation_config, sampling_defaults
-from baton.common.models.tokenizer import Exported, export
 from baton.router.backend import Backend, OverloadedError, Prompt
 from baton.router.generate import limits
 from baton.router.generate.budget import Budget, Lease

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import tokenizers
 
+from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
-from baton.common.models.tokenizer import Exported
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

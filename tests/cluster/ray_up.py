@@ -19,7 +19,7 @@ from pathlib import Path
 
 import yaml
 
-from baton.common.models.source import locate
+from baton.common.checkpoints.source import locate
 from benchmarks.harness.cluster import ROOT
 from tests.support import ssh
 from tests.support.hosts import PATH, Network, isolated, why_not_allowed

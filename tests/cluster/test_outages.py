@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.common.models.files import WEIGHTS
+from baton.common.checkpoints.files import WEIGHTS
 from baton.deploy.command.remote import show_state
 from benchmarks.harness.checkpoints import random_prompt
 from benchmarks.harness.cluster import wait_for

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.common.models.config import read_config
-from baton.common.models.files import WEIGHTS
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import WEIGHTS
 from baton.common.options import Options
 from baton.common.plan import host
 from baton.common.plan.memory import plan_pipeline

@@ -22,7 +22,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from baton.kernels.cpu.kernels import isas
 from benchmarks.harness.checkpoints import edit_config
 from benchmarks.harness.cluster import Server, is_alive, wait_for
-from tests.common.models.test_source import Hub
+from tests.common.checkpoints.test_source import Hub
 
 SMALLEST = ("--device=cpu", "--prefill-replicas=0")
 

@@ -2,7 +2,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from baton.common.models.config import read_config
+from baton.common.checkpoints.config import read_config
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve

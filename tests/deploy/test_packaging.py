@@ -207,11 +207,13 @@ def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
         "deploy.cluster.sweeper": "baton.deploy.command.signals",
         "common.stage.model": "zmq",
         "common.models.config": "grpc",
+        "common.models.rope": "baton.common.checkpoints.files",
         "decode.sampling.grammar": "llguidance",
     }
+    circles = {"common.models.layer": "baton.common.models.config"}  # which the report spells in another way
     shutil.copytree(source / "src/baton", tmp_path / "baton", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(source / "pyproject.toml", tmp_path)
-    for module, imported in breaches.items():
+    for module, imported in (breaches | circles).items():
         with (tmp_path / "baton" / f"{module.replace('.', '/')}.py").open("a") as file:
             file.write(f"\nimport {imported}\n")
     command = [sys.executable, Path(sys.executable).with_name("lint-imports"), "--no-cache"]

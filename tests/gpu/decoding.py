@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
+from baton.common.checkpoints.formats.awq import Awq
+from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.dense import Dense
 from baton.common.stage.graphs import DecodeGraphs
 from benchmarks.harness import synthetic
 

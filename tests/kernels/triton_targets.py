@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from baton.common.checkpoints.formats.awq import Awq
+from baton.common.checkpoints.formats.fp8 import Fp8
+from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.checkpoints.weights import torch_dtype
 from baton.common.models.families.qwen import Qwen3
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.fp8 import Fp8
-from baton.common.models.formats.scope import Modules, Scope
-from baton.common.models.weights import torch_dtype
 from baton.kernels.cuda.deterministic import DeterministicKernels
 from baton.kernels.cuda.kernels import TritonKernels
 from benchmarks.harness import synthetic

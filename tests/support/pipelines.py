@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.messages import Open, Sampling, Work
-from baton.common.models.snapshot import take_snapshot
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve

@@ -16,7 +16,7 @@ class Family(msgspec.Struct, frozen=True):
     defaults: ClassVar[Mapping[str, object]] = {}
     """What transformers assumes when one of the keys that all families share is absent."""
     only_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
-    """Adds to `ONLY_VALUES` in config.py, or overrides it."""
+    """Adds to `ONLY_VALUES` in checkpoints/config.py, or overrides it."""
     window: ClassVar[Literal["never", "always", "with use_sliding_window"]] = "never"
     """When the config's `sliding_window` applies."""
     partial_rotation: ClassVar[bool] = False

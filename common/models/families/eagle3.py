@@ -10,7 +10,7 @@ from baton.common.errors import UserError
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
 from baton.common.models.fields import Count
-from baton.common.models.formats.base import Expected
+from baton.common.models.format import Expected, Reader
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Norm, Parameter
 from baton.kernels.operations import Value
@@ -18,7 +18,6 @@ from baton.kernels.operations import Value
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Kernels
 
 EMBEDDED = -1
@@ -54,7 +53,7 @@ class TokenOffsets(Parameter):
     def load(self, reader: Reader, kernels: Kernels) -> Tensor:
         import torch
 
-        offsets = torch.frombuffer(bytearray(reader.tensors[self.name].content()), dtype=torch.int64)
+        offsets = torch.frombuffer(bytearray(reader.content(self.name)), dtype=torch.int64)
         tokens = offsets + torch.arange(self.count)
         if tokens.min() < 0 or tokens.max() >= self.vocab_size:
             raise UserError(f"The EAGLE-3 head's d2t names tokens outside the model's {self.vocab_size}.")

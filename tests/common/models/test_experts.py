@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import pytest
 from safetensors.torch import load_file, save_file
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.formats.awq import Awq
+from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
-from baton.common.models.checkpoint import checked_tensors
-from baton.common.models.config import read_config
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.dense import Dense
+from baton.common.models.dense import Dense
 from baton.common.models.shard import model_shard
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline, split_layers

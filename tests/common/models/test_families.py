@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
 from baton.common.models.families import granite
 from benchmarks.harness.checkpoints import Oracle, edit_config, random_prompt, write_checkpoint
 from benchmarks.harness.families import LONGROPE, WRITERS

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
 from baton.common.grammar.tiers import pool_bytes
-from baton.common.models.config import read_config
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline, share_bytes
 from baton.common.plan.resolve import resolve

@@ -1,7 +1,7 @@
 import pytest
 
+from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from baton.deploy.command.cli import parse_serve_args

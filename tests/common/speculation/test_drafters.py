@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.errors import UserError
-from baton.common.models.snapshot import take_snapshot
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import stored_bytes

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from baton.common.models.config import read_config
+from baton.common.checkpoints.config import read_config
 from baton.common.models.shard import model_shard
 from baton.common.plan.memory import CPU_POOL_TOKENS
 from benchmarks.harness.checkpoints import write_checkpoint
@@ -23,7 +23,7 @@ STAGE = """
 import gc, json, os, sys
 from pathlib import Path
 import baton.common.grammar.tiers, baton.common.stage.load, baton.decode.sampling.sampler
-from baton.common.models.snapshot import take_snapshot
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline, share_bytes
 from baton.common.plan.resolve import resolve

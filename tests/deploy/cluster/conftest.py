@@ -1,6 +1,6 @@
 import pytest
 
-from baton.common.models.snapshot import take_snapshot
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.plan.resolve import resolve
 from baton.deploy.command.seat import first_state
 from baton.deploy.config import Config

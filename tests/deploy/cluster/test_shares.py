@@ -4,7 +4,7 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
-from baton.common.models.config import read_config
+from baton.common.checkpoints.config import read_config
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from baton.common.runtime.actor import Host

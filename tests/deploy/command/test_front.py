@@ -13,8 +13,8 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.errors import UserError
-from baton.common.models.snapshot import take_snapshot
 from baton.deploy.command import front as front_module
 from baton.deploy.command import seat, serve
 from baton.deploy.command.cli import parse_serve_args

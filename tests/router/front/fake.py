@@ -15,10 +15,10 @@ import uvicorn
 import uvloop
 from llguidance import LLTokenizer
 
+from baton.common.checkpoints.tokenizer import export
 from baton.common.grammar.matchers import compile_grammar
 from baton.common.grammar.protocol import Source
 from baton.common.messages import Error, Failed, Generated, Logprob
-from baton.common.models.tokenizer import export
 from baton.router.front.app import create_app
 from baton.router.front.connection import http_config
 from baton.router.generate import service as service_module

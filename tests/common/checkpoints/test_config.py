@@ -4,11 +4,11 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import EMBEDDING, HEAD, WEIGHTS
+from baton.common.checkpoints.formats.awq import Awq
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
 from baton.common.models.families import FAMILIES
-from baton.common.models.files import EMBEDDING, HEAD, WEIGHTS
-from baton.common.models.formats.awq import Awq
 from baton.common.models.rope_table import rope_table
 from benchmarks.harness.checkpoints import edit_config
 from tests.support.shapes import AWQ, write_shape

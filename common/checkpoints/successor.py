@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import DIGEST_SPAN, WEIGHTS, Stored, listing
+from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
+from baton.common.checkpoints.snapshot import Snapshot, take_snapshot
+from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
+from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
-from baton.common.models.config import ModelConfig, read_config
-from baton.common.models.files import DIGEST_SPAN, WEIGHTS, Stored, listing
-from baton.common.models.generation import GENERATION_CONFIG, sampling_defaults
-from baton.common.models.snapshot import Snapshot, take_snapshot
-from baton.common.models.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
-from baton.common.models.tokenizer import export
+from baton.common.models.config import ModelConfig
 
 _CURE = "a rollout changes only the weights, so start Baton again to serve it"
 _NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.common.checkpoints.files import WEIGHTS
+from baton.common.checkpoints.snapshot import take_snapshot, with_tokenizer
+from baton.common.checkpoints.successor import take_successor
 from baton.common.errors import UserError
-from baton.common.models.files import WEIGHTS
-from baton.common.models.snapshot import take_snapshot, with_tokenizer
-from baton.common.models.successor import take_successor
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.checkpoints import write_checkpoint

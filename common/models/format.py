@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from baton.common.messages import Range
-from baton.common.models.files import Stored
 
 if TYPE_CHECKING:
-    from baton.common.models.weights import Reader
+    from torch import Tensor
+
     from baton.kernels.interface import Weight
 
 
@@ -36,6 +36,40 @@ class Part:
     @property
     def shape(self) -> tuple[int, int]:
         return self.outputs[1] - self.outputs[0], self.inputs[1] - self.inputs[0]
+
+
+class StoredTensor(Protocol):
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def content(self) -> bytes: ...
+
+
+class Reader(Protocol):
+    """Where weights are loaded from. `FileReader` in `checkpoints/weights.py` says what each method gives."""
+
+    dtype: str
+
+    def content(self, name: str) -> bytes: ...
+
+    def vector(self, name: str, length: int) -> Tensor: ...
+
+    def bias(self, parts: Sequence[Part]) -> Tensor: ...
+
+    def join(
+        self,
+        parts: Sequence[Part],
+        suffix: str,
+        dtype: str,
+        *,
+        per_element: tuple[int, int] = (1, 1),
+        transposed: bool = False,
+    ) -> Tensor: ...
+
+    def block_scales(self, parts: Sequence[Part], suffix: str, block: tuple[int, int]) -> Tensor: ...
 
 
 class Format(ABC):
@@ -68,7 +102,7 @@ class Format(ABC):
         """The name that `tensors` gives to a tensor which writers name in several ways."""
         return stored
 
-    def can_skip(self, name: str, stored: Stored) -> bool:
+    def can_skip(self, name: str, stored: StoredTensor) -> bool:
         """Whether a tensor that nothing expects can be left unread without changing the model."""
         return False
 

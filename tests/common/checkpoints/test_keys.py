@@ -14,11 +14,11 @@ import pytest
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, cache_utils, masking_utils
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.formats import read_format
+from baton.common.checkpoints.generation import check_generation_config, sampling_defaults
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
 from baton.common.models.families import FAMILIES
-from baton.common.models.formats import read_format
-from baton.common.models.generation import check_generation_config, sampling_defaults
 from baton.common.models.shard import model_shard
 from benchmarks.harness.quantized import schemes
 

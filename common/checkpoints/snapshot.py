@@ -14,13 +14,14 @@ from typing import Self
 
 import xxhash
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
+from baton.common.checkpoints.files import INDEX, Stored, held_open, weight_files
+from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
+from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
 from baton.common.messages import PROTOCOL_VERSION
-from baton.common.models.checkpoint import checked_tensors
-from baton.common.models.config import ModelConfig, read_config
-from baton.common.models.draft import check_vocabulary, read_draft_config
-from baton.common.models.files import INDEX, Stored, held_open, weight_files
-from baton.common.models.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
+from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
 
 _READERS = 8  # enough to fill a network disk's bandwidth

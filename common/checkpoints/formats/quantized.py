@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from baton.common.checkpoints.formats.scope import Scope
 from baton.common.errors import UserError
-from baton.common.models.files import Stored
-from baton.common.models.formats.base import Format, Part
-from baton.common.models.formats.dense import Dense
-from baton.common.models.formats.scope import Scope
+from baton.common.models.dense import Dense
+from baton.common.models.format import Format, Part, StoredTensor
 from baton.kernels.cuda.scratch import FEW_ROWS, quantized_scratch_bytes
 
 ACTIVATION_TENSORS = tuple(
@@ -31,7 +30,7 @@ class QuantizedFormat(Format):
     def of_module(self, module: str) -> Format:
         return self if module in self.scope else Dense()
 
-    def can_skip(self, name: str, stored: Stored) -> bool:
+    def can_skip(self, name: str, stored: StoredTensor) -> bool:
         return name.endswith(ACTIVATION_TENSORS)
 
     def triton_scratch_bytes(self, outputs: int, inputs: int, itemsize: int) -> int:

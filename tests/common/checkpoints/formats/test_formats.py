@@ -9,15 +9,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import INDEX, WEIGHTS, read_tensors
+from baton.common.checkpoints.formats import read_format
+from baton.common.checkpoints.formats.scope import Modules
+from baton.common.checkpoints.tensors import check_index, checked_tensors
+from baton.common.checkpoints.weights import FileReader
 from baton.common.errors import UserError
-from baton.common.models.checkpoint import check_index, checked_tensors
-from baton.common.models.config import read_config
-from baton.common.models.files import INDEX, WEIGHTS, read_tensors
-from baton.common.models.formats import read_format
-from baton.common.models.formats.base import Part
-from baton.common.models.formats.scope import Modules
+from baton.common.models.format import Part
 from baton.common.models.shard import tp_obstacle
-from baton.common.models.weights import Reader
 from benchmarks.harness.checkpoints import Oracle, edit_config, random_prompt, write_checkpoint
 from benchmarks.harness.quantized import schemes, write_quantized
 from tests.support.pipelines import CPU_KERNELS, LocalPipeline, assert_close
@@ -106,7 +106,7 @@ def test_a_matrix_is_read_as_the_library_that_wrote_it_reads_it(name):
     tensors = {key: each for key, each in tensors.items() if key.startswith(f"{name}.")}
     whole, corner = Part(name, (32, 64), (0, 32), (0, 64)), Part(name, (32, 64), (8, 32), (32, 64))
 
-    reader = Reader(dict(tensors), "float32")
+    reader = FileReader(dict(tensors), "float32")
     tolerance = {"rtol": 2**-11 if "int4" in name else 0, "atol": 0}  # its float32 scales are kept in 16 bits
     torch.testing.assert_close(stored_format.read(reader, [whole]).dequantize(), expected, **tolerance)
     torch.testing.assert_close(stored_format.read(reader, [corner]).dequantize(), expected[8:, 32:], **tolerance)
@@ -264,7 +264,7 @@ def test_the_second_gptq_format_stores_its_zero_points_as_they_are():
     def read(version):
         stored_format = read_format(OTHERS_SETTINGS["autogptq"] | {"checkpoint_format": version}, OTHERS)
         part = Part("autogptq", (32, 64), (0, 32), (0, 64))
-        return stored_format.read(Reader(read_tensors(OTHERS), "float32"), [part])
+        return stored_format.read(FileReader(read_tensors(OTHERS), "float32"), [part])
 
     first, second = read("gptq"), read("gptq_v2")
     assert torch.equal(second.dequantize() - first.dequantize(), first.scales.T.float().repeat_interleave(32, 1))

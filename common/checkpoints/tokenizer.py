@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from baton.common.checkpoints import export_tokenizer
 from baton.common.errors import UserError
-from baton.common.models import export_tokenizer
 
 
 class Exported(msgspec.Struct):

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from baton.common.models.files import DTYPE_BYTES, FLOATS
-from baton.common.models.formats.base import Expected, Format, Part
+from baton.common.models.dtypes import DTYPE_BYTES, FLOATS
+from baton.common.models.format import Expected, Format, Part, Reader
 from baton.kernels.cpu.arithmetic import INTEGER_BITS, integer_bytes
 
 if TYPE_CHECKING:
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Weight
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
+from baton.common.checkpoints.config import config_of, read_config
+from baton.common.checkpoints.files import read_json, read_tensors
 from baton.common.errors import UserError
-from baton.common.models.config import ModelConfig, config_of, read_config
+from baton.common.models.config import ModelConfig
 from baton.common.models.families.eagle3 import Eagle3
 from baton.common.models.fields import Count, convert
-from baton.common.models.files import read_json, read_tensors
 
 _OF_THE_LAYER_ONLY = ("architectures", "auto_map")  # a head's config may name a class that is not its layer's
 

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from baton.common.checkpoints.formats.fp8 import Fp8
+from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
+from baton.common.checkpoints.formats.scope import Modules, Scope
 from baton.common.errors import UserError
+from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import Count, convert
-from baton.common.models.files import FLOATS, Stored
-from baton.common.models.formats.base import Expected, Format, Part
-from baton.common.models.formats.fp8 import Fp8
-from baton.common.models.formats.quantized import GROUPS, WORD, Int4, demand
-from baton.common.models.formats.scope import Modules, Scope
+from baton.common.models.format import Expected, Format, Part, Reader, StoredTensor
 
 if TYPE_CHECKING:
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Weight
 
 METHOD = "compressed-tensors"
@@ -97,7 +96,7 @@ class PackedInt4(Int4):
         if not self.symmetric:
             yield Expected(f"{part.module}.weight_zero_point", (outputs // WORD, inputs // self.group), ["I32"])
 
-    def can_skip(self, name: str, stored: Stored) -> bool:
+    def can_skip(self, name: str, stored: StoredTensor) -> bool:
         return name.endswith(".weight_shape") or super().can_skip(name, stored)
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:

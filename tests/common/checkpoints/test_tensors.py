@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS
+from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
-from baton.common.models.checkpoint import checked_tensors
-from baton.common.models.config import read_config
-from baton.common.models.files import EMBEDDING, HEAD, INDEX, WEIGHTS
 from benchmarks.harness.checkpoints import Oracle, edit_config, random_prompt, write_checkpoint
 from tests.support.pipelines import LocalPipeline, assert_close
 from tests.support.shapes import AWQ
@@ -69,7 +69,7 @@ def test_shards_load_as_the_single_file_does(sharded, expected):
 
 
 def test_rows_that_take_several_reads_load_alike(folder, expected, monkeypatch):
-    monkeypatch.setattr("baton.common.models.weights.BAND_BYTES", 1300)
+    monkeypatch.setattr("baton.common.checkpoints.weights.BAND_BYTES", 1300)
     assert_close(run(folder, tp=2), expected, 1e-4)
 
 

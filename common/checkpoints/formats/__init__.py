@@ -1,17 +1,17 @@
-"""How checkpoints store matrices, one format to a file. Nothing outside this folder names a format."""
+"""How checkpoints store quantized matrices, one format to a file. Nothing outside this folder names a format."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from baton.common.checkpoints.files import read_json
+from baton.common.checkpoints.formats import compressed_tensors, modelopt
+from baton.common.checkpoints.formats.awq import Awq
+from baton.common.checkpoints.formats.fp8 import Fp8
+from baton.common.checkpoints.formats.gptq import Gptq
 from baton.common.errors import UserError
-from baton.common.models.files import read_json
-from baton.common.models.formats import compressed_tensors, modelopt
-from baton.common.models.formats.awq import Awq
-from baton.common.models.formats.base import Format
-from baton.common.models.formats.dense import Dense
-from baton.common.models.formats.fp8 import Fp8
-from baton.common.models.formats.gptq import Gptq
+from baton.common.models.dense import Dense
+from baton.common.models.format import Format
 
 FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "fp8": Fp8.from_settings,

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
-from baton.common.models.tokenizer import export
 from benchmarks.harness.checkpoints import edit_config
 
 

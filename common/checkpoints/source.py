@@ -4,12 +4,12 @@ import glob
 import os
 from pathlib import Path
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.files import ADAPTER, INDEX, WEIGHTS, indexed_files, weight_files
+from baton.common.checkpoints.formats import SETTINGS_FILES
+from baton.common.checkpoints.generation import GENERATION_CONFIG
+from baton.common.checkpoints.tensors import check_index
 from baton.common.errors import UserError
-from baton.common.models.checkpoint import check_index
-from baton.common.models.config import read_config
-from baton.common.models.files import ADAPTER, INDEX, WEIGHTS, indexed_files, weight_files
-from baton.common.models.formats import SETTINGS_FILES
-from baton.common.models.generation import GENERATION_CONFIG
 
 CONFIG_FILES = ["config.json", GENERATION_CONFIG, *SETTINGS_FILES, ADAPTER]
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]

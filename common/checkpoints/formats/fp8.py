@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from baton.common.checkpoints.formats.quantized import GROUPS, QuantizedFormat, demand
+from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import Count, convert
-from baton.common.models.files import FLOATS
-from baton.common.models.formats.base import Expected, Part
-from baton.common.models.formats.quantized import GROUPS, QuantizedFormat, demand
-from baton.common.models.formats.scope import Modules, Scope
+from baton.common.models.format import Expected, Part, Reader
 
 if TYPE_CHECKING:
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Weight
 
 RUN = 16  # the kernels take inputs in multiples of this

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
+from baton.common.checkpoints import files
+from baton.common.checkpoints import snapshot as module
+from baton.common.checkpoints.files import WEIGHTS
+from baton.common.checkpoints.snapshot import take_snapshot, with_tokenizer
 from baton.common.errors import UserError
-from baton.common.models import files
-from baton.common.models import snapshot as module
-from baton.common.models.files import WEIGHTS
-from baton.common.models.snapshot import take_snapshot, with_tokenizer
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.families import WRITERS

@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
+from baton.common.checkpoints.formats.scope import Modules, Scope
 from baton.common.errors import UserError
+from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import convert
-from baton.common.models.files import FLOATS, Stored
-from baton.common.models.formats.base import Expected, Part
-from baton.common.models.formats.quantized import GROUPS, WORD, Int4, demand
-from baton.common.models.formats.scope import Modules, Scope
+from baton.common.models.format import Expected, Part, Reader, StoredTensor
 
 if TYPE_CHECKING:
-    from baton.common.models.weights import Reader
     from baton.kernels.interface import Weight
 
 ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
@@ -77,7 +76,7 @@ class Gptq(Int4):
         yield Expected(f"{part.module}.qzeros", (inputs // self.group, outputs // WORD), ["I32"])
         yield Expected(f"{part.module}.scales", (inputs // self.group, outputs), FLOATS)
 
-    def can_skip(self, name: str, stored: Stored) -> bool:
+    def can_skip(self, name: str, stored: StoredTensor) -> bool:
         if name.endswith(".g_idx"):  # each input's group, which adds nothing unless the inputs were reordered
             return stored.dtype == "I32" and stored.content() == _groups_in_order(stored.nbytes // 4, self.group)
         if name.endswith(".bias"):  # AutoGPTQ gave every matrix one, of zeros

@@ -14,6 +14,7 @@ import msgspec
 import xxhash
 
 from baton.common.errors import UserError
+from baton.common.models.dtypes import DTYPE_BYTES, DTYPES
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -22,9 +23,6 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 _SAVED_BY_TRANSFORMERS = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors")
 
-FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-DTYPES = FLOATS | {"I32": "int32", "F8_E4M3": "fp8"}
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int16": 2, "fp8": 1, "fp8_e5m2": 1}
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version "

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
+from baton.common.checkpoints.formats.fp8 import Fp8
+from baton.common.checkpoints.formats.quantized import demand
+from baton.common.checkpoints.formats.scope import Modules, Scope
 from baton.common.models.fields import convert
-from baton.common.models.formats.base import Format
-from baton.common.models.formats.fp8 import Fp8
-from baton.common.models.formats.quantized import demand
-from baton.common.models.formats.scope import Modules, Scope
+from baton.common.models.format import Format
 
 
 class _Settings(msgspec.Struct):

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from baton.common.checkpoints import store as module
+from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.store import load_through_store
+from baton.common.checkpoints.weights import load_weights
 from baton.common.errors import UserError
-from baton.common.models import store as module
 from baton.common.models.shard import model_shard
-from baton.common.models.snapshot import take_snapshot
-from baton.common.models.store import load_through_store
-from baton.common.models.weights import load_weights
 from baton.common.options import Options
 from baton.common.plan.memory import split_layers
 from baton.common.plan.resolve import resolve

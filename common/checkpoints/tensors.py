@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from baton.common.checkpoints.config import text_tensors
+from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, indexed_files, read_json
 from baton.common.errors import UserError
-from baton.common.models.config import ModelConfig, text_tensors
-from baton.common.models.files import EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, indexed_files, read_json
-from baton.common.models.formats.dense import Dense
+from baton.common.models.config import ModelConfig
+from baton.common.models.dense import Dense
 from baton.common.models.shard import model_shard
 
 ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")

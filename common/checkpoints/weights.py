@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.common.models.files import DTYPES, Stored
-from baton.common.models.formats.base import Part
+from baton.common.checkpoints.files import Stored
+from baton.common.checkpoints.store import load_through_store
+from baton.common.models.dtypes import DTYPES
+from baton.common.models.format import Part
 from baton.common.models.shard import ModelShard
-from baton.common.models.store import load_through_store
 from baton.kernels.interface import Kernels, Linear
 
 BAND_BYTES = 1 << 22
@@ -53,7 +54,7 @@ def load_weights(
     shard: ModelShard, tensors: Mapping[str, Stored], kernels: Kernels, dtype: str, store: Path | None = None
 ) -> Weights:
     """Reads and packs only what the host's `store` lacks. Without one, the weights are this process's own."""
-    reader = Reader(tensors, dtype)
+    reader = FileReader(tensors, dtype)
     if store is None:
         return Weights(shard, {name: parameter.load(reader, kernels) for name, parameter in shard.parameters.items()})
     # A store serves one version, whose options are the same on every stage. The digests tell a draft from its target.
@@ -65,13 +66,16 @@ def load_weights(
     return Weights(shard, dict(zip(shard.parameters, load_through_store(store, makers, kernels.device), strict=True)))
 
 
-class Reader:
+class FileReader:
     def __init__(self, tensors: Mapping[str, Stored], dtype: str) -> None:
         self.tensors = tensors
         self.dtype = dtype  # that unquantized matrices are to have
         # One buffer for all reads. Buffers that came and went would leave holes between the weights on the heap.
         widest = max(map(_row_bytes, tensors.values()))
         self._buffer = torch.empty(max(BAND_BYTES, widest), dtype=torch.uint8)
+
+    def content(self, name: str) -> bytes:
+        return self.tensors[name].content()
 
     def vector(self, name: str, length: int) -> Tensor:
         vector = torch.empty(length, dtype=torch.float32)

@@ -11,11 +11,11 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.source import locate
+from baton.common.checkpoints.successor import take_successor
 from baton.common.errors import UserError
-from baton.common.models.config import read_config
-from baton.common.models.snapshot import take_snapshot
-from baton.common.models.source import locate
-from baton.common.models.successor import take_successor
 from benchmarks.harness.checkpoints import write_checkpoint
 
 COMMIT = "1" * 40
@@ -200,7 +200,7 @@ def test_a_wrong_name_gets_one_sentence(hub, model, revision, cause):
 def test_what_the_launcher_calls_imports_neither_torch_nor_transformers(published):
     script = f"""
 import sys
-from baton.common.models.snapshot import take_snapshot
+from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.options import Options
 from baton.deploy.command.plan import show_plan
 folder = take_snapshot({str(published)!r}).folder

@@ -1,0 +1,1 @@
+"""How a model's files are found, checked and read."""

@@ -1,0 +1,5 @@
+"""The types of weights and KV. Baton's names for them are the values, and safetensors' are the keys."""
+
+FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = FLOATS | {"I32": "int32", "F8_E4M3": "fp8"}
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int16": 2, "fp8": 1, "fp8_e5m2": 1}
