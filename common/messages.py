@@ -12,6 +12,7 @@ A `request` numbers one choice of one prompt. It takes 63 bits, is unique across
 An `attempt` counts the tries at a request, from 1.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -149,6 +150,9 @@ class Call(Record, frozen=True):
 
 # Router to pipeline
 
+PackedPrompt = bytes | int | None
+"""Set only on the wire, where `tokens` lack the prompt: its int32 ids, or the index of a command that has them."""
+
 
 class Open(Message, frozen=True):
     """Asks decode to hold a request and generate from `tokens`: the prompt, then the tokens already delivered.
@@ -158,7 +162,7 @@ class Open(Message, frozen=True):
 
     request: int
     attempt: int
-    tokens: list[int]
+    tokens: Sequence[int]
     prompt_length: int
     sampling: Sampling
     choice: int = 0
@@ -170,6 +174,7 @@ class Open(Message, frozen=True):
     call: Call | None = None  # None: a call of its own
     resumed: bool = False  # it has had a grant before, so it does not queue again
     prefill_pipelines: int = 1  # for each decode pipeline, which must grant enough to keep them busy
+    packed_prompt: PackedPrompt = None
 
 
 class Regrant(Message, frozen=True):
@@ -186,12 +191,13 @@ class Read(Message, frozen=True):
 
     request: int
     attempt: int
-    tokens: list[int]
+    tokens: Sequence[int]
     start: int
     to: Layout
     top_logprobs: int | None = None
     isolated: bool = False
     call: Call | None = None
+    packed_prompt: PackedPrompt = None
 
 
 class Supply(Message, frozen=True):

@@ -19,6 +19,7 @@ from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.queues import OldestFirst
 from baton.common.scheduler.sequence import Phase
+from baton.common.tokens import Tokens
 from baton.decode.drafts import add_drafts
 from baton.decode.sequence import DecodeSequence
 
@@ -61,7 +62,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             request=command.request,
             attempt=command.attempt,
             call=command.call or m.Call(command.request),
-            tokens=list(command.tokens),
+            tokens=Tokens.copy_of(command.tokens, command.prompt_length),
             top_logprobs=command.top_logprobs,
             max_cached=len(command.tokens) if command.max_cached is None else command.max_cached,
             isolated=command.isolated,
@@ -105,6 +106,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             parent = None
         if parent:
             shared = parent.blocks[: sequence.prompt_end // page_size]
+            sequence.block_keys = parent.block_keys[: len(shared)]
             remote = False
         else:
             shared = self._cached_blocks(sequence)
@@ -297,7 +299,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
 
     def _take_token(self, sequence: DecodeSequence, sample: m.Sample) -> None:
         position = sequence.done + 1
-        sequence.tokens[position : position + 1] = [sample.token]  # appends, or replaces the stand-in
+        sequence.tokens.put(position, sample.token)  # appends, or replaces the stand-in
         sequence.cursor = max(sequence.cursor, position)  # an accepted draft has already run
         self._set_done(sequence, position)
         sequence.isolated = False

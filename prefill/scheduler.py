@@ -15,6 +15,7 @@ from baton.common.scheduler.inflight import InflightStep
 from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.sequence import Sequence
+from baton.common.tokens import Tokens
 
 
 class PrefillScheduler(Scheduler[Sequence]):
@@ -31,7 +32,7 @@ class PrefillScheduler(Scheduler[Sequence]):
             request=command.request,
             attempt=command.attempt,
             call=command.call or m.Call(command.request),
-            tokens=command.tokens,
+            tokens=Tokens.copy_of(command.tokens, len(command.tokens)),
             top_logprobs=command.top_logprobs,
             # The cache holds no logprobs, so a prompt that wants them skips only what decode has committed.
             max_cached=len(command.tokens) if command.top_logprobs is None else command.start,

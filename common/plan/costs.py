@@ -15,6 +15,7 @@ from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_tokens, staging_tokens
 from baton.common.plan.packing import packed_dtype
 from baton.common.plan.resolve import shard_count
+from baton.common.speculation.lookup import WINDOW
 from baton.kernels.cuda.scratch import attention_scratch_bytes, span_scratch_bytes
 
 MIB = 1 << 20
@@ -30,6 +31,10 @@ KERNEL_SLICE = 1 << 21  # elements of a weight, or of attention scores, that a k
 SCORE_SLICE = 16 * MIB  # of float32 prompt logits
 SAMPLER_SLICE = 64 * MIB
 DRAFT_ROWS = 128  # beyond this many rows, a step is bound by arithmetic and drafts gain little
+TOKEN_ID = 4  # in a prompt, or in a lookup's text
+ANSWER_TOKEN = 48  # a Python integer in a list
+BLOCK_ID = 48  # likewise, in a step's message; or the places of a block and its key in a scheduler's lists
+WAITING_PROMPTS = 16 * MIB  # a router's backlog, with the keys that were looked up
 
 
 def score_rows(vocab_size: int) -> int:
@@ -142,6 +147,20 @@ class Costs:
         if self._has_head and self.role == "decode":
             return pool_bytes(self.config.vocab_size)
         return 0
+
+    def requests(self, pool_tokens: int) -> int:
+        """Host memory for tokens. Prompts that share nearly all their blocks may each be as long as the pool."""
+        length = min(self._context, pool_tokens)
+        schedules = self.layers[0] == self.rank == 0
+        each = BLOCK_ID * math.ceil(length / self.options.page_size)
+        if schedules or self.role == "decode":
+            each += TOKEN_ID * length
+        if self._has_head and self._sampled:  # the repetition penalty's tokens, and a lookup's
+            each += TOKEN_ID * (min(length, self.config.vocab_size) + min(length, WINDOW))
+        total = self.options.max_running_requests * each
+        if schedules:
+            total += WAITING_PROMPTS + ANSWER_TOKEN * pool_tokens
+        return total
 
     def runtime(self) -> int:
         if not self._cuda:

@@ -1,6 +1,6 @@
 """Divides a model among a pipeline's shards and sizes their pool.
 
-    pool = share - weights - worst step - staging - runtime - grammar workers - margin
+    pool = share - weights - worst step - staging - requests - runtime - grammar workers - margin
 
 On a CPU, the shards of a host map one copy of the weights, and each is charged an equal part of it.
 
@@ -51,16 +51,18 @@ class ShardPlan:
     staging_bytes: int
     runtime_bytes: int  # the process on CPU; the CUDA context and NCCL on GPU
     grammar_bytes: int  # on CPU
+    request_bytes: int  # on CPU: the tokens and block lists of the running requests
     graph_bytes: int
     margin_bytes: int
     pool_bytes: int
     host_staging_bytes: int
     host_grammar_bytes: int
+    host_request_bytes: int
 
     @property
     def host_bytes(self) -> int:
         """Beside a GPU, and not in the total."""
-        return self.host_staging_bytes + self.host_grammar_bytes
+        return self.host_staging_bytes + self.host_grammar_bytes + self.host_request_bytes
 
     @property
     def step_bytes(self) -> int:
@@ -69,7 +71,7 @@ class ShardPlan:
     @property
     def bytes_beside_weights(self) -> int:
         fixed = self.staging_bytes + self.runtime_bytes + self.graph_bytes + self.margin_bytes
-        return fixed + self.grammar_bytes + self.step_bytes + self.pool_bytes
+        return fixed + self.grammar_bytes + self.request_bytes + self.step_bytes + self.pool_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -202,11 +204,13 @@ def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None
         staging_bytes=costs.staging(),
         runtime_bytes=costs.runtime(),
         grammar_bytes=0 if on_gpu else costs.grammar_workers(),
+        request_bytes=0 if on_gpu else costs.requests(tokens),
         graph_bytes=costs.graphs(),
         margin_bytes=margin,
         pool_bytes=tokens * costs.token(),
         host_staging_bytes=costs.host_staging(),
         host_grammar_bytes=costs.grammar_workers() if on_gpu else 0,
+        host_request_bytes=costs.requests(tokens) if on_gpu else 0,
     )
 
 
@@ -229,7 +233,7 @@ def _shortage(options: ResolvedOptions, role: Role, share: int, shard: ShardPlan
         "weights": shard.charged_weight_bytes,
         "worst step": shard.step_bytes,
         "staging": shard.staging_bytes,
-        "runtime": shard.runtime_bytes + shard.grammar_bytes + shard.graph_bytes,
+        "runtime": shard.runtime_bytes + shard.grammar_bytes + shard.request_bytes + shard.graph_bytes,
         "margin": shard.margin_bytes,
         f"a pool of {shard.pool_bytes // shard.token_bytes} tokens": shard.pool_bytes,
     }

@@ -222,7 +222,9 @@ class Scheduler(ABC, Generic[S]):
             return []
         count = min(sequence.max_cached, sequence.prompt_end) // self.limits.page_size
         sequence.make_keys(count, self.limits)
-        return self.pool.match(sequence.block_keys)
+        blocks = self.pool.match(sequence.block_keys)
+        sequence.block_keys[: len(blocks)] = self.pool.keys_of(blocks)  # one copy for all that share them
+        return blocks
 
     def _take_blocks(self, sequence: S, tokens: int, shared: list[int], spare: int = 0) -> bool:
         """Take all the blocks for that many tokens and become RUNNING, or take none and stay WAITING."""

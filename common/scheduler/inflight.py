@@ -8,6 +8,7 @@ from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.lender import Account
 from baton.common.scheduler.links import Link, OpenChunk
 from baton.common.scheduler.sequence import S
+from baton.common.tokens import pack
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ class InflightStep(Generic[S]):
         return m.Step(
             number=number,
             ends=tuple(self.ends),
-            begins=tuple(self.begins.values()),
+            begins=tuple(pack(self.begins.values())),
             discards=tuple(self.discards),
             writes=tuple(writes),
             copies=tuple([copy for _, copy in self.copies]),

@@ -10,7 +10,7 @@ A block that is still being written has one owner. Only full blocks are shared, 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from itertools import chain
 
 from baton.common.messages import Blocks
@@ -21,7 +21,7 @@ class AuditError(Exception):
 
 
 def extend_keys(
-    keys: list[bytes], tokens: list[int], page_size: int, blocks: int, salt: bytes = b"", overlap: int = 0
+    keys: list[bytes], tokens: Sequence[int], page_size: int, blocks: int, salt: bytes = b"", overlap: int = 0
 ) -> None:
     """Grow `keys` to cover that many blocks.
 
@@ -59,6 +59,9 @@ class BlockPool:
                 break
             blocks.append(block)
         return blocks
+
+    def keys_of(self, blocks: Iterable[int]) -> list[bytes]:
+        return [self._key_of[block] for block in blocks]
 
     def take(self, owner: Hashable, fresh: int, shared: Collection[int] = (), spare: int = 0) -> list[int] | None:
         """Give the owner `shared` and then `fresh` more blocks, leaving `spare` available, or give it nothing.

@@ -16,6 +16,7 @@ from baton.common.messages import Call, WaitCause, Work
 from baton.common.scheduler.ledger import KvReceiver, KvSender
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.pool import extend_keys
+from baton.common.tokens import Tokens
 
 
 class Phase(Enum):
@@ -39,7 +40,7 @@ class Sequence:
     request: int
     attempt: int
     call: Call
-    tokens: list[int]
+    tokens: Tokens
     top_logprobs: int | None  # report prompt logprobs, with this many alternatives
     max_cached: int  # the most tokens that may come from the prefix cache
     isolated: bool  # shares no step with other sequences

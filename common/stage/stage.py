@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from baton.common import messages as m
 from baton.common.stage.model import Forward, Model, Payload
+from baton.common.tokens import unpack
 from baton.common.transfer.routes import routes
 
 log = logging.getLogger(__name__)
@@ -142,7 +143,7 @@ class Stage:
         """The part that happens even in a failed step. Returns the pieces to write, which have left staging."""
         for request in step.ends:
             self.model.end(request)
-        for begin in step.begins:
+        for begin in unpack(step.begins):
             prepared = m.Prepared(begin.request, begin.attempt)
             self.model.begin(begin, partial(self._post, self._head, prepared, None))
         if step.works:  # a later step is already on its way, and brings only the blocks after these

@@ -23,9 +23,8 @@ class BlockTables:
         self._row_of: dict[int, int] = {}
 
     def extend(self, works: Sequence[Work]) -> None:
-        width = self._on_host.shape[1]
-        places: list[int] = []
-        blocks: list[int] = []
+        width, device = self._on_host.shape[1], self.on_device.device
+        extended: list[NDArray[np.int64]] = []
         for work in works:
             if not work.blocks:  # nearly every work of a decode step
                 continue
@@ -34,11 +33,12 @@ class BlockTables:
             if work.first_block > self._lengths[row] or end > width:
                 raise ValueError(f"blocks {work.first_block} to {end} do not fit the table of request {work.request}")
             self._lengths[row] = end
-            places += range(row * width + work.first_block, row * width + end)
-            blocks += work.blocks
-        self._on_host.ravel()[places] = blocks
-        device = self.on_device.device
-        if places and device.type != "cpu":
+            self._on_host[row, work.first_block : end] = work.blocks
+            if device.type != "cpu":
+                extended.append(np.arange(row * width + work.first_block, row * width + end))
+        if extended:
+            places = np.concatenate(extended)
+            blocks = self._on_host.ravel()[places]
             # In the stream's order, so a step that is still running reads the old entries.
             self.on_device.view(-1).index_copy_(0, upload(places, device), upload(blocks, device, np.int32))
 

@@ -12,6 +12,7 @@ import grpc
 import msgspec
 
 from baton.common.messages import Command, Report
+from baton.common.tokens import pack, unpack
 from baton.common.transfer.credentials import TLS_NAME, Credentials, endpoint
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ class ControlServer:
         self._deliver(Connected(stream))
         try:
             for commands in batches:
-                self._deliver(Commands(stream, commands))
+                self._deliver(Commands(stream, unpack(commands)))
         except grpc.RpcError:
             log.debug("router %d has gone", stream.router)
         finally:
@@ -131,7 +132,7 @@ class ControlClient:
     async def send(self, commands: list[Command]) -> None:
         """One call at a time."""
         try:
-            await self._call.write(commands)
+            await self._call.write(pack(commands))
         except Exception as error:  # gRPC has three unrelated types for a stream that has ended
             raise ConnectionError("its stream to the router broke") from error
 

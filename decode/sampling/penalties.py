@@ -1,6 +1,7 @@
 """Changes to single logits: penalties, `logit_bias`, and the ban on stop tokens before `min_tokens`."""
 
 from array import array
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.common.messages import Open, Sampling
+from baton.common.tokens import Tokens
 from baton.decode.sampling.arrays import DeviceArrays
 
 _MAX_LOGIT = 1e37  # an extreme penalty must leave differences of logits finite in float32
@@ -38,13 +40,14 @@ class Penalties:
         self._first_stop_position = opened.prompt_length + sampling.min_tokens
         self._bias = dict(sampling.logit_bias)
         self._counts: Counter[int] = Counter()
-        repeated: list[int] = []  # the repetition penalty counts the prompt too, unlike the other two
-        if sampling.repetition_penalty != 1.0:
-            repeated = list(dict.fromkeys(opened.tokens[: opened.prompt_length]))
-        self._slots = {token: slot for slot, token in enumerate(repeated)}
-        self._tokens = array("q", repeated)
-        self._scales = array("d", [sampling.repetition_penalty]) * len(repeated)
-        self._shifts = array("d", [0.0]) * len(repeated)
+        # The repetition penalty counts the prompt too, unlike the other two. All its choices share that array.
+        self._prompt = Tokens.copy_of(opened.tokens, opened.prompt_length).prompt
+        self._in_prompt = self._prompt.distinct if sampling.repetition_penalty != 1.0 else array("i")
+        self._with_slots = array("q")  # the places in it of the tokens that have a slot
+        self._slots: dict[int, int] = {}
+        self._tokens = array("q")
+        self._scales = array("d")
+        self._shifts = array("d")
         for token, bias in self._bias.items():
             self._shifts[self._slot(token)] = bias
         self._stop_slots: list[int] = []
@@ -68,7 +71,11 @@ class Penalties:
         shifts = np.array(self._shifts)
         if self._stop_slots and position < self._first_stop_position:
             shifts[self._stop_slots] = -np.inf
-        return np.array(self._tokens), np.array(self._scales), shifts
+        if not self._in_prompt:
+            return np.array(self._tokens), np.array(self._scales), shifts
+        others = np.delete(np.frombuffer(self._in_prompt, np.int32), np.array(self._with_slots))
+        scales = np.concatenate([self._scales, np.full(len(others), self._sampling.repetition_penalty)])
+        return np.concatenate([self._tokens, others]), scales, np.concatenate([shifts, np.zeros(len(others))])
 
     def _slot(self, token: int) -> int:
         slot = self._slots.setdefault(token, len(self._tokens))
@@ -76,6 +83,10 @@ class Penalties:
             self._tokens.append(token)
             self._scales.append(1.0)
             self._shifts.append(0.0)
+            place = bisect_left(self._in_prompt, token)
+            if token in self._in_prompt[place : place + 1]:
+                self._with_slots.append(place)
+                self._scales[slot] = self._sampling.repetition_penalty
         return slot
 
 

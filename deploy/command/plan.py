@@ -25,6 +25,7 @@ TERMS = {
     "step: logits": "logit_bytes",
     "step: sampling": "sampling_bytes",
     "staging": "staging_bytes",
+    "requests' tokens": "request_bytes",
     "runtime": "runtime_bytes",
     "grammar workers": "grammar_bytes",
     "CUDA graphs": "graph_bytes",

@@ -10,7 +10,7 @@ def open_command(
     return m.Open(
         request=request.number,
         attempt=request.attempt.number,
-        tokens=list(request.tokens),
+        tokens=request.tokens.copy(),
         prompt_length=len(request.prompt.tokens),
         sampling=request.prompt.sampling,
         choice=request.choice,
@@ -30,7 +30,7 @@ def read_command(request: Request, *, isolated: bool) -> m.Read:
     return m.Read(
         request=request.number,
         attempt=request.attempt.number,
-        tokens=list(request.tokens),
+        tokens=request.tokens.copy(),
         start=request.attempt.start,
         to=request.decode.layout,
         top_logprobs=request.top_logprobs,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from baton.common import messages as m
 from baton.common.scheduler.pool import digest_salt
+from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch import roll_call
 from baton.router.dispatch.commands import open_command, parent_of, read_command
@@ -108,7 +109,10 @@ class Dispatcher:
         self, number: int, call: m.Call, prompt: Prompt, choice: int, first: Request | None, now: float
     ) -> Request:
         trace = Trace(prompt.call_id, len(prompt.tokens), now, choice)
-        request = Request(number, call, prompt, choice, prompt.tokens, trace, first)
+        shared = first.tokens.prompt if first else SharedPrompt(prompt.tokens)
+        request = Request(number, call, prompt, choice, Tokens(shared), trace, first)
+        if first:
+            request.prefix_keys = first.prefix_keys
         self._calls.setdefault(prompt.call_id, {})[request.number] = request
         self.queue.add(request)
         return request
@@ -384,10 +388,9 @@ class Dispatcher:
         if request.prompt.version is None:
             for sibling in self._calls[request.prompt.call_id].values():
                 sibling.prompt.version = version
-        request.tokens = list(request.tokens)
         request.trace.chunks = []
         self._begin_attempt(request)
-        decode = self._placement.join_decode(request, candidates)
+        decode = self._placement.join_decode(request, candidates, shares_prompt=parent is not None)
         command = open_command(
             request,
             parent,

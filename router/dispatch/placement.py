@@ -16,7 +16,8 @@ def by_prefix_and_load(candidates: Sequence[Pipeline], request: Request) -> Pipe
     """The fewest tokens ahead of the request, less a bonus for those that the pipeline probably has cached."""
     if len(candidates) == 1:
         return candidates[0]
-    extend_keys(request.prefix_keys, request.tokens, STRIDE, len(request.tokens) // STRIDE, request.call.cache_salt)
+    prompt = request.prompt.tokens
+    extend_keys(request.prefix_keys, prompt, STRIDE, len(prompt) // STRIDE, request.call.cache_salt)
 
     def cost(pipeline: Pipeline) -> tuple[int, int]:
         cached = pipeline.prefixes.tokens_known(request.prefix_keys)
@@ -47,11 +48,12 @@ class Placement:
             return decodes
         return [decode for decode in decodes if any((each, decode) not in self._cut_until for each in prefills)]
 
-    def join_decode(self, request: Request, candidates: list[Pipeline]) -> Pipeline:
+    def join_decode(self, request: Request, candidates: list[Pipeline], *, shares_prompt: bool) -> Pipeline:
         decode = self._choose(request, candidates)
-        request.stay = Stay(decode, request.attempt.number, load=decode_load(len(request.tokens)))
+        footprint = request.footprint(shares_prompt=shares_prompt)
+        request.stay = Stay(decode, request.attempt.number, decode_load(len(request.tokens)), footprint)
         decode.load += request.stay.load
-        decode.backlog += request.footprint
+        decode.backlog += footprint
         decode.prefixes.add(request.prefix_keys)
         return decode
 
@@ -59,14 +61,14 @@ class Placement:
         assert request.stay
         if not request.stay.granted:
             request.stay.granted = True
-            request.decode.backlog -= request.footprint
+            request.decode.backlog -= request.stay.footprint
 
     def leave_decode(self, request: Request) -> None:
         assert request.stay
         del request.decode.requests[request.number]
         request.decode.load -= request.stay.load
         if not request.stay.granted:
-            request.decode.backlog -= request.footprint
+            request.decode.backlog -= request.stay.footprint
         request.stay = None
 
     def join_prefill(self, request: Request, candidates: list[Pipeline]) -> Pipeline:

@@ -18,12 +18,13 @@ from enum import Enum, auto
 from typing import Literal
 
 from baton.common import messages as m
+from baton.common.tokens import Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch.history import Trace
 from baton.router.dispatch.prefixes import Prefixes
 
 MAX_BACKLOG_BYTES = 48 << 20
-_BYTES_PER_NUMBER = 48  # a Python integer, in two lists
+_BYTES_PER_NUMBER = 48  # a Python integer in two lists. A packed token takes less, with its part of a key.
 
 WaitCause = Literal[m.WaitCause, "queue", "retry"]
 """The last two are waits in the router: for a decode pipeline to take it, and for its trial as a suspect."""
@@ -75,6 +76,7 @@ class Stay:
     decode: Pipeline
     first_attempt: int
     load: int  # its part of the pipeline's load
+    footprint: int  # its part of the pipeline's backlog, until it is granted
     granted: bool = False
 
 
@@ -110,7 +112,7 @@ class Request:
     call: m.Call
     prompt: Prompt
     choice: int
-    tokens: list[int]  # the prompt, then every token delivered; the prompt's own list until the first Open
+    tokens: Tokens  # the prompt, then every token delivered
     trace: Trace
     first_choice: "Request | None"  # None for choice 0 itself
     phase: Phase = Phase.QUEUED
@@ -119,7 +121,7 @@ class Request:
     failures: Failures = field(default_factory=Failures)
     has_had_a_grant: bool = False  # in any stay
     waits_for: WaitCause | None = None
-    prefix_keys: list[bytes] = field(default_factory=list)
+    prefix_keys: list[bytes] = field(default_factory=list)  # of the prompt; one list for all its choices
     prompt_logprobs: list[m.Logprob] | None = None  # those committed so far, while the client still waits for them
 
     @property
@@ -132,10 +134,10 @@ class Request:
         """What to ask of the pipeline that reads its prompt."""
         return None if self.prompt_logprobs is None else self.prompt.top_logprobs
 
-    @property
-    def footprint(self) -> int:
+    def footprint(self, *, shares_prompt: bool) -> int:
         """About how many bytes its `Open` takes in a scheduler's process."""
         sampling = self.prompt.sampling
-        numbers = len(self.tokens) + len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
+        tokens = self.tokens.answer if shares_prompt else self.tokens
+        numbers = len(tokens) + len(sampling.stop_token_ids) + 3 * len(sampling.logit_bias)
         token_texts = sampling.thinking_budget.token_texts if sampling.thinking_budget else b""
         return 2048 + _BYTES_PER_NUMBER * numbers + len(sampling.grammar or "") + len(token_texts)

@@ -145,7 +145,7 @@ class TrustsItsDraft(DecodeScheduler):
     def _on_ran(self, sequence, work, spans, sample, logprobs):
         super()._on_ran(sequence, work, spans, sample, logprobs)
         if work.drafted and not sample.accepted and not sample.late:
-            sequence.tokens[-1] = work.tokens[1]
+            sequence.tokens.answer[-1] = work.tokens[1]
 
 
 class SharesItsCredit(PrefillScheduler):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton.common import messages as m
 from baton.common.models.rope import short_context
 from baton.common.plan.costs import sampled_rows
+from baton.common.tokens import unpack
 from baton.decode.scheduler import DecodeScheduler
 from tests.support.schedulers import layout, limits
 
@@ -62,7 +63,7 @@ class Generator:
         for runner, shard in zip(self.pipeline.runners, self.pipeline.plan.shards, strict=True):
             for request in step.ends:
                 runner.end(request)
-            for begin in step.begins:
+            for begin in unpack(step.begins):
                 runner.begin(begin, partial(self._prepared.put, m.Prepared(begin.request, begin.attempt)))
             for copy in step.copies:
                 where = (0, copy.tokens), shard.layers, shard.heads

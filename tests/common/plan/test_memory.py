@@ -199,7 +199,7 @@ def test_grammar_workers_are_planned_once_and_never_on_a_gpu(plan):
     assert (first.grammar_bytes, last.grammar_bytes, last.host_bytes) == (0, pool_bytes(49152), 0)
     assert last.total_bytes - replace(last, grammar_bytes=0).total_bytes == pool_bytes(49152)
     (shard,) = plan("smollm2-135m", gpus=1, prefill_replicas=0).shards
-    assert (shard.grammar_bytes, shard.host_bytes) == (0, pool_bytes(49152))
+    assert (shard.grammar_bytes, shard.host_bytes) == (0, pool_bytes(49152) + shard.host_request_bytes)
 
 
 def test_the_plans_in_the_manual_are_what_the_command_prints(shapes, capsys):
@@ -218,3 +218,13 @@ def test_the_deterministic_mode_plans_its_spans_and_the_copies_of_its_sums(plan)
     )
     assert deterministic.attention_bytes == 256 * 16 * 46 * (128 + 2) * 4  # 46 spans reach position 131,072
     assert deterministic.activation_bytes - ordinary.activation_bytes == (2048 + 256) * 2 * 8192 * 2
+
+
+def test_the_tokens_of_a_full_batch_of_the_longest_prompts_are_in_the_plan(plan):
+    shape = "smollm2-135m"
+    flags = {"context_length": 8192, "max_total_tokens": 65_536}
+    (shard,) = plan(shape, **flags).shards
+    assert shard.total_bytes - replace(shard, request_bytes=0).total_bytes > 256 * 8192 * 4
+    (shard,) = plan(shape, gpus=3, **flags).shards
+    assert shard.request_bytes == 0
+    assert shard.host_bytes - replace(shard, host_request_bytes=0).host_bytes > 256 * 8192 * 4

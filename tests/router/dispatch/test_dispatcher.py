@@ -77,7 +77,7 @@ def test_only_requests_without_a_grant_count_against_the_queue():
 @pytest.mark.parametrize(
     ("heavy", "least_bytes"),
     [
-        ({"prompt": range(8000)}, 8000 * 40),
+        ({"prompt": range(8000), "n": 1, "prompts": 256}, 8000 * 40),
         ({"grammar": "x" * 2**18}, 2**18),
         ({"logit_bias": tuple((token, 1.0) for token in range(4096))}, 4096 * 100),
     ],
@@ -85,7 +85,7 @@ def test_only_requests_without_a_grant_count_against_the_queue():
 )
 def test_a_pipeline_is_sent_no_more_of_the_queue_than_it_has_memory_for(heavy, least_bytes):
     router = Router()
-    router.submit("a", n=128, prompts=2, **heavy)
+    router.submit("a", **{"n": 128, "prompts": 2} | heavy)
     router.submit("b")
     rounds = []
     while opened := router.grant():
