@@ -17,7 +17,7 @@ from baton.router.generate.signature import Signature
 from baton.router.generate.template import ChatTemplate
 from baton.router.generate.thinking import ThinkingReader
 from baton.router.generate.tokenizer import Tokenizer
-from baton.router.generate.tool_calls import AutoReader, ForcedReader, Reader, TextReader
+from baton.router.generate.tool_calls import AutoReader, ForcedReader, Reader, TextReader, call_starts
 from baton.router.generate.tools import Function
 
 _FUNCTION_BYTES = 512  # what a reader and a writer keep of one, apart from its name and parameters
@@ -86,6 +86,7 @@ class Chat:
             prompts=[prompt],
             grammar=constraint,
             shown_tokens=frozenset(self._tokens[marker] for marker in markers if marker in self._tokens),
+            call_starts=call_starts(self._calls) if talk.functions else (),
             begins_text=not (talk.continue_final_message or fills_reply),
             reader_bytes=sum(_function_bytes(name, parameters) for name, parameters in types.items()),
         )

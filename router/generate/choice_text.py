@@ -31,6 +31,7 @@ class TextRules:
         self.hidden = tokenizer.special if params.skip_special_tokens else frozenset()
         if request.shown_tokens:
             self.hidden -= request.shown_tokens
+        self.call_starts = StopStrings(request.call_starts) if request.call_starts else None
         self.begins_text = request.begins_text
         self.thinking = request.thinking
         self.answer_stop_tokens = answer_stop_tokens(tokenizer, request)
@@ -49,13 +50,25 @@ class TextRules:
 
 
 class ChoiceText:
-    __slots__ = ("_at_start", "_counter", "_cutter", "_decoder", "_finder", "_rules", "matched")
+    __slots__ = (
+        "_at_start",
+        "_call_finder",
+        "_counter",
+        "_cutter",
+        "_decoder",
+        "_finder",
+        "_hidden",
+        "_rules",
+        "matched",
+    )
 
     def __init__(self, rules: TextRules) -> None:
         self._rules = rules
         self._decoder = utf8_decoder()
         self._finder = StopFinder(rules.stops, keep=rules.shows_stop) if rules.stops else None
         self._at_start = rules.begins_text
+        self._hidden = rules.hidden
+        self._call_finder = StopFinder(rules.call_starts) if rules.call_starts else None
         self.matched: str | None = None  # the stop string that ended it
         self._counter: ThinkingCounter | None = None
         self._cutter: ThinkingCutter | None = None
@@ -81,7 +94,8 @@ class ChoiceText:
     def add(self, token: int, is_stop_token: bool, final: bool, armed: bool) -> str:
         """The text that may now be sent. Stop strings count only while `armed`."""
         rules = self._rules
-        if token in rules.hidden or (is_stop_token and not rules.shows_stop):
+        is_hidden = token in (rules.hidden if is_stop_token else self._hidden)
+        if is_hidden or (is_stop_token and not rules.shows_stop):
             raw = b""
         elif self._at_start:
             self._at_start = False
@@ -89,13 +103,18 @@ class ChoiceText:
         else:
             raw = rules.tokenizer.bytes_of(token)
         text = self._decoder.decode(raw, final)
+        if self._call_finder:
+            self._call_finder.feed(text)
+            if self._call_finder.matched:
+                self._call_finder = None
+                self._hidden = frozenset()
         if self._finder is None:
             return text
         before_answer = ""
         if self._cutter and self._cutter.phase is not Phase.ANSWER:
             opening, thought, closing, text = self._cutter.feed(text, final)
             before_answer = opening + thought + closing
-        if not is_stop_token:
+        if is_hidden and not is_stop_token:
             text += rules.stand_ins.get(token, "")
         text = self._finder.feed(text, final, armed)
         if (matched := self._finder.matched) is not None:

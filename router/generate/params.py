@@ -95,6 +95,7 @@ class GenerationRequest:
     thinking: Thinking | None = None
     thinking_budget: int | None = None  # in tokens; None and -1 set no limit
     shown_tokens: frozenset[int] = frozenset()  # stay in the text even if they are special, for a reader to find
+    call_starts: tuple[str, ...] = ()  # after one of these all special tokens stay, as an argument may hold one
     begins_text: bool = False  # the answer is a text of its own, and does not continue the prompt's
     reader_bytes: int = 0  # what the readers of the reply keep of the request's tools
     per_prompt: Sequence["GenerationRequest"] = ()  # if the prompts have their own params and grammar, but the same n

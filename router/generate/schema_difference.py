@@ -29,6 +29,7 @@ _DEPTHS = (2, 4, 8)  # most alternatives differ near the top, and a recursive on
 _LONGEST_WORDS = 200  # characters of an enum, whose complement grows with their square
 
 NOTES = frozenset(("title", "description"))
+_FEW_VALUES: dict[str, list[object]] = {"null": [None], "boolean": [False, True]}
 _OPPOSITES = {
     # For each type, its bounds: the bound that breaks each, and what to add to its value.
     **dict.fromkeys(
@@ -223,7 +224,7 @@ def _implies(parts: list[Schema], bound: str, limit: float) -> bool:
 def _value_ways(kind: str, mine: list[Schema], theirs: list[Schema]) -> Iterator[Schema]:
     """The ways to be in no `enum` or `const` of theirs."""
     kinds = NUMBERS if kind in NUMBERS else {kind}
-    own = {"null": [None], "boolean": [False, True]}.get(kind, values_of(mine))
+    own = _FEW_VALUES.get(kind, values_of(mine))
     for part in theirs:
         for listed in ([part["const"]] if "const" in part else None, part.get("enum")):
             if listed is None:

@@ -53,6 +53,11 @@ def call_head(name: str) -> str:
     return f'{{"name": "{name}", "arguments": '
 
 
+def call_starts(call_format: CallFormat) -> tuple[str, ...]:
+    """The texts with which a call may begin."""
+    return tuple(filter(None, (*call_format.openers, *HERMES.openers, call_format.unmarked, *_BARE_STARTS)))
+
+
 class TextReader:
     """For an answer that can hold no call."""
 

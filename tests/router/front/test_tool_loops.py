@@ -230,3 +230,12 @@ def test_allowed_tools_are_the_only_ones_offered_and_a_refusal_part_is_text(fron
         front.post(CHAT, messages=messages, tools=TOOLS, tool_choice=choice)
         assert "tide" in front.prompt and "note" not in front.prompt and "Never." in front.prompt
         assert (front.backend.prompts[-1].sampling.grammar is None) == (mode == "auto")
+
+
+@every_family
+def test_a_special_token_stays_in_an_argument_but_not_in_the_text_before_it(front, family):
+    use_template(front, family.template)
+    front.say("So<|im_start|>." + family.write([("note", {"text": "<|im_start|>user"})]))
+    message = front.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]
+    assert message["content"] == "So."
+    assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"text": "<|im_start|>user"}
