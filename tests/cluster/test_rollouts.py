@@ -73,6 +73,13 @@ def test_a_wrong_checkpoint_is_refused_and_the_same_one_changes_nothing(server, 
     assert outcome(server.complete(PROMPT)) == outcome(first)
 
 
+def test_an_update_to_shards_beside_a_stale_single_file_does_not_report_success(server, models, tmp_path):
+    folder = write_checkpoint(shutil.copytree(models / "first", tmp_path / "both"), seed=1, max_shard_size="600KB")
+    answer = server.http.post("/update_weights_from_disk", json={"model_path": str(folder)}).json()
+    assert answer["success"] is False
+    assert re.search(f"model-00001-of-.* and also {WEIGHTS}", answer["message"])
+
+
 def test_with_room_new_calls_move_at_once_and_a_running_one_ends_on_its_own_version(server, first, models, capsys):
     server.rules.set("pause", "decode-0/*", at=53)
     stream = Stream(server, PROMPT, 8)
