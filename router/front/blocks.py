@@ -1,23 +1,27 @@
 """What Anthropic's messages and OpenAI's responses have in common: a reply is a sequence of blocks."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
 from baton.router.backend import Prompt
+from baton.router.front.body import parse
 from baton.router.front.fragments import Growing
 from baton.router.front.openai import OpenAIRequest
-from baton.router.front.unsupported import UNSUPPORTED
+from baton.router.front.unsupported import UNSUPPORTED, Neutral
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.conversation import Conversation
 from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
+from baton.router.generate.json_input import NotJsonError
 from baton.router.generate.params import Constraint, GenerationRequest, ThinkingTokens
 from baton.router.generate.service import Service
 from baton.router.generate.tool_calls import CallPart, Reader, Thought
 
+T = TypeVar("T")
 Event = dict[str, Any]
 Kind = Literal["thinking", "text", "call"]
 
@@ -34,11 +38,20 @@ NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(_ONLY_IN_CHAT, (0,))
 """With the fields of chat completions for which these routes have no place."""
 
 _BLOCK_BYTES = 1024  # what a block's objects cost, apart from its text
+_WHOLE_OR_HALF = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # of JSON's escapes
 
 
 class BlocksRequest(OpenAIRequest, kw_only=True):
     enable_thinking: bool | None = None
     thinking_token_budget: ThinkingTokens | None = None
+
+
+def parse_history(body: bytes, kind: type[T], unsupported: Neutral) -> T:
+    """An agent in JavaScript may cut a tool's output inside a surrogate pair, and then sends that half for good."""
+    try:
+        return parse(body, kind, unsupported)
+    except NotJsonError:
+        return parse(_WHOLE_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", body), kind, unsupported)
 
 
 def generate(

@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 
 from baton.router.front import blocks, context_edits, messages_input
 from baton.router.front.blocks import Block, BlockWriter, Event
-from baton.router.front.body import parse
 from baton.router.front.context_edits import ContextManagement
 from baton.router.front.fragments import encode
 from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
@@ -66,7 +65,7 @@ class MessagesRequest(blocks.BlocksRequest, kw_only=True):
 
 
 def prepare(service: Service, body: bytes) -> "MessagesWriter":
-    request = parse(body, MessagesRequest, _UNSUPPORTED)
+    request = blocks.parse_history(body, MessagesRequest, _UNSUPPORTED)
     service.check_model(request.model)
     request.stop = request.stop_sequences or request.stop
     if request.thinking and request.thinking.budget_tokens is not None:
@@ -89,7 +88,7 @@ def prepare(service: Service, body: bytes) -> "MessagesWriter":
 
 
 def count_tokens(service: Service, body: bytes) -> bytes:
-    request = parse(body, MessagesRequest, _UNSUPPORTED)
+    request = blocks.parse_history(body, MessagesRequest, _UNSUPPORTED)
     service.check_model(request.model)
     return encode({"input_tokens": _count(service, _conversation(service, request))})
 

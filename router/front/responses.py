@@ -6,7 +6,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.router.front import blocks, responses_input
-from baton.router.front.body import parse
 from baton.router.front.fragments import Encoded, encode
 from baton.router.front.reply import StreamedRefusal
 from baton.router.front.responses_input import NOTHING_STORED as NOTHING_STORED
@@ -22,7 +21,7 @@ from baton.router.generate.params import Constraint, Count
 from baton.router.generate.service import Service
 
 _HOSTED = ("context_management", "moderation", "personality")
-_OF_VLLM = ("previous_input_messages", "enable_response_messages")
+_OF_VLLM = ("previous_input_messages", "previous_response", "enable_response_messages")
 _UNSUPPORTED = blocks.NOT_IN_BLOCKS | dict.fromkeys(_HOSTED + _OF_VLLM, ())
 _VERBOSITY = {"low": "Keep your answers short.", "high": "Give thorough, detailed answers."}
 
@@ -103,7 +102,7 @@ def count_tokens(service: Service, body: bytes) -> bytes:
 
 
 def _parse(service: Service, body: bytes) -> ResponsesRequest:
-    request = parse(body, ResponsesRequest, _UNSUPPORTED)
+    request = blocks.parse_history(body, ResponsesRequest, _UNSUPPORTED)
     service.check_model(request.model)
     for field in ("previous_response_id", "conversation", "prompt", "background"):
         if getattr(request, field):
@@ -171,12 +170,15 @@ def _conversation(request: ResponsesRequest, offered: list[Offer]) -> Conversati
         forget_thinking(messages, keep_turns=1)
     if instruction := _VERBOSITY.get(request.text.verbosity or "medium"):
         add_instruction(messages, instruction)
+    last = request.items()[-1:]
+    is_unfinished = any(item.role == "assistant" and item.status in ("in_progress", "incomplete") for item in last)
     return Conversation(
         messages=messages,
         functions=[offer.function for offer in offered],
         variables=request.chat_template_kwargs,
         reasoning_effort=request.reasoning.effort,
         thinks=request.enable_thinking,
+        continue_final_message=is_unfinished and not messages[-1].tool_calls,  # as in vLLM
         any_order=True,
     )
 

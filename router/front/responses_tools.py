@@ -62,7 +62,7 @@ class SingleTool(Struct, kw_only=True, omit_defaults=True):
     allowed_callers: list[str] | None = None
     format: CustomFormat | None = None  # of a custom tool, whose input is one text
     execution: str | None = None  # of tool_search
-    environment: Environment | None = None  # of shell
+    environment: Environment | str | None = None  # of shell, or of a computer
 
     @property
     def is_served(self) -> bool:
@@ -72,7 +72,7 @@ class SingleTool(Struct, kw_only=True, omit_defaults=True):
         if self.type == "tool_search":
             return self.execution == "client"
         if self.type in _BUILT_IN:
-            return self.environment is None or self.environment.type == "local"
+            return self.environment in (None, Environment("local"))
         return self.type in ("function", "custom", "namespace")
 
 

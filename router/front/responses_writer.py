@@ -29,7 +29,7 @@ class _Stream:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def response(self, status: str, **fields: object) -> dict[str, Any]:
-        unfinished = {"output": [], "usage": None, "error": None, "incomplete_details": None}
+        unfinished: dict[str, object] = {"output": [], "usage": None, "error": None, "incomplete_details": None}
         return {**self._head, "store": False, "status": status, **unfinished, **fields}
 
     def begin(self) -> Iterator[Event]:

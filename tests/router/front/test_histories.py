@@ -249,6 +249,13 @@ def test_a_tool_that_a_search_found_can_be_called(front):
     assert (item["type"], item["namespace"], item["name"]) == ("function_call", "files", "ls")
 
 
+@pytest.mark.parametrize(("path", "field"), [(MESSAGES, "messages"), (RESPONSES, "input")])
+def test_half_of_a_surrogate_pair_is_read_as_a_replacement_character(front, path, field):
+    body = json.dumps({field: [{"role": "user", "content": "\ude00 😀 \\ud83d \ud83d"}]})
+    assert front.http.post(path, content=body).status_code == 200
+    assert front.prompt == "<user>\ufffd 😀 \\ud83d \ufffd<assistant>"
+
+
 def test_a_chat_leaves_out_the_images_of_tools_and_of_earlier_messages(front):
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     shown = {"role": "user", "content": image}

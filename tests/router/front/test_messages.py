@@ -32,6 +32,12 @@ def test_a_stream_names_its_events_and_usage_counts_cached_tokens_apart(front, c
     assert client.messages.count_tokens(model="tiny", messages=HELLO).input_tokens == prompt_tokens
 
 
+def test_a_thinking_budget_beyond_the_context_is_served_by_a_model_that_does_not_think(front):
+    front.post(PATH, messages=HELLO, max_tokens=32_000, thinking={"type": "enabled", "budget_tokens": 31_999})
+    (prompt,) = front.backend.prompts
+    assert len(prompt.tokens) + prompt.sampling.max_tokens == front.backend.context_length
+
+
 def test_a_stop_sequence_is_named(front, client):
     front.say("one two")
     message = client.messages.create(**ASK, stop_sequences=["tw"])
