@@ -7,7 +7,8 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -224,8 +225,11 @@ def test_a_pipeline_lost_while_operators_poll_swallows_no_later_request(server, 
     done = threading.Event()
 
     def poll():
-        while not done.is_set():
-            server.state()
+        """httpx is too slow to keep the router busy."""
+        with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+            while not done.is_set():
+                connection.request("GET", "/admin/state")
+                connection.getresponse().read()
 
     before, process = epochs(server), server.process_of("prefill-0/1")
     pollers = [clients.submit(poll) for _ in range(12)]

@@ -52,23 +52,25 @@ def _watch(servers, over, findings):
 def watching():
     """Raises if a server had to be ended, whatever the test made of that."""
     over, findings = threading.Event(), []
+    watcher = threading.Thread(target=_watch, args=(list(Server.running), over, findings), daemon=True)
     if Server.running:
-        threading.Thread(target=_watch, args=(list(Server.running), over, findings), daemon=True).start()
+        watcher.start()
     try:
         yield
     finally:
         over.set()
         if findings:
+            watcher.join()  # the server's calls end before its process does
             raise AssertionError(findings[0])
 
 
 def _serves(server):
     try:
-        server.http.post("/v1/completions", json={"prompt": [1] * 40, "max_tokens": 1}, timeout=PROBE_SECONDS)
+        reply = server.http.post("/v1/completions", json={"prompt": [1] * 40, "max_tokens": 1}, timeout=PROBE_SECONDS)
         server.assert_clean(timeout=PROBE_SECONDS)
     except (httpx.HTTPError, AssertionError):
         return False
-    return True
+    return not reply.is_server_error
 
 
 def renew():
