@@ -21,8 +21,8 @@ def load_request(message: bytes) -> GenerateRequest:
     except DecodeError:
         raise RequestError("The request is not a GenerateRequest.") from None
     for part in (request, request.sampling, request.choice):
-        for unknown in UnknownFieldSet(part):  # from a later baton.proto, and so it may change the answer
-            raise RequestError(f"Field {unknown.field_number} of {part.DESCRIPTOR.name} is not supported.")
+        if unknown := UnknownFieldSet(part):  # from a later baton.proto, and so it may change the answer
+            raise RequestError(f"Field {unknown[0].field_number} of {part.DESCRIPTOR.name} is not supported.")
     return request
 
 
