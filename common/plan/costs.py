@@ -132,15 +132,15 @@ class Costs:
             return SAMPLER_SLICE
         return SAMPLER_SLICE + 4 * 4 * self._sampled * self.config.vocab_size
 
-    def staging(self) -> int:
+    def staging(self, pool_tokens: int) -> int:
         """On the device: what waits to leave or to be written, and the chunk that is being copied."""
         copies = 2 if self.config.draft else 1  # a drafter's KV is joined to the model's
         copying = copies * self._chunk * self._piece_token if self.options.prefill_replicas else 0
-        return copying + self._waiting() - self.host_staging()
+        return copying + self._waiting(pool_tokens) - self.host_staging(pool_tokens)
 
-    def host_staging(self) -> int:
+    def host_staging(self, pool_tokens: int) -> int:
         """What waits in host memory on behalf of a GPU, and so is no part of its share."""
-        return self._waiting() if self._cuda and self.options.kv_transport == "zmq" else 0
+        return self._waiting(pool_tokens) if self._cuda and self.options.kv_transport == "zmq" else 0
 
     def grammar_workers(self) -> int:
         """The child processes of the shard that samples. Beside a GPU they are in host memory, and not in its share."""
@@ -177,9 +177,9 @@ class Costs:
         step = self._activations(buckets[-1]) + self.attention(self._context) + self.matmul()
         return GRAPH_STREAM + launches + step + self._of_draft(Costs.graphs)
 
-    def _waiting(self) -> int:
+    def _waiting(self, pool_tokens: int) -> int:
         options, role = self.options, self.role
-        tokens = sending_tokens(options, role) + staging_tokens(self.config, options, role)
+        tokens = sending_tokens(options, role) + staging_tokens(self.config, options, role, pool_tokens)
         steps = options.pp(role) + 1 if options.pp(role) > 1 else 0
         hidden = steps * self._rows * self.config.activation_width(self.layers[1]) * self._activation
         return hidden + (tokens * self._piece_token if options.prefill_replicas else 0)

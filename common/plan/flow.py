@@ -7,6 +7,7 @@ from baton.common.options import ResolvedOptions
 
 _FETCH_CHUNKS = 4  # fetches are rare; this keeps two chunks of one link in flight
 _CHEAP_STAGING_BYTES = 256 << 20
+_FRACTION_OF_SPARE_POOL = 0.25  # of the pool beyond one context, so that the longest request still fits
 _LEAST_SENDERS, _MOST_SENDERS = 2, 8
 
 
@@ -21,8 +22,11 @@ def sending_tokens(options: ResolvedOptions, role: Role) -> int:
     return chunks * options.chunked_prefill_size
 
 
-def staging_tokens(config: ModelConfig, options: ResolvedOptions, role: Role) -> int:
-    """Any number of senders can share it. The default keeps eight busy if that is cheap, or else those at start."""
+def staging_tokens(config: ModelConfig, options: ResolvedOptions, role: Role, pool_tokens: int) -> int:
+    """Any number of senders can share it, and more may be added later.
+
+    So the default keeps as many as eight busy, if that is cheap in bytes or beside the pool. Those at start always are.
+    """
     chunk_tokens = options.chunked_prefill_size
     if role == "prefill":
         return _FETCH_CHUNKS * chunk_tokens
@@ -30,5 +34,7 @@ def staging_tokens(config: ModelConfig, options: ResolvedOptions, role: Role) ->
         return options.kv_staging_chunks * chunk_tokens
     token_bytes = 2 * config.layers * config.kv_heads * config.head_size * DTYPE_BYTES[options.kv_cache_dtype]
     cheap_senders = _CHEAP_STAGING_BYTES // (_window(options) * chunk_tokens * token_bytes)
-    senders = min(max(options.prefill_replicas, cheap_senders, _LEAST_SENDERS), _MOST_SENDERS)
+    spare_tokens = int((pool_tokens - options.context_length) * _FRACTION_OF_SPARE_POOL)
+    affordable_senders = spare_tokens // (_window(options) * chunk_tokens)
+    senders = min(max(options.prefill_replicas, cheap_senders, affordable_senders, _LEAST_SENDERS), _MOST_SENDERS)
     return senders * _window(options) * chunk_tokens

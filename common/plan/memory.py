@@ -179,7 +179,7 @@ def _without_prefill(options: ResolvedOptions) -> list[str]:
 
 
 def _room(with_blocks: Callable[[int], ShardPlan], share: int, most: int) -> int:
-    """The most blocks that fit. It is a search because attention's scratch may grow with the pool."""
+    """The most blocks that fit. It is a search because scratch and staging may grow with the pool."""
     if with_blocks(most).total_bytes <= share:
         return most
     return bisect_right(range(1, most), share, key=lambda blocks: with_blocks(blocks).total_bytes)
@@ -201,14 +201,14 @@ def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None
         matmul_bytes=costs.matmul(),
         logit_bytes=costs.logits(),
         sampling_bytes=costs.sampling(),
-        staging_bytes=costs.staging(),
+        staging_bytes=costs.staging(tokens),
         runtime_bytes=costs.runtime(),
         grammar_bytes=0 if on_gpu else costs.grammar_workers(),
         request_bytes=0 if on_gpu else costs.requests(tokens),
         graph_bytes=costs.graphs(),
         margin_bytes=margin,
         pool_bytes=tokens * costs.token(),
-        host_staging_bytes=costs.host_staging(),
+        host_staging_bytes=costs.host_staging(tokens),
         host_grammar_bytes=costs.grammar_workers() if on_gpu else 0,
         host_request_bytes=costs.requests(tokens) if on_gpu else 0,
     )

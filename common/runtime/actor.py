@@ -228,7 +228,7 @@ class StageActor(ABC):
             chunk_tokens=options.chunked_prefill_size,
             max_running=options.max_running_requests,
             sending_tokens=sending_tokens(options, self.plan.role),
-            staging_tokens=staging_tokens(self.assignment.config, options, self.plan.role),
+            staging_tokens=staging_tokens(self.assignment.config, options, self.plan.role, self.plan.tokens),
             transfer_timeout=options.watchdog_timeout,
             attention_knee=self.plan.attention_knee,
             prefix_cache=not options.disable_radix_cache,

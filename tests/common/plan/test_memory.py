@@ -189,7 +189,7 @@ def test_a_cpu_plan_divides_the_cgroups_limit_among_all_shards(shapes, capsys, m
 
 def test_staging_follows_the_budgets_and_is_absent_when_nothing_is_sent(plan):
     (direct,), (through_host,) = (plan("qwen2.5-7b", gpus=3, kv_transport=way).shards for way in ("torch", "zmq"))
-    assert direct.staging_bytes == (4 + 2 * 4 + 1) * 2048 * direct.token_bytes
+    assert direct.staging_bytes == (4 + 8 * 4 + 1) * 2048 * direct.token_bytes
     assert through_host.staging_bytes + through_host.host_staging_bytes == direct.staging_bytes
     assert plan("qwen2.5-7b", gpus=1, prefill_replicas=0).shards[0].staging_bytes == 0
 
@@ -228,3 +228,14 @@ def test_the_tokens_of_a_full_batch_of_the_longest_prompts_are_in_the_plan(plan)
     (shard,) = plan(shape, gpus=3, **flags).shards
     assert shard.request_bytes == 0
     assert shard.host_bytes - replace(shard, host_request_bytes=0).host_bytes > 256 * 8192 * 4
+
+
+def test_a_large_model_that_starts_with_one_prefill_pipeline_has_staging_for_eight(plan):
+    one, eight = (plan("qwen2.5-7b", gpus=20, prefill_replicas=count).shards[0] for count in (1, 8))
+    assert one.staging_bytes == eight.staging_bytes > 8 * 4 * 2048 * one.token_bytes
+
+
+def test_default_staging_never_takes_the_room_of_the_longest_request(plan):
+    for share in range(20 * GIB, 25 * GIB, GIB // 2):
+        least = plan("qwen2.5-7b", share=share, gpus=3, kv_staging_chunks=8)
+        assert plan("qwen2.5-7b", share=share, gpus=3).tokens >= min(least.tokens, 32_768)
