@@ -103,7 +103,7 @@ class Options(BaseModel):
     kv_staging_chunks: int | None = Field(
         default=None,
         ge=2,
-        description="Chunks of KV that may be on their way into each decode pipeline. Default: 8 to 32, as memory allows.",
+        description="Chunks of KV that may be on their way into each decode pipeline. Default: 8 to 32, by memory.",
     )
     speculative_algorithm: Literal["auto", "none", "ngram", "standalone", "eagle3"] = Field(
         default="auto",

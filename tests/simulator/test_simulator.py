@@ -73,11 +73,6 @@ def test_a_draft_that_returns_after_its_request_was_opened_anew_counts_for_nothi
     assert seen["fault: step failure"] and seen["draft: accepted"]
 
 
-def test_an_isolated_donor_gets_back_the_block_of_its_last_token():
-    seen = world.simulate(12488)
-    assert seen["recovery: admitted on donated blocks"] and seen["recovery: retried alone"]
-
-
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 

@@ -93,3 +93,11 @@ def test_a_long_prompt_that_has_waited_for_its_turn_still_lets_a_short_one_pass(
     assert finished(advance(scheduler, 85)) == [1]
     ask(scheduler, 3, 500)
     assert finished(advance(scheduler, 4)) == [3]
+
+
+def test_an_isolated_donor_gets_back_the_block_of_its_last_token():
+    scheduler = DecodeScheduler(layout("decode-0"), limits(blocks=10))
+    scheduler.command(m.Open(1, 1, [1] * 145, 145, m.Sampling(1), local=True, isolated=True))
+    ask(scheduler, 2, 2, max_tokens=14)
+    assert finished(advance(scheduler, 100)) == [1]
+    assert scheduler.counters["preemptions"] == 1
