@@ -13,9 +13,9 @@ _INSTRUMENTED = [
     "baton.common.checkpoints.files",
     "baton.router.front.body",
     "baton.router.front.protobuf_input",
-    "baton.router.generate.json_input",
-    "baton.router.generate.text",
-    "baton.router.generate.tool_calls",
+    "baton.router.intake.json_input",
+    "baton.router.parsing.text",
+    "baton.router.parsing.tool_calls",
 ]
 
 

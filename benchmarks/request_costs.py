@@ -24,7 +24,7 @@ from typing import Any
 import grpc
 
 from baton.router.front.baton_pb2 import GenerateRequest
-from baton.router.generate import limits
+from baton.router.intake import limits
 from benchmarks.harness.checkpoints import VOCAB_SIZE, write_checkpoint
 from benchmarks.harness.cluster import Server
 

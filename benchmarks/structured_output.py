@@ -20,10 +20,10 @@ import psutil
 from baton.common.checkpoints.config import read_config
 from baton.common.grammar.pool import GrammarPool
 from baton.common.grammar.protocol import Vocabulary
-from baton.router.generate import grammar
-from baton.router.generate.params import Constraint
-from baton.router.generate.reply_grammar import forcing_grammar
-from baton.router.generate.tools import Function
+from baton.router.grammars import grammar
+from baton.router.grammars.reply_grammar import forcing_grammar
+from baton.router.intake.params import Constraint
+from baton.router.parsing.tools import Function
 from benchmarks import servers
 
 STREAMS = 16

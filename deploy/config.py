@@ -27,7 +27,7 @@ from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.deploy.foreign_flags import SWITCHES, rule_of
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG, speculative_settings
-from baton.router.generate.formats import CALL_PARSERS, REASONING_PARSERS
+from baton.router.parsing.formats import CALL_PARSERS, REASONING_PARSERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPE_NAMES = {

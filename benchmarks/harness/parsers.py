@@ -25,12 +25,13 @@ from baton.router.front.messages import MessagesRequest
 from baton.router.front.protobuf_input import load_request
 from baton.router.front.responses import ResponsesRequest
 from baton.router.front.sglang import GenerateRequest
-from baton.router.generate import formats, json_input, limits
-from baton.router.generate.errors import RequestError
-from baton.router.generate.signature import read_signature
-from baton.router.generate.text import StopFinder, StopStrings
-from baton.router.generate.thinking import ThinkingReader
-from baton.router.generate.tool_calls import AutoReader, CallPart, ForcedReader, Thought
+from baton.router.intake import json_input, limits
+from baton.router.intake.errors import RequestError
+from baton.router.parsing import formats
+from baton.router.parsing.signature import read_signature
+from baton.router.parsing.text import StopFinder, StopStrings
+from baton.router.parsing.thinking import ThinkingReader
+from baton.router.parsing.tool_calls import AutoReader, CallPart, ForcedReader, Thought
 
 
 def cut(sequence, rng):

@@ -15,8 +15,8 @@ from baton.router.front import chat, completions, messages, responses, sglang, t
 from baton.router.front.guard import Guard, keys_in
 from baton.router.front.outermost import CallLog
 from baton.router.front.reply import Reply, error_response, json_response
-from baton.router.generate.errors import REFUSALS, RequestError
 from baton.router.generate.service import Service
+from baton.router.intake.errors import REFUSALS, RequestError
 
 # Bodies are read with msgspec, which stops at the first fault, so FastAPI must be told their shapes.
 _BODIES = (

@@ -13,13 +13,13 @@ from baton.router.front.fragments import Growing
 from baton.router.front.openai import OpenAIRequest
 from baton.router.front.unsupported import UNSUPPORTED, Neutral
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation
-from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.json_input import NotJsonError
-from baton.router.generate.params import Constraint, GenerationRequest, ThinkingTokens
 from baton.router.generate.service import Service
-from baton.router.generate.tool_calls import CallPart, Reader, Thought
+from baton.router.intake.errors import RequestError
+from baton.router.intake.json_input import NotJsonError
+from baton.router.intake.params import Constraint, GenerationRequest, ThinkingTokens
+from baton.router.parsing.tool_calls import CallPart, Reader, Thought
+from baton.router.prompts.conversation import Conversation
 
 T = TypeVar("T")
 Event = dict[str, Any]

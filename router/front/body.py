@@ -6,9 +6,9 @@ from typing import TypeVar
 import msgspec
 
 from baton.router.front.unsupported import UNSUPPORTED, Neutral, supported
-from baton.router.generate import limits
-from baton.router.generate.errors import RequestError
-from baton.router.generate.json_input import JsonReader
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.json_input import JsonReader
 
 T = TypeVar("T")
 

@@ -12,15 +12,16 @@ from baton.router.front.body import parse
 from baton.router.front.fragments import Fields, Growing, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
 from baton.router.front.unsupported import IN_CONVERSATIONS, OF_OTHER_APIS, UNSUPPORTED, unless_empty
-from baton.router.generate import grammar, limits
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation, Effort, Messages
-from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Alternatives, GenerationRequest, ThinkingTokens
 from baton.router.generate.service import Service
-from baton.router.generate.tool_calls import CallPart, Parts, Reader, Thought
-from baton.router.generate.tools import Function, Tool
+from baton.router.grammars import grammar
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Alternatives, GenerationRequest, ThinkingTokens
+from baton.router.parsing.tool_calls import CallPart, Parts, Reader, Thought
+from baton.router.parsing.tools import Function, Tool
+from baton.router.prompts.conversation import Conversation, Effort, Messages
 
 _CALL_BYTES = 1024  # what a call's objects cost, apart from its arguments
 _THINKING_FIELDS = ("reasoning_content", "reasoning")  # SGLang's name and vLLM's

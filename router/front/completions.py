@@ -20,12 +20,12 @@ from baton.router.front.unsupported import (
     unless_default,
     without_fields_of,
 )
-from baton.router.generate import grammar
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Alternatives, GenerationRequest, as_batch
 from baton.router.generate.service import DEFAULT_MAX_TOKENS, Service
-from baton.router.generate.text import utf8_decoder
-from baton.router.generate.tokenizer import Tokenizer
+from baton.router.grammars import grammar
+from baton.router.intake.params import Alternatives, GenerationRequest, as_batch
+from baton.router.parsing.text import utf8_decoder
+from baton.router.prompts.tokenizer import Tokenizer
 
 _LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

@@ -10,7 +10,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies and clients keep a connection, so they close first
 _SPARED = 32  # so many of the newest connections always get the time to send a request, such as a probe's

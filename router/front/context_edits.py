@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from baton.router.front.transcript import forget_thinking
-from baton.router.generate.conversation import Conversation, PastCall
-from baton.router.generate.errors import RequestError
-from baton.router.generate.params import Count
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Count
+from baton.router.prompts.conversation import Conversation, PastCall
 
 _CLEARED = "[This result was cleared to save context.]"
 _MOST_EDITS = 4  # each may tokenize the prompt twice

@@ -27,14 +27,15 @@ from baton.router.front.connection import most_connections
 from baton.router.front.fragments import in_slices
 from baton.router.front.protobuf_input import load_request
 from baton.router.front.tls import Tls
-from baton.router.generate import grammar, limits
-from baton.router.generate.budget import Lease
-from baton.router.generate.calls import CALL, Call
-from baton.router.generate.errors import REFUSALS, RequestError, explain
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.keys import offered_keys
-from baton.router.generate.params import GenerationRequest, Params
 from baton.router.generate.service import DEFAULT_MAX_TOKENS, Service
+from baton.router.grammars import grammar
+from baton.router.intake import limits
+from baton.router.intake.budget import Lease
+from baton.router.intake.calls import CALL, Call
+from baton.router.intake.errors import REFUSALS, RequestError, explain
+from baton.router.intake.keys import offered_keys
+from baton.router.intake.params import GenerationRequest, Params
 
 log = logging.getLogger(__name__)
 

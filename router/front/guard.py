@@ -8,11 +8,11 @@ from baton.router.backend import OverloadedError
 from baton.router.front.connection import most_connections
 from baton.router.front.origin import check_origin
 from baton.router.front.reply import BODY_LEASE, error_response
-from baton.router.generate import limits
-from baton.router.generate.budget import Lease
-from baton.router.generate.errors import REFUSALS, RequestError
-from baton.router.generate.keys import offered_keys
 from baton.router.generate.service import Service
+from baton.router.intake import limits
+from baton.router.intake.budget import Lease
+from baton.router.intake.errors import REFUSALS, RequestError
+from baton.router.intake.keys import offered_keys
 
 _OPEN_PATHS = frozenset(("/", "/health", "/ping", "/ready", "/metrics", "/openapi.json"))
 _ADMIN_PATHS = frozenset(("/flush_cache", "/reset_prefix_cache", "/update_weights_from_disk"))  # SGLang's and vLLM's

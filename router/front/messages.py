@@ -12,16 +12,17 @@ from baton.router.front.blocks import Block, BlockWriter, Event
 from baton.router.front.context_edits import ContextManagement
 from baton.router.front.fragments import encode
 from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
-from baton.router.generate import grammar, limits
-from baton.router.generate.call_json import is_json
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation, Effort, cut_arguments
-from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Generation
-from baton.router.generate.params import Count, Schema, Stops
 from baton.router.generate.service import Service
-from baton.router.generate.tool_calls import Reader
-from baton.router.generate.tools import Function
+from baton.router.grammars import grammar
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Count, Schema, Stops
+from baton.router.parsing.call_json import is_json
+from baton.router.parsing.tool_calls import Reader
+from baton.router.parsing.tools import Function
+from baton.router.prompts.conversation import Conversation, Effort, cut_arguments
 
 _HOSTED = ("container", "mcp_servers", "thread", "resumption", "compaction")
 _UNSUPPORTED = blocks.NOT_IN_BLOCKS | dict.fromkeys(_HOSTED, ())

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from baton.router.front.transcript import Transcript
-from baton.router.generate import limits
-from baton.router.generate.call_json import json_line
-from baton.router.generate.conversation import Effort, Message, left_out
-from baton.router.generate.errors import RequestError
-from baton.router.generate.params import Schema
-from baton.router.generate.tools import Function, Name
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Schema
+from baton.router.parsing.call_json import json_line
+from baton.router.parsing.tools import Function, Name
+from baton.router.prompts.conversation import Effort, Message, left_out
 
 _HOLDS_THINKING = "thinking:"  # begins a signature
 _NOT_FOR_THE_MODEL = ("redacted_thinking", "fallback", "mcp_tool_listing", "tool_addition", "tool_removal")

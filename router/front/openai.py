@@ -10,11 +10,11 @@ from msgspec import Raw, Struct
 from baton.common.messages import Logprob
 from baton.router.backend import Prompt
 from baton.router.front.fragments import GrowingFields, in_slices
-from baton.router.generate import grammar
-from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import Alternatives, CacheSalt, Constraint, Count, Params, Schema
 from baton.router.generate.service import Service
+from baton.router.grammars import grammar
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Alternatives, CacheSalt, Constraint, Count, Params, Schema
 
 DONE = Raw(b"[DONE]")  # the last event of a stream
 

@@ -7,7 +7,7 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 
 
 def check_origin(headers: Mapping[bytes, bytes], *, has_key: bool) -> None:

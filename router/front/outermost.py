@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.router.generate.calls import CALL, Call, Refusals
+from baton.router.intake.calls import CALL, Call, Refusals
 
 _PROBES = frozenset(("/health", "/ready", "/ping"))  # their 503 is an answer, not a refusal
 _FOR_BROWSERS = frozenset(("/generate", "/tokenize", "/detokenize", "/health", "/ready", "/ping", "/version"))

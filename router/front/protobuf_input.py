@@ -6,8 +6,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from baton.router.front.baton_pb2 import GenerateRequest, SamplingParams
-from baton.router.generate import limits
-from baton.router.generate.errors import RequestError
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
 
 _VARINT, _LENGTH_DELIMITED = 0, 2  # wire types
 _FIXED_BYTES = {1: 8, 5: 4}

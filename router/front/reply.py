@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from baton.router.backend import Prompt
 from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
-from baton.router.generate.budget import Lease
-from baton.router.generate.calls import CALL
-from baton.router.generate.errors import REFUSALS, RequestError, explain
 from baton.router.generate.generation import Delta, Generation, count_reply_bytes
 from baton.router.generate.service import Service
+from baton.router.intake.budget import Lease
+from baton.router.intake.calls import CALL
+from baton.router.intake.errors import REFUSALS, RequestError, explain
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,13 @@ from baton.router.front.responses_input import InputItem, Reasoning, TextConfig
 from baton.router.front.responses_tools import Offer, ResponsesTool, full_name, offers
 from baton.router.front.responses_writer import ResponsesWriter, refusal_events
 from baton.router.front.transcript import add_instruction, forget_thinking
-from baton.router.generate import grammar, limits
 from baton.router.generate.chat import ToolChoice
-from baton.router.generate.conversation import Conversation
-from baton.router.generate.errors import TOO_LONG, RequestError
-from baton.router.generate.params import Constraint, Count
 from baton.router.generate.service import Service
+from baton.router.grammars import grammar
+from baton.router.intake import limits
+from baton.router.intake.errors import TOO_LONG, RequestError
+from baton.router.intake.params import Constraint, Count
+from baton.router.prompts.conversation import Conversation
 
 _HOSTED = ("context_management", "moderation", "personality")
 _OF_VLLM = ("previous_input_messages", "previous_response", "enable_response_messages")

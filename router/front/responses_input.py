@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from baton.router.front.responses_tools import ResponsesTool, full_name, offers
 from baton.router.front.transcript import Transcript
-from baton.router.generate.call_json import json_line
-from baton.router.generate.conversation import Effort, Message, left_out
-from baton.router.generate.errors import RequestError
-from baton.router.generate.params import Schema
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Schema
+from baton.router.parsing.call_json import json_line
+from baton.router.prompts.conversation import Effort, Message, left_out
 
 NOTHING_STORED = "Baton stores no responses. Send the whole conversation in input, as with store: false."
 

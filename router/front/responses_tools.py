@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from baton.router.generate import limits
-from baton.router.generate.call_json import json_line
-from baton.router.generate.errors import RequestError
-from baton.router.generate.params import Schema
-from baton.router.generate.tools import Function, Name
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Schema
+from baton.router.parsing.call_json import json_line
+from baton.router.parsing.tools import Function, Name
 
 
 def _object(required: list[str], **properties: Schema) -> Schema:

@@ -8,10 +8,10 @@ from uuid import uuid4
 
 from baton.router.front.blocks import Block, BlockWriter, Event
 from baton.router.front.responses_tools import Callee, built_in_call
-from baton.router.generate.conversation import cut_arguments
-from baton.router.generate.errors import TOO_LONG, RequestError
 from baton.router.generate.generation import Generation
-from baton.router.generate.tool_calls import Reader
+from baton.router.intake.errors import TOO_LONG, RequestError
+from baton.router.parsing.tool_calls import Reader
+from baton.router.prompts.conversation import cut_arguments
 
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
 _PART_TYPES = {"thinking": "reasoning_text", "text": "output_text"}

@@ -15,10 +15,12 @@ from baton.router.front.chat import ChatRequest
 from baton.router.front.fragments import Fields, GrowingFields, in_slices
 from baton.router.front.openai import DONE, HttpParams, finite
 from baton.router.front.unsupported import UNSUPPORTED, WITHOUT_TEMPLATE, unless_default, without_fields_of
-from baton.router.generate import grammar, limits
-from baton.router.generate.errors import RequestError
 from baton.router.generate.generation import Delta, Generation
-from baton.router.generate.params import (
+from baton.router.generate.service import Service
+from baton.router.grammars import grammar
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import (
     Alternatives,
     CacheSalt,
     Constraint,
@@ -28,7 +30,6 @@ from baton.router.generate.params import (
     Seed,
     as_batch,
 )
-from baton.router.generate.service import Service
 
 _DEFAULT_MAX_TOKENS = 128
 # With a seed of its own, so that it takes none from the series that --seed starts.

@@ -8,10 +8,10 @@ from baton.router.front.body import parse
 from baton.router.front.chat import NOT_IN_CHAT, AllowedChoice, ChatReasoning, ChatRequest, NamedChoice
 from baton.router.front.fragments import encode
 from baton.router.front.unsupported import IN_CONVERSATIONS, without_fields_of
-from baton.router.generate.conversation import Effort, Messages
-from baton.router.generate.errors import RequestError
 from baton.router.generate.service import Service
-from baton.router.generate.tools import Tool
+from baton.router.intake.errors import RequestError
+from baton.router.parsing.tools import Tool
+from baton.router.prompts.conversation import Effort, Messages
 
 
 class TokenizeRequest(Struct, kw_only=True):

@@ -6,9 +6,9 @@ What a text model cannot read therefore becomes a note that says so.
 
 from typing import Any
 
-from baton.router.generate import limits
-from baton.router.generate.conversation import Message, PastCall, PastFunction, Role, text_of
-from baton.router.generate.errors import RequestError
+from baton.router.intake import limits
+from baton.router.intake.errors import RequestError
+from baton.router.prompts.conversation import Message, PastCall, PastFunction, Role, text_of
 
 _FAILED = "[The call failed.]"
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 
 Neutral: TypeAlias = "dict[str, tuple[object, ...] | Neutral]"
 """For each field, the values that change nothing; or the table of its own fields, if it holds objects.

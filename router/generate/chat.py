@@ -7,18 +7,19 @@ from sys import getsizeof
 
 import msgspec
 
-from baton.router.generate import conversation, formats
-from baton.router.generate.conversation import Conversation
-from baton.router.generate.errors import RequestError
-from baton.router.generate.history import History
-from baton.router.generate.params import Constraint, GenerationRequest, Thinking
-from baton.router.generate.reply_grammar import after_thinking, forcing_grammar, guarding_grammar
-from baton.router.generate.signature import Signature
-from baton.router.generate.template import ChatTemplate
-from baton.router.generate.thinking import ThinkingReader
-from baton.router.generate.tokenizer import Tokenizer
-from baton.router.generate.tool_calls import AutoReader, ForcedReader, Reader, TextReader, call_starts
-from baton.router.generate.tools import Function
+from baton.router.grammars.reply_grammar import after_thinking, forcing_grammar, guarding_grammar
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import Constraint, GenerationRequest, Thinking
+from baton.router.parsing import formats
+from baton.router.parsing.signature import Signature
+from baton.router.parsing.thinking import ThinkingReader
+from baton.router.parsing.tool_calls import AutoReader, ForcedReader, Reader, TextReader, call_starts
+from baton.router.parsing.tools import Function
+from baton.router.prompts import conversation
+from baton.router.prompts.conversation import Conversation
+from baton.router.prompts.history import History
+from baton.router.prompts.template import ChatTemplate
+from baton.router.prompts.tokenizer import Tokenizer
 
 _FUNCTION_BYTES = 512  # what a reader and a writer keep of one, apart from its name and parameters
 

@@ -1,10 +1,10 @@
 """The text of one choice, token by token, by its request's rules for special tokens and stop strings."""
 
 from baton.common.thinking import Phase, ThinkingCounter, ThinkingCutter
-from baton.router.generate.params import GenerationRequest
-from baton.router.generate.text import StopFinder, StopStrings, utf8_decoder
 from baton.router.generate.thinking_budget import text_for_counting
-from baton.router.generate.tokenizer import Tokenizer
+from baton.router.intake.params import GenerationRequest
+from baton.router.parsing.text import StopFinder, StopStrings, utf8_decoder
+from baton.router.prompts.tokenizer import Tokenizer
 
 _SURROGATES = range(0xD800, 0xE000)  # neither decoded text nor a client's JSON can hold one
 

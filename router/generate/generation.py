@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, Generated, Logprob
 from baton.router.backend import Backend, OverloadedError, Prompt, UnavailableError
-from baton.router.generate import limits
-from baton.router.generate.budget import Budget, Lease
-from baton.router.generate.calls import log_end
 from baton.router.generate.choice_text import ChoiceText, TextRules
-from baton.router.generate.errors import REFUSALS, RequestError, explain
-from baton.router.generate.params import GenerationRequest
-from baton.router.generate.tokenizer import Tokenizer
+from baton.router.intake import limits
+from baton.router.intake.budget import Budget, Lease
+from baton.router.intake.calls import log_end
+from baton.router.intake.errors import REFUSALS, RequestError, explain
+from baton.router.intake.params import GenerationRequest
+from baton.router.prompts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

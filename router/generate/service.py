@@ -19,20 +19,20 @@ from baton.common.errors import UserError
 from baton.common.messages import Sampling, ThinkingBudget
 from baton.common.models.fields import convert
 from baton.router.backend import Backend, OverloadedError, Prompt
-from baton.router.generate import limits
-from baton.router.generate.budget import Budget, Lease
-from baton.router.generate.calls import Refusals
 from baton.router.generate.chat import Chat
 from baton.router.generate.choice_text import answer_stop_tokens
-from baton.router.generate.errors import PromptTooLongError, RequestError
 from baton.router.generate.generation import Generation
-from baton.router.generate.grammar import GrammarChecker
-from baton.router.generate.keys import Keys
-from baton.router.generate.params import Constraint, Defaults, GenerationRequest, Params
-from baton.router.generate.template import ChatTemplate
 from baton.router.generate.thinking_budget import budget_for_sampler
-from baton.router.generate.threads import Threads
-from baton.router.generate.tokenizer import Tokenizer
+from baton.router.grammars.grammar import GrammarChecker
+from baton.router.intake import limits
+from baton.router.intake.budget import Budget, Lease
+from baton.router.intake.calls import Refusals
+from baton.router.intake.errors import PromptTooLongError, RequestError
+from baton.router.intake.keys import Keys
+from baton.router.intake.params import Constraint, Defaults, GenerationRequest, Params
+from baton.router.intake.threads import Threads
+from baton.router.prompts.template import ChatTemplate
+from baton.router.prompts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

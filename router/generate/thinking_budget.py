@@ -6,8 +6,8 @@ import msgspec
 
 from baton.common.messages import ThinkingBudget
 from baton.common.thinking import may_touch_marker
-from baton.router.generate.params import Thinking
-from baton.router.generate.tokenizer import Tokenizer
+from baton.router.intake.params import Thinking
+from baton.router.prompts.tokenizer import Tokenizer
 
 
 def budget_for_sampler(tokenizer: Tokenizer, thinking: Thinking, tokens: int, vocab_size: int) -> ThinkingBudget:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import Request
 
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 
 
 def check_is_json(request: Request) -> None:

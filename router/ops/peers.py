@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from baton.router.cluster import Cluster
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 from baton.router.ops.requests import Order, Requests, UnknownRequestError
 from baton.router.ops.roles import Roles
 

@@ -4,7 +4,7 @@ import heapq
 from typing import Any, Literal
 
 from baton.router.dispatch.history import History, Trace
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
 from baton.router.ops.verdict import verdict
 

@@ -16,7 +16,7 @@ from baton.router.cluster import Cluster
 from baton.router.front.body import parse
 from baton.router.front.reply import json_response
 from baton.router.front.unsupported import Neutral
-from baton.router.generate.errors import REFUSALS, RequestError, explain
+from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.ops.json_body import check_is_json
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from baton.common.errors import UserError
 from baton.router.backend import UnavailableError
 from baton.router.cluster import Cluster
 from baton.router.front.body import parse
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 from baton.router.ops.json_body import check_is_json
 
 log = logging.getLogger(__name__)

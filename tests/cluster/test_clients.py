@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 from benchmarks.harness.checkpoints import EOS, VOCAB_SIZE, Oracle, random_prompt
 from benchmarks.harness.cluster import wait_for
 from tests.router.front.fake import events_of

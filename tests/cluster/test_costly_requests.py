@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from baton.router.front.baton_pb2 import GenerateRequest
-from baton.router.generate import limits
+from baton.router.intake import limits
 from benchmarks.harness.checkpoints import random_prompt
 from benchmarks.harness.cluster import BATON, Server, wait_for
 from tests.support.grammars import chained_definitions, fork_servers, optional_properties

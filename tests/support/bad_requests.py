@@ -2,7 +2,7 @@
 
 import json
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}

@@ -4,10 +4,10 @@ import torch
 from tokenizers import Tokenizer
 
 from baton.common.messages import Sampling, ThinkingBudget
-from baton.router.generate import grammar
-from baton.router.generate.formats import THINK
-from baton.router.generate.reply_grammar import after_thinking, forcing_grammar
-from baton.router.generate.tools import Function
+from baton.router.grammars import grammar
+from baton.router.grammars.reply_grammar import after_thinking, forcing_grammar
+from baton.router.parsing.formats import THINK
+from baton.router.parsing.tools import Function
 
 SIZE = 257
 

@@ -23,7 +23,7 @@ from baton.router.cluster import Cluster
 from baton.router.front.grpc_front import start_grpc
 from baton.router.front.tls import Tls
 from baton.router.generate import service as service_module
-from baton.router.generate.calls import Call, Refusals
+from baton.router.intake.calls import Call, Refusals
 from baton.router.ops.routes import add_routes
 from tests.router.front import fake
 from tests.router.ops.exposition import samples

@@ -22,8 +22,8 @@ from baton.common.messages import Error, Failed, Generated, Logprob
 from baton.router.front.app import create_app
 from baton.router.front.connection import http_config
 from baton.router.generate import service as service_module
-from baton.router.generate.grammar import for_byte_vocabulary
 from baton.router.generate.service import Service
+from baton.router.grammars.grammar import for_byte_vocabulary
 from benchmarks.harness.checkpoints import EOS, VOCAB_SIZE
 
 BROKE = Error("internal", "It broke.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import tokenizers
 
-from baton.router.generate import formats
 from baton.router.generate.chat import Chat
-from baton.router.generate.template import ChatTemplate
+from baton.router.parsing import formats
+from baton.router.prompts.template import ChatTemplate
 
 SPECIAL = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>", "<|tool_call|>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|/tool_call|>"]

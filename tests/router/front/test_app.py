@@ -5,8 +5,8 @@ import pytest
 
 from baton.common.messages import Error
 from baton.router.backend import OverloadedError, UnavailableError
-from baton.router.generate import limits
-from baton.router.generate.keys import Keys
+from baton.router.intake import limits
+from baton.router.intake.keys import Keys
 from tests.router.front.fake import BROKE, connection, make_service, serving, stuck_tokenizer, until
 
 REQUESTS = {

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 from baton.router.front import chat, completions, messages, responses, sglang
-from baton.router.generate import limits
-from baton.router.generate.budget import Lease
+from baton.router.intake import limits
+from baton.router.intake.budget import Lease
 from tests.router.front.fake import connection, stuck_tokenizer, until
 
 PATH = "/v1/completions"

@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 from tests.router.front.fake import connection, until
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"

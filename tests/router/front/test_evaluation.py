@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 from tests.router.front.fake import allows, score
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -14,7 +14,7 @@ from baton.router.backend import OverloadedError, UnavailableError
 from baton.router.front import baton_pb2
 from baton.router.front.baton_pb2 import GenerateReply, GenerateRequest
 from baton.router.front.grpc_front import start_grpc
-from baton.router.generate import limits
+from baton.router.intake import limits
 from tests.router.front.fake import BROKE, make_service, score, serving, stuck_tokenizer, until
 
 KEY = [("authorization", "Bearer secret")]

@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from baton.router.backend import OverloadedError, UnavailableError
-from baton.router.generate.keys import Keys
+from baton.router.intake.keys import Keys
 from tests.router.front.agents import sdks
 from tests.router.front.fake import BROKE, named_events_of
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from baton.router.generate import formats
+from baton.router.parsing import formats
 from benchmarks.harness.checkpoints import EOS
 from benchmarks.harness.parsers import cut
 from tests.router.front.agents import AGENTS, Answer

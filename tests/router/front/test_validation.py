@@ -6,7 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from baton.router.generate import limits
+from baton.router.intake import limits
 from tests.support.bad_requests import wrongly_answered
 
 PATH, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -2,7 +2,7 @@ import pytest
 
 from baton.common.messages import Error
 from baton.router.backend import UnavailableError
-from baton.router.generate.keys import Keys
+from baton.router.intake.keys import Keys
 
 SECRET = "/srv/weights"
 CLIENT, ADMIN = {"x-api-key": "client"}, {"x-api-key": "admin"}

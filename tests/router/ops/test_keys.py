@@ -1,6 +1,6 @@
 import pytest
 
-from baton.router.generate.keys import Keys
+from baton.router.intake.keys import Keys
 
 OPERATORS = [("GET", "/admin/state"), ("GET", "/admin/requests"), ("POST", "/admin/scale"), ("POST", "/flush_cache")]
 OPERATORS += [("GET", "/flush_cache"), ("POST", "/admin/rollout"), ("POST", "/update_weights_from_disk")]

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.router.generate.keys import Keys
+from baton.router.intake.keys import Keys
 
 CHANGES = {"/flush_cache", "/reset_prefix_cache", "/update_weights_from_disk", "/admin/scale", "/admin/rollout"}
 # The routes that take more than GET and yet leave the server as it is.

@@ -5,7 +5,7 @@ import pytest
 
 from baton.common import messages as m
 from baton.router.dispatch.history import MAX_TIMELINE_MARKS, Trace
-from baton.router.generate.errors import RequestError
+from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
 from baton.router.ops.verdict import verdict
 from tests.router.ops.stories import EPOCH, Story

@@ -1,0 +1,1 @@
+"""The grammar that a reply must follow."""

@@ -1,0 +1,1 @@
+"""What every request must pass: its key, its limits, the shared budgets and its parameters."""

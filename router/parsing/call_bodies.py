@@ -1,0 +1,140 @@
+"""The body of a tool call, which follows its opening marker: JSON, or a name before JSON.
+
+A call has all the arguments that the model wrote, unchanged. A body that cannot be read so gives no call.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from baton.router.parsing.call_json import Brackets, mended
+from baton.router.parsing.signature import Signature
+
+_ARGUMENTS_KEYS = frozenset(("arguments", "parameters", "args", "params", "input"))
+_LONGEST_GAP = 64  # characters after the last bracket in which more arguments are looked for
+_GAP = re.compile(r"(?P<brackets>(?:\s*[]}])*)\s*(?P<comma>,\s*)?")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+class Body(Protocol):
+    """Reads one body, which arrives in pieces."""
+
+    def length(self, text: str, final: bool) -> int | None:
+        """Of the whole body, once that is known. It may take some of the text after the body to tell."""
+
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+        """The calls in the whole body. None, if it is malformed."""
+
+
+class Syntax(Protocol):
+    """A way to write a body that is not JSON."""
+
+    def body(self) -> Body: ...
+
+
+class JsonBody:
+    """`{"name": …, "arguments": {…}}`, or a list of those."""
+
+    def __init__(self) -> None:
+        self._brackets = Brackets()
+        self._length = 0
+        self._after: str | None = None  # the text after the last bracket
+        self._spare = 0  # characters of closing brackets that close nothing
+        self._closed_early = False
+
+    def length(self, text: str, final: bool) -> int | None:
+        if self._after is None:
+            end = self._brackets.end(text)
+            if end is None:
+                self._length += len(text)
+                return None
+            self._length += end
+            self._after, text = "", text[end:]
+        self._after = (self._after + text)[:_LONGEST_GAP]
+        gap = _GAP.match(self._after)
+        assert gap
+        following = self._after[gap.end() :]
+        if not following and not final and gap.end() < _LONGEST_GAP:
+            return None
+        # A bracket too many, or a quote that is not escaped, leaves the other arguments outside.
+        self._closed_early = following.startswith(('"', "'")) and (bool(gap["comma"]) or not gap[0])
+        self._spare = len(gap["brackets"])
+        return self._length + self._spare
+
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+        as_json = self._json(written)
+        if as_json is None:
+            return []
+        try:
+            listed = as_json if as_json.startswith("[") else f"[{as_json}]"
+            return [_call(_text(each)) for each in msgspec.json.decode(listed, type=list[msgspec.Raw])]
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return []
+
+    def _json(self, written: str) -> str | None:
+        return None if self._closed_early else mended(written[: len(written) - self._spare])
+
+
+def _call(written: str) -> Call:
+    fields = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
+    if len(json.loads(written, object_pairs_hook=list, parse_int=str)) != len(fields):
+        raise ValueError("A key is repeated")
+    name = msgspec.json.decode(fields.pop("name", b""), type=str)
+    if _text(fields.get("type", b"")) == '"function"':
+        del fields["type"]
+    if not fields:
+        return Call(name, "{}")
+    if len(fields) > 1 and _text(fields.get("id", b"")).startswith('"'):  # as Mistral's histories have it
+        del fields["id"]
+    key, value = fields.popitem()
+    if fields or key not in _ARGUMENTS_KEYS:
+        raise ValueError("Another key may hold arguments")
+    arguments = _text(value)
+    if arguments.startswith('"'):  # as OpenAI's API has them
+        arguments = msgspec.json.decode(arguments, type=str).strip()
+    if arguments in ("", "null"):
+        return Call(name, "{}")
+    return Call(name, mended(arguments) or "")
+
+
+def _text(raw: msgspec.Raw | bytes) -> str:
+    return bytes(raw).decode()
+
+
+@dataclass(frozen=True, slots=True)
+class Named:
+    """A head with the function's name, and then its arguments as JSON."""
+
+    head: str  # a regex, whose first group is the name
+
+    def body(self) -> Body:
+        return _NamedBody(self.head)
+
+
+class _NamedBody(JsonBody):
+    def __init__(self, head: str) -> None:
+        super().__init__()
+        self._head = head
+        self._in_head = True
+
+    def length(self, text: str, final: bool) -> int | None:
+        if self._in_head:
+            head, brace, rest = text.partition("{")
+            self._length += len(head)
+            self._in_head = not brace
+            text = brace + rest
+        return super().length(text, final)
+
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+        head, brace, rest = written.partition("{")
+        name = re.fullmatch(self._head, head.strip())
+        arguments = self._json(brace + rest)
+        return [Call(name[1], arguments)] if name and arguments else []
