@@ -60,10 +60,10 @@ def stream_speeds(folders: list[Path], rounds: int, tokens: int) -> list[list[fl
     return speeds
 
 
-def measure(default_format: str) -> None:
+def measure() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=servers.DEFAULT_MODEL, help="hub id or folder, with one weights file")
-    parser.add_argument("--format", default=default_format, choices=schemes(), help="(default: %(default)s)")
+    parser.add_argument("--format", default="fp8-block", choices=schemes(), help="(default: %(default)s)")
     parser.add_argument("--group", type=int, default=64, choices=GROUPS, help="inputs a scale (default: 64)")
     parser.add_argument("--rounds", type=int, default=5, help="requests to each server (default: 5)")
     parser.add_argument("--tokens", type=int, default=128, help="new tokens a request (default: 128)")
@@ -98,9 +98,9 @@ def measure(default_format: str) -> None:
     print(f"speed: ratio {speed:.2f}, target ≥ {least}: {'met' if speed >= least else 'MISSED'}")
 
 
-def main(default_format: str = "fp8-block") -> None:
+def main() -> None:
     try:
-        measure(default_format)
+        measure()
     except UserError as error:
         sys.exit(str(error))
 

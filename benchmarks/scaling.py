@@ -41,7 +41,8 @@ class SlowPrefillActor(PrefillActor):
 
 def launch() -> None:
     from baton.deploy.command.cli import parse_serve_args
-    from baton.deploy.command.serve import ACTORS, serve
+    from baton.deploy.command.serve import serve
+    from baton.deploy.engine.engine import ACTORS
 
     serve(parse_serve_args(sys.argv[1:]), {**ACTORS, "prefill": SlowPrefillActor})
 

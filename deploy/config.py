@@ -160,6 +160,12 @@ class Config(Options):
             return None, None
         return self.speculative_draft_model_path, self.speculative_draft_model_revision
 
+    def hub_environment(self) -> dict[str, str]:
+        """For the processes that download. The hub's client reads it when it is imported."""
+        if self.download_dir is None:
+            return {}
+        return {"HF_HUB_CACHE": str(self.download_dir.expanduser().absolute())}
+
     def options(self) -> Options:
         """The part that pipelines see. It holds no secret."""
         return Options(**self.model_dump(include=set(Options.model_fields), exclude_unset=True))

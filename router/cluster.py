@@ -331,7 +331,8 @@ class Cluster:
             log.error("%s", error)
         if self.observer:
             self.observer.observe(outputs)
-        if self.dispatcher.outages and not self._outage_timer:
+        may_have_requests = self.open or not self.dispatcher.idle  # or the timer would outlive a closed engine
+        if self.dispatcher.outages and may_have_requests and not self._outage_timer:
             self._outage_timer = asyncio.get_running_loop().call_later(_OUTAGE_CHECK_SECONDS, self._check_outages)
         if not (self._roll_call_timer or self.dispatcher.idle):
             period = self.options.watchdog_timeout / CALLS_PER_TIMEOUT

@@ -79,7 +79,7 @@ class News(NamedTuple):
 
 
 class SupervisorCalls(Protocol):
-    """What a router asks of the supervisor, whether that runs in the router's process or in its own."""
+    """What a router asks of the supervisor, wherever that runs."""
 
     async def start(self) -> None:
         """Returns once the cluster has had all its first pipelines. Raises UserError."""

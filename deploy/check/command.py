@@ -1,4 +1,4 @@
-"""Runs the steps in order. After a failure, the next step gets new processes."""
+"""Runs the checks in order. After a failure, the next check gets new processes."""
 
 import os
 import secrets
@@ -8,39 +8,39 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from baton.common.errors import UserError
+from baton.deploy.check.checks import CHECKS, Cards, Check, cure_for, driver
 from baton.deploy.check.processes import CardProcess, CheckError
-from baton.deploy.check.steps import STEPS, Bench, Step, cure_for, driver
 from baton.deploy.cluster.ray_session import local_gpus
 
 
-def check(device: str, steps: Sequence[Step] = STEPS) -> None:
+def check(device: str, checks: Sequence[Check] = CHECKS) -> None:
     gpus = [] if device == "cpu" else _visible_gpus()
     if device == "cuda" and not gpus:
         raise UserError("No NVIDIA GPU was found; install its driver, and in a container pass --gpus all.")
     if not gpus:
         print("Checking the CPU, with two processes for two GPUs and gloo for NCCL.")
-    remaining, failed = list(steps), []
+    remaining, failed = list(checks), []
     with tempfile.TemporaryDirectory(prefix="baton-check-") as folder:
         while remaining:
-            with _bench(gpus, Path(folder)) as bench:
-                while remaining and _passes(remaining[0], bench):
+            with _cards(gpus, Path(folder)) as cards:
+                while remaining and _passes(remaining[0], cards):
                     del remaining[0]
             if remaining:
                 failed.append(remaining.pop(0))
-                if failed[-1].run is driver:  # every other step needs it
+                if failed[-1].run is driver:  # every other check needs it
                     break
     if failed:
-        raise UserError(f"These checks failed: {', '.join(step.name for step in failed)}.")
+        raise UserError(f"These checks failed: {', '.join(each.name for each in failed)}.")
     print("All checks passed.")
 
 
-def _passes(step: Step, bench: Bench) -> bool:
-    print(step.name, flush=True)
+def _passes(check: Check, cards: Cards) -> bool:
+    print(check.name, flush=True)
     try:
-        for finding in step.run(bench):
+        for finding in check.run(cards):
             print(f"  {finding}", flush=True)
     except CheckError as error:
-        print(f"  FAILED: {error}\n  Cure: {cure_for(step, str(error))}", flush=True)
+        print(f"  FAILED: {error}\n  Cure: {cure_for(check, str(error))}", flush=True)
         return False
     return True
 
@@ -54,7 +54,7 @@ def _visible_gpus() -> list[str]:
 
 
 @contextmanager
-def _bench(gpus: list[str], folder: Path) -> Iterator[Bench]:
+def _cards(gpus: list[str], folder: Path) -> Iterator[Cards]:
     places: list[tuple[str, str | None]] = [(f"GPU {gpu}", gpu) for gpu in gpus]
     if len(gpus) == 1:
         places.append((f"GPU {gpus[0]}'s second process", gpus[0]))
@@ -62,4 +62,4 @@ def _bench(gpus: list[str], folder: Path) -> Iterator[Bench]:
     secret = secrets.token_hex(32)
     with ExitStack() as stack:
         cards = [stack.enter_context(closing(CardProcess(name, gpu, folder, secret))) for name, gpu in places]
-        yield Bench(cards, devices=len(gpus) or len(cards), cuda=bool(gpus))
+        yield Cards(cards, devices=len(gpus) or len(cards), cuda=bool(gpus))

@@ -2,19 +2,14 @@
 
 import asyncio
 import logging
-import os
-import secrets
-import signal
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import psutil
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
-from ray.util.placement_group import get_placement_group, placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.common import messages as m
@@ -25,6 +20,8 @@ from baton.common.release import PACKAGE, release
 from baton.common.runtime.actor import Assignment, Host, Loaded, StageActor
 from baton.common.runtime.clock import running_time
 from baton.common.runtime.worker import Pulse
+from baton.deploy.cluster.modes import Mode
+from baton.deploy.cluster.tasks import first_of
 from baton.kernels.cpu.cores import CoreShare
 
 log = logging.getLogger(__name__)
@@ -100,16 +97,6 @@ def _heartbeat_period(timeout: float) -> float:
     return min(1.0, timeout / 4)
 
 
-def remove_groups(cluster: str, keep: Iterable["ActorGroup"] = ()) -> None:
-    """Those of a named cluster, found by their names. Ray ends the actors in a placement group with it."""
-    kept = {group.name for group in keep}
-    for entry in placement_group_table().values():
-        name = entry["name"]
-        if name.startswith(f"baton/{cluster}/") and name not in kept and entry["state"] != "REMOVED":
-            with suppress(ValueError):  # it has just gone
-                remove_placement_group(get_placement_group(name))
-
-
 class ActorGroup:
     """In a named cluster, it outlives the supervisor. A copy from the saved state finds its actors again by name."""
 
@@ -118,29 +105,25 @@ class ActorGroup:
         role: m.Role,
         assignments: Sequence[Assignment],
         bundle: dict[str, float],
-        local: bool,
-        cluster: str | None = None,
+        mode: Mode,
         version: str = "",
     ) -> None:
         self.role = role
         self.version = version
         self.pipeline = assignments[0].pipeline
-        self.name = f"baton/{cluster}/{self.pipeline}/{secrets.token_hex(4)}" if cluster else ""
+        self.name = mode.group_name(self.pipeline)
         self.layout: m.Layout | None = None  # once it has started
         self.hosts: list[Host] = []
         self.instruction_sets: list[str | None] = []  # of each shard that has loaded native kernels
         self._assignments = assignments
         self._bundle = bundle
-        self._local = local
+        self._mode = mode
         self._actors: list[Any] = []
         self._alive: set[int] = set()  # indices of the shards whose processes are not known to have ended
-        self._placement = placement_group([bundle] * len(assignments), strategy="PACK", **self._detached(self.name))
+        self._placement = placement_group([bundle] * len(assignments), strategy="PACK", **mode.lifetime(self.name))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_actors": []}
-
-    def _detached(self, name: str) -> dict[str, Any]:
-        return {"name": name, "lifetime": "detached"} if self.name else {}
 
     def _actor(self, index: int) -> Any:
         """Raises ValueError if one has died since the state was saved, or the group has been killed."""
@@ -180,7 +163,7 @@ class ActorGroup:
                 max_task_retries=0,
                 enable_task_events=False,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
-                **self._detached(f"{self.name}/{index}"),
+                **self._mode.lifetime(f"{self.name}/{index}"),
             )
             self._actors.append(options.remote(assignment, snapshot))
         try:
@@ -221,9 +204,10 @@ class ActorGroup:
     async def _watch_load(self, index: int, timeout: float) -> str:
         """Returns only if the shard stops answering, with the reason."""
         period = _heartbeat_period(timeout)
+        pid = self.hosts[index].pid
         silence = 0.0
         call = _abandonable(self._actors[index].__ray_ready__.remote())
-        while silence < timeout + (0 if self._is_stopped(index) else _PROCESS_START_SECONDS):
+        while silence < timeout + (0 if self._mode.is_stopped(pid) else _PROCESS_START_SECONDS):
             await asyncio.sleep(period)
             silence += period
             if call.done():
@@ -231,11 +215,6 @@ class ActorGroup:
                     silence = 0.0
                 call = _abandonable(self._actors[index].__ray_ready__.remote())
         return f"{self._assignments[index].name} froze while it loaded: it has not answered for {silence:.0f} s."
-
-    def _is_stopped(self, index: int) -> bool:
-        with suppress(psutil.Error):
-            return self._local and psutil.Process(self.hosts[index].pid).status() == psutil.STATUS_STOPPED
-        return False
 
     async def _start(self, plan: PipelinePlan, cores: Sequence[Cores], stores: Sequence[Path], epoch: int) -> Started:
         tp = self._assignments[0].options.tp(self.role)
@@ -267,13 +246,7 @@ class ActorGroup:
         except ValueError:
             return "a stage died while the supervisor was away"
         pulses: dict[int, Pulse] = {}
-        watchers = [asyncio.create_task(self._watch(index, timeout, period, pulses)) for index in sorted(self._alive)]
-        try:
-            done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
+        return await first_of(*(self._watch(index, timeout, period, pulses) for index in sorted(self._alive)))
 
     async def _watch(self, index: int, timeout: float, period: float, pulses: dict[int, Pulse]) -> str:
         name = self._assignments[index].name
@@ -309,11 +282,8 @@ class ActorGroup:
         return f"{name} has not answered for {silence:.0f} s"
 
     def kill(self) -> None:
-        if self._local:
-            # Ray only asks a process to exit. A frozen one cannot, and would keep its memory.
-            for index in self._alive:
-                with suppress(ProcessLookupError):
-                    os.kill(self.hosts[index].pid, signal.SIGKILL)
+        for index in self._alive:
+            self._mode.kill(self.hosts[index].pid)
         self._alive = set()
         for actor in self._actors:
             ray.kill(actor)

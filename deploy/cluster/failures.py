@@ -4,21 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from baton.common.errors import UserError
 from baton.common.messages import Role
 from baton.common.runtime.clock import running_time
+from baton.deploy.cluster.shares import NoRoomError
+from baton.deploy.cluster.state import State
 from baton.router.membership import Listing
 
-if TYPE_CHECKING:
-    from baton.deploy.cluster.state import State
-
 log = logging.getLogger(__name__)
-
-
-class NoRoomError(UserError):
-    """Ray has no host for a pipeline. Starting Baton again would not help, so the server waits for one."""
 
 
 @dataclass
@@ -31,7 +25,7 @@ class _Failing:
 
 
 class ReplacementFailures:
-    def __init__(self, state: "State", timeout: float, clock: Callable[[], float] = running_time) -> None:
+    def __init__(self, state: State, timeout: float, clock: Callable[[], float] = running_time) -> None:
         self.fatal: str | None = None  # why the server has given up
         self._state = state
         self._timeout = timeout

@@ -27,7 +27,7 @@ Groups = Collection[ActorGroup]
 """A live view of the cluster."""
 
 
-class Links:
+class LinkBuilder:
     def __init__(self, options: ResolvedOptions) -> None:
         self._options = options
         self._turn = asyncio.Lock()

@@ -12,15 +12,16 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
+from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
 from baton.common.options import ResolvedOptions
 from baton.common.plan.resolve import resolve
-from baton.deploy.cluster.actor_group import remove_groups
+from baton.deploy.cluster.modes import Named
 from baton.deploy.cluster.registry import Registry
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.supervisor import Supervisor
 from baton.deploy.config import Config
-from baton.router.membership import Membership, News, Presence, Question, StoppedError
+from baton.router.membership import StoppedError
 
 _SUPERVISOR = "supervisor"
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}  # the one node that the cluster cannot lose anyway
@@ -33,11 +34,11 @@ class _Relay(logging.Handler):
 
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
-        self._roster = supervisor.roster
+        self._routers = supervisor.routers
         self._loop = asyncio.get_running_loop()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._loop.call_soon_threadsafe(self._roster.relay_log, record.levelno, self.format(record))
+        self._loop.call_soon_threadsafe(self._routers.relay_log, record.levelno, self.format(record))
 
 
 class SupervisorActor:
@@ -48,7 +49,7 @@ class SupervisorActor:
         self._supervisor = Supervisor(state, save=registry.save)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logger = logging.getLogger("baton")
-        logger.setLevel(state.charter.log_level.upper())
+        logger.setLevel(state.spec.log_level.upper())
         logger.addHandler(_Relay(self._supervisor))
         self._supervisor.begin()
 
@@ -57,7 +58,7 @@ class SupervisorActor:
 
 
 class RemoteSupervisor:
-    """A router's `SupervisorCalls` in a named cluster. The first router to make one starts the actor."""
+    """A router's handle on the supervisor of a named cluster. The first router to make one starts the actor."""
 
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
@@ -74,6 +75,22 @@ class RemoteSupervisor:
         )
         self._actor: Any = options.remote(cluster)
 
+    async def call(self, method: str, *arguments: object) -> Any:
+        try:
+            return await self._call(method, *arguments)
+        except StoppedError:
+            raise
+        except UserError:
+            if method == "start":
+                self._forget_unless_started()
+            raise
+
+    def _forget_unless_started(self) -> None:
+        """So that the next router, perhaps with better flags, starts afresh."""
+        state = Registry(self._cluster).load()
+        if state and not state.started:
+            stop_cluster(self._cluster)
+
     async def _call(self, method: str, *arguments: object) -> Any:
         try:
             return await self._actor.call.remote(method, *arguments)
@@ -87,48 +104,15 @@ class RemoteSupervisor:
             cause = str(error).strip().rpartition("\n")[2]
             raise UserError(f"The supervisor of {self._cluster} cannot start on Ray's head: {cause}") from None
 
-    async def start(self) -> None:
-        try:
-            await self._call("start")
-        except StoppedError:
-            raise
-        except UserError:  # so that the next router, perhaps with better flags, starts afresh
-            state = Registry(self._cluster).load()
-            if state and not state.started:
-                stop_cluster(self._cluster)
-            raise
+    async def gave_up(self) -> str:
+        """Never, since a new router would find the cluster no different."""
+        return await asyncio.Future[str]()
 
-    async def take_number(self) -> int:
-        number: int = await self._call("take_number")
-        return number
+    def share_tokenizer(self, exported: Exported) -> None:
+        Registry(self._cluster).share_tokenizer(exported)
 
-    async def scale(self, prefill: int | None, decode: int | None) -> None:
-        await self._call("scale", prefill, decode)
-
-    async def roll_out(self, model: str, revision: str | None) -> str:
-        version: str = await self._call("roll_out", model, revision)
-        return version
-
-    async def membership(self) -> Membership:
-        membership: Membership = await self._call("membership")
-        return membership
-
-    async def check_in(self, presence: Presence) -> None:
-        await self._call("check_in", presence)
-
-    async def leave(self, router: int) -> None:
-        await self._call("leave", router)
-
-    async def news(self, router: int, revision: int) -> News:
-        news: News = await self._call("news", router, revision)
-        return news
-
-    async def ask(self, router: int, question: Question) -> dict[int, Any]:
-        answers: dict[int, Any] = await self._call("ask", router, question)
-        return answers
-
-    async def answer(self, router: int, number: int, answer: object) -> None:
-        await self._call("answer", router, number, answer)
+    async def close(self) -> None:
+        """The cluster lives on."""
 
 
 def stop_cluster(cluster: str) -> bool:
@@ -139,7 +123,7 @@ def stop_cluster(cluster: str) -> bool:
     for name in ray.util.list_named_actors():
         with suppress(ValueError):  # it has just died
             ray.kill(ray.get_actor(name))
-    remove_groups(cluster)
+    Named(cluster).remove_groups()
     registry.erase()  # what the supervisor saved meanwhile
     return existed
 
@@ -171,11 +155,11 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
     current = state.current
     if (config.model, config.revision) not in state.models:
         return f"the model {_model(current.model, current.revision)}", _model(config.model, config.revision)
-    if config.draft != state.charter.draft:
-        return _drafter(*state.charter.draft), _drafter(*config.draft)
-    if config.cluster_secret not in (None, state.charter.credentials.secret):
+    if config.draft != state.spec.draft:
+        return _drafter(*state.spec.draft), _drafter(*config.draft)
+    if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
-    options = resolve(config.options(), current.snapshot.config, gpus=state.charter.gpus)
+    options = resolve(config.options(), current.snapshot.config, gpus=state.spec.gpus)
     scaled_to = {"prefill_replicas": len(state.listed("prefill")), "decode_replicas": len(state.listed("decode"))}
     given_first = sorted(ResolvedOptions.model_fields, key=lambda name: name not in config.model_fields_set)
     for name in given_first:

@@ -11,7 +11,7 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import ray
 
@@ -20,34 +20,22 @@ from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.errors import UserError
 from baton.common.plan.layout import shard_count
 from baton.common.runtime.actor import Assignment
-from baton.deploy.cluster.actor_group import ActorGroup, remove_groups
-from baton.deploy.cluster.failures import NoRoomError, ReplacementFailures
-from baton.deploy.cluster.links import Links
-from baton.deploy.cluster.roster import Roster
-from baton.deploy.cluster.scratch import ScratchKeeper
+from baton.deploy.cluster.actor_group import ActorGroup
+from baton.deploy.cluster.failures import ReplacementFailures
+from baton.deploy.cluster.links import LinkBuilder
+from baton.deploy.cluster.router_table import RouterTable
+from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State
-from baton.deploy.cluster.stores import Stores
+from baton.deploy.cluster.tasks import cancel, first_of, run_all
 from baton.router.membership import Listing
 
 log = logging.getLogger(__name__)
 
 ROLES: tuple[m.Role, ...] = ("prefill", "decode")
-LOCAL_CPUS_PER_RANK = 0.001  # a local cluster declares few CPUs, since Ray starts a process for each
 _DRAIN_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 1.0  # between tries at a replacement; it doubles each time
 _LONGEST_PAUSE_SECONDS = 30.0
 _SILENT_WAIT_SECONDS = 30.0  # for room, after which a replacement reports what it lacks and goes on waiting
-
-
-async def run_all(work: Iterable[Awaitable[None]]) -> None:
-    """The first failure cancels the rest, and is raised as itself."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _kill(group: ActorGroup, pipeline: str) -> None:
@@ -64,16 +52,16 @@ def _gpu_fraction(ranks: int, gpus: int) -> float:
 
 
 class Pipelines:
-    def __init__(self, state: State, roster: Roster) -> None:
+    def __init__(self, state: State, routers: RouterTable) -> None:
         self._state = state
-        self._roster = roster
-        self._charter = charter = state.charter
-        self._options = options = charter.options
-        self.failures = ReplacementFailures(state, charter.replacement_timeout)
-        self.stores = Stores(local=charter.local, detached=charter.name is not None)
-        self._links = Links(options)
-        self._scratch = ScratchKeeper(charter.scratch) if charter.local else None
-        self._gpus_per_rank = _gpu_fraction(shard_count(options), charter.gpus) if options.device == "cuda" else 0
+        self._routers = routers
+        self._spec = spec = state.spec
+        self._options = options = spec.options
+        self.failures = ReplacementFailures(state, spec.replacement_timeout)
+        self.stores = spec.mode.stores()
+        self._links = LinkBuilder(options)
+        self._scratch = spec.mode.scratch_keeper(spec.scratch)
+        self._gpus_per_rank = _gpu_fraction(shard_count(options), spec.gpus) if options.device == "cuda" else 0
         self._keepers: dict[str, asyncio.Task[None]] = {}  # the task that watches and replaces each pipeline
         self._killings: set[asyncio.Task[None]] = set()
         self._snapshots_in_ray: dict[str, ray.ObjectRef[Snapshot]] = {}  # by version
@@ -82,19 +70,16 @@ class Pipelines:
         """Take over from an earlier supervisor. What that was still loading is thrown away."""
         state = self._state
         state.groups = {name: group for name, group in state.groups.items() if state.listings[name].layout}
-        if self._charter.name:
-            await asyncio.to_thread(remove_groups, self._charter.name, keep=state.groups.values())
+        await asyncio.to_thread(self._spec.mode.remove_groups, keep={group.name for group in state.groups.values()})
         for listing in list(state.listings.values()):
             if listing.layout or listing.restarts:
                 self._keepers[listing.id] = asyncio.create_task(self._keep_alive(listing))
             else:  # whoever asked for it asks again
                 del state.listings[listing.id]
-        self._roster.publish()
+        self._routers.publish()
 
     async def stop(self) -> None:
-        for keeper in self._keepers.values():
-            keeper.cancel()
-        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        await cancel(*self._keepers.values())
         for pipeline in list(self._state.groups):
             await self._end_epoch(self._state.listings[pipeline])
         await asyncio.gather(*self._killings)
@@ -111,7 +96,7 @@ class Pipelines:
         patience: float | None = None,
     ) -> list[Listing]:
         """All of them, or none. `patience` is how long to wait for room, in place of --placement-timeout."""
-        if any(counts.values()) and self._charter.local:
+        if any(counts.values()) and not self._spec.mode.hosts_may_join:
             have = [(listing.role, listing.version) for listing in self._state.listings.values()]
             self._check_this_machine(have + [(role, version) for role in Counter(counts).elements()])
         added = self._list(counts, version)
@@ -152,12 +137,12 @@ class Pipelines:
         return added
 
     def _check_this_machine(self, pipelines: list[tuple[m.Role, str]]) -> None:
-        """Of these roles and versions. A local cluster never grows, so what does not fit is refused without a wait."""
+        """Of these roles and versions. A plain cluster never grows, so what does not fit is refused without a wait."""
         if not self._gpus_per_rank:
             self._state.shares.check_this_machine(pipelines)
             return
         ranks = sum(self._options.pp(role) * self._options.tp(role) for role, _ in pipelines)
-        room = self._charter.gpus * math.floor(1 / self._gpus_per_rank)
+        room = self._spec.gpus * math.floor(1 / self._gpus_per_rank)
         if ranks > room:
             raise NoRoomError(f"That takes {ranks} stage processes, but this machine's GPUs were divided for {room}.")
 
@@ -165,14 +150,13 @@ class Pipelines:
         """Give its requests, on every router, a while to finish. The routers then move those that have not."""
         if listing.layout:
             listing.state = "draining"
-            self._roster.publish()
-            await self._roster.until_all(lambda router: listing.id not in router.busy, _DRAIN_SECONDS)
+            self._routers.publish()
+            await self._routers.until_all(lambda router: listing.id not in router.busy, _DRAIN_SECONDS)
         await self._remove(listing)
 
     async def _remove(self, listing: Listing) -> None:
         if keeper := self._keepers.pop(listing.id, None):
-            keeper.cancel()
-            await asyncio.gather(keeper, return_exceptions=True)
+            await cancel(keeper)
         self.failures.clear(listing)
         del self._state.listings[listing.id]
         await self._end_epoch(listing)
@@ -183,13 +167,13 @@ class Pipelines:
         """Starts that fail share one number, since no router has heard of them."""
         self._state.epochs[listing.id] += 1
         listing.epoch = self._state.epochs[listing.id]
-        self._roster.publish()
+        self._routers.publish()
 
     async def _place(self, listing: Listing, *, replacing: bool = False, patience: float | None = None) -> None:
-        state, charter, options, role = self._state, self._charter, self._options, listing.role
+        state, spec, options, role = self._state, self._spec, self._options, listing.role
         if self._scratch:
             self._scratch.repair()
-        bundle: dict[str, float] = {"CPU": LOCAL_CPUS_PER_RANK if charter.local else 1}
+        bundle: dict[str, float] = {"CPU": spec.mode.cpus_per_rank}
         if self._gpus_per_rank:
             bundle["GPU"] = self._gpus_per_rank
         # Remembered, or a role that lost its only host would move to the hosts of the other role.
@@ -202,15 +186,13 @@ class Pipelines:
                 index=index,
                 config=state.versions[listing.version].snapshot.config,
                 options=options,
-                credentials=charter.credentials,
-                log_level=charter.log_level,
+                credentials=spec.credentials,
+                log_level=spec.log_level,
             )
             for index in range(options.pp(role) * options.tp(role))
         ]
-        group = state.groups[listing.id] = ActorGroup(
-            role, assignments, bundle, charter.local, charter.name, listing.version
-        )
-        timeout = charter.placement_timeout if patience is None else patience
+        group = state.groups[listing.id] = ActorGroup(role, assignments, bundle, spec.mode, listing.version)
+        timeout = spec.placement_timeout if patience is None else patience
         silent_wait = min(_SILENT_WAIT_SECONDS, timeout)
         if not await group.find_room(silent_wait):
             if replacing:
@@ -218,8 +200,8 @@ class Pipelines:
             if not await group.find_room(timeout - silent_wait):
                 raise NoRoomError(group.shortage(timeout))
         self.failures.found_room(listing)
-        self._roster.publish()
-        await group.spawn(charter.actors[role], self._snapshot_in_ray(listing.version), charter.placement_timeout)
+        self._routers.publish()
+        await group.spawn(spec.actors[role], self._snapshot_in_ray(listing.version), spec.placement_timeout)
 
     def _snapshot_in_ray(self, version: str) -> "ray.ObjectRef[Snapshot]":
         """One copy for all stages, since a tokenizer may take tens of megabytes."""
@@ -253,7 +235,7 @@ class Pipelines:
             }
             for host, shard in zip(group.hosts, plan.shards, strict=True)
         ]
-        self._roster.publish()
+        self._routers.publish()
         cores = state.shares.cores(group, state.groups.values())
         stores = [await self.stores.open(host.node, listing.version) for host in group.hosts]
         layout, loaded, address = await group.start(plan, cores, stores, listing.epoch)
@@ -263,10 +245,8 @@ class Pipelines:
         await self._links.attach(group, state.groups.values())
         listing.kernels = "+".join(sorted({each.kernels for each in loaded}))
         self._note_instruction_sets(listing, group.instruction_sets)
-        if self._scratch:
-            self._scratch.remember()
         listing.state, listing.layout, listing.address, listing.problem = "ready", layout, address, None
-        self._roster.publish()
+        self._routers.publish()
 
     def _note_instruction_sets(self, listing: Listing, names: Iterable[str | None]) -> None:
         """Warns when hosts differ. Lost hosts count too, since the streams that began there go on elsewhere."""
@@ -300,23 +280,15 @@ class Pipelines:
 
         async def hear_complaints() -> str:
             identity = listing.id, listing.epoch
-            await self._roster.until(lambda: self._roster.complaint(identity))
-            return str(self._roster.complaint(identity))
+            await self._routers.until(lambda: self._routers.complaint(identity))
+            return str(self._routers.complaint(identity))
 
         group = self._state.groups[listing.id]
-        watchers = [
-            asyncio.create_task(hear_complaints()),
-            asyncio.create_task(group.watch(self._options.watchdog_timeout)),
-        ]
         try:
-            done, _ = await asyncio.wait(watchers, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
+            return await first_of(hear_complaints(), group.watch(self._options.watchdog_timeout))
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
             log.exception("The supervisor failed to watch %s", listing.id)
             return f"{type(error).__name__} in the supervisor"
-        finally:
-            for watcher in watchers:
-                watcher.cancel()
 
     async def _replace(self, listing: Listing) -> None:
         """Tries until the pipeline is ready. Meanwhile, `listing.problem` says what is in the way."""
@@ -337,7 +309,7 @@ class Pipelines:
 
     def _note_failure(self, listing: Listing, error: Exception) -> None:
         self.failures.note(listing, error)
-        self._roster.publish()
+        self._routers.publish()
 
     async def _end_epoch(self, listing: Listing) -> None:
         """End the present epoch, however far it got. Faults are only logged, so that its keeper lives on."""
@@ -345,7 +317,7 @@ class Pipelines:
         listing.stages, listing.layout = [], None
         if listing.state == "ready":
             listing.state = "starting"
-        self._roster.publish()
+        self._routers.publish()
         if group:
             # Nothing else knows of the group now, so it must be killed even if this task is cancelled.
             killing = asyncio.create_task(_kill(group, listing.id))

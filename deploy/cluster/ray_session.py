@@ -1,4 +1,8 @@
-"""Starts or joins Ray so that it stays on loopback when local, reports to nobody, and leaves nothing behind."""
+"""Starts or joins Ray so that it stays on loopback when local, reports to nobody, and leaves nothing behind.
+
+Call it in a process that exists for Ray, on the main thread, and before Ray is imported. It changes the environment,
+and a local Ray ends with all of the process's children.
+"""
 
 import asyncio
 import ctypes
@@ -13,11 +17,15 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
 from baton.common.errors import UserError
 from baton.deploy.cluster import sweeper
+
+if TYPE_CHECKING:
+    from ray.job_config import JobConfig
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +111,19 @@ def without_autoscaler_or_reporter() -> Iterator[None]:
             setattr(Node, name, original)
 
 
+def _job_config() -> "JobConfig":
+    """Ray would put our working directory first on each stage's path, where it could hide the installed package.
+
+    It spares only the jobs of its own remote client, which differ in nothing else that we use.
+    """
+    from ray.job_config import JobConfig
+
+    return JobConfig(_client_job=True)
+
+
 @contextmanager
 def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
-    """A private cluster, and a scratch folder that goes with it. Call it on the main thread, before importing Ray."""
+    """A private cluster, and a scratch folder that goes with it."""
     parent = tempfile.gettempdir()
     if len(parent) > _LONGEST_TEMP_FOLDER:
         parent = "/tmp"
@@ -125,6 +143,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 logging_level=logging.ERROR,
+                job_config=_job_config(),
                 _node_ip_address="127.0.0.1",
                 _temp_dir=str(scratch),
             )
@@ -159,6 +178,7 @@ def joined_ray(address: str, cluster: str | None = None) -> Iterator[Path]:
                 namespace=cluster and f"baton-{cluster}",
                 log_to_driver=not cluster,
                 logging_level=logging.ERROR,
+                job_config=_job_config(),
                 runtime_env={"env_vars": _NORMAL_PRIORITY},
             )
         except Exception as error:

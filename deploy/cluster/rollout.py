@@ -1,10 +1,10 @@
-"""Decides each step of a rollout. It is pure: `rollouts.py` carries the steps out, and so does the simulator.
+"""Decides each action of a rollout. It is pure: `rollouts.py` carries the actions out, and so does the simulator.
 
 With room:      Start all the new --> Serve them --> Drain the old --> Done
 Without room:   Retire one old, Start one new, and so on, while the old keep a pipeline of each role. Serve the new
                 once they have half of decode, or let calls wait if they have none. Drain the old, and Start the rest.
 
-If a Start fails, the same steps lead back to the old version.
+If a Start fails, the same actions lead back to the old version.
 """
 
 from collections import Counter
@@ -71,7 +71,7 @@ class Done:
     version: str  # that serves
 
 
-Step = Start | Serve | Retire | Drain | Abandon | Done
+Action = Start | Serve | Retire | Drain | Abandon | Done
 
 
 class Room(Enum):
@@ -82,7 +82,7 @@ class Room(Enum):
 
 @dataclass
 class Rollout:
-    """Each step follows from this and the pipelines that there are, so a restarted supervisor can go on."""
+    """Each action follows from this and the pipelines that there are, so a restarted supervisor can go on."""
 
     old: str
     new: str
@@ -100,7 +100,7 @@ class Rollout:
     def versions_to_keep(self, pipelines: Collection[Pipeline]) -> set[str]:
         return {self.target, *(each.version for each in pipelines), *([self.old] if self.keeps_old else [])}
 
-    def next_step(self, pipelines: Collection[Pipeline], serving: str | None) -> Step:
+    def next_action(self, pipelines: Collection[Pipeline], serving: str | None) -> Action:
         others = [each for each in pipelines if each.version != self.target]
         have = Counter(each.role for each in pipelines if each.version == self.target)
         missing = Counter(self.wanted) - have

@@ -1,7 +1,6 @@
-"""Carries out the steps that `rollout.py` decides on."""
+"""Carries out the actions that `rollout.py` decides on."""
 
 import logging
-import os
 from contextlib import ExitStack, suppress
 
 import ray
@@ -9,13 +8,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from baton.common.checkpoints.snapshot import Snapshot
-from baton.common.checkpoints.source import is_folder
 from baton.common.errors import UserError
-from baton.deploy.cluster.failures import NoRoomError
-from baton.deploy.cluster.pipelines import ROLES, Pipelines, run_all
-from baton.deploy.cluster.rollout import Abandon, Done, Drain, Retire, Rollout, Serve, Start, Step
-from baton.deploy.cluster.roster import Roster
+from baton.deploy.cluster.pipelines import ROLES, Pipelines
+from baton.deploy.cluster.rollout import Abandon, Action, Done, Drain, Retire, Rollout, Serve, Start
+from baton.deploy.cluster.router_table import RouterTable
+from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State, Version
+from baton.deploy.cluster.tasks import run_all
 
 log = logging.getLogger(__name__)
 
@@ -35,27 +34,25 @@ def _read_checkpoints(serving: Snapshot, model: str, revision: str | None) -> tu
 
 
 class Rollouts:
-    def __init__(self, state: State, roster: Roster, pipelines: Pipelines) -> None:
+    def __init__(self, state: State, routers: RouterTable, pipelines: Pipelines) -> None:
         self._state = state
-        self._roster = roster
+        self._routers = routers
         self._pipelines = pipelines
         self._held_files: dict[str, ExitStack] = {}  # by version
 
     async def roll_out(self, model: str, revision: str | None) -> str:
         """Returns the version that now serves, or raises UserError with the old one serving."""
         state = self._state
-        if state.charter.local and is_folder(model):  # Ray's processes have another home
-            model = os.path.abspath(os.path.expanduser(model))
+        model = state.spec.mode.name_for_stages(model)
         snapshot, old_is_intact = await self._read(model, revision)
         old, new = state.current_version, snapshot.fingerprint(state.options)
         if new == old:
             state.models.add((model, revision))
-            self._roster.publish()
+            self._routers.publish()
             return old
-        if state.charter.local:
-            self._held_files[new] = ExitStack()
-            with suppress(OSError):  # a file has gone, which the load will report
-                snapshot = self._held_files[new].enter_context(snapshot.with_weights_held())
+        self._held_files[new] = ExitStack()
+        with suppress(OSError):  # a file has gone, which the load will report
+            snapshot = self._held_files[new].enter_context(state.spec.mode.hold_weights(snapshot))
         log.info("Rolling out %s as version %s", model, new)
         state.versions[new] = Version(model, revision, snapshot)
         wanted = {role: len(state.listed(role)) for role in ROLES}
@@ -86,44 +83,46 @@ class Rollouts:
         assert rollout
         while True:
             self._keep_weights_of(rollout.versions_to_keep(state.listings.values()))
-            step = rollout.next_step(state.listings.values(), state.serving)
-            if isinstance(step, Done):
+            action = rollout.next_action(state.listings.values(), state.serving)
+            if isinstance(action, Done):
                 break
-            await self._take(step, rollout)
+            await self._take(action, rollout)
         state.rollout = None
-        state.versions = {step.version: state.versions[step.version]}
+        state.versions = {action.version: state.versions[action.version]}
         state.models.add((state.current.model, state.current.revision))
-        state.fingerprints = {version: each for version, each in state.fingerprints.items() if version == step.version}
-        for version in self._held_files.keys() - {step.version}:
+        state.fingerprints = {
+            version: each for version, each in state.fingerprints.items() if version == action.version
+        }
+        for version in self._held_files.keys() - {action.version}:
             self._held_files.pop(version).close()
-        self._keep_weights_of({step.version})
-        await self._roster.until_all(lambda _: True)
-        log.info("Version %s serves, on %s", step.version, ", ".join(state.listings))
+        self._keep_weights_of({action.version})
+        await self._routers.until_all(lambda _: True)
+        log.info("Version %s serves, on %s", action.version, ", ".join(state.listings))
         return rollout.failure
 
     def _keep_weights_of(self, versions: set[str]) -> None:
         """Saves the state first, so that no later supervisor counts on weights that are gone."""
         self._state.shares.keep_only(versions)
-        self._roster.publish()
+        self._routers.publish()
         self._pipelines.stores.keep_only(versions)
 
-    async def _take(self, step: Step, rollout: Rollout) -> None:
+    async def _take(self, action: Action, rollout: Rollout) -> None:
         state, pipelines = self._state, self._pipelines
-        match step:
+        match action:
             case Start():
-                await self._start(step, rollout)
+                await self._start(action, rollout)
             case Serve():
-                state.serving = step.version
+                state.serving = action.version
             case Retire():
-                listing = state.listings[step.pipeline]
+                listing = state.listings[action.pipeline]
                 log.info("Retiring %s to make room", listing.id)
                 rollout.expect_room_of(listing.role)
                 await pipelines.retire(listing)
             case Drain():
                 rollout.expect_all_room()
-                await self._drain(step)
+                await self._drain(action)
             case Abandon():
-                pipelines.add_as_lost(step.counts, step.version)
+                pipelines.add_as_lost(action.counts, action.version)
 
     async def _drain(self, drain: Drain) -> None:
         """Routers see no outage on a version that is leaving, so its calls would wait for a lost pipeline for ever.
@@ -134,7 +133,7 @@ class Rollouts:
         waiting = "" if state.serving else "; new ones wait"
         log.info("Waiting for the last calls on version %s%s", drain.version, waiting)
         left, stuck = list(drain.pipelines), set[str]()
-        while not await self._roster.until_all(lambda router: drain.version not in router.versions, timeout):
+        while not await self._routers.until_all(lambda router: drain.version not in router.versions, timeout):
             was_stuck, stuck = stuck, {name for name in left if state.listings[name].problem}
             for name in sorted(stuck & was_stuck):
                 log.warning("Retiring %s before its last call, since it cannot be replaced", name)

@@ -1,4 +1,4 @@
-"""Keeps a local cluster's scratch folder usable. A new stage needs Ray's sockets there, and room for its log."""
+"""Keeps a plain cluster's scratch folder usable. A new stage needs Ray's sockets there, and room for its log."""
 
 import fcntl
 import os
@@ -9,32 +9,37 @@ from pathlib import Path
 from baton.common.checkpoints.files import held_open
 from baton.common.errors import UserError
 
+CORES_FILE = "cores"  # which the stages that take turns on a host's cores all map
 LEAST_FREE_BYTES = 1 << 20
 
 
 class ScratchKeeper:
-    """Holds every file in the folder open. If a cleaner deletes one, a link to the open file takes its place.
+    """Holds the files of a Ray that has started. If a cleaner deletes one, a link to the open file takes its place.
 
     That works for sockets too, which their servers would otherwise have to bind again.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._open_files = ExitStack()
+        self._held = ExitStack()
         self._folders = [folder]  # parents first
         self._links: dict[Path, Path] = {}  # for each file, what a link in its place would point to
-        self._lock_against_cleaners()
-        self.remember()
+        descriptor = os.open(folder, os.O_RDONLY)
+        self._held.callback(os.close, descriptor)
+        with suppress(OSError):  # systemd-tmpfiles passes over a locked folder, but not every file system has locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        (folder / CORES_FILE).touch(0o600)
+        for path in sorted(folder.rglob("*")):
+            if path.is_symlink():
+                self._links[path] = path.readlink()
+            elif path.is_dir():
+                self._folders.append(path)
+            elif "logs" not in path.relative_to(folder).parts:  # nothing needs an old log
+                with suppress(FileNotFoundError):
+                    self._links[path] = self._held.enter_context(held_open(path))
 
     def close(self) -> None:
-        self._open_files.close()
-
-    def remember(self) -> None:
-        """Hold the files that have appeared since the last call."""
-        for parent, folders, files in os.walk(self._folder):
-            for name in [*folders, *files]:
-                with suppress(FileNotFoundError):
-                    self._remember(Path(parent, name))
+        self._held.close()
 
     def repair(self) -> None:
         """Put back what has been deleted. Raises UserError if no stage could start even so."""
@@ -54,20 +59,3 @@ class ScratchKeeper:
             ) from None
         if free < LEAST_FREE_BYTES:
             raise UserError(f"The disk that holds {self._folder} is full; free some space on it.")
-
-    def _remember(self, path: Path) -> None:
-        if path in self._links or path in self._folders:
-            return
-        if path.is_symlink():
-            self._links[path] = path.readlink()
-        elif path.is_dir():
-            self._folders.append(path)
-        elif "logs" not in path.relative_to(self._folder).parts:  # nothing needs an old log
-            self._links[path] = self._open_files.enter_context(held_open(path))
-
-    def _lock_against_cleaners(self) -> None:
-        """systemd-tmpfiles, which deletes old files from /tmp, passes over a folder that is locked."""
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        self._open_files.callback(os.close, descriptor)
-        with suppress(OSError):  # not every file system has locks
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baton.common import messages as m
+from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
 from baton.common.plan.host import memory_bytes
 from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
 from baton.common.plan.sharing import stored_bytes
 from baton.deploy.cluster.actor_group import ActorGroup, Cores
-from baton.deploy.cluster.failures import NoRoomError
+from baton.deploy.cluster.scratch import CORES_FILE
 from baton.kernels.cpu import cores
 
 # With this many cores for each shard, a fixed split wastes less than taking turns does.
 _CORES_FOR_A_FIXED_SPLIT = 4
+
+
+class NoRoomError(UserError):
+    """No host has room for a pipeline. Starting Baton again would not help, so the server waits for one."""
 
 
 class Resident(NamedTuple):
@@ -137,7 +142,7 @@ class Shares:
             shards = sharing[host.address]
             crowded = host.cpus < _CORES_FOR_A_FIXED_SPLIT * shards
             if can_take_turns and crowded and slot < cores.SLOTS:
-                share = cores.CoreShare(str(self._scratch / "cores"), slot, urgent=group.role == "decode")
+                share = cores.CoreShare(str(self._scratch / CORES_FILE), slot, urgent=group.role == "decode")
                 divided.append(Cores(threads=host.cpus, share=share))
             else:
                 divided.append(Cores(threads=max(1, host.cpus // shards), share=None))

@@ -12,17 +12,17 @@ from baton.common.options import ResolvedOptions
 from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import Credentials
 from baton.deploy.cluster.actor_group import ActorGroup
+from baton.deploy.cluster.modes import Mode
 from baton.deploy.cluster.rollout import Rollout
 from baton.deploy.cluster.shares import Shares
 from baton.router.membership import Listing, Membership
 
 
 @dataclass(frozen=True)
-class Charter:
+class ClusterSpec:
     """What is fixed when a cluster starts."""
 
-    name: str | None  # with one, the cluster outlives its routers
-    local: bool  # Ray belongs to this server, and runs on this machine alone
+    mode: Mode
     options: ResolvedOptions
     draft: tuple[str | None, str | None]  # the drafter's name and revision
     credentials: Credentials
@@ -45,7 +45,7 @@ class Version:
 
 @dataclass
 class State:
-    charter: Charter
+    spec: ClusterSpec
     versions: dict[str, Version]  # by fingerprint
     serving: str | None  # the version that new calls take; none while a rollout makes them wait
     models: set[tuple[str, str | None]]  # every model and revision that has served, since routers keep their flags
@@ -68,21 +68,21 @@ class State:
     trial_router: int | None = None
 
     @classmethod
-    def first(cls, charter: Charter, version: Version) -> Self:
-        options, snapshot = charter.options, version.snapshot
+    def first(cls, spec: ClusterSpec, version: Version) -> Self:
+        options, snapshot = spec.options, version.snapshot
         fingerprint = snapshot.fingerprint(options)
         return cls(
-            charter=charter,
+            spec=spec,
             versions={fingerprint: version},
             serving=fingerprint,
             models={(version.model, version.revision)},
-            shares=Shares(snapshot.config, options, charter.scratch),
+            shares=Shares(snapshot.config, options, spec.scratch),
             colocated=not options.prefill_replicas,
         )
 
     @property
     def options(self) -> ResolvedOptions:
-        return self.charter.options
+        return self.spec.options
 
     @property
     def current_version(self) -> str:

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
@@ -30,19 +30,36 @@ class StoreHolder:
             os.close(self._descriptors.pop(version))
 
 
-class Stores:
-    """A local cluster's holder is this process. On any other, each host that has had a stage runs one as an actor."""
+class Stores(Protocol):
+    async def open(self, node: str, version: str) -> Path:
+        """Where that node's processes find the version's store."""
 
-    def __init__(self, *, local: bool, detached: bool) -> None:
+    def keep_only(self, versions: set[str]) -> None:
+        """The memory of any other version is free once its last stage has gone."""
+
+
+class OwnStores:
+    """This process is the holder, for stages on this machine."""
+
+    def __init__(self) -> None:
+        self._holder = StoreHolder()
+
+    async def open(self, node: str, version: str) -> Path:
+        return self._holder.open(version)
+
+    def keep_only(self, versions: set[str]) -> None:
+        self._holder.keep_only(versions)
+
+
+class RemoteStores:
+    """Each host that has had a stage runs a holder as an actor."""
+
+    def __init__(self, *, detached: bool) -> None:
         """Holders that are `detached` outlive this process, and the next one finds them by name."""
-        self._own = StoreHolder() if local else None
         self._detached = detached
         self._holders: dict[str, Any] = {}  # by Ray's id of the node
 
     async def open(self, node: str, version: str) -> Path:
-        """Where that node's processes find the version's store."""
-        if self._own:
-            return self._own.open(version)
         if node not in self._holders:
             by_name: dict[str, Any] = {"name": _NAME + node, "lifetime": "detached", "get_if_exists": True}
             options = ray.remote(StoreHolder).options(
@@ -61,9 +78,6 @@ class Stores:
         return path
 
     def keep_only(self, versions: set[str]) -> None:
-        """The memory of any other version is free once its last stage has gone."""
-        if self._own:
-            self._own.keep_only(versions)
         for name in ray.util.list_named_actors() if self._detached else ():
             if name.startswith(_NAME):
                 with suppress(ValueError):  # its host has just been lost

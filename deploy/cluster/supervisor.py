@@ -1,8 +1,7 @@
 """Decides which pipelines a cluster has, and tells its routers. No request passes through it.
 
-A plain server runs it on the router's event loop. A named cluster runs it in a process of its own: see `named.py`.
-`pipelines.py` starts, watches and replaces pipelines, `rollouts.py` changes their weights, and `roster.py` keeps track
-of the routers.
+`modes.py` says where it runs. `pipelines.py` starts, watches and replaces pipelines, `rollouts.py` changes their
+weights, and `router_table.py` keeps track of the routers.
 """
 
 import asyncio
@@ -12,10 +11,11 @@ from typing import Any, TypeVar
 
 from baton.common.errors import UserError
 from baton.common.plan.resolve import resolve
-from baton.deploy.cluster.pipelines import ROLES, Pipelines, run_all
+from baton.deploy.cluster.pipelines import ROLES, Pipelines
 from baton.deploy.cluster.rollouts import Rollouts
-from baton.deploy.cluster.roster import Roster
+from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.state import State
+from baton.deploy.cluster.tasks import cancel, run_all
 from baton.router.membership import Membership, News, Presence, Question
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ class Supervisor:
         self, state: State, progress: Callable[[str], None] = log.info, save: Callable[[State], None] = lambda _: None
     ) -> None:
         self.state = state
-        self.roster = Roster(state, save)
-        self.pipelines = Pipelines(state, self.roster)
-        self._rollouts = Rollouts(state, self.roster, self.pipelines)
+        self.routers = RouterTable(state, save)
+        self.pipelines = Pipelines(state, self.routers)
+        self._rollouts = Rollouts(state, self.routers, self.pipelines)
         self._progress = progress
         self._stopped = False
         self._starting: asyncio.Task[None] | None = None
@@ -54,16 +54,13 @@ class Supervisor:
             missing = {role: state.options.replicas(role) - len(state.listed(role)) for role in ROLES}
             await self.pipelines.add(missing, state.current_version, self._progress)
             state.started = True
-            self.roster.publish()
+            self.routers.publish()
         if state.rollout:
             self._change = self._resumed = asyncio.create_task(self._rollouts.finish())
 
     async def stop(self) -> None:
         self._stopped = True
-        tasks = [task for task in (self._starting, self._change) if task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*(task for task in (self._starting, self._change) if task))
         await self.pipelines.stop()
 
     # Changes
@@ -100,11 +97,11 @@ class Supervisor:
                 raise UserError("This server started colocated, so its GPUs keep no room for KV in transit.")
             # Colocated mode has not checked the prefill flags.
             with_prefill = options.model_copy(update={"prefill_replicas": 1})
-            resolve(with_prefill, state.current.snapshot.config, gpus=state.charter.gpus)
+            resolve(with_prefill, state.current.snapshot.config, gpus=state.spec.gpus)
         missing = {role: max(0, want[role] - len(have[role])) for role in ROLES}
         await self.pipelines.add(missing, state.current_version)
         state.colocated = not want["prefill"]
-        self.roster.publish()
+        self.routers.publish()
         surplus = []
         for role in ROLES:
             # Pipelines that are down serve nobody, so they are the first to go.
@@ -124,22 +121,22 @@ class Supervisor:
         await asyncio.shield(self.begin())
 
     async def take_number(self) -> int:
-        return self.roster.take_number()
+        return self.routers.take_number()
 
     async def membership(self) -> Membership:
         return self.state.membership()
 
     async def check_in(self, presence: Presence) -> None:
-        self.roster.check_in(presence)
+        self.routers.check_in(presence)
 
     async def leave(self, router: int) -> None:
-        self.roster.leave(router)
+        self.routers.leave(router)
 
     async def news(self, router: int, revision: int) -> News:
-        return await self.roster.news(router, revision)
+        return await self.routers.news(router, revision)
 
     async def ask(self, router: int, question: Question) -> dict[int, Any]:
-        return await self.roster.ask(router, question)
+        return await self.routers.ask(router, question)
 
     async def answer(self, router: int, number: int, answer: object) -> None:
-        self.roster.answer(router, number, answer)
+        self.routers.answer(router, number, answer)

@@ -1,4 +1,4 @@
-"""A script that waits for the launcher to die, and then clears away what is left of its local Ray cluster.
+"""A script that waits for the Ray driver to die, and then clears away what is left of its local Ray cluster.
 
 After a SIGKILL, Ray's agents would stay for a minute, a frozen stage for ever, and the scratch folder with them.
 """
@@ -10,7 +10,7 @@ from contextlib import suppress
 
 
 def main(scratch: str) -> None:
-    sys.stdin.buffer.read()  # returns when the launcher ends, since only it holds the pipe's other end
+    sys.stdin.buffer.read()  # returns when the Ray driver ends, since only it holds the pipe's other end
     import psutil
 
     # Ray renames its processes, and an orphan has lost its parent. But each still writes a log in the scratch folder.

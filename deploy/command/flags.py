@@ -38,8 +38,7 @@ def _set_up_process(config: Config, notes: list[str]) -> None:
     start_logging(config)
     for note in notes:
         log.info("%s", note)
-    if config.download_dir:  # before the hub's client is imported. Stages inherit it.
-        os.environ["HF_HUB_CACHE"] = str(config.download_dir.expanduser().absolute())
+    os.environ.update(config.hub_environment())
 
 
 def with_config_flags(

@@ -52,7 +52,7 @@ class Server:
         except (OSError, ValueError, http.client.HTTPException) as error:
             reason = getattr(error, "reason", error)
             raise UserError(f"No answer from {base} ({reason}); check --url, and that `baton serve` runs.") from None
-        if not {"pipelines", "requests", "chunks"} <= state.keys():
+        if not {"pipelines", "requests", "chunks", "page_size"} <= state.keys():
             raise UserError(f"{base} answers, but not as a Baton server; check --url.")
         return state
 
@@ -65,9 +65,9 @@ class Server:
 
 def show_state(state: dict[str, Any]) -> None:
     table = Table("pipeline", "state", "epoch", "kernels", box=None, pad_edge=False)
-    page_size, unit = (state["page_size"], "tokens") if "page_size" in state else (1, "blocks")  # an older server
+    page_size = state["page_size"]
     for heading in ("held", "cached", "free"):
-        table.add_column(f"{heading}\n{unit}", justify="right")
+        table.add_column(f"{heading}\ntokens", justify="right")
     table.add_column("stages", overflow="fold")
     for pipeline in state["pipelines"]:
         # A pipeline that is starting has no pool yet.

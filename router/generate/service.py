@@ -100,6 +100,10 @@ class Service:
         context = self.backend.context_length
         return min(context, self.backend.pool_tokens or context)
 
+    def close(self) -> None:
+        """End its processes. Its threads end with their executors."""
+        self._grammars.close()
+
     @asynccontextmanager
     async def admit(self, generation: Generation) -> AsyncIterator[None]:
         """Reserve a prepared request's memory, until its reply has been sent, and check its grammar."""

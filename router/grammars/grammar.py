@@ -30,6 +30,9 @@ class GrammarChecker:
         self._pool = GrammarPool(lambda: Vocabulary(tokenizer_json=None, size=0))
         self._pending: list[Counter[Source]] = [Counter(), Counter()]  # by the tier in which they started
 
+    def close(self) -> None:
+        self._pool.stop()
+
     async def check(self, constraint: Constraint) -> int:
         """Returns the tier that the grammar needs. Cancelling this cancels the work."""
         source = for_byte_vocabulary(constraint.source)

@@ -59,7 +59,8 @@ def serving(server):
 
 
 def stores_held(server):
-    links = [str(path.resolve()) for path in Path(f"/proc/{server.process.pid}/fd").iterdir()]
+    (driver,) = [each for each in server.descendants() if "baton.deploy.engine.driver_main" in each.cmdline()]
+    links = [str(path.resolve()) for path in Path(f"/proc/{driver.pid}/fd").iterdir()]
     return re.findall(r"baton-weights-(\w+)", " ".join(links))
 
 

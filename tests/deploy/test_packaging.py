@@ -147,7 +147,10 @@ def test_a_replacement_that_finds_other_code_is_refused_until_the_code_is_put_ba
     folder = install(wheel, tmp_path)
     (module,) = folder.glob("lib/*/site-packages/baton/common/messages.py")
     flags = ("--device=cpu", "--prefill-replicas=0", "--max-total-tokens=1024")
-    with Server(tiny_model, *flags, command=(folder / "bin/baton", "serve"), env={"PYTHONPATH": ""}) as server:
+    (folder / "baton").mkdir()
+    (folder / "baton/__init__.py").write_text("raise ImportError('not even a package in the working directory wins')")
+    command = (folder / "bin/baton", "serve")
+    with Server(tiny_model, *flags, command=command, env={"PYTHONPATH": ""}, cwd=folder) as server:
         code = module.read_text()
         module.write_text(code + "# upgraded\n")
         server.process_of("decode-0/0").kill()
@@ -205,6 +208,8 @@ def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
         "router.front.fragments": "baton.router.dispatch.totals",
         "router.cluster": "baton.router.intake.limits",
         "deploy.cluster.sweeper": "baton.deploy.command.signals",
+        "deploy.cluster.shares": "baton.deploy.cluster.failures",
+        "deploy.engine.driver": "ray",
         "common.stage.model": "zmq",
         "common.models.config": "grpc",
         "common.models.rope": "baton.common.checkpoints.files",

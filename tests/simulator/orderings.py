@@ -1,6 +1,6 @@
 """The asyncio code around the state machines, under seeded orderings.
 
-The supervisor with its pipelines and roster, and each router's member, cluster and streams, are the production ones.
+The supervisor with its parts, and each router's member, cluster and streams, are the production ones.
 They run on `SeededLoop`, against the simulator's nodes and clients. Faults between pipelines are left to `world.py`.
 """
 
@@ -13,7 +13,8 @@ from types import SimpleNamespace as Fake
 from unittest import mock
 
 from baton.common.errors import UserError
-from baton.deploy.cluster.state import Charter, State, Version
+from baton.deploy.cluster.modes import Named, OnRay
+from baton.deploy.cluster.state import ClusterSpec, State, Version
 from baton.deploy.cluster.supervisor import Supervisor
 from baton.router.backend import OverloadedError, UnavailableError
 from baton.router.cluster import Cluster
@@ -110,6 +111,7 @@ class AsyncWorld(World):
             mock.patch("baton.router.member.ControlClient", partial(remote.Stream, self)),
             mock.patch("baton.deploy.cluster.pipelines.ActorGroup", partial(remote.Group, self)),
             mock.patch("baton.deploy.cluster.pipelines.ray", Fake(cluster_resources=dict, put=id)),
+            mock.patch("baton.deploy.cluster.modes.placement_group_table", dict),
         ):
             self.loop.run(self.serve(), until=LONGEST_RUN, after_each=self.check)
         return self.seen
@@ -120,9 +122,8 @@ class AsyncWorld(World):
                 router.check()
 
     def make_supervisor(self):
-        charter = Charter(
-            name=None,
-            local=False,
+        spec = ClusterSpec(
+            mode=Named("simulated") if self.scenario.routers > 1 else OnRay(),
             options=self.options,
             draft=(None, None),
             credentials=None,
@@ -134,10 +135,10 @@ class AsyncWorld(World):
             log_level="critical",
         )
         snapshot = Fake(config=None, fingerprint=lambda _: self.version)
-        state = State.first(charter, Version("model", None, snapshot))
+        state = State.first(spec, Version("model", None, snapshot))
         state.shares = remote.Shares()
         supervisor = Supervisor(state)
-        supervisor.roster._clock = self.loop.time
+        supervisor.routers._clock = self.loop.time
         return supervisor
 
     async def serve(self):

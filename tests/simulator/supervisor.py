@@ -115,7 +115,7 @@ class Supervisor:
         world, wanted = self.world, self.world.scenario.replicas
         rollout = Rollout(self.serving, new, wanted)
         room = sum(wanted.values()) * world.rng.choice((1, 2))
-        while not isinstance(step := rollout.next_step(self.listings.values(), self.serving), Done):
+        while not isinstance(step := rollout.next_action(self.listings.values(), self.serving), Done):
             match step:
                 case Start() if len(self.listings) + sum(step.counts.values()) > room:
                     rollout.found_no_room(step, "no room")

@@ -162,7 +162,11 @@ def faulty(role):
             pool.release = release_and_spoil
             return scheduler
 
+    Actor.__name__ = Actor.__qualname__ = f"Faulty{role.__name__}"  # by which other processes import it
     return Actor
+
+
+FaultyPrefillActor, FaultyDecodeActor = faulty(PrefillActor), faulty(DecodeActor)
 
 
 class FaultyServer(Server):
@@ -179,4 +183,4 @@ def launch():
     from baton.deploy.command.cli import parse_serve_args
     from baton.deploy.command.serve import serve
 
-    serve(parse_serve_args(sys.argv[1:]), {"prefill": faulty(PrefillActor), "decode": faulty(DecodeActor)})
+    serve(parse_serve_args(sys.argv[1:]), {"prefill": FaultyPrefillActor, "decode": FaultyDecodeActor})

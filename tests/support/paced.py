@@ -6,7 +6,8 @@ import time
 
 from baton.decode.actor import DecodeActor
 from baton.deploy.command.cli import parse_serve_args
-from baton.deploy.command.serve import ACTORS, serve
+from baton.deploy.command.serve import serve
+from baton.deploy.engine.engine import ACTORS
 
 STEP_SECONDS = 0.2
 
@@ -26,5 +27,7 @@ class PacedDecodeActor(DecodeActor):
 
 
 if __name__ == "__main__":
+    from tests.support import paced  # stages import the class by its module's name
+
     one_token_a_step = [*sys.argv[1:], "--speculative-algorithm", "none"]
-    serve(parse_serve_args(one_token_a_step), {**ACTORS, "decode": PacedDecodeActor})
+    serve(parse_serve_args(one_token_a_step), {**ACTORS, "decode": paced.PacedDecodeActor})

@@ -2,8 +2,9 @@ import pytest
 
 from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.plan.resolve import resolve
-from baton.deploy.command.seat import first_state
+from baton.deploy.cluster.modes import Plain
 from baton.deploy.config import Config
+from baton.deploy.engine.joining import first_state
 
 
 @pytest.fixture
@@ -11,7 +12,7 @@ def state(tiny_model, tmp_path):
     """Of a colocated cluster that has no pipeline yet."""
     config, snapshot = Config(model=str(tiny_model), prefill_replicas=0), take_snapshot(str(tiny_model))
     return first_state(
-        config, {"decode": None}, snapshot, resolve(config.options(), snapshot.config, gpus=0), tmp_path, 0
+        Plain(), config, {"decode": None}, snapshot, resolve(config.options(), snapshot.config, gpus=0), tmp_path, 0
     )
 
 

@@ -13,6 +13,7 @@ from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.common.runtime.actor import Loaded
 from baton.deploy.cluster import actor_group as module
+from baton.deploy.cluster.modes import OnRay, Plain
 
 TIMEOUT = 0.02
 HEARTBEATS_TO_LOAD = 40  # ten times the timeout
@@ -54,10 +55,10 @@ def process():
 def start(monkeypatch, process):
     monkeypatch.setattr(module, "placement_group", lambda *_, **__: None)
 
-    def start(pause, grace, local=True):
+    def start(pause, grace, mode=Plain):
         monkeypatch.setattr(module, "_PROCESS_START_SECONDS", grace)
         assignment = Fake(pipeline="decode-0", name="decode-0/0", options=Options(watchdog_timeout=TIMEOUT))
-        group = module.ActorGroup("decode", [assignment], {}, local)
+        group = module.ActorGroup("decode", [assignment], {}, mode())
         group.hosts, group._actors = [process], [Actor(pause)]
         plan = Fake(shards=[Fake(layers=(0, 1), heads=(0, 1))])
         return asyncio.run(asyncio.wait_for(group.start(plan, [module.Cores(1, None)], [None], 1), 60)).control_address
@@ -75,7 +76,7 @@ def test_a_stage_that_is_silent_while_it_maps_its_libraries_is_given_longer(star
 
 def test_a_stage_that_freezes_while_it_loads_meets_a_deadline(start):
     with pytest.raises(UserError, match="decode-0/0 froze while it loaded"):
-        start(pause=1e6, grace=TIMEOUT, local=False)
+        start(pause=1e6, grace=TIMEOUT, mode=OnRay)
 
 
 def test_a_stopped_process_on_this_machine_is_given_no_longer(start, process):
@@ -107,7 +108,7 @@ def test_a_call_to_a_group_that_has_been_killed_says_so(monkeypatch):
     monkeypatch.setattr(module, "placement_group", lambda *_, **__: None)
     monkeypatch.setattr(module, "remove_placement_group", lambda _: None)
     monkeypatch.setattr(module.ray, "get_actor", Mock(side_effect=ValueError("no such actor")))
-    group = module.ActorGroup("decode", [Fake(pipeline="decode-0")], {}, local=False)
+    group = module.ActorGroup("decode", [Fake(pipeline="decode-0")], {}, OnRay())
     group.kill()
     with pytest.raises(UserError, match="decode-0 has been lost"):
         asyncio.run(group.call(0, print))

@@ -3,7 +3,8 @@ from types import SimpleNamespace as Fake
 import pytest
 
 from baton.common.errors import UserError
-from baton.deploy.cluster.failures import NoRoomError, ReplacementFailures
+from baton.deploy.cluster.failures import ReplacementFailures
+from baton.deploy.cluster.shares import NoRoomError
 from baton.router.membership import Listing
 
 TIMEOUT = 300

@@ -12,7 +12,7 @@ from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.transfer import torch_mailbox
 from baton.common.transfer.wire import Wire
-from baton.deploy.cluster.links import Links
+from baton.deploy.cluster.links import LinkBuilder
 from tests.support.post import Post, piece
 
 
@@ -43,7 +43,7 @@ class Group:
 
 
 def new_links(*, falls_back=False):
-    return Links(SimpleNamespace(kv_transport="torch", links_fall_back=falls_back, watchdog_timeout=60))
+    return LinkBuilder(SimpleNamespace(kv_transport="torch", links_fall_back=falls_back, watchdog_timeout=60))
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def test_a_router_that_disagrees_is_told_how_in_one_sentence(state, tiny_model, 
 
 def test_a_difference_in_the_fallback_of_links_is_told_by_its_flag(state, tiny_model):
     on_gpus = state.options.model_copy(update={"kv_transport": "torch", "links_fall_back": True})
-    state.charter = replace(state.charter, options=on_gpus)
+    state.spec = replace(state.spec, options=on_gpus)
     with pytest.raises(UserError, match="has --kv-transport auto, but this router has --kv-transport torch"):
         check_agreement(parse_serve_args([str(tiny_model), *NAMED, "--kv-transport=torch"]), state)
 

@@ -9,13 +9,13 @@ import pytest
 from baton.common.errors import UserError
 from baton.common.runtime.actor import Host, Loaded
 from baton.deploy.cluster import pipelines as module
-from baton.deploy.cluster.roster import Roster
+from baton.deploy.cluster.router_table import RouterTable
 from baton.router.membership import Listing
 
 
 @pytest.fixture
 def pipelines(state):
-    return module.Pipelines(state, Roster(state, lambda _: None))
+    return module.Pipelines(state, RouterTable(state, lambda _: None))
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_lost_pipeline_is_replaced_even_if_ending_its_epoch_fails(state, pipel
 def test_a_new_supervisor_keeps_the_ready_replaces_the_lost_and_drops_the_new(state, pipelines, monkeypatch):
     ready, lost = Listing("ready", "decode", layout=Fake()), Listing("lost", "decode", restarts=1)
     state.listings = {each.id: each for each in (ready, lost, Listing("new", "decode"))}
-    state.groups = {name: Fake(watch=lambda _: asyncio.Event().wait()) for name in state.listings}
+    state.groups = {name: Fake(name=name, watch=lambda _: asyncio.Event().wait()) for name in state.listings}
     monkeypatch.setattr(pipelines, "_replace", AsyncMock(side_effect=asyncio.CancelledError))
 
     async def adopt():

@@ -33,7 +33,7 @@ class Cluster:
     def run(self):
         for _ in range(100):
             self.rollout = pickle.loads(pickle.dumps(self.rollout))  # as a restarted supervisor finds it
-            step = self.rollout.next_step(self.pipelines.values(), self.serving)
+            step = self.rollout.next_action(self.pipelines.values(), self.serving)
             self.steps.append(step)
             if isinstance(step, Done):
                 assert (self.serving, self.count(step.version)) == (step.version, +self.wanted)

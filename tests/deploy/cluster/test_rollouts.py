@@ -9,10 +9,10 @@ from unittest.mock import Mock
 import pytest
 
 from baton.common.errors import UserError
-from baton.deploy.cluster.failures import NoRoomError
 from baton.deploy.cluster.rollout import Rollout
 from baton.deploy.cluster.rollouts import Rollouts
-from baton.deploy.cluster.roster import Roster
+from baton.deploy.cluster.router_table import RouterTable
+from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import Version
 from baton.router.membership import Listing, Presence
 
@@ -24,7 +24,7 @@ class World:
         self.state, self.room, self.new_loads = state, room, new_loads
         self.old, self.has_old_call = state.rollout.old, lambda: False
         self.stores, self.add_as_lost, self.saved = Mock(), Mock(side_effect=AssertionError("it gave up")), []
-        self.roster = Roster(state, lambda state: self.saved.append(pickle.dumps(state)))
+        self.routers = RouterTable(state, lambda state: self.saved.append(pickle.dumps(state)))
 
     async def add(self, counts, version, patience):
         listings = self.state.listings
@@ -38,21 +38,21 @@ class World:
 
     async def retire(self, listing):
         del self.state.listings[listing.id]
-        self.roster.publish()
+        self.routers.publish()
 
     async def finish(self):
-        finishing = asyncio.create_task(Rollouts(self.state, self.roster, self).finish())
+        finishing = asyncio.create_task(Rollouts(self.state, self.routers, self).finish())
         async with asyncio.timeout(60):
             while not finishing.done():
                 versions = frozenset({self.old} if self.has_old_call() else ())
-                self.roster.check_in(Presence(0, "host", self.state.revision, versions=versions))
+                self.routers.check_in(Presence(0, "host", self.state.revision, versions=versions))
                 await asyncio.sleep(0.001)
         return finishing.result()
 
 
 @pytest.fixture(autouse=True)
 def rollout_of_two_pipelines(state):
-    state.charter = replace(state.charter, options=state.options.model_copy(update={"watchdog_timeout": 0.01}))
+    state.spec = replace(state.spec, options=state.options.model_copy(update={"watchdog_timeout": 0.01}))
     state.listings = {name: Listing(name, "decode", state="ready", version=state.serving) for name in "ab"}
     state.versions["new"] = Version("new-model", None, state.current.snapshot)
     state.rollout = Rollout(state.serving, "new", {"decode": 2})

@@ -3,7 +3,7 @@ import os
 import shutil
 import socket
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace as Fake
 
@@ -27,17 +27,17 @@ def keeper(folder):
         yield keeper
 
 
-def test_deleted_sockets_files_links_and_folders_work_again_but_old_logs_stay_gone(folder, keeper):
-    with socket.socket(socket.AF_UNIX) as server, (folder / "cores").open("wb", buffering=0) as shared:
+def test_deleted_sockets_files_links_and_folders_work_again_but_old_logs_stay_gone(folder):
+    with socket.socket(socket.AF_UNIX) as server, ExitStack() as stack:
         server.bind(str(folder / "session/raylet"))
         server.listen()
         (folder / "latest").symlink_to("session")
         (folder / "session/logs/old.log").touch()
-        keeper.remember()
+        keeper = stack.enter_context(closing(ScratchKeeper(folder)))
+        shared = stack.enter_context((folder / "cores").open("wb", buffering=0))
         for content in (b"a", b"b"):
             shutil.rmtree(folder)
             keeper.repair()
-            keeper.remember()
             with socket.socket(socket.AF_UNIX) as client:
                 client.connect(str(folder / "latest/raylet"))
             shared.write(content)

@@ -8,8 +8,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from baton.common.runtime.actor import Host
-from baton.deploy.cluster.failures import NoRoomError
-from baton.deploy.cluster.shares import Shares
+from baton.deploy.cluster.shares import NoRoomError, Shares
 from tests.support.shapes import write_shape
 
 GIB = 1 << 30

@@ -16,9 +16,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from baton.common.checkpoints.snapshot import take_snapshot
 from baton.common.errors import UserError
 from baton.deploy.command import front as front_module
-from baton.deploy.command import seat, serve
 from baton.deploy.command.cli import parse_serve_args
 from baton.deploy.command.logs import _JsonFormatter
+from baton.deploy.engine import request_path
+from baton.deploy.engine.channel import ClusterAccess
 from baton.router.cluster import Cluster
 from baton.router.front.grpc_front import start_grpc
 from baton.router.front.tls import Tls
@@ -43,9 +44,9 @@ def certificate(folder, name, *protection):
 def make_service(model, *flags):
     config = parse_serve_args([str(model), *flags])
     snapshot = take_snapshot(config.model)
-    with mock.patch.object(seat, "export", fake.export_once):
-        place = seat.Seat(0, resolved(), None, snapshot, True, None)
-        return config, serve.make_service(config, fake.FakeBackend(), place)
+    access = ClusterAccess(0, resolved(), None, snapshot, has_folder=True, tokenizer=fake.export_once(snapshot.folder))
+    service, _ = request_path.make_service(config, fake.FakeBackend(), access)
+    return config, service
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The steps of `baton check`. Each yields what it found, or raises CheckError."""
+"""The checks of `baton check`. Each yields what it found, or raises CheckError."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,20 +16,20 @@ CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Bench:
-    cards: list[CardProcess]  # at least two, which share the GPU if there is only one
+class Cards:
+    processes: list[CardProcess]  # at least two, which share the GPU if there is only one
     devices: int
     cuda: bool
 
     @property
     def distinct(self) -> list[CardProcess]:
-        return self.cards[: self.devices]
+        return self.processes[: self.devices]
 
     def on_each(self, method: str, *arguments: object) -> list[Any]:
         return call_together([(card, method, *arguments) for card in self.distinct])
 
     def expected(self) -> list[float]:
-        scores: list[list[float]] = self.cards[0].call("score", [CHUNK], REFERENCE)
+        scores: list[list[float]] = self.processes[0].call("score", [CHUNK], REFERENCE)
         return scores[0]
 
 
@@ -41,43 +41,43 @@ def compare(where: str, logprobs: Sequence[float], expected: Sequence[float]) ->
     return f"{where}: logprobs within {max(gaps):.3f} of the reference"
 
 
-def driver(bench: Bench) -> Iterator[str]:
-    for card, description in zip(bench.distinct, bench.on_each("describe"), strict=True):
+def driver(cards: Cards) -> Iterator[str]:
+    for card, description in zip(cards.distinct, cards.on_each("describe"), strict=True):
         yield f"{card.name}: {description}"
-    bench.cards[0].call("write_model")
+    cards.processes[0].call("write_model")
 
 
-def kernels(bench: Bench) -> Iterator[str]:
-    return _matches_reference(bench, CHUNK)
+def kernels(cards: Cards) -> Iterator[str]:
+    return _matches_reference(cards, CHUNK)
 
 
-def graphs(bench: Bench) -> Iterator[str]:
-    if not bench.cuda:
+def graphs(cards: Cards) -> Iterator[str]:
+    if not cards.cuda:
         yield "a CPU has no graphs, so these are ordinary decode steps"
-    yield from _matches_reference(bench, 1)
+    yield from _matches_reference(cards, 1)
 
 
-def _matches_reference(bench: Bench, chunk: int) -> Iterator[str]:
-    expected = bench.expected()
-    for card, (logprobs,) in zip(bench.distinct, bench.on_each("score", [chunk], {}), strict=True):
+def _matches_reference(cards: Cards, chunk: int) -> Iterator[str]:
+    expected = cards.expected()
+    for card, (logprobs,) in zip(cards.distinct, cards.on_each("score", [chunk], {}), strict=True):
         yield compare(card.name, logprobs, expected)
 
 
-def same_bits(bench: Bench) -> Iterator[str]:
+def same_bits(cards: Cards) -> Iterator[str]:
     chunks = [100, 17, 1]
-    for card, (first, *others) in zip(bench.distinct, bench.on_each("score", chunks, DETERMINISTIC), strict=True):
-        compare(card.name, first, bench.expected())
+    for card, (first, *others) in zip(cards.distinct, cards.on_each("score", chunks, DETERMINISTIC), strict=True):
+        compare(card.name, first, cards.expected())
         if any(other != first for other in others):
             raise CheckError(f"{card.name}: logprobs depend on the chunk size")
         yield f"{card.name}: the same logprobs in chunks of 100, 17 and 1"
 
 
-def links(bench: Bench) -> Iterator[str]:
-    if bench.devices == 1:
+def links(cards: Cards) -> Iterator[str]:
+    if cards.devices == 1:
         yield "not tried, since NCCL needs two GPUs"
         return
-    shards = dict(zip(bench.distinct, bench.on_each("open_mailbox"), strict=True))
-    for sender, receiver in permutations(bench.distinct, 2):
+    shards = dict(zip(cards.distinct, cards.on_each("open_mailbox"), strict=True))
+    for sender, receiver in permutations(cards.distinct, 2):
         sender.call("open_link", shards[receiver], "torch")
         yield f"{sender.name} to {receiver.name}: {_link_speed(sender, receiver, shards[receiver])}"
         call_together([(sender, "close_links"), (receiver, "close_links")])
@@ -88,12 +88,12 @@ def _link_speed(sender: CardProcess, receiver: CardProcess, to: m.Shard) -> str:
     return f"{speed / 1e9:.1f} GB/s"
 
 
-def tensor_parallelism(bench: Bench) -> Iterator[str]:
-    size = max(width for width in (1, 2, 4, 8) if width <= bench.devices)
+def tensor_parallelism(cards: Cards) -> Iterator[str]:
+    size = max(width for width in (1, 2, 4, 8) if width <= cards.devices)
     if size == 1:
         yield "not tried, since it needs two GPUs"
         return
-    ranks, expected = bench.cards[:size], bench.expected()
+    ranks, expected = cards.processes[:size], cards.expected()
     address = ranks[0].call("host_ranks")
     speeds = call_together([(card, "join_ranks", address, rank, size) for rank, card in enumerate(ranks)])
     yield f"{size} ranks sum {min(speeds) / 1e9:.1f} GB/s"
@@ -106,10 +106,10 @@ def tensor_parallelism(bench: Bench) -> Iterator[str]:
         yield compare(f"{mode} chunks and decode steps", chunks + steps, expected * 2)
 
 
-def kv_transfer(bench: Bench) -> Iterator[str]:
-    sender, receiver = bench.cards[:2]
+def kv_transfer(cards: Cards) -> Iterator[str]:
+    sender, receiver = cards.processes[:2]
     _, to = call_together([(sender, "open_mailbox"), (receiver, "open_mailbox")])
-    for transport in ("zmq", "torch") if bench.devices > 1 else ("zmq",):
+    for transport in ("zmq", "torch") if cards.devices > 1 else ("zmq",):
         sender.call("open_link", to, transport)
         sent, (received, logprobs) = call_together(
             [(sender, "send_kv", to, transport), (receiver, "receive_kv", transport)]
@@ -117,12 +117,12 @@ def kv_transfer(bench: Bench) -> Iterator[str]:
         if sent != received:
             raise CheckError(f"KV arrived damaged over {transport}")
         where = f"{transport} at {_link_speed(sender, receiver, to)}"
-        yield compare(where, logprobs, bench.expected()[-len(logprobs) :])
+        yield compare(where, logprobs, cards.expected()[-len(logprobs) :])
 
 
-class Step(NamedTuple):
+class Check(NamedTuple):
     name: str
-    run: Callable[[Bench], Iterator[str]]
+    run: Callable[[Cards], Iterator[str]]
     cure: str  # unless the cause has one of its own
 
 
@@ -130,16 +130,16 @@ _LINK_CURE = (
     "Run again with NCCL_DEBUG=INFO to see NCCL's account. If NCCL_P2P_DISABLE=1 helps, serve with that, "
     "or turn PCIe access control (ACS) and the IOMMU off."
 )
-STEPS = (
-    Step(
+CHECKS = (
+    Check(
         "Driver", driver, "Install NVIDIA's driver and a CUDA build of torch, until nvidia-smi and torch see the card."
     ),
-    Step("Kernels", kernels, "Install the Triton that your torch requires, or serve with --kernels reference."),
-    Step("Graphs", graphs, "Update the driver, or serve with --enforce-eager, which uses no graphs."),
-    Step("Same bits", same_bits, "Serve without --enable-deterministic-inference."),
-    Step("Links", links, f"{_LINK_CURE} --kv-transport zmq does without these links."),
-    Step("Tensor parallelism", tensor_parallelism, f"{_LINK_CURE} --pp-size splits a model without these sums."),
-    Step("KV transfer", kv_transfer, "Serve with the other --kv-transport, or with --prefill-replicas 0."),
+    Check("Kernels", kernels, "Install the Triton that your torch requires, or serve with --kernels reference."),
+    Check("Graphs", graphs, "Update the driver, or serve with --enforce-eager, which uses no graphs."),
+    Check("Same bits", same_bits, "Serve without --enable-deterministic-inference."),
+    Check("Links", links, f"{_LINK_CURE} --kv-transport zmq does without these links."),
+    Check("Tensor parallelism", tensor_parallelism, f"{_LINK_CURE} --pp-size splits a model without these sums."),
+    Check("KV transfer", kv_transfer, "Serve with the other --kv-transport, or with --prefill-replicas 0."),
 )
 CURES = {
     "not compiled with cuda": "Install a CUDA build of torch.",
@@ -153,5 +153,5 @@ CURES = {
 }
 
 
-def cure_for(step: Step, cause: str) -> str:
-    return next((cure for sign, cure in CURES.items() if sign in cause.lower()), step.cure)
+def cure_for(check: Check, cause: str) -> str:
+    return next((cure for sign, cure in CURES.items() if sign in cause.lower()), check.cure)

@@ -18,8 +18,6 @@ from baton.router.membership import News, Presence, Question
 
 log = logging.getLogger(__name__)
 
-LEASE_SECONDS = 10.0
-"""A router that has not checked in for this long is forgotten, and nothing waits for it. It may come back."""
 _ANSWER_SECONDS = 2.0
 _NEWS_SECONDS = 5.0
 _POLL_SECONDS = 1.0
@@ -34,7 +32,7 @@ class _Router:
     log_lines: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_MOST_LOG_LINES))
 
 
-class Roster:
+class RouterTable:
     def __init__(self, state: State, save: Callable[[State], None], clock: Callable[[], float] = running_time) -> None:
         self._state = state
         self._save = save
@@ -121,8 +119,9 @@ class Roster:
         return self._clock() > self._routers[number].last_heard + _ANSWER_SECONDS
 
     def _forget_silent_routers(self) -> None:
+        """Nothing waits for those any more. They may come back."""
         for number, router in list(self._routers.items()):
-            if self._clock() > router.last_heard + LEASE_SECONDS:
+            if self._clock() > router.last_heard + self._state.spec.mode.router_lease:
                 log.warning("Router %d at %s has gone without a word.", number, self._state.routers[number])
                 self.leave(number)
 

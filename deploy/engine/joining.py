@@ -1,0 +1,170 @@
+"""How an engine comes by its cluster. This is the one place that picks a mode, and so who owns the supervisor.
+
+It runs in the Ray driver. Ray reads its environment when it is imported, so whatever imports Ray is imported only once
+`ray_session.py` has set that.
+"""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from baton.common.checkpoints.snapshot import Snapshot, take_snapshot, with_tokenizer
+from baton.common.checkpoints.source import is_folder
+from baton.common.checkpoints.tokenizer import Exported
+from baton.common.options import ResolvedOptions
+from baton.common.plan.layout import explain_layout, shard_count
+from baton.common.plan.resolve import resolve
+from baton.deploy.cluster.ray_session import joined_ray, local_gpus, local_ray
+from baton.deploy.config import Config
+from baton.deploy.engine.channel import Actors, ClusterAccess
+
+if TYPE_CHECKING:
+    from baton.deploy.cluster.modes import Mode
+    from baton.deploy.cluster.state import State
+
+
+class SupervisorHandle(Protocol):
+    async def call(self, method: str, *arguments: object) -> Any:
+        """One of `SupervisorCalls`."""
+
+    async def gave_up(self) -> str:
+        """Returns the reason, once the cluster cannot serve and a new start might."""
+
+    def share_tokenizer(self, exported: Exported) -> None:
+        """With the routers that join later."""
+
+    async def close(self) -> None: ...
+
+
+class OwnSupervisor:
+    """It runs on this process's event loop, and its cluster ends with it."""
+
+    def __init__(self, state: "State", say: Callable[[str], None]) -> None:
+        from baton.deploy.cluster.supervisor import Supervisor
+
+        self._supervisor = Supervisor(state, progress=say)
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        return await getattr(self._supervisor, method)(*arguments)
+
+    async def gave_up(self) -> str:
+        return await self._supervisor.pipelines.failures.gave_up()
+
+    def share_tokenizer(self, exported: Exported) -> None:
+        """No other router can join."""
+
+    async def close(self) -> None:
+        await self._supervisor.stop()
+
+
+Joined = tuple[ClusterAccess, SupervisorHandle]
+
+
+@dataclass(frozen=True)
+class Joining:
+    config: Config
+    actors: Actors
+    stack: ExitStack  # holds Ray for as long as the driver runs
+    say: Callable[[str], None]
+    before_ray_starts: Callable[[], object]
+
+    async def join(self) -> Joined:
+        """It blocks the event loop, which has nothing else to do yet."""
+        address, name = self.config.ray_address, self.config.cluster_name
+        if address is None:
+            return self._plain()
+        self.say(f"Joining Ray at {address}")
+        scratch = self.stack.enter_context(joined_ray(address, name))
+        if name is None:
+            return self._on_ray(scratch)
+        return await self._named(name, scratch)
+
+    def _plain(self) -> Joined:
+        snapshot = self.stack.enter_context(self._open_model(lambda read: read()).with_weights_held())
+        gpus = 0 if self.config.device == "cpu" else local_gpus()
+        options = self._resolve(snapshot, gpus)
+        self.before_ray_starts()
+        self.say("Starting Ray on this machine")
+        scratch = self.stack.enter_context(local_ray(shard_count(options), gpus))
+        from baton.deploy.cluster.modes import Plain
+
+        state = first_state(Plain(), self.config, self.actors, snapshot, options, scratch, gpus)
+        return _access(state, router=0, has_folder=not self.config.tokenizer), OwnSupervisor(state, self.say)
+
+    def _on_ray(self, scratch: Path) -> Joined:
+        from baton.deploy.cluster.modes import OnRay
+
+        state = self._first_state_on_ray(OnRay(), scratch)
+        return _access(state, router=0), OwnSupervisor(state, self.say)
+
+    async def _named(self, name: str, scratch: Path) -> Joined:
+        from baton.deploy.cluster.modes import Named
+        from baton.deploy.cluster.named import RemoteSupervisor, check_agreement
+        from baton.deploy.cluster.registry import Registry
+
+        registry = Registry(name)
+        while (state := registry.load()) is None:
+            self.say(f"Starting the cluster {name}")
+            registry.found(self._first_state_on_ray(Named(name), scratch))
+        check_agreement(self.config, state)
+        supervisor = RemoteSupervisor(name)
+        router = await supervisor.call("take_number")
+        self.say(f"This is router {router} of the cluster {name}")
+        return _access(state, router, tokenizer=registry.tokenizer()), supervisor
+
+    def _first_state_on_ray(self, mode: "Mode", scratch: Path) -> "State":
+        import ray
+
+        from baton.deploy.cluster.workers import expected_gpus, on_a_worker
+
+        config = self.config
+        snapshot = self._open_model(partial(on_a_worker, timeout=config.placement_timeout))
+        gpus = expected_gpus(config.options(), snapshot.config.layers, ray.cluster_resources())
+        return first_state(mode, config, self.actors, snapshot, self._resolve(snapshot, gpus), scratch, gpus)
+
+    def _open_model(self, download: Callable[[Callable[[], Snapshot]], Snapshot]) -> Snapshot:
+        """`download` runs the reading of a hub model, on a host that needs its weights."""
+        config = self.config
+        self.say(f"Opening {config.model}")
+        read = partial(take_snapshot, config.model, config.revision, *config.draft)
+        snapshot = read() if is_folder(config.model) else download(read)
+        if config.tokenizer in (None, config.model):
+            return snapshot
+        return with_tokenizer(snapshot, str(config.tokenizer))
+
+    def _resolve(self, snapshot: Snapshot, gpus: int) -> ResolvedOptions:
+        given = self.config.options()
+        options = resolve(given, snapshot.config, gpus=gpus)
+        if options.device == "cuda":
+            self.say(" ".join(explain_layout(given, options, snapshot.config.layers, gpus)))
+        return options
+
+
+def _access(
+    state: "State", router: int, *, has_folder: bool = False, tokenizer: Exported | None = None
+) -> ClusterAccess:
+    return ClusterAccess(router, state.options, state.spec.credentials, state.current.snapshot, has_folder, tokenizer)
+
+
+def first_state(
+    mode: "Mode", config: Config, actors: Actors, snapshot: Snapshot, options: ResolvedOptions, scratch: Path, gpus: int
+) -> "State":
+    from baton.deploy.cluster.state import ClusterSpec, State, Version
+
+    spec = ClusterSpec(
+        mode=mode,
+        options=options,
+        draft=config.draft,
+        credentials=mode.credentials(config.cluster_secret or secrets.token_hex(32)),
+        actors=actors,
+        scratch=scratch,
+        gpus=gpus,
+        placement_timeout=config.placement_timeout,
+        replacement_timeout=config.replacement_timeout,
+        log_level=config.log_level,
+    )
+    return State.first(spec, Version(config.model, config.revision, snapshot))
