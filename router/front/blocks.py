@@ -37,7 +37,6 @@ _ONLY_IN_CHAT = (
 NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(_ONLY_IN_CHAT, (0,))
 """With the fields of chat completions for which these routes have no place."""
 
-_BLOCK_BYTES = 1024  # what a block's objects cost, apart from its text
 _WHOLE_OR_HALF = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # of JSON's escapes
 
 
@@ -161,8 +160,7 @@ class BlockWriter(ABC):
         return self.last.finish == "length" or (self._forced and isinstance(self.last.matched, str))
 
     def _new_block(self, kind: Kind, name: str) -> Block:
-        self.generation.count_reply_bytes(_BLOCK_BYTES)
-        text = Growing(is_array=False, count=self.generation.count_reply_bytes)
+        text = Growing(is_array=False)
         self.blocks.append(Block(kind, len(self.blocks), uuid4().hex[:24], name, text))
         return self.blocks[-1]
 

@@ -23,7 +23,6 @@ from baton.router.parsing.tool_calls import CallPart, Parts, Reader, Thought
 from baton.router.parsing.tools import Function, Tool
 from baton.router.prompts.conversation import Conversation, Effort, Messages
 
-_CALL_BYTES = 1024  # what a call's objects cost, apart from its arguments
 _THINKING_FIELDS = ("reasoning_content", "reasoning")  # SGLang's name and vLLM's
 
 
@@ -166,8 +165,8 @@ class ChatWriter(OpenAIWriter):
         self._with_thinking = request.include_reasoning
         self._with_logprobs = request.logprobs
         self._with_token_ids = request.return_token_ids
-        self._prompt = GrowingFields(generation.count_reply_bytes)
-        self._choices = [_Choice(GrowingFields(generation.count_reply_bytes)) for _ in readers]
+        self._prompt = GrowingFields()
+        self._choices = [_Choice(GrowingFields()) for _ in readers]
         self._begun: set[int] = set()
 
     async def add_prompt(self, prompt: Prompt) -> None:
@@ -208,9 +207,8 @@ class ChatWriter(OpenAIWriter):
 
     def _add_call_part(self, calls: list[dict[str, Any]], part: CallPart) -> None:
         if part.name is not None:
-            self.generation.count_reply_bytes(_CALL_BYTES)
             calls.append(_call(part))
-            calls[-1]["function"]["arguments"] = Growing(is_array=False, count=self.generation.count_reply_bytes)
+            calls[-1]["function"]["arguments"] = Growing(is_array=False)
         calls[-1]["function"]["arguments"].extend(part.arguments)
 
     def whole(self) -> object:

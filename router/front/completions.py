@@ -88,7 +88,7 @@ class CompletionWriter(OpenAIWriter):
         self._choices: dict[int, _Choice] = {}
 
     async def add_prompt(self, prompt: Prompt) -> None:
-        fields = self._prompts[prompt.index] = GrowingFields(self.generation.count_reply_bytes)
+        fields = self._prompts[prompt.index] = GrowingFields()
         echo = self._echo(prompt.index)
         for start in range(0, len(echo), PART_BYTES):
             fields.extend({"text": echo[start : start + PART_BYTES]})

@@ -7,22 +7,27 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from baton.router.intake.reply_budget import current_reply
+
 T = TypeVar("T")
 Fields = Mapping[str, str | list[Any]]
 
 PART_BYTES = 2**16
+_SPARE_BYTES = 256  # that a growing value reserves beyond what it has
+_EMPTY_BYTES = 1024  # with that spare room, and the objects of a block or a tool call around it
 _ITEMS_AT_ONCE = 2**12
 _GAP = b"\0"  # JSON never holds this byte
 
 
 class Growing:
-    """A JSON string or array. `count` is told of its new bytes, and may refuse them by raising."""
+    """A JSON string or array. Making or extending one raises if its reply has no room left."""
 
-    __slots__ = ("_count", "_is_array", "_parts", "_tail")
+    __slots__ = ("_is_array", "_parts", "_room", "_tail")
 
-    def __init__(self, is_array: bool, count: Callable[[int], None]) -> None:
+    def __init__(self, is_array: bool) -> None:
+        current_reply().reserve(_EMPTY_BYTES)
+        self._room = _SPARE_BYTES
         self._is_array = is_array
-        self._count = count
         self._parts: list[bytes] = []
         self._tail = bytearray()
 
@@ -30,7 +35,10 @@ class Growing:
         if not more:
             return
         inside = encode(more)[1:-1]
-        self._count(len(inside) + self._is_array)
+        self._room -= len(inside) + self._is_array
+        if self._room < 0:
+            current_reply().reserve(_SPARE_BYTES - self._room)
+            self._room = _SPARE_BYTES
         if self._is_array and (self._parts or self._tail):
             self._tail += b","
         self._tail += inside
@@ -40,7 +48,7 @@ class Growing:
     def fork(self) -> "Growing":
         """A copy that shares the bytes so far."""
         self._seal()
-        copy = Growing(self._is_array, self._count)
+        copy = Growing(self._is_array)
         copy._parts = list(self._parts)
         return copy
 
@@ -73,20 +81,14 @@ class Encoded:
 class GrowingFields(dict[str, Growing]):
     """The strings and arrays of one choice, by name."""
 
-    def __init__(self, count: Callable[[int], None]) -> None:
-        super().__init__()
-        self._count = count
-
     def extend(self, fields: Fields) -> None:
         for name, more in fields.items():
             if name not in self:
-                self[name] = Growing(isinstance(more, list), self._count)
+                self[name] = Growing(isinstance(more, list))
             self[name].extend(more)
 
     def fork(self) -> "GrowingFields":
-        copy = GrowingFields(self._count)
-        copy.update({name: field.fork() for name, field in self.items()})
-        return copy
+        return GrowingFields({name: field.fork() for name, field in self.items()})
 
 
 def encode(value: object, enc_hook: Callable[[Any], object] | None = None) -> bytes:

@@ -36,6 +36,7 @@ from baton.router.intake.calls import CALL, Call
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.keys import offered_keys
 from baton.router.intake.params import GenerationRequest, Params
+from baton.router.intake.reply_budget import current_reply
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +184,7 @@ async def _send_replies(generation: Generation, context: Context) -> None:
     while deltas := await generation.read():
         last = deltas[-1] if generation.drained else None
         # Messages that are joined as bytes parse as one, so the first reply is the prompt's logprobs and a token.
-        parts = [part for prompt in generation.take_new_prompts() for part in await _prompt_parts(generation, prompt)]
+        parts = [part for prompt in generation.take_new_prompts() for part in await _prompt_parts(prompt)]
         for delta in deltas:
             parts.append(_reply(generation, delta, delta is last).SerializeToString())
             try:
@@ -194,13 +195,13 @@ async def _send_replies(generation: Generation, context: Context) -> None:
             parts.clear()
 
 
-async def _prompt_parts(generation: Generation, prompt: Prompt) -> list[bytes]:
+async def _prompt_parts(prompt: Prompt) -> list[bytes]:
     parts = []
     scored = zip(islice(prompt.tokens, 1, None), prompt.logprobs or (), strict=False)
     async for some in in_slices(scored, prompt.top_logprobs):
         logprobs = [_logprob(token, logprob) for token, logprob in some]
         parts.append(baton_pb2.GenerateReply(prompt_logprobs=logprobs).SerializeToString())
-        generation.count_reply_bytes(len(parts[-1]))
+        current_reply().reserve(len(parts[-1]))
     return parts
 
 

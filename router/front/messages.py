@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from baton.router.front import blocks, context_edits, messages_input
 from baton.router.front.blocks import Block, BlockWriter, Event
 from baton.router.front.context_edits import ContextManagement
-from baton.router.front.fragments import encode
+from baton.router.front.fragments import Growing, encode
 from baton.router.front.messages_input import ContentBlock, InputMessage, MessagesTool, signature_holding
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.generation import Generation
@@ -180,11 +180,11 @@ class MessagesWriter(BlockWriter):
             return _content(block, "", self._signature(block))
         return _content(block, block.text)
 
-    def _signature(self, thinking: Block) -> str:
+    def _signature(self, thinking: Block) -> str | Growing:
         if not self._omits_thinking:
             return _SIGNATURE
-        signature = signature_holding(thinking.text.decode())
-        self.generation.count_reply_bytes(len(signature))
+        signature = Growing(is_array=False)
+        signature.extend(signature_holding(thinking.text.decode()))
         return signature
 
     def _ending(self) -> dict[str, str | None]:
@@ -207,11 +207,11 @@ class MessagesWriter(BlockWriter):
         }
 
 
-def _delta(block: Block, **delta: str) -> Event:
+def _delta(block: Block, **delta: object) -> Event:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
-def _content(block: Block, value: object, signature: str = _SIGNATURE) -> dict[str, object]:
+def _content(block: Block, value: object, signature: str | Growing = _SIGNATURE) -> dict[str, object]:
     if block.kind == "call":
         return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": value}
     if block.kind == "thinking":

@@ -13,11 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from baton.router.backend import Prompt
 from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
-from baton.router.generate.generation import Delta, Generation, count_reply_bytes
+from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
 from baton.router.intake.budget import Lease
 from baton.router.intake.calls import CALL
 from baton.router.intake.errors import REFUSALS, RequestError, explain
+from baton.router.intake.reply_budget import current_reply, replying
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +115,8 @@ class Reply(Response):
         del body
         body_lease.release()
         if isinstance(prepared, bytes):
-            with Lease(self._service.replies) as lease:
-                count_reply_bytes(lease, len(prepared))
+            with replying(self._service.replies):
+                current_reply().reserve(len(prepared))
                 await _send_whole([prepared], [], send)
             return
         if isinstance(prepared, StreamedRefusal):
@@ -137,8 +138,8 @@ class Reply(Response):
         body = _Body(send)
         for event in refusal.events:
             body.add_event(event)
-        with Lease(self._service.replies) as lease:
-            count_reply_bytes(lease, body.size)
+        with replying(self._service.replies):
+            current_reply().reserve(body.size)
             self._service.refusals.add(refusal.status, CALL.get())
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             await body.flush(more=False)

@@ -168,7 +168,7 @@ class GenerateWriter:
         self._choices: dict[int, _Choice] = {}
 
     async def add_prompt(self, prompt: Prompt) -> None:
-        fields = self._prompts[prompt.index] = GrowingFields(self.generation.count_reply_bytes)
+        fields = self._prompts[prompt.index] = GrowingFields()
         if self._with_logprobs:
             fields.extend(self._logprobs("input", ()))
         if prompt.logprobs is not None and self._first_scored < len(prompt.tokens):

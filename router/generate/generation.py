@@ -8,13 +8,13 @@ import time
 from dataclasses import dataclass
 
 from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, Generated, Logprob
-from baton.router.backend import Backend, OverloadedError, Prompt, UnavailableError
+from baton.router.backend import Backend, Prompt, UnavailableError
 from baton.router.generate.choice_text import ChoiceText, TextRules
 from baton.router.intake import limits
-from baton.router.intake.budget import Budget, Lease
 from baton.router.intake.calls import log_end
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.params import GenerationRequest
+from baton.router.intake.reply_budget import current_reply
 from baton.router.prompts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ _WITHOUT_CAUSE: dict[ErrorCode, str] = {
     "unavailable": "The server cannot serve this request now; try again shortly.",
 }
 _READ_BYTES = 2**19  # of deltas that a front handles between two turns of the event loop
+_SPARE_BYTES = 2**13  # reserved for deltas beyond those that wait
 
 # What CPython's objects cost, rounded up.
 _TOKEN_BYTES = 256  # a delta
@@ -54,17 +55,6 @@ class _Choice:
     ended: bool = False
 
 
-def count_reply_bytes(lease: Lease, size: int) -> None:
-    """Add to what a reply holds, or refuse the reply."""
-    total = lease.size + size
-    if not lease.fits(total):
-        if total > lease.budget.largest_lease:
-            message = f"The reply has outgrown {lease.budget.largest_lease} bytes; stream it, or ask for less."
-            raise RequestError(message, "stream")
-        raise OverloadedError("The server has no room for another large reply; stream it, or try again shortly.")
-    lease.add(size)
-
-
 class Generation:
     """Made on any thread, then used on the event loop: `with generation:` submits it, and leaving aborts the rest.
 
@@ -77,7 +67,6 @@ class Generation:
         tokenizer: Tokenizer,
         request: GenerationRequest,
         prompts: list[Prompt],
-        replies: Budget,
         *,
         hides_causes: bool = False,
     ) -> None:
@@ -92,7 +81,6 @@ class Generation:
         self.size = len(prompts) * self.n
         self.completion_tokens = 0
         self.held_bytes = _held_bytes(request, prompts)
-        self.reply_lease = Lease(replies)
         self._backend = backend
         self._hides_causes = hides_causes
         self._choices: list[_Choice] = []
@@ -107,6 +95,9 @@ class Generation:
         self._new_prompts: list[Prompt] = []
         self._delta_bytes = _TOKEN_BYTES + _logprob_bytes(request.logprobs)
         self._deltas_at_once = _READ_BYTES // self._delta_bytes
+        self._spare_deltas = _SPARE_BYTES // self._delta_bytes + 1
+        self._waiting = 0  # deltas, unread or early
+        self._room = 0  # for so many, in the reply's lease
         self._most_unread = max(limits.UNREAD // (1 + (request.logprobs or 0)), 8 * self.size)
         self._backlog = False  # the last read left deltas behind
         self._first_token: float | None = None
@@ -132,6 +123,7 @@ class Generation:
 
     def __enter__(self) -> "Generation":
         self._loop = asyncio.get_running_loop()
+        self._lease = current_reply()
         try:
             self._backend.submit(self.prompts, self._on_event)
         except UnavailableError:
@@ -165,7 +157,9 @@ class Generation:
         deltas = self._unread[: self._deltas_at_once]
         del self._unread[: self._deltas_at_once]
         self._backlog = bool(self._unread)
-        self.reply_lease.add(-len(deltas) * self._delta_bytes)
+        self._waiting -= len(deltas)
+        if self._room > self._waiting + 2 * self._spare_deltas:
+            self._resize_room()
         return deltas
 
     def take_new_prompts(self) -> list[Prompt]:
@@ -173,8 +167,10 @@ class Generation:
         prompts, self._new_prompts = self._new_prompts, []
         return prompts
 
-    def count_reply_bytes(self, size: int) -> None:
-        count_reply_bytes(self.reply_lease, size)
+    def _resize_room(self) -> None:
+        room = self._waiting + self._spare_deltas
+        self._lease.reserve((room - self._room) * self._delta_bytes)
+        self._room = room
 
     def _on_event(self, prompt: Prompt, choice_number: int, event: Generated | Failed) -> None:
         index = prompt.index * self.n + choice_number
@@ -184,11 +180,13 @@ class Generation:
         if isinstance(event, Failed):
             self._fail(self._for_client(event.error))
             return
-        try:
-            count_reply_bytes(self.reply_lease, self._delta_bytes)
-        except REFUSALS as refusal:
-            self._fail(explain(refusal).with_traceback(None))
-            return
+        if self._waiting == self._room:
+            try:
+                self._resize_room()
+            except REFUSALS as refusal:
+                self._fail(explain(refusal).with_traceback(None))
+                return
+        self._waiting += 1
         delta = self._to_delta(index, choice, prompt, event)
         if delta.finish:
             choice.ended = True

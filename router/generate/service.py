@@ -30,6 +30,7 @@ from baton.router.intake.calls import Refusals
 from baton.router.intake.errors import PromptTooLongError, RequestError
 from baton.router.intake.keys import Keys
 from baton.router.intake.params import Constraint, Defaults, GenerationRequest, Params
+from baton.router.intake.reply_budget import replying
 from baton.router.intake.threads import Threads
 from baton.router.prompts.template import ChatTemplate
 from baton.router.prompts.tokenizer import Tokenizer
@@ -107,7 +108,7 @@ class Service:
     @asynccontextmanager
     async def admit(self, generation: Generation) -> AsyncIterator[None]:
         """Reserve a prepared request's memory, until its reply has been sent, and check its grammar."""
-        with Lease(self.prompts) as lease, generation.reply_lease:
+        with Lease(self.prompts) as lease, replying(self.replies):
             size, most = generation.held_bytes, self.prompts.largest_lease
             if size > most:
                 raise RequestError(f"The prompts and their logprobs would need {size} bytes; the limit is {most}.")
@@ -196,7 +197,7 @@ class Service:
             )
             prompts.append(prompt)
         hides_causes = bool(self.keys.admin)  # without that key, every client is an operator
-        return Generation(self.backend, self.tokenizer, request, prompts, self.replies, hides_causes=hides_causes)
+        return Generation(self.backend, self.tokenizer, request, prompts, hides_causes=hides_causes)
 
     def _tokens(self, prompt: str | list[int], request: GenerationRequest, context: int) -> list[int]:
         field = request.prompt_field

@@ -138,6 +138,12 @@ def test_a_large_reply_is_a_429_without_room_and_a_400_if_there_could_be_none(fr
     assert status(front, path, **body) == 400
 
 
+def test_a_stream_that_is_read_gives_its_room_back_however_long_it_is(front, fill):
+    front.backend.script = [40] * 2000
+    fill(front.service.replies)
+    assert len(front.stream(PATH, prompt="Hi", max_tokens=2000, logprobs=1)) == 2000
+
+
 JUNK = {"type": "object", "examples": [str(number) for number in range(10_000)]}
 STOPS = [f"{number:01000}" for number in range(100)]
 HI = [{"role": "user", "content": "Hi"}]
