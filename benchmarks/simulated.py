@@ -18,11 +18,11 @@ from baton.decode.scheduler import DecodeScheduler
 from baton.prefill.scheduler import PrefillScheduler
 from baton.router.backend import Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
-from baton.router.dispatch.history import Trace
 from baton.router.dispatch.placement import Policy, by_prefix_and_load
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.settings import Settings
+from baton.router.dispatch.traces import Trace
 
 # The cost model: Llama-8B in 16 bits, on cards that sustain 400 TFLOP/s and 2.5 TB/s, linked at 25 GB/s.
 # Links have no queue, and steps no launch overhead.

@@ -21,7 +21,7 @@ from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
-from baton.router.membership import Listing, Membership, Presence, Question
+from baton.router.membership import Listing, Membership, Question, RouterInfo
 from baton.router.stream import PipelineStream
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Cluster:
         self.roll_out: Callable[[str, str | None], Awaitable[str]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts, "flush": self._forget_prefixes}
-        self.presence_changed = asyncio.Event()
+        self.router_info_changed = asyncio.Event()
 
         self._address = address
         self._listeners: dict[str, Listener] = {}  # of the calls that have not ended
@@ -151,7 +151,7 @@ class Cluster:
             {"id": number, "address": address, "requests": counts.get(number)}
             for number, address in sorted(self.routers.items())
         ]
-        return self.snapshot(silent) | {"requests": dict(total), "routers": routers}
+        return self.own_state(silent) | {"requests": dict(total), "routers": routers}
 
     async def ask_peers(self, topic: str, *arguments: object) -> dict[int, Any]:
         """What the other routers' `answerers` say, by their numbers."""
@@ -159,7 +159,7 @@ class Cluster:
             return {}
         return await self.ask(Question(topic, arguments))
 
-    def snapshot(self, silent: Collection[str] = ()) -> dict[str, Any]:
+    def own_state(self, silent: Collection[str] = ()) -> dict[str, Any]:
         """The state as last reported, with this router's requests. `silent` pipelines are not answering."""
         dispatcher = self.dispatcher
         issued, committed, released = (
@@ -222,16 +222,16 @@ class Cluster:
 
     # With the supervisor
 
-    def presence(self) -> Presence:
+    def router_info(self) -> RouterInfo:
         streams = self._streams.values()
-        return Presence(
+        return RouterInfo(
             router=self.router,
             address=self._address,
             revision=self.revision,
             busy=frozenset(pipeline.id for pipeline in self._streams if pipeline.requests),
             versions=self.dispatcher.versions_in_use(),
             wants_trial=self.dispatcher.wants_trial,
-            complaints={each.pipeline.layout.identity: each.complaint for each in streams if each.complaint},
+            stream_failures={each.pipeline.layout.identity: each.failure for each in streams if each.failure},
         )
 
     def follow(self, membership: Membership, connect: Callable[[str], ControlClient]) -> None:
@@ -258,7 +258,7 @@ class Cluster:
                 pipeline = self.live.get(name) or self._attach(listing, listing.layout, connect)
                 pipeline.accepting = listing.state == "ready"
         self.flush()
-        self.presence_changed.set()
+        self.router_info_changed.set()
 
     def _attach(self, listing: Listing, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
         prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.blocks * self.options.page_size)
@@ -287,12 +287,12 @@ class Cluster:
         if pipeline in self._unflushed:
             self.dispatcher.send(pipeline, m.Flush())
         self.dispatcher.pipeline_up(pipeline)
-        self.presence_changed.set()
+        self.router_info_changed.set()
 
     def stream_down(self, pipeline: Pipeline, reason: str) -> None:
         # A pipeline that drains is about to be killed, and its stream may tell of that before the supervisor does.
         failure = f"{pipeline.id} was lost: {reason}" if pipeline.accepting else None
-        self.presence_changed.set()
+        self.router_info_changed.set()
         self.dispatcher.stream_down(pipeline, time.time(), failure)
         self.flush()
 
@@ -323,7 +323,7 @@ class Cluster:
         for prompt, choice, event in outputs.deliveries:
             self._deliver(prompt, choice, event)
         for trace in outputs.ended:
-            if trace.id not in self.dispatcher.history.live:
+            if trace.id not in self.dispatcher.trace_log.live:
                 self._listeners.pop(trace.id, None)
         for warning in outputs.warnings:
             log.warning("%s", warning)

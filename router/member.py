@@ -57,7 +57,7 @@ class Member:
         """After a change, so that the reply shows it. The supervisor must know this router before it takes calls."""
         if self._has_left:
             return
-        await self.supervisor.check_in(self._cluster.presence())
+        await self.supervisor.check_in(self._cluster.router_info())
         self._follow(await self.supervisor.membership())
 
     async def leave(self) -> None:
@@ -72,10 +72,10 @@ class Member:
             self._cluster.follow(membership, self._connect)
 
     async def _check_in(self) -> NoReturn:
-        urgent = self._cluster.presence_changed
+        urgent = self._cluster.router_info_changed
         while True:
             urgent.clear()
-            await self.supervisor.check_in(self._cluster.presence())
+            await self.supervisor.check_in(self._cluster.router_info())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_IN_SECONDS):
                     await urgent.wait()

@@ -1,6 +1,6 @@
 """What routers and the supervisor tell each other. None of it is on the path of a request.
 
-    router --Presence, four times a second--> supervisor --News, when there is any--> router
+    router --RouterInfo, four times a second--> supervisor --News, when there is any--> router
 
 Both are whole states, not changes, so either side can miss some, or start again, and still come to agree.
 """
@@ -47,7 +47,7 @@ class Membership:
     models: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # each version's, with its revision
 
 
-class Complaint(NamedTuple):
+class StreamFailure(NamedTuple):
     """A router cannot use a pipeline."""
 
     reason: str
@@ -55,14 +55,16 @@ class Complaint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Presence:
+class RouterInfo:
+    """A router, as it describes itself to the supervisor."""
+
     router: int
     address: str
     revision: int  # of the membership that it follows
     busy: frozenset[str] = frozenset()  # the pipelines that have requests of its
     versions: frozenset[str] = frozenset()  # those that its calls are on
     wants_trial: bool = False
-    complaints: dict[tuple[str, int], Complaint] = field(default_factory=dict)  # by pipeline and epoch
+    stream_failures: dict[tuple[str, int], StreamFailure] = field(default_factory=dict)  # by pipeline and epoch
 
 
 class Question(NamedTuple):
@@ -92,7 +94,7 @@ class SupervisorCalls(Protocol):
 
     async def membership(self) -> Membership: ...
 
-    async def check_in(self, presence: Presence) -> None: ...
+    async def check_in(self, router_info: RouterInfo) -> None: ...
 
     async def leave(self, router: int) -> None: ...
 

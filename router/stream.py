@@ -11,7 +11,7 @@ from baton.common import messages as m
 from baton.common.scheduler.switchboard import TIMEOUTS_OF_SILENCE
 from baton.common.transfer.control import ControlClient
 from baton.router.dispatch.records import Pipeline
-from baton.router.membership import Complaint
+from baton.router.membership import StreamFailure
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class PipelineStream:
     ) -> None:
         self.pipeline = pipeline
         self._state = _State.UP  # the supervisor vouches for the first stream; a later one must bring a report first
-        self.complaint: Complaint | None = None
+        self.failure: StreamFailure | None = None
         self._connect = connect
         self._receiver = receiver
         self._timeout = timeout
@@ -90,70 +90,70 @@ class PipelineStream:
             await self._keep_open()
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
             log.exception("The router failed on its stream to %s", self.pipeline.id)
-            self._give_up(Complaint(f"{type(error).__name__} in the router", fatal=True))
+            self._give_up(StreamFailure(f"{type(error).__name__} in the router", fatal=True))
 
-    def _give_up(self, complaint: Complaint) -> None:
+    def _give_up(self, failure: StreamFailure) -> None:
         """The present stream is of no more use."""
         if self._state is _State.CLOSED:
             return
         # The pipeline may only have dropped this router for a pause. A second stream finds that out.
-        if complaint.fatal or not self._has_worked:
-            self.complaint = complaint
+        if failure.fatal or not self._has_worked:
+            self.failure = failure
         self._go_down(_State.DOWN)
-        self._receiver.stream_down(self.pipeline, complaint.reason)
+        self._receiver.stream_down(self.pipeline, failure.reason)
 
     async def _keep_open(self) -> None:
         while True:
             client, self._has_worked = self._connect(), False
             try:
-                complaint = await self._carry(client)
-                self._give_up(complaint)
+                failure = await self._carry(client)
+                self._give_up(failure)
             finally:
                 await client.close()
-            if complaint.fatal:
+            if failure.fatal:
                 return
-            if self.complaint:
+            if self.failure:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _carry(self, client: ControlClient) -> Complaint:
+    async def _carry(self, client: ControlClient) -> StreamFailure:
         """Returns when the stream is of no more use."""
         writer = asyncio.create_task(self._write(client))
         listener = asyncio.create_task(self._listen(client))
         prober = asyncio.create_task(self._probe())
         try:
             await asyncio.wait([listener, prober], return_when=asyncio.FIRST_COMPLETED)
-            if listener.done():  # if both are, only this one's complaint can be fatal
+            if listener.done():  # if both are, only this one's failure can be fatal
                 return listener.result()
             return prober.result()
         finally:
             for task in (writer, listener, prober):
                 task.cancel()
 
-    async def _listen(self, client: ControlClient) -> Complaint:
+    async def _listen(self, client: ControlClient) -> StreamFailure:
         try:
             while True:
                 report = await client.receive()
                 # `close` cancels this task's parent, so a report that had arrived by then still gets here.
                 if self._state is _State.CLOSED:
-                    return Complaint("its epoch is over", fatal=False)
+                    return StreamFailure("its epoch is over", fatal=False)
                 self._take(report)
                 for event in report.events:
                     if isinstance(event, m.Answered):
                         self._note_answer(event.number)
                     elif isinstance(event, m.Broken):
                         reason = f"its audit failed: {event.detail}" if event.cause == "audit" else event.detail
-                        return Complaint(reason, fatal=True)
+                        return StreamFailure(reason, fatal=True)
         except ConnectionError as error:
-            return Complaint(str(error), fatal=False)
+            return StreamFailure(str(error), fatal=False)
 
     def _take(self, report: m.Report) -> None:
         self._probes, self._has_worked = 0, True
         if self._state is _State.DOWN:
-            self._state, self.complaint = _State.UP, None
+            self._state, self.failure = _State.UP, None
             self._receiver.stream_up(self.pipeline)
         self._receiver.take_report(self.pipeline, report)
 
-    async def _probe(self) -> Complaint:
+    async def _probe(self) -> StreamFailure:
         """Returns once the stream is silent. A network may drop it without a word while the stages look healthy.
 
         Probes are a watchdog timeout apart, so that the watchdog is the one to name a slow step or a frozen stage.
@@ -166,7 +166,7 @@ class PipelineStream:
             await asyncio.sleep(self._timeout)
         self._has_worked = False
         silence = TIMEOUTS_OF_SILENCE * self._timeout
-        return Complaint(f"its stream to the router has been silent for {silence:.0f} s", fatal=False)
+        return StreamFailure(f"its stream to the router has been silent for {silence:.0f} s", fatal=False)
 
     async def _write(self, client: ControlClient) -> None:
         with contextlib.suppress(ConnectionError):  # `_listen` hears of it too

@@ -278,14 +278,14 @@ class Pipelines:
     async def _watch(self, listing: Listing) -> str:
         """Returns once the pipeline is lost, with the reason."""
 
-        async def hear_complaints() -> str:
+        async def hear_stream_failures() -> str:
             identity = listing.id, listing.epoch
-            await self._routers.until(lambda: self._routers.complaint(identity))
-            return str(self._routers.complaint(identity))
+            await self._routers.until(lambda: self._routers.stream_failure(identity))
+            return str(self._routers.stream_failure(identity))
 
         group = self._state.groups[listing.id]
         try:
-            return await first_of(hear_complaints(), group.watch(self._options.watchdog_timeout))
+            return await first_of(hear_stream_failures(), group.watch(self._options.watchdog_timeout))
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
             log.exception("The supervisor failed to watch %s", listing.id)
             return f"{type(error).__name__} in the supervisor"

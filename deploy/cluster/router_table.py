@@ -14,7 +14,7 @@ from baton.common.runtime.clock import running_time
 from baton.common.transfer.control import MAX_ROUTERS
 from baton.deploy.cluster.state import State
 from baton.router.dispatch.retry import next_turn
-from baton.router.membership import News, Presence, Question
+from baton.router.membership import News, Question, RouterInfo
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _MOST_LOG_LINES = 256  # that wait for one router
 @dataclass
 class _Router:
     last_heard: float
-    presence: Presence | None = None
+    info: RouterInfo | None = None
     questions: dict[int, Question] = field(default_factory=dict)
     log_lines: deque[tuple[int, str]] = field(default_factory=lambda: deque(maxlen=_MOST_LOG_LINES))
 
@@ -67,22 +67,22 @@ class RouterTable:
             self._forget_silent_routers()
         return True
 
-    async def until_all(self, holds: Callable[[Presence], bool], timeout: float | None = None) -> bool:
+    async def until_all(self, holds: Callable[[RouterInfo], bool], timeout: float | None = None) -> bool:
         """Until every router has heard all that was published so far, and then says something of which this holds."""
         revision = self._state.revision
 
         def all_agree() -> bool:
-            presences = (router.presence for router in self._routers.values())
-            return all(each and each.revision >= revision and holds(each) for each in presences)
+            infos = (router.info for router in self._routers.values())
+            return all(each and each.revision >= revision and holds(each) for each in infos)
 
         return await self.until(all_agree, timeout)
 
-    def complaint(self, identity: tuple[str, int]) -> str | None:
+    def stream_failure(self, identity: tuple[str, int]) -> str | None:
         """Why an epoch must be replaced. One router that cannot reach it must not take it from the others."""
-        presences = [router.presence for router in self._routers.values()]
-        complaints = [each.complaints[identity] for each in presences if each and identity in each.complaints]
-        is_unanimous = len(complaints) == len(presences)
-        return next((each.reason for each in complaints if each.fatal or is_unanimous), None)
+        infos = [router.info for router in self._routers.values()]
+        failures = [each.stream_failures[identity] for each in infos if each and identity in each.stream_failures]
+        is_unanimous = len(failures) == len(infos)
+        return next((each.reason for each in failures if each.fatal or is_unanimous), None)
 
     def _notify(self) -> None:
         self._changed.set()
@@ -101,11 +101,11 @@ class RouterTable:
         self.publish()
         return state.last_router
 
-    def check_in(self, presence: Presence) -> None:
-        router = self._routers.setdefault(presence.router, _Router(self._clock()))
+    def check_in(self, info: RouterInfo) -> None:
+        router = self._routers.setdefault(info.router, _Router(self._clock()))
         router.last_heard = self._clock()
-        if presence != router.presence:
-            router.presence = presence
+        if info != router.info:
+            router.info = info
             self._update_state()
             self._notify()
 
@@ -127,9 +127,9 @@ class RouterTable:
 
     def _update_state(self) -> None:
         state = self._state
-        presences = [router.presence for router in self._routers.values() if router.presence]
-        routers = state.routers | {each.router: each.address for each in presences}
-        turn = next_turn(state.trial_router, [each.router for each in presences if each.wants_trial])
+        infos = [router.info for router in self._routers.values() if router.info]
+        routers = state.routers | {each.router: each.address for each in infos}
+        turn = next_turn(state.trial_router, [each.router for each in infos if each.wants_trial])
         if (routers, turn) != (state.routers, state.trial_router):
             state.routers, state.trial_router = routers, turn
             self.publish()

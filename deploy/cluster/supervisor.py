@@ -16,7 +16,7 @@ from baton.deploy.cluster.rollouts import Rollouts
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.tasks import cancel, run_all
-from baton.router.membership import Membership, News, Presence, Question
+from baton.router.membership import Membership, News, Question, RouterInfo
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +126,8 @@ class Supervisor:
     async def membership(self) -> Membership:
         return self.state.membership()
 
-    async def check_in(self, presence: Presence) -> None:
-        self.routers.check_in(presence)
+    async def check_in(self, router_info: RouterInfo) -> None:
+        self.routers.check_in(router_info)
 
     async def leave(self, router: int) -> None:
         self.routers.leave(router)

@@ -10,7 +10,7 @@ from baton.deploy.config import Config
 from baton.router.front.connection import http_config
 from baton.router.front.outermost import Cors
 from baton.router.front.tls import Tls
-from baton.router.intake.calls import Throttle
+from baton.router.intake.access_log import Throttle
 
 
 def read_tls(config: Config) -> Tls | None:

@@ -23,7 +23,7 @@ from baton.common.errors import UserError
 from baton.common.release import release
 from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors, Channel, ClusterAccess, Output, Reply, Request
-from baton.router.membership import Membership, News, Presence, Question
+from baton.router.membership import Membership, News, Question, RouterInfo
 
 _RELEASE = release()  # of the files as they were imported
 _EXIT_SECONDS = 20.0  # for the driver to end its cluster, after which it is killed and its sweeper does that
@@ -100,8 +100,8 @@ class Driver:
         membership: Membership = await self._call("supervise", "membership")
         return membership
 
-    async def check_in(self, presence: Presence) -> None:
-        await self._call("supervise", "check_in", presence)
+    async def check_in(self, router_info: RouterInfo) -> None:
+        await self._call("supervise", "check_in", router_info)
 
     async def leave(self, router: int) -> None:
         await self._call("supervise", "leave", router)

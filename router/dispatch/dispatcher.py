@@ -14,7 +14,6 @@ from baton.router.backend import Prompt
 from baton.router.dispatch import roll_call
 from baton.router.dispatch.commands import open_command, parent_of, read_command
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
-from baton.router.dispatch.history import History, Outcome, Trace
 from baton.router.dispatch.numbers import RequestNumbers
 from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.placement import Placement, Policy, by_prefix_and_load
@@ -23,6 +22,7 @@ from baton.router.dispatch.records import Attempt, Phase, Pipeline, Request, Wai
 from baton.router.dispatch.retry import RetryPolicy
 from baton.router.dispatch.settings import Settings
 from baton.router.dispatch.totals import Totals
+from baton.router.dispatch.traces import Outcome, Trace, TraceLog
 from baton.router.dispatch.waits import Backlog, Waits
 
 _TIMEOUTS_TO_AVOID_A_LINK = 10
@@ -34,7 +34,7 @@ class Dispatcher:
         self.fleet = Fleet(settings, colocated)
         self.pipelines, self.outages = self.fleet.pipelines, self.fleet.outages
         self.queue = RequestQueue(settings.max_queued)
-        self.history = History()
+        self.trace_log = TraceLog()
         self.totals = Totals()
         self._settings = settings
         self._waits = Waits(self.outages)
@@ -84,7 +84,7 @@ class Dispatcher:
         unused = iter(numbers)
         for prompt in prompts:
             first = self._add_request(next(unused), call, prompt, 0, None, now)
-            self.history.add(first.trace)
+            self.trace_log.add(first.trace)
             if prompt.top_logprobs is not None:
                 first.prompt_logprobs = []
             for choice in range(1, prompt.n):
@@ -478,4 +478,4 @@ class Dispatcher:
         del self._calls[call_id][request.number]
         if not self._calls[call_id]:
             del self._calls[call_id]
-            self.history.archive(call_id)
+            self.trace_log.archive(call_id)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from baton.common import messages as m
 from baton.router.backend import Prompt
-from baton.router.dispatch.history import Trace
 from baton.router.dispatch.records import Pipeline, Request
+from baton.router.dispatch.traces import Trace
 
 
 @dataclass(slots=True)

@@ -20,8 +20,8 @@ from typing import Literal
 from baton.common import messages as m
 from baton.common.tokens import Tokens
 from baton.router.backend import Prompt
-from baton.router.dispatch.history import Trace
 from baton.router.dispatch.prefixes import Prefixes
+from baton.router.dispatch.traces import Trace
 
 MAX_BACKLOG_BYTES = 48 << 20
 _BYTES_PER_NUMBER = 48  # a Python integer in two lists. A packed token takes less, with its part of a key.

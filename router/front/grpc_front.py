@@ -31,8 +31,8 @@ from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import DEFAULT_MAX_TOKENS, Service
 from baton.router.grammars import grammar
 from baton.router.intake import limits
+from baton.router.intake.access_log import CALLER, Caller
 from baton.router.intake.budget import Lease
-from baton.router.intake.calls import CALL, Call
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.keys import offered_keys
 from baton.router.intake.params import GenerationRequest, Params
@@ -103,8 +103,8 @@ class _Front:
     async def generate(self, _: object, context: Context) -> None:
         """gRPC cancels this coroutine when the client cancels, which leaves the generation and so aborts it."""
         service = self._service
-        call = Call(f"gRPC {_NAME}/Generate", context.peer(), _metadata(context, "x-request-id") or None)
-        CALL.set(call)
+        caller = Caller(f"gRPC {_NAME}/Generate", context.peer(), _metadata(context, "x-request-id") or None)
+        CALLER.set(caller)
         try:
             service.keys.check_client(offered_keys(_metadata(context, "authorization").encode()))
             generation = await self._prepare(context)
@@ -118,7 +118,7 @@ class _Front:
             if not isinstance(error, REFUSALS):
                 log.exception("A gRPC call failed")
             status, message = explain(error).status, explain(error).message
-        service.refusals.add(status, call)
+        service.refusals.add(status, caller)
         await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), message)
 
     async def _prepare(self, context: Context) -> Generation:

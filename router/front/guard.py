@@ -67,7 +67,10 @@ class Guard:
 
 
 class _CountedBody:
-    """Counts a body as it comes, so a client that announces much and sends little takes room from nobody."""
+    """Counts a body as it comes, so a client that announces much and sends little takes room from nobody.
+
+    Past a small size, it is read only while all of it would fit. Without Content-Length, that is the largest body.
+    """
 
     def __init__(self, service: Service, receive: Receive, path: str, announced: bytes | None) -> None:
         self._budget = service.bodies

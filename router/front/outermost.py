@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Sequence
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.router.intake.calls import CALL, Call, Refusals
+from baton.router.intake.access_log import CALLER, Caller, Refusals
 
 _PROBES = frozenset(("/health", "/ready", "/ping"))  # their 503 is an answer, not a refusal
 _FOR_BROWSERS = frozenset(("/generate", "/tokenize", "/detokenize", "/health", "/ready", "/ping", "/version"))
@@ -22,18 +22,18 @@ class CallLog:
             return
         given = dict(scope["headers"]).get(b"x-request-id", b"").decode(errors="replace")
         address, _ = scope["client"] or ("an unknown address", 0)
-        call = Call(f"{scope['method']} {scope['path']}", address, given or None)
-        CALL.set(call)
+        caller = Caller(f"{scope['method']} {scope['path']}", address, given or None)
+        CALLER.set(caller)
 
         def watch(message: Message) -> Awaitable[None]:  # not a coroutine, since every token passes through it
             if message.get("status", 0) >= 400:
-                self._refusals.add(message["status"], call)
+                self._refusals.add(message["status"], caller)
             return send(message)
 
         try:
             await self._app(scope, receive, watch)
         except Exception:
-            self._refusals.add(500, call)  # Starlette sends that reply from further out
+            self._refusals.add(500, caller)  # Starlette sends that reply from further out
             raise
 
 

@@ -15,8 +15,8 @@ from baton.router.backend import Prompt
 from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
+from baton.router.intake.access_log import CALLER
 from baton.router.intake.budget import Lease
-from baton.router.intake.calls import CALL
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.reply_budget import current_reply, replying
 
@@ -140,7 +140,7 @@ class Reply(Response):
             body.add_event(event)
         with replying(self._service.replies):
             current_reply().reserve(body.size)
-            self._service.refusals.add(refusal.status, CALL.get())
+            self._service.refusals.add(refusal.status, CALLER.get())
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             await body.flush(more=False)
 

@@ -16,8 +16,8 @@ from baton.router.parsing.thinking import ThinkingReader
 from baton.router.parsing.tool_calls import AutoReader, ForcedReader, Reader, TextReader, call_starts
 from baton.router.parsing.tools import Function
 from baton.router.prompts import conversation
+from baton.router.prompts.adapter import TemplateAdapter
 from baton.router.prompts.conversation import Conversation
-from baton.router.prompts.history import History
 from baton.router.prompts.template import ChatTemplate
 from baton.router.prompts.tokenizer import Tokenizer
 
@@ -45,10 +45,10 @@ class Chat:
         self._tokens = tokenizer.added_tokens
         self._calls = formats.find_call_format(tool_call_parser, template.source, self._tokens)
         self._thinking = formats.find_thinking_format(reasoning_parser, template.source)
-        self._history = History(template, self._calls)
+        self._adapter = TemplateAdapter(template, self._calls)
 
     def render(self, talk: Conversation) -> str:
-        return conversation.render(self._template, self._history, talk)
+        return conversation.render(self._template, self._adapter, talk)
 
     def plan(
         self, talk: Conversation, choice: ToolChoice, request: GenerationRequest, *, split: bool

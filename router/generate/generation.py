@@ -11,7 +11,7 @@ from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, 
 from baton.router.backend import Backend, Prompt, UnavailableError
 from baton.router.generate.choice_text import ChoiceText, TextRules
 from baton.router.intake import limits
-from baton.router.intake.calls import log_end
+from baton.router.intake.access_log import log_end
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.params import GenerationRequest
 from baton.router.intake.reply_budget import current_reply

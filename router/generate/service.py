@@ -25,8 +25,8 @@ from baton.router.generate.generation import Generation
 from baton.router.generate.thinking_budget import budget_for_sampler
 from baton.router.grammars.grammar import GrammarChecker
 from baton.router.intake import limits
+from baton.router.intake.access_log import Refusals
 from baton.router.intake.budget import Budget, Lease
-from baton.router.intake.calls import Refusals
 from baton.router.intake.errors import PromptTooLongError, RequestError
 from baton.router.intake.keys import Keys
 from baton.router.intake.params import Constraint, Defaults, GenerationRequest, Params

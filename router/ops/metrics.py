@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from baton.router.cluster import Cluster
-from baton.router.dispatch.history import Trace
 from baton.router.dispatch.outputs import Outputs
+from baton.router.dispatch.traces import Trace
 from baton.router.ops import phases
 from baton.router.ops.histogram import GAP_BUCKETS, WAIT_BUCKETS, Histogram
 from baton.router.ops.roles import Roles, pool_usage
@@ -110,7 +110,7 @@ class Metrics:
         for trace in outputs.ended:
             self._ended(trace)
         if outputs.ended:
-            self._vllm.ended(outputs.ended, self._cluster.dispatcher.history.live)
+            self._vllm.ended(outputs.ended, self._cluster.dispatcher.trace_log.live)
 
     def _first_token(self, trace: Trace) -> None:
         self._choices_answered += 1
@@ -209,7 +209,7 @@ class Metrics:
             yield family
 
     def _pipeline_families(self) -> Iterator[Metric]:
-        state = self._cluster.snapshot()
+        state = self._cluster.own_state()
         totals = self._cluster.dispatcher.totals
         up = GaugeMetricFamily("baton_pipeline_up", "1 while it is ready or draining.", labels=["pipeline", "role"])
         blocks = GaugeMetricFamily("baton_pool_blocks", "Blocks in its KV pool.", labels=["pipeline", "state"])

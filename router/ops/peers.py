@@ -18,7 +18,7 @@ class AllRouters:
     def __init__(self, cluster: Cluster, roles: Roles) -> None:
         self._cluster = cluster
         self._roles = roles
-        self._requests = Requests(cluster.dispatcher.history)
+        self._requests = Requests(cluster.dispatcher.trace_log)
         cluster.answerers |= {"roles": self._own_roles, "listing": self._own_listing, "detail": self._detail_for_a_peer}
 
     async def roles(self) -> Json:

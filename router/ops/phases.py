@@ -5,6 +5,9 @@
 
 A moment in `queue` also has a cause, which is what the request was waiting for.
 
+The router learns a chunk's times at its commit, so time since the last commit shows as `prefill` until the next.
+After a crash, all the time since the last progress becomes `retry`.
+
 Stages stamp their work with their own clocks, so nothing here trusts times to be in order or inside the request's life.
 """
 
@@ -15,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
-from baton.router.dispatch.history import MAX_TIMELINE_MARKS, Trace
+from baton.router.dispatch.traces import MAX_TIMELINE_MARKS, Trace
 
 Phase = Literal["queue", "prefill", "transfer", "decode", "retry", "preemption"]
 PHASES: tuple[Phase, ...] = ("queue", "prefill", "transfer", "decode", "retry", "preemption")

@@ -3,7 +3,7 @@
 import heapq
 from typing import Any, Literal
 
-from baton.router.dispatch.history import History, Trace
+from baton.router.dispatch.traces import Trace, TraceLog
 from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
 from baton.router.ops.verdict import verdict
@@ -19,8 +19,8 @@ class UnknownRequestError(RequestError):
 
 
 class Requests:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, trace_log: TraceLog) -> None:
+        self._trace_log = trace_log
         # The page asks for the same listing every second, and the row of an ended request never changes.
         self._ended_rows: dict[str, dict[str, Any]] = {}
 
@@ -32,9 +32,9 @@ class Requests:
                 return traces[0].arrived
             return max(_seconds(trace, now) for trace in traces)
 
-        recent = self._history.recent
+        recent = self._trace_log.recent
         rows = []
-        for traces in heapq.nlargest(limit, [*self._history.live.values(), *recent.values()], key=sort_key):
+        for traces in heapq.nlargest(limit, [*self._trace_log.live.values(), *recent.values()], key=sort_key):
             row = self._ended_rows.get(traces[0].id)
             if row is None:
                 durations = [_seconds(trace, now) for trace in traces]
@@ -45,7 +45,7 @@ class Requests:
         return rows
 
     def detail(self, request_id: str, index: int, now: float) -> dict[str, Any]:
-        traces = self._history.traces(request_id) or self._find_by_short_id(request_id)
+        traces = self._trace_log.traces(request_id) or self._find_by_short_id(request_id)
         if index >= len(traces):
             raise RequestError(f"The last prompt of this request has index {len(traces) - 1}.", "index", status=404)
         trace = traces[index]
@@ -62,13 +62,13 @@ class Requests:
 
     def _find_by_short_id(self, short_id: str) -> list[Trace]:
         """The short id that the page shows is the start of what follows an id's last hyphen."""
-        ids = [*self._history.live, *self._history.recent]
+        ids = [*self._trace_log.live, *self._trace_log.recent]
         found = [each for each in ids if each.rpartition("-")[2][:SHORT_ID_LENGTH] == short_id]
         if not found:
             raise UnknownRequestError
         if len(found) > 1:
             raise RequestError(f"Several requests have this short id: {', '.join(found)}.", status=409)
-        return self._history.traces(found[0])
+        return self._trace_log.traces(found[0])
 
 
 def _timeline(trace: Trace) -> list[phases.Mark]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from baton.router.dispatch.history import Trace
+from baton.router.dispatch.traces import Trace
 from baton.router.ops import phases
 from baton.router.ops.phases import Cause, Mark, Phase, Span
 

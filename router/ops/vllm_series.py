@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from baton.router.dispatch.history import Trace
+from baton.router.dispatch.traces import Trace
 from baton.router.ops.histogram import GAP_BUCKETS, WAIT_BUCKETS, Histogram
 
 _TOKEN_BUCKETS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))

@@ -19,7 +19,7 @@ _LONGEST_GAP = 64  # characters after the last bracket in which more arguments a
 _GAP = re.compile(r"(?P<brackets>(?:\s*[]}])*)\s*(?P<comma>,\s*)?")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: str  # a JSON object
 
@@ -30,7 +30,7 @@ class Body(Protocol):
     def length(self, text: str, final: bool) -> int | None:
         """Of the whole body, once that is known. It may take some of the text after the body to tell."""
 
-    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[ToolCall]:
         """The calls in the whole body. None, if it is malformed."""
 
 
@@ -69,7 +69,7 @@ class JsonBody:
         self._spare = len(gap["brackets"])
         return self._length + self._spare
 
-    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[ToolCall]:
         as_json = self._json(written)
         if as_json is None:
             return []
@@ -83,7 +83,7 @@ class JsonBody:
         return None if self._closed_early else mended(written[: len(written) - self._spare])
 
 
-def _call(written: str) -> Call:
+def _call(written: str) -> ToolCall:
     fields = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
     if len(json.loads(written, object_pairs_hook=list, parse_int=str)) != len(fields):
         raise ValueError("A key is repeated")
@@ -91,7 +91,7 @@ def _call(written: str) -> Call:
     if _text(fields.get("type", b"")) == '"function"':
         del fields["type"]
     if not fields:
-        return Call(name, "{}")
+        return ToolCall(name, "{}")
     if len(fields) > 1 and _text(fields.get("id", b"")).startswith('"'):  # as Mistral's histories have it
         del fields["id"]
     key, value = fields.popitem()
@@ -101,8 +101,8 @@ def _call(written: str) -> Call:
     if arguments.startswith('"'):  # as OpenAI's API has them
         arguments = msgspec.json.decode(arguments, type=str).strip()
     if arguments in ("", "null"):
-        return Call(name, "{}")
-    return Call(name, mended(arguments) or "")
+        return ToolCall(name, "{}")
+    return ToolCall(name, mended(arguments) or "")
 
 
 def _text(raw: msgspec.Raw | bytes) -> str:
@@ -133,8 +133,8 @@ class _NamedBody(JsonBody):
             text = brace + rest
         return super().length(text, final)
 
-    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[ToolCall]:
         head, brace, rest = written.partition("{")
         name = re.fullmatch(self._head, head.strip())
         arguments = self._json(brace + rest)
-        return [Call(name[1], arguments)] if name and arguments else []
+        return [ToolCall(name[1], arguments)] if name and arguments else []

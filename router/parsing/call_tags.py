@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from baton.router.parsing.call_bodies import Body, Call
+from baton.router.parsing.call_bodies import Body, ToolCall
 from baton.router.parsing.call_json import json_line, mended
 from baton.router.parsing.signature import Signature
 from baton.router.parsing.text import StopFinder, StopStrings
@@ -103,7 +103,7 @@ class _TaggedBody:
             return None  # in running text
         return last.end()
 
-    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[Call]:
+    def calls(self, written: str, functions: Mapping[str, Signature]) -> list[ToolCall]:
         tags = self._tags
         head = tags.function.match(written)
         if not head or head[1] not in functions:
@@ -115,7 +115,7 @@ class _TaggedBody:
             arguments = mended(rest[: closer.start()].strip() or "{}")
         else:
             return []
-        return [Call(name, arguments)] if arguments else []
+        return [ToolCall(name, arguments)] if arguments else []
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ from baton.router.intake import limits
 from baton.router.intake.errors import RequestError
 from baton.router.intake.json_input import JsonReader, NotJsonError
 from baton.router.parsing.tools import Function, for_template
-from baton.router.prompts.history import History
+from baton.router.prompts.adapter import TemplateAdapter
 from baton.router.prompts.results import in_order_of_calls
 from baton.router.prompts.template import ChatTemplate, Turn
 
@@ -76,7 +76,7 @@ class Conversation:
     any_order: bool = False  # the API allows turns in an order that a template may refuse
 
 
-def render(template: ChatTemplate, history: History, conversation: Conversation) -> str:
+def render(template: ChatTemplate, adapter: TemplateAdapter, conversation: Conversation) -> str:
     arguments_reader = JsonReader("The arguments field of the tool calls", "messages")
     _refuse_new_attachments(conversation.messages)
     turns = [_for_template(message, arguments_reader) for message in conversation.messages]
@@ -87,9 +87,9 @@ def render(template: ChatTemplate, history: History, conversation: Conversation)
     continues = conversation.continue_final_message
     if continues:
         turns[-1]["content"] += f"{_END_MARK} "
-    wordings = islice(history.wordings(turns, tools), None if reworded else 1)
+    template_inputs = islice(adapter.template_inputs(turns, tools), None if reworded else 1)
     add_generation_prompt = conversation.add_generation_prompt and not continues
-    rendered = template.render_first(wordings, add_generation_prompt, _variables(conversation))
+    rendered = template.render_first(template_inputs, add_generation_prompt, _variables(conversation))
     if not continues:
         return rendered
     text, mark, after = rendered.rpartition(_END_MARK)

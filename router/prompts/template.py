@@ -21,7 +21,7 @@ _GREETING = {"messages": [{"role": "user", "content": "Hello"}], "tools": None, 
 Turn = dict[str, Any]  # a message, as a template gets it
 
 
-class Wording(NamedTuple):
+class TemplateInput(NamedTuple):
     """One way to put a conversation to a template."""
 
     turns: list[Turn]
@@ -81,19 +81,19 @@ class ChatTemplate:
         self._constants = {"documents": None, **special_tokens}
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
-        return self.render_first([Wording(turns, tools)])
+        return self.render_first([TemplateInput(turns, tools)])
 
     def render_first(
         self,
-        wordings: Iterable[Wording],
+        template_inputs: Iterable[TemplateInput],
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The first wording that the template accepts. If it accepts none, its answer to the first."""
+        """The first input that the template accepts. If it accepts none, its answer to the first."""
         variables = variables or {}
         deadline = time.thread_time() + limits.TEMPLATE_SECONDS
         failures = []
-        for turns, tools in wordings:
+        for turns, tools in template_inputs:
             fixed = {"messages": turns, "tools": tools, "add_generation_prompt": add_generation_prompt}
             if taken := sorted(fixed.keys() & variables.keys()):
                 raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")

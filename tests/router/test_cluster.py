@@ -60,11 +60,11 @@ def test_a_stream_is_given_up_only_once_it_has_gone_silent():
     async def serve():
         cluster, stream = Cluster(resolved(watchdog_timeout=0.01), 1), Stream(10)
         follow(cluster, lambda _: stream, DECODE)
-        await until(lambda: cluster.presence().complaints)
-        return cluster.presence().complaints["decode-0", 1], stream
+        await until(lambda: cluster.router_info().stream_failures)
+        return cluster.router_info().stream_failures["decode-0", 1], stream
 
-    complaint, stream = asyncio.run(serve())
-    assert "silent" in complaint.reason and not complaint.fatal
+    failure, stream = asyncio.run(serve())
+    assert "silent" in failure.reason and not failure.fatal
     assert stream.left == 0 < len(stream.swallowed)
 
 
@@ -77,9 +77,9 @@ def test_a_stream_that_ends_is_opened_again_with_its_requests_and_no_pipeline_is
         cluster.submit([Prompt("a", [1], m.Sampling(9))], print)
         await until(lambda: any(isinstance(each, m.Open) for each in first.swallowed))
         first.reports.put_nowait(ConnectionError("broken"))
-        await until(lambda: second.swallowed or cluster.presence().complaints)
+        await until(lambda: second.swallowed or cluster.router_info().stream_failures)
         assert [(type(each), each.attempt) for each in second.swallowed] == [(m.Open, 2)]
-        assert (cluster.presence().complaints, cluster.dispatcher.totals.sum("retries")) == ({}, 1)
+        assert (cluster.router_info().stream_failures, cluster.dispatcher.totals.sum("retries")) == ({}, 1)
         assert m.Forget(DECODE.layout) not in prefill.swallowed
         follow(cluster, None, replace(DECODE, state="starting", layout=None, restarts=1), PREFILL)
         await until(lambda: m.Forget(DECODE.layout) in prefill.swallowed)
@@ -88,13 +88,13 @@ def test_a_stream_that_ends_is_opened_again_with_its_requests_and_no_pipeline_is
     asyncio.run(serve())
 
 
-def test_a_pipeline_that_says_it_is_broken_gets_a_fatal_complaint():
+def test_a_pipeline_that_says_it_is_broken_gets_a_fatal_stream_failure():
     async def serve():
         cluster, stream = Cluster(resolved(), 1), Stream(0)
         follow(cluster, lambda _: stream, DECODE)
         stream.report(m.Broken("audit", "the detail"))
-        await until(lambda: cluster.presence().complaints)
-        return cluster.presence().complaints
+        await until(lambda: cluster.router_info().stream_failures)
+        return cluster.router_info().stream_failures
 
     assert asyncio.run(serve()) == {("decode-0", 1): ("its audit failed: the detail", True)}
 
@@ -117,9 +117,9 @@ def test_a_listener_that_raises_ends_its_own_call_and_nothing_else():
         tokens = [m.Generated(request, 1, 5) for request in (bad, bad, good)]
         stream.report(*grants, *tokens)
         await until(lambda: m.Abort(bad) in stream.swallowed)
-        assert not cluster.presence().complaints
+        assert not cluster.router_info().stream_failures
         assert list(cluster.live["decode-0"].requests) == [good]
-        assert cluster.dispatcher.history.traces("bad")[0].outcome == "error"
+        assert cluster.dispatcher.trace_log.traces("bad")[0].outcome == "error"
 
     asyncio.run(asyncio.wait_for(serve(), 60))
     assert heard == [("bad", m.Generated), ("good", m.Generated), ("bad", m.Failed)]
@@ -186,7 +186,7 @@ def test_a_cache_is_flushed_even_if_its_stream_was_down_at_the_time():
         first, second = streams
         follow(cluster, lambda _: streams.pop(0), DECODE)
         first.reports.put_nowait(ConnectionError("broken"))
-        await until(lambda: cluster.presence().complaints)
+        await until(lambda: cluster.router_info().stream_failures)
         await cluster.flush_cache()
         second.report()
         await until(lambda: m.Flush() in second.swallowed)
@@ -209,11 +209,11 @@ def test_a_request_whose_command_was_lost_is_found_and_opened_again():
     assert asyncio.run(serve()) == 1
 
 
-def test_a_stream_whose_own_code_fails_goes_down_with_a_fatal_complaint():
+def test_a_stream_whose_own_code_fails_goes_down_with_a_fatal_stream_failure():
     async def serve():
         cluster = Cluster(resolved(), 1)
         follow(cluster, lambda _: 1 / 0, DECODE)
-        await until(lambda: cluster.presence().complaints)
-        return cluster.presence().complaints, cluster.ready
+        await until(lambda: cluster.router_info().stream_failures)
+        return cluster.router_info().stream_failures, cluster.ready
 
     assert asyncio.run(serve()) == ({("decode-0", 1): ("ZeroDivisionError in the router", True)}, False)

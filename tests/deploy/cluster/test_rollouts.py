@@ -14,7 +14,7 @@ from baton.deploy.cluster.rollouts import Rollouts
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import Version
-from baton.router.membership import Listing, Presence
+from baton.router.membership import Listing, RouterInfo
 
 
 class World:
@@ -45,7 +45,7 @@ class World:
         async with asyncio.timeout(60):
             while not finishing.done():
                 versions = frozenset({self.old} if self.has_old_call() else ())
-                self.routers.check_in(Presence(0, "host", self.state.revision, versions=versions))
+                self.routers.check_in(RouterInfo(0, "host", self.state.revision, versions=versions))
                 await asyncio.sleep(0.001)
         return finishing.result()
 

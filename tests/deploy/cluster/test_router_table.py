@@ -6,7 +6,7 @@ import pytest
 
 from baton.deploy.cluster.modes import Named
 from baton.deploy.cluster.router_table import RouterTable
-from baton.router.membership import Complaint, Presence, Question
+from baton.router.membership import Question, RouterInfo, StreamFailure
 
 EPOCH = ("decode-0", 1)
 
@@ -23,7 +23,7 @@ class World:
 
     def check_in(self, router, revision=None, **fields):
         revision = self.state.revision if revision is None else revision
-        self.routers.check_in(Presence(router, f"host:{router}", revision, **fields))
+        self.routers.check_in(RouterInfo(router, f"host:{router}", revision, **fields))
 
 
 @pytest.fixture
@@ -39,14 +39,14 @@ async def is_done(task):
 
 
 def test_a_pipeline_is_replaced_only_if_it_is_broken_or_no_router_can_reach_it(world):
-    silent, broken = {EPOCH: Complaint("silent", False)}, {EPOCH: Complaint("broken", True)}
-    world.check_in(0, complaints=silent)
-    assert world.routers.complaint(EPOCH) is None
-    world.check_in(1, complaints=silent)
-    assert (world.routers.complaint(EPOCH), world.routers.complaint(("decode-0", 2))) == ("silent", None)
+    silent, broken = {EPOCH: StreamFailure("silent", False)}, {EPOCH: StreamFailure("broken", True)}
+    world.check_in(0, stream_failures=silent)
+    assert world.routers.stream_failure(EPOCH) is None
+    world.check_in(1, stream_failures=silent)
+    assert (world.routers.stream_failure(EPOCH), world.routers.stream_failure(("decode-0", 2))) == ("silent", None)
     world.check_in(0)
-    world.check_in(1, complaints=broken)
-    assert world.routers.complaint(EPOCH) == "broken"
+    world.check_in(1, stream_failures=broken)
+    assert world.routers.stream_failure(EPOCH) == "broken"
 
 
 @pytest.mark.parametrize("restarted", [False, True])

@@ -24,7 +24,7 @@ from baton.router.cluster import Cluster
 from baton.router.front.grpc_front import start_grpc
 from baton.router.front.tls import Tls
 from baton.router.generate import service as service_module
-from baton.router.intake.calls import Call, Refusals
+from baton.router.intake.access_log import Caller, Refusals
 from baton.router.ops.routes import add_routes
 from tests.router.front import fake
 from tests.router.ops.exposition import samples
@@ -153,11 +153,11 @@ def test_refusals_are_counted_by_status_and_probes_are_not(front):
 
 def test_a_flood_of_refusals_logs_a_few_lines_and_hides_no_other_kind(caplog):
     now = 0
-    refusals, call = Refusals(lambda: now), Call("POST /x\nERROR forged", "127.0.0.1", None)
+    refusals, caller = Refusals(lambda: now), Caller("POST /x\nERROR forged", "127.0.0.1", None)
     for status in [401] * 1000 + [429]:
-        refusals.add(status, call)
+        refusals.add(status, caller)
     now = 10
-    refusals.add(401, call)
+    refusals.add(401, caller)
     assert [record.fields["status"] for record in caplog.records] == [401] * 10 + [429, 401]
     assert "990 more" in caplog.messages[-1]
     assert all(message.isprintable() for message in caplog.messages)

@@ -15,9 +15,9 @@ import pytest
 from baton.common.errors import UserError
 from baton.deploy.config import Config
 from baton.deploy.engine.engine import open_engine
-from baton.router.generate.errors import RequestError
-from baton.router.generate.grammar import from_choice
-from baton.router.generate.params import GenerationRequest, Params
+from baton.router.grammars.grammar import from_choice
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import GenerationRequest, Params
 from benchmarks.harness.cluster import ROOT, is_alive, wait_for
 
 

@@ -3,10 +3,10 @@ import pytest
 from baton.common import messages as m
 from baton.router.backend import OverloadedError, Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
-from baton.router.dispatch.history import RECENT_PROMPTS
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import MAX_BACKLOG_BYTES, Pipeline
 from baton.router.dispatch.settings import Settings
+from baton.router.dispatch.traces import RECENT_PROMPTS
 from baton.router.dispatch.waits import Backlog
 from tests.support.schedulers import layout
 
@@ -110,8 +110,8 @@ def test_each_prompt_of_a_batch_counts_against_what_the_router_remembers():
     for name, prompts in (("a", 1), ("b", RECENT_PROMPTS + 1), ("c", RECENT_PROMPTS - 1), ("d", 1)):
         router.submit(name, prompts=prompts)
         router.dispatcher.abort(name, None, None, 0)
-        assert len(router.dispatcher.history.traces(name)) == prompts
-    assert list(router.dispatcher.history.recent) == ["c", "d"]
+        assert len(router.dispatcher.trace_log.traces(name)) == prompts
+    assert list(router.dispatcher.trace_log.recent) == ["c", "d"]
 
 
 def test_a_request_follows_its_prefix_and_a_new_one_goes_where_the_load_is_least():
@@ -229,7 +229,7 @@ def test_decode_reads_the_prompts_itself_once_prefill_has_been_down_for_a_timeou
     router.now = 29
     assert not sent(router, m.Regrant)
     assert router.dispatcher.backlog()["prefill"].requests == 1
-    assert router.dispatcher.history.traces("a")[0].timeline[-1]["cause"] == "down"
+    assert router.dispatcher.trace_log.traces("a")[0].timeline[-1]["cause"] == "down"
     router.now = 30
     assert [each.local for _, each in sent(router, m.Regrant)] == [True]
     router.start("prefill-0")

@@ -18,7 +18,7 @@ class Story:
     def __init__(self, cluster=None):
         self.cluster = cluster or Cluster(resolved(), max_queued=8)
         self.dispatcher = self.cluster.dispatcher
-        self.requests = Requests(self.dispatcher.history)
+        self.requests = Requests(self.dispatcher.trace_log)
         self.up("prefill-0")
         self.up("decode-0")
 

@@ -190,7 +190,7 @@ def test_a_server_that_is_gone_or_restarted_shows_nothing_stale_as_live(page, fr
     assert page.texts("#status, #counts, #pipelines") == ["no answer", "", ""]
     assert "running" not in page.texts("#request-rows")[0]
 
-    story.dispatcher.history.live.clear()  # as after a restart
+    story.dispatcher.trace_log.live.clear()  # as after a restart
     page.call("Network.setBlockedURLs", urls=[])
     page.shows("#verdict", "Send a message")
     page.shows("#pipelines", "ready")

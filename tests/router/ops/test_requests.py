@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from baton.common import messages as m
-from baton.router.dispatch.history import MAX_TIMELINE_MARKS, Trace
+from baton.router.dispatch.traces import MAX_TIMELINE_MARKS, Trace
 from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
 from baton.router.ops.verdict import verdict

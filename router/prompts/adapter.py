@@ -11,7 +11,7 @@ from typing import Any
 from baton.router.intake.errors import RequestError
 from baton.router.parsing.call_json import json_line
 from baton.router.parsing.formats import HERMES, LLAMA3, CallFormat
-from baton.router.prompts.template import ChatTemplate, Turn, Wording
+from baton.router.prompts.template import ChatTemplate, TemplateInput, Turn
 
 _ID_LENGTH = 9  # Mistral's templates take no other
 _OFFER = """\
@@ -24,7 +24,7 @@ To call one, write:
 _EXAMPLE = '{"name": <its name>, "arguments": <a JSON object>}'
 
 
-class History:
+class TemplateAdapter:
     def __init__(self, template: ChatTemplate, call_format: CallFormat) -> None:
         self._template = template
         # Llama's own format has no marker for a model that its template never taught to look for.
@@ -60,7 +60,7 @@ class History:
             return False
         return any(turn["content"] not in rendered for turn in turns)
 
-    def wordings(self, turns: list[Turn], tools: list[dict[str, Any]] | None) -> Iterator[Wording]:
+    def template_inputs(self, turns: list[Turn], tools: list[dict[str, Any]] | None) -> Iterator[TemplateInput]:
         """The conversation as the template most likely wants it, and then the plainer forms."""
         if self._needs_short_ids:
             turns = [_with_short_ids(turn) for turn in turns]
@@ -74,16 +74,16 @@ class History:
             turns = self._with_offer(turns, tools)
         if self._drops_system_turns and any(turn["role"] == "system" for turn in turns[1:]):
             turns = _alternating(turns)
-        yield Wording(turns, tools)
+        yield TemplateInput(turns, tools)
         tools = tools and [{**tool, "function": _with_every_field(tool["function"])} for tool in tools]
-        yield Wording(_alternating(turns), tools)
+        yield TemplateInput(_alternating(turns), tools)
         turns = _results_as_text(self._calls_as_text(turns))
-        yield Wording(_alternating(turns), tools)
+        yield TemplateInput(_alternating(turns), tools)
         if tools and self._template.knows_tools:
-            yield Wording(_without_system(turns), tools)
+            yield TemplateInput(_without_system(turns), tools)
             turns = self._with_offer(turns, tools)
-            yield Wording(_alternating(turns), None)
-        yield Wording(_without_system(turns), None)
+            yield TemplateInput(_alternating(turns), None)
+        yield TemplateInput(_without_system(turns), None)
 
     def _with_offer(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
         if turns[0]["role"] != "system":

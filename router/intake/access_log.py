@@ -16,8 +16,8 @@ _PERIOD_SECONDS = 10.0
 
 
 @dataclass(slots=True)
-class Call:
-    """A front sets `CALL` when a call begins."""
+class Caller:
+    """Who made an API call, and when. A front sets `CALLER` as the call begins."""
 
     route: str
     client: str  # its address, or whatever a proxy on loopback passes on in X-Forwarded-For
@@ -35,20 +35,20 @@ class Call:
         log.log(level, "%s", sentence, extra={"fields": fields})
 
 
-CALL: ContextVar[Call] = ContextVar("call")
+CALLER: ContextVar[Caller] = ContextVar("caller")
 
 
 def log_end(
     request_id: str, outcome: str, first_token: float | None, prompt_tokens: int, cached_tokens: int, generated: int
 ) -> None:
     """`first_token` is a time of the monotonic clock."""
-    call = CALL.get(None)
-    if call is None or not log.isEnabledFor(logging.INFO):
+    caller = CALLER.get(None)
+    if caller is None or not log.isEnabledFor(logging.INFO):
         return
-    seconds = round(time.monotonic() - call.began, 4)
-    first_token_seconds = None if first_token is None else round(first_token - call.began, 4)
+    seconds = round(time.monotonic() - caller.began, 4)
+    first_token_seconds = None if first_token is None else round(first_token - caller.began, 4)
     waited = "no token" if first_token_seconds is None else f"first token after {first_token_seconds:.3f} s"
-    call.log(
+    caller.log(
         logging.INFO,
         f"{request_id} {outcome}: {prompt_tokens} prompt tokens, {generated} generated, {cached_tokens} cached; "
         f"{waited}, {seconds:.3f} s in all",
@@ -93,10 +93,10 @@ class Refusals:
         self.counts = Counter(dict.fromkeys((400, 401, 404, 408, 413, 429, 500, 503), 0))
         self._throttles: defaultdict[int, Throttle] = defaultdict(lambda: Throttle(clock))
 
-    def add(self, status: int, call: Call) -> None:
+    def add(self, status: int, caller: Caller) -> None:
         self.counts[status] += 1
         throttle = self._throttles[status]
         if throttle.admits():
             left_out = throttle.take_left_out()
             others = f", after {left_out} more that were not logged" if left_out else ""
-            call.log(logging.WARNING, f"Refused a request with {status}{others}", status=status, left_out=left_out)
+            caller.log(logging.WARNING, f"Refused a request with {status}{others}", status=status, left_out=left_out)

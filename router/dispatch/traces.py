@@ -41,7 +41,7 @@ class Trace:
         self.mark(time, "committed", pipeline, start=chunk.start, end=chunk.end)
 
 
-class History:
+class TraceLog:
     """For each API call, the trace of each prompt's first choice."""
 
     def __init__(self) -> None:
