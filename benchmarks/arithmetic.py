@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 from baton.common.checkpoints.snapshot import Snapshot, take_snapshot
 from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
-from baton.common.messages import Work
+from baton.common.messages import Extent, Work
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
@@ -69,7 +69,15 @@ def own_logprobs(snapshot: Snapshot, given: Options, prompts: list[list[int]]) -
     runner = load_model(snapshot, options, plan, 0, threads=torch.get_num_threads())
     values = []
     for request, prompt in enumerate(prompts):
-        works = [Work(request, 0, prompt[:-1], list(range(plan.blocks)), targets=tuple(prompt[1:]))]
+        works = [
+            Work(
+                request,
+                0,
+                prompt[:-1],
+                (Extent(0, 0, plan.tokens, list(range(plan.pages))),),
+                targets=tuple(prompt[1:]),
+            )
+        ]
         runner.extend_tables(works)
         values += [logprob.value for logprob in runner.forward(works, None).prompt_logprobs[0]]
         runner.end(request)

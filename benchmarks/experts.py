@@ -52,7 +52,7 @@ class Model:
     def run(self, start, end):
         hidden = self.kernels.embed(self.weights.embedding, self.tokens[start:end])
         hidden *= self.config.embedding_scale
-        return self.program.run(hidden, synthetic.batch([(end - start, end)], [self.blocks], PAGE, "cpu"))
+        return self.program.run(hidden, [synthetic.batch([(end - start, end)], [self.blocks], PAGE, "cpu")])
 
     def measure(self):
         """The seconds of one chunk, and of one decode step after it."""

@@ -22,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.common.checkpoints.formats.awq import Awq
-from baton.common.messages import FEED, Open, Sampling, Work
+from baton.common.messages import FEED, Extent, Open, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
 from baton.common.models.format import Format
@@ -122,8 +122,7 @@ class Bench:
         sampler = TokenSampler({}, config.vocab_size, self.device, planned_rows=Options().max_running_requests)
         runner = Runner(config, options, plan, plan.shards[0], kernels, weights, "", sampler, None)
         runner.warm_up()
-        runner.pool.keys.normal_()
-        runner.pool.values.normal_()
+        runner.pages.memory.view(kernels.dtype).normal_()
         self.begin(runner, Sampling(1 << 20, temperature=0))
         return runner
 
@@ -135,7 +134,7 @@ class Bench:
         """Seconds and operations of a first chunk. Beyond attention, the last layer runs for one token only."""
         config, chunk, layer = self.sizes.config, self.sizes.chunk, runner.weights.shard.layers[0]
         tokens = torch.randint(config.vocab_size, (chunk,)).tolist()
-        work = Work(0, 0, tokens, list(range(-(-chunk // PAGE))), sample=True)
+        work = Work(0, 0, tokens, (Extent(0, 0, chunk, list(range(-(-chunk // PAGE)))),), sample=True)
         qkv, *rest = (math.prod(matrix.shape) for matrix, _ in layer.matrices())
         operations = 2 * chunk * (config.layers * qkv + (config.layers - 1) * sum(rest))
         operations += 2 * config.layers * config.heads * config.head_size * chunk * (chunk + 1)
@@ -144,9 +143,10 @@ class Bench:
 
     def decode(self, runner: Runner, streams: int) -> tuple[float, float]:
         """Seconds and bytes of a step, sampling included. As in a server, each is launched before the last is read."""
-        context, weights, pool = self.sizes.context, runner.weights, runner.pool
+        context, weights = self.sizes.context, runner.weights
         tables = torch.randperm(streams * context // PAGE).view(streams, -1).tolist()
-        works = [Work(request, context - 1, [FEED], blocks, sample=True) for request, blocks in enumerate(tables)]
+        blocks = [(Extent(0, 0, context, pages),) for pages in tables]
+        works = [Work(request, context - 1, [FEED], blocks[request], sample=True) for request in range(streams)]
         runner.extend_tables(works)
         launched = [runner.forward(works, None)]
 
@@ -156,7 +156,7 @@ class Bench:
                 raise RuntimeError(errors[0])
 
         matrices = [weights.by_name[matrix.name] for matrix in weights.shard.matrices()]
-        kv = 2 * streams * context * pool.keys[:, 0, 0].nbytes
+        kv = streams * context // PAGE * runner.pages.memory[0].nbytes
         return self.seconds(step), sum(matrix.nbytes for matrix in (*matrices, weights.head)) + kv
 
     def steps(self, stored: Format) -> list[float]:

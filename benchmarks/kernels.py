@@ -83,7 +83,7 @@ class Model:
     def steps(self, batches: list[Batch], sampled: int) -> None:
         for batch in batches:
             x = self.rows[: len(batch.slots)].clone()
-            hidden = self.program.run(x, batch)
+            hidden = self.program.run(x, [batch])
             if sampled:
                 self.kernels.linear(self.kernels.rms_norm(hidden[:sampled], self.weights.norm, 1e-5), self.head)
 

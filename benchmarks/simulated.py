@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from baton.common import messages as m
+from baton.common.retention import Group, Paging
 from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.limits import Limits
 from baton.common.stage.model import Forward
@@ -73,7 +74,7 @@ class _NoModel:
     def checksum(self, *anything: Any) -> int:
         return 0
 
-    begin = end = write_kv = checksum
+    begin = end = write_kv = copy = checksum
 
 
 class _Stream:
@@ -99,12 +100,12 @@ class _Node:
         shards = [m.Shard(f"{name}/{at}", "", (at * each, (at + 1) * each), (0, 1)) for at in range(STAGES[role])]
         layout = m.Layout(name, 1, 1, tuple(shards))
         limits = Limits(
-            blocks=pool_tokens // PAGE,
-            page_size=PAGE,
+            pages=pool_tokens // PAGE,
+            paging=Paging(PAGE, (Group(nbytes=KV_BYTES),)),
             chunk_tokens=CHUNK,
             max_running=running,
-            sending_tokens=SENDING_CHUNKS[role] * CHUNK,
-            staging_tokens=STAGING_CHUNKS[role] * CHUNK,
+            sending_bytes=SENDING_CHUNKS[role] * CHUNK * KV_BYTES,
+            staging_bytes=STAGING_CHUNKS[role] * CHUNK * KV_BYTES,
             transfer_timeout=1e9,
             attention_knee=KNEE,
         )

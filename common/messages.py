@@ -115,12 +115,12 @@ class Sample(Record, frozen=True):
 
 
 class Shard(Record, frozen=True):
-    """One rank of one stage: where it listens and which part of the KV it holds."""
+    """One rank of one stage: where it listens and which part of the model's state it holds."""
 
     name: str  # the same in every epoch
     address: str
     layers: Range
-    heads: Range
+    heads: Range  # of the queries. Each layer's state is divided in the same proportion.
 
 
 class Layout(Record, frozen=True):
@@ -198,6 +198,7 @@ class Read(Message, frozen=True):
     isolated: bool = False
     call: Call | None = None
     packed_prompt: PackedPrompt = None
+    replay: int = 0  # as in the grant
 
 
 class Supply(Message, frozen=True):
@@ -206,8 +207,9 @@ class Supply(Message, frozen=True):
     request: int
     attempt: int
     start: int
-    end: int
+    end: int  # a resume point
     to: Layout
+    replay: int = 0  # how far prefill's own last resume point lies before `start`
 
 
 class Forget(Message, frozen=True):
@@ -247,14 +249,16 @@ class Granted(Message, frozen=True):
     attempt: int
     start: int  # the first token whose KV is missing
     remote: bool  # whether prefill must send the rest
+    replay: int = 0  # how far its last resume point lies before `start`. Those tokens must run again.
 
 
 class Admitted(Message, frozen=True):
-    """Prefill has taken the request's blocks. It fetches the tokens from `cached` to the grant's start from decode."""
+    """Prefill has taken the request's blocks. If decode can resume later than `cached`, it fetches the rest."""
 
     request: int
     attempt: int
-    cached: int
+    cached: int  # its last resume point
+    stored: int = 0  # how far beyond that it has the rows of every token
 
 
 class Committed(Message, frozen=True):
@@ -267,6 +271,15 @@ class Committed(Message, frozen=True):
     source: str  # the pipeline that the KV came from
     prompt_logprobs: Logprobs = ()  # of tokens start + 1 to end, inclusive
     spans: Spans = ()  # of the step that computed it; none if it came from a cache
+    resumable: bool = True  # whether `end` is a resume point without more state
+
+
+class Resumable(Message, frozen=True):
+    """The windows and snapshots of a resume point are in the pool of the pipeline that reports it."""
+
+    request: int
+    attempt: int
+    position: int
 
 
 class Generated(Message, frozen=True):
@@ -327,7 +340,7 @@ class Broken(Message, frozen=True):
     detail: str
 
 
-RequestEvent = Granted | Admitted | Committed | Generated | Failed | Closed | Waiting
+RequestEvent = Granted | Admitted | Committed | Resumable | Generated | Failed | Closed | Waiting
 Event = RequestEvent | Answered | Broken
 
 
@@ -354,19 +367,28 @@ class Report(Record, frozen=True):
 # Inside a pipeline
 
 
+class Extent(Record, frozen=True):
+    """Where one group keeps a request's rows from `start` to `end`, or its snapshot."""
+
+    group: int
+    start: int
+    end: int
+    pages: list[int]  # of each block that those touch, block after block
+
+
 class Work(Record, frozen=True):
     """Run `tokens`, which stand at positions from `start` on."""
 
     request: int
     start: int
     tokens: list[int]
-    blocks: list[int]  # from `first_block` to the last of `tokens`
+    new_blocks: tuple[Extent, ...] = ()  # for the request's block tables, which the stage keeps
     sample: bool = False  # draw the token that follows the last one
     targets: tuple[int, ...] = ()  # report the logprob of targets[i] under the logits of tokens[i]
     top_logprobs: int = 0  # alternatives for each target
-    first_block: int = 0  # where `blocks` go in the request's table, which the stage keeps; 0 starts it anew
+    replays: bool = False  # the rows of every token exist already, and it only brings windows and snapshots up to them
     drafted: int = 0  # this many of the last `tokens` are a draft. The draw before each one verifies it.
-    draft_room: int = 0  # the longest draft that may come back with the sample. `blocks` reach that far.
+    draft_room: int = 0  # the longest draft that may come back with the sample. Its blocks reach that far.
     following: int = 0  # unless it samples, the token after the last one
     rope_offset: int = 0  # from a token's position to its row in the RoPE tables
 
@@ -377,17 +399,18 @@ class Work(Record, frozen=True):
 
 
 class Send(Record, frozen=True):
-    """Send a chunk's KV to another pipeline."""
+    """Send a chunk to another pipeline: the rows of every token from `start` to `end`, or a resume point at `end`."""
 
     request: int
     attempt: int
     start: int
     end: int
-    origin: int  # the position at which `blocks` begin
-    blocks: list[int]
+    is_point: bool  # then `start` is the receiver's last one
+    extents: tuple[Extent, ...]
     to: Layout
     loan: int
     offset: int  # within the loan
+    nbytes: int  # that it takes of the loan
 
 
 class Ticket(Record, frozen=True):
@@ -401,16 +424,14 @@ class Write(Record, frozen=True):
     """Move the pieces of one chunk from staging into the pool."""
 
     tickets: list[Ticket]
-    origin: int  # the position at which `blocks` begin
-    blocks: list[int]
+    extents: tuple[Extent, ...]
 
 
 class Copy(Record, frozen=True):
-    """Copy the first tokens of one block to another."""
+    """Copy whole pages."""
 
-    source: int
-    target: int
-    tokens: int
+    sources: list[int]
+    targets: list[int]
 
 
 class OpenLoans(Record, frozen=True):
@@ -431,11 +452,12 @@ class Step(Record, frozen=True):
     begins: tuple[Open, ...] = ()  # requests that are new to the sampler
     discards: tuple[Ticket, ...] = ()
     writes: tuple[Write, ...] = ()
-    copies: tuple[Copy, ...] = ()
     works: tuple[Work, ...] = ()
+    copies: tuple[Copy, ...] = ()
     sends: tuple[Send, ...] = ()
     closed_links: tuple[Layout, ...] = ()  # drop all that is queued for these pipelines
     open_loans: OpenLoans | None = None  # given when a loan has been closed
+    touched: tuple[int, ...] = ()  # besides those of its works, the requests that end if it fails
 
 
 class StepError(Record, frozen=True):
@@ -489,6 +511,8 @@ class Piece(Message, frozen=True):
     checksum: int
     loan: int = 0
     offset: int = 0  # of the chunk, within the loan
+    nbytes: int = 0  # that the chunk takes of the loan
+    is_point: bool = False
     prompt_logprobs: Logprobs = ()
     spans: Spans = ()  # of the stages so far, if the chunk has just been computed
 
@@ -510,6 +534,7 @@ class Borrow(Message, frozen=True):
     loan: int | None  # the lender's number for it, once the borrower has heard it
     wanted: int
     returned: int
+    least: int = 0  # it can do nothing with less than this at once
     ended: bool = False  # the borrower has no more use for the link
 
 

@@ -1,7 +1,7 @@
 """The scheduler's part in speculation: drafts fill the room that a planned step leaves.
 
 A draft lies beyond its sequence's cursor, in blocks that only that sequence holds. So nothing is rolled back when it
-is rejected: the next work writes over it.
+is rejected: the next work writes over its rows, and a snapshot takes in a token only once it is accepted.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def add_drafts(
     step: InflightStep[DecodeSequence],
     spare_tokens: int,
     limits: Limits,
-    take_spare_blocks: Callable[[DecodeSequence, int], None],
+    grow_if_spare: Callable[[DecodeSequence, int], None],
 ) -> None:
     """Add each sequence's draft to its work, and hold the blocks that its next draft may need."""
     spare_rows = min(spare_tokens, limits.sampled_rows - sum(work.sample for _, work in step.works))
@@ -29,13 +29,13 @@ def add_drafts(
         end = sequence.cursor + len(draft)
         # If all of this draft is accepted, the next one begins after the token at `end`. The last token never runs.
         reach = min(end + 1 + limits.draft_tokens, sequence.last_position)
-        if (missing := limits.blocks_for(reach) - len(sequence.blocks)) > 0:
-            take_spare_blocks(sequence, missing)
-            reach = min(reach, len(sequence.blocks) * limits.page_size)
+        if reach > sequence.tables.reach:
+            grow_if_spare(sequence, reach)
+            reach = min(reach, sequence.tables.reach)
         extended = replace(
             work,
             tokens=[*work.tokens, *draft],
-            blocks=work.blocks + sequence.blocks_for_stages(reach, limits),
+            new_blocks=work.new_blocks + sequence.tables.for_stages(reach),
             drafted=len(draft),
             draft_room=max(reach - end - 1, 0),
         )

@@ -19,6 +19,7 @@ from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.queues import OldestFirst
 from baton.common.scheduler.sequence import Phase
+from baton.common.scheduler.tables import Tables
 from baton.common.tokens import Tokens
 from baton.decode.drafts import add_drafts
 from baton.decode.sequence import DecodeSequence
@@ -33,7 +34,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def __init__(self, layout: m.Layout, limits: Limits) -> None:
         self._lookahead = limits.lookahead and len(layout.shards) == 1
         super().__init__(layout, limits, max_forward_steps=2 if self._lookahead else layout.stages)
-        self._grants: dict[DecodeSequence, int] = {}  # the blocks that each RECEIVING sequence pins
+        self._grants: dict[DecodeSequence, int] = {}  # the pages that each RECEIVING sequence pins
         self._max_grants = limits.max_grants
         self._starved: OldestFirst[DecodeSequence] = OldestFirst()
         self._followers: dict[int, list[DecodeSequence]] = {}  # by the request that they follow
@@ -67,6 +68,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             max_cached=len(command.tokens) if command.max_cached is None else command.max_cached,
             isolated=command.isolated,
             rope_offset=rope_offset,
+            tables=Tables(self.pool, self._paging),
             opened=command,
             last_position=last_position,
             masks_awaited=0 if command.sampling.grammar is None else 1,
@@ -85,11 +87,14 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         if sequence.phase is Phase.RECEIVING:
             sequence.isolated = command.isolated
             remote = self._needs_prefill(sequence, sequence.cursor, command.local)
+            if not remote:  # its windows have room to receive, which may be too little for whole chunks
+                reach = min(sequence.cursor + self._paging.ahead_tokens, len(sequence.tokens))
+                sequence.tables.grow(reach, self._spare_pages)
         self._grant(sequence, remote)
 
     def _supply(self, sequence: DecodeSequence, command: m.Supply) -> None:
         if sequence.phase is Phase.RECEIVING and sequence.attempt == command.attempt:
-            self._owe_kv(sequence, command.to, command.start, command.end)
+            self._owe_kv(sequence, command.to, (command.start, command.end), command.start - command.replay)
             self._wake(sequence)
 
     # Admission
@@ -100,31 +105,24 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _try_to_admit(self, sequence: DecodeSequence, overdue: DecodeSequence | None) -> m.WaitCause | None:
         if self._starved:
             return "decode_memory"
-        page_size = self.limits.page_size
-        parent = self._parent(sequence)
-        if parent and (parent not in self._holders or parent.done < sequence.prompt_end):
-            parent = None
-        if parent:
-            shared = parent.blocks[: sequence.prompt_end // page_size]
-            sequence.block_keys = parent.block_keys[: len(shared)]
-            remote = False
+        if parent := self._parent_to_fork(sequence):
+            start = parent.tables.fork(sequence.prompt_end)
+            sequence.block_keys = parent.block_keys[: sequence.prompt_end // self._paging.page_size]
         else:
-            shared = self._cached_blocks(sequence)
-            remote = self._needs_prefill(sequence, len(shared) * page_size, sequence.opened.local)
+            start = self._cache.look_up(sequence)
+        remote = self._needs_prefill(sequence, start.resume, sequence.opened.local)
         tokens = self._tokens_to_reserve(sequence)
-        own_blocks = self.limits.blocks_for(tokens) - len(shared)
-        if remote and not self._may_pin(sequence, own_blocks):
+        own_pages = sequence.tables.pages_to_open(start, tokens, receives=remote)
+        if remote and not self._may_pin(sequence, own_pages):
             return "prefill"
-        spare = len(self._holders)  # a block for each running sequence keeps a newcomer from being preempted at once
+        spare = self._spare_pages  # or a newcomer might be preempted at once
         if overdue:
-            spare += self.limits.blocks_for(self._tokens_to_reserve(overdue)) + 1
-        if not self._take_blocks(sequence, tokens, shared, spare):
+            spare += self._paging.pages_for(self._tokens_to_reserve(overdue)) + self._paging.row_pages
+        if not self._take_blocks(sequence, start, tokens, spare, receives=remote):
             return "decode_memory"
         self._bookkeeping.begins[sequence.request] = sequence.opened
-        if parent and sequence.cursor < sequence.prompt_end:
-            self._copy_last_block(parent, sequence)
         if remote:
-            self._grants[sequence] = own_blocks
+            self._grants[sequence] = own_pages
         self._grant(sequence, remote)
         return None
 
@@ -134,34 +132,37 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _needs_prefill(self, sequence: DecodeSequence, start: int, local: bool) -> bool:
         return not local and sequence.prompt_end - start > self.limits.local_tokens
 
-    def _may_pin(self, sequence: DecodeSequence, blocks: int) -> bool:
+    def _may_pin(self, sequence: DecodeSequence, pages: int) -> bool:
         """A queue at prefill must not pin the memory that running sequences and short prompts need."""
         pinned = list(self._grants.values())
         if self._waiting.is_overdue(sequence):  # the grants that passed it do not count against it
-            pinned = [blocks for other, blocks in self._grants.items() if other.request < sequence.request]
+            pinned = [pages for other, pages in self._grants.items() if other.request < sequence.request]
         if not pinned:
             return True
         most_grants = self._max_grants
         if sequence.call.number in self._holders_of_call:
             most_grants -= most_grants // 8  # like `Limits.places_for_other_calls`
         # Half the pool, but one very long prompt leaves room for short ones.
-        most_blocks = max(self.limits.blocks // 2, max(pinned) + self.limits.blocks // 8)
-        if TIMES_LONGER * blocks <= max(pinned):  # and so do several
-            most_blocks += self.limits.blocks // 8
-        return len(pinned) < most_grants and sum(pinned) + blocks <= most_blocks
+        most_pages = max(self.limits.pages // 2, max(pinned) + self.limits.pages // 8)
+        if TIMES_LONGER * pages <= max(pinned):  # and so do several
+            most_pages += self.limits.pages // 8
+        return len(pinned) < most_grants and sum(pinned) + pages <= most_pages
 
     def _grant(self, sequence: DecodeSequence, remote: bool) -> None:
+        start = sequence.rows_end
+        self._events.append(m.Granted(sequence.request, sequence.attempt, start, remote, start - sequence.cursor))
         if remote:
             self._expect_kv(sequence, end=sequence.prompt_end)
         elif sequence.receiver:
-            sequence.receiver.end = sequence.cursor  # the chunks that are being written still commit
-            self._run_if_all_received(sequence)
-        self._events.append(m.Granted(sequence.request, sequence.attempt, sequence.cursor, remote))
-        self._unpin_unless_receiving(sequence)
+            sequence.receiver.expect_no_more()  # the chunks that are being written still commit
+            self._receive(sequence)
         self._wake(sequence)
 
-    def _unpin_unless_receiving(self, sequence: DecodeSequence) -> None:
-        if sequence in self._grants and sequence.phase is not Phase.RECEIVING:
+    def _on_received(self, sequence: DecodeSequence) -> None:
+        self._unpin(sequence)
+
+    def _unpin(self, sequence: DecodeSequence) -> None:
+        if sequence in self._grants:
             del self._grants[sequence]
             self._close_transfers(sequence)
             self._may_admit = True
@@ -182,37 +183,36 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
                 follower.phase = Phase.WAITING
                 self._waiting.add(follower, in_front=True)
 
-    def _copy_last_block(self, parent: DecodeSequence, sequence: DecodeSequence) -> None:
-        """Both will write to the rest of the prompt's last block, so they cannot share it."""
-        index = sequence.cursor // self.limits.page_size
-        copy = m.Copy(parent.blocks[index], sequence.blocks[index], tokens=sequence.prompt_end - sequence.cursor)
-        self._bookkeeping.reference(parent)
-        self._bookkeeping.reference(sequence)
-        self._bookkeeping.copies.append((sequence, copy))
-        sequence.cursor = sequence.prompt_end
+    def _parent_to_fork(self, sequence: DecodeSequence) -> DecodeSequence | None:
+        """Its parent, if that has the state at the prompt's end. Otherwise it gets what the cache has."""
+        parent = self._parent(sequence)
+        if parent is None or parent not in self._holders or parent.done < sequence.prompt_end:
+            return None
+        is_still_there = parent.done == parent.prompt_end == sequence.prompt_end and not parent.unreturned
+        return parent if is_still_there or not self._paging.has_points else None
 
     # Memory
 
     def _reserve_for(self, sequence: DecodeSequence, tokens: int) -> int:
         """The grant covered the prompt, so only a generated token can need another block."""
-        if sequence.cursor + tokens <= len(sequence.blocks) * self.limits.page_size:
-            return tokens
-        if not self._starved and self.pool.take(sequence, 1):
+        end = sequence.cursor + tokens
+        if end <= sequence.tables.reach or (not self._starved and sequence.tables.grow(end)):
             return tokens
         sequence.phase = Phase.STARVED
         self._starved.add(sequence)
         self._may_admit = True
         return 0
 
-    def _take_spare_blocks(self, sequence: DecodeSequence, count: int) -> None:
-        """For a draft, which does without them unless every other sequence could still get its next block."""
+    def _grow_for_draft(self, sequence: DecodeSequence, end: int) -> None:
+        """It does without those blocks, unless every other sequence could still get its next one."""
         if not self._starved:
-            self.pool.take(sequence, count, spare=len(self._holders) - 1)
+            sequence.tables.grow(end, spare=self._spare_pages - self._paging.row_pages)
 
     def _feed_starved(self) -> None:
         while self._starved:
             sequence = self._starved.first
-            if self.pool.take(sequence, 1) or (self._donor.give(1, self._holders) and self.pool.take(sequence, 1)):
+            tables, end = sequence.tables, sequence.cursor + 1
+            if tables.grow(end) or (self._donor.give(tables.pages_to_grow(end), self._holders) and tables.grow(end)):
                 self._starved.discard(sequence)
                 sequence.phase = Phase.RUNNING
                 self._wake(sequence)
@@ -226,7 +226,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
 
     def _on_drop(self, sequence: DecodeSequence) -> None:
         self._starved.discard(sequence)
-        self._unpin_unless_receiving(sequence)
+        self._unpin(sequence)
         self._let_followers_in(sequence)
 
     # Progress
@@ -242,16 +242,16 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         if not (self._lookahead and work.sample):
             return
         is_last = sequence.cursor == sequence.last_position
-        if not (is_last or sequence.isolated or sequence.opened.sampling.reads_history):
+        must_be_forked = self._paging.has_points and sequence.request in self._followers
+        if not (is_last or must_be_forked or sequence.isolated or sequence.opened.sampling.reads_history):
             sequence.tokens.append(m.FEED)
 
     def _on_planned(self, step: InflightStep[DecodeSequence], spare_tokens: int) -> None:
         if self.limits.draft_tokens:
-            add_drafts(step, spare_tokens, self.limits, self._take_spare_blocks)
+            add_drafts(step, spare_tokens, self.limits, self._grow_for_draft)
 
     def _on_commit(self, sequence: DecodeSequence, chunk: Chunk) -> None:
         self._report_commit(sequence, chunk)
-        self._unpin_unless_receiving(sequence)
 
     def _on_transfer_failed(self, sequence: DecodeSequence, event: m.Closed) -> None:
         self._close_transfers(sequence)
@@ -260,7 +260,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _on_ran(
         self, sequence: DecodeSequence, work: m.Work, spans: m.Spans, sample: m.Sample | None, logprobs: m.Logprobs
     ) -> None:
-        if work.start < sequence.prompt_end:
+        if work.start < sequence.prompt_end and not work.replays:
             # A chunk that never left its pipeline is issued, committed and released in one go.
             self.counters.update(("chunks_issued", "chunks_released"))
             end = min(sequence.done, sequence.prompt_end)
@@ -279,14 +279,13 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             if not sequence.closed:
                 self._take_sample(sequence, each)
         sequence.draft = sample.draft
-        self._wake(sequence)
 
     def _report_commit(self, sequence: DecodeSequence, chunk: Chunk) -> None:
         if not all(math.isfinite(logprob.value) for logprob in chunk.prompt_logprobs):
             self._drop(sequence, m.Failed(sequence.request, sequence.attempt, m.NOT_FINITE))
             return
-        self.counters["chunks_committed"] += 1
-        self._events.append(chunk.committed(sequence.request))
+        self.counters["resume_points_committed" if chunk.is_point else "chunks_committed"] += 1
+        self._events.append(chunk.committed(sequence.request, self._paging))
 
     def _take_sample(self, sequence: DecodeSequence, sample: m.Sample) -> None:
         if sample.error:

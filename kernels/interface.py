@@ -1,7 +1,7 @@
 """What a kernel set provides.
 
-Activations are contiguous [tokens, features] tensors of `Kernels.dtype`. No operation may let a slot
-beyond a sequence's context reach its result: unused slots can hold anything, NaN included.
+Activations are contiguous [tokens, features] tensors of `Kernels.dtype`. No operation may let a slot beyond a
+sequence's context, or before its window, reach its result: such slots can hold anything, NaN included.
 """
 
 from __future__ import annotations
@@ -97,7 +97,10 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Pool:
-    """Paged KV. Both tensors start [layers, blocks, ...]; the layout inside a block is the kernel set's."""
+    """A view of the pages as KV of one shape. Both tensors start [layers, pages, ...], with the same strides.
+
+    What follows those two dimensions is contiguous, and its layout is the kernel set's.
+    """
 
     keys: Tensor
     values: Tensor
@@ -107,11 +110,35 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class KvPlace:
+    """Where one layer keeps its keys and values."""
+
+    table: int  # which of a step's batches lists its pages
+    pool: Pool
+    index: int  # among the pool's layers
+
+
+@dataclass(frozen=True)
+class SnapshotPlace:
+    """Where one layer keeps its snapshot, which is some rows of float32. A row never spans two pages."""
+
+    table: int  # which of a step's batches lists its pages: one row of `block_tables` is one request's snapshot
+    pages: Tensor  # float32 [pages, floats]
+    rows: Tensor  # int32 [rows, 2]: each one's column in `block_tables`, and its offset in that page
+
+
+Place = KvPlace | SnapshotPlace
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Where a step's tokens stand. Tensors are int32, on the device. A slot is block * page_size + offset."""
+    """Where a step's tokens stand. Tensors are int32, on the device. A slot is page * page_size + offset.
+
+    A step has one batch for each table of pages. They differ only in `slots` and `block_tables`.
+    """
 
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]; -1 marks padding, which writes no KV
+    slots: Tensor  # [tokens]; -1 writes no KV. In a step's last batch, it marks only padding.
     query_starts: Tensor  # [sequences + 1]: sequence i owns rows query_starts[i] to query_starts[i + 1]
     context_lengths: Tensor  # [sequences], this step's tokens included; 0 marks padding, which attends to zeros
     block_tables: Tensor  # [rows, width], kept from step to step; entries past a context are never read
@@ -121,14 +148,14 @@ class Batch:
 
 
 class Program(ABC):
-    """A stage's layers, with their weights and their pool."""
+    """A stage's layers, with their weights and their state."""
 
     @abstractmethod
-    def run(self, hidden: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        """Run the layers on `hidden`, which is overwritten, and store their KV.
+    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
+        """Run the layers on `hidden`, which is overwritten, and store their state.
 
         `keep` lists, as rising int64, the only rows that the caller wants back. The last layer then does
-        little more than store KV for the others.
+        little more than store the state of the others.
         """
 
 
@@ -145,11 +172,29 @@ class Kernels(ABC):
     def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
         """One matrix of each kind for each of the router's outputs. They are alike in format, and have no bias."""
 
-    @abstractmethod
+    def new_pages(self, count: int, nbytes: int) -> Tensor:
+        """Uninitialised uint8 [count, nbytes]."""
+        return torch.empty(count, nbytes, dtype=torch.uint8, device=self.device)
+
+    def pool_in(self, cells: Tensor, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Pool:
+        """`cells` is a part of the pages, as uint8 [pages, layers, bytes]. Each holds a block's keys, then values."""
+        block = self._block_shape(page_size, kv_heads, head_size, dtype)
+        keys, values = torch.unflatten(cells.view(dtype), 2, (2, *block)).transpose(0, 1).unbind(2)
+        return Pool(keys, values, page_size, kv_heads, head_size)
+
+    def _block_shape(self, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> tuple[int, ...]:
+        """Of one layer's keys in a page. Raises ValueError for KV that this set cannot keep."""
+        if not dtype.is_floating_point:
+            raise ValueError("Only the native kernels keep KV as integers; build them here, or set --kv-cache-dtype.")
+        return page_size, kv_heads, head_size
+
     def new_pool(
         self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
     ) -> Pool:
-        """Uninitialised, and exactly 2 * layers * blocks * page_size * kv_heads * head_size elements."""
+        """In pages of its own, one for each block."""
+        cell = 2 * page_size * kv_heads * head_size * dtype.itemsize
+        cells = self.new_pages(blocks, layers * cell).view(blocks, layers, cell)
+        return self.pool_in(cells, page_size, kv_heads, head_size, dtype)
 
     @abstractmethod
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
@@ -200,6 +245,17 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
+        """A gated causal convolution of each channel by itself.
+
+        `x` holds three equal parts. The first times the third is convolved, and the result is multiplied by the second.
+        `taps` is float32 [length + 1, channels]: the weights from the oldest token to the newest, then the bias.
+
+        The snapshot is a ring of the latest inputs, in which a position's row is its remainder. It has room for
+        tentative tokens too, so to run a position again, or to reject a draft, needs no other step.
+        """
+
+    @abstractmethod
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         """A new contiguous [layers, 2, slots, heads, head_size] tensor of the pool's dtype, keys first."""
 
@@ -208,5 +264,7 @@ class Kernels(ABC):
         """The inverse of `gather`. In both, ranges count from the pool's own first layer and head."""
 
     @abstractmethod
-    def compile(self, layers: Layers, weights: Mapping[str, Any], pool: Pool, reduce: Reduce | None = None) -> Program:
-        """Layer i uses the pool's layer i. `reduce` sums a partial result over the TP ranks."""
+    def compile(
+        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
+    ) -> Program:
+        """`places` has each state that the operations name. `reduce` sums a partial result over the TP ranks."""

@@ -1,7 +1,7 @@
 """The operations that a layer is written in, as records. Importing them needs no torch, so the plan reads them too.
 
-An operation names its weights, and `Kernels.compile` is given the weights by those names. `run` is what an operation
-means, in calls of a kernel set.
+An operation names its weights and its state, and `Kernels.compile` is given both by those names. `run` is what an
+operation means, in calls of a kernel set.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.kernels.program import Step
+    from baton.kernels.program import Operands
 
 
 class Gate(IntEnum):
@@ -42,8 +42,15 @@ class Operation(ABC):
     output: Value  # one of the inputs, if the operation works in place
 
     @abstractmethod
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        """`layer` counts within the pool."""
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        """Returns the output."""
+
+
+@dataclass(frozen=True)
+class Stateful(Operation):
+    """Reads or writes what a layer keeps of earlier tokens, so it must be given every row of a step."""
+
+    state: str
 
 
 @dataclass(frozen=True)
@@ -53,17 +60,17 @@ class RmsNorm(Operation):
     weight: str
     eps: float
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         hidden, *delta = inputs
-        return step.kernels.rms_norm(hidden, step.weights[self.weight], self.eps, *delta)
+        return operands.kernels.rms_norm(hidden, operands.weights[self.weight], self.eps, *delta)
 
 
 @dataclass(frozen=True)
 class Matmul(Operation):
     weight: str
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        return step.kernels.linear(inputs[0], step.weights[self.weight])
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return operands.kernels.linear(inputs[0], operands.weights[self.weight])
 
 
 @dataclass(frozen=True)
@@ -72,14 +79,14 @@ class Experts(Operation):
     top_k: int
     normalize: bool
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        x, slots = inputs[0], step.batch.slots
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        x, slots = inputs[0], operands.batches[-1].slots
         known = slots if len(slots) == len(x) else None  # a last layer may have only the kept rows
-        return step.kernels.experts(x, step.weights[self.weights], self.top_k, self.normalize, known)
+        return operands.kernels.experts(x, operands.weights[self.weights], self.top_k, self.normalize, known)
 
 
 @dataclass(frozen=True)
-class RopeWrite(Operation):
+class RopeWrite(Stateful):
     """Takes queries, keys and values side by side, stores the keys and values, and gives the queries."""
 
     table: str | None
@@ -87,9 +94,9 @@ class RopeWrite(Operation):
     k_norm: str | None
     eps: float
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        table, q_norm, k_norm = (step.weights[name] if name else None for name in self.weights)
-        return step.kernels.rope_write(inputs[0], table, step.pool, layer, step.batch, q_norm, k_norm, self.eps)
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        table, q_norm, k_norm = (operands.weights[name] if name else None for name in self.weights)
+        return operands.kernels.rope_write(inputs[0], table, *operands.kv(self.state), q_norm, k_norm, self.eps)
 
     @property
     def weights(self) -> tuple[str | None, ...]:
@@ -97,19 +104,27 @@ class RopeWrite(Operation):
 
 
 @dataclass(frozen=True)
-class Attention(Operation):
+class Attention(Stateful):
     window: int
     scale: float
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        return step.kernels.attention(inputs[0], self.window, step.pool, layer, step.batch, self.scale)
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return operands.kernels.attention(inputs[0], self.window, *operands.kv(self.state), self.scale)
+
+
+@dataclass(frozen=True)
+class ShortConv(Stateful):
+    taps: str
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return operands.kernels.short_conv(inputs[0], operands.weights[self.taps], *operands.snapshot(self.state))
 
 
 @dataclass(frozen=True)
 class Add(Operation):
     """Adds the second input to the first, in place."""
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         return inputs[0].add_(inputs[1])
 
 
@@ -117,7 +132,7 @@ class Add(Operation):
 class Join(Operation):
     """Puts the inputs side by side in each row."""
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         import torch
 
         return torch.cat(inputs, dim=1)
@@ -129,7 +144,7 @@ class Scale(Operation):
 
     factor: float
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         return inputs[0].mul_(self.factor)
 
 
@@ -137,6 +152,6 @@ class Scale(Operation):
 class AllReduce(Operation):
     """Sums a partial result over the TP ranks, in place."""
 
-    def run(self, step: Step, layer: int, *inputs: Tensor) -> Tensor:
-        assert step.reduce is not None, "a layer that is split over ranks needs their group"
-        return step.reduce(inputs[0])
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        assert operands.reduce is not None, "a layer that is split over ranks needs their group"
+        return operands.reduce(inputs[0])

@@ -1,68 +1,84 @@
 """A stage's layers as one list of operations, run call by call. On a GPU, a graph captures those calls."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from baton.kernels.interface import Batch, Kernels, Layers, Pool, Program, Reduce
-from baton.kernels.operations import RESIDUAL, Add, Attention, Operation, RmsNorm, Value
+from baton.kernels.interface import Batch, Kernels, KvPlace, Layers, Place, Pool, Program, Reduce, SnapshotPlace
+from baton.kernels.operations import RESIDUAL, Add, Attention, Operation, RmsNorm, Stateful, Value
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Operands:
     """What an operation may use besides its inputs."""
 
     kernels: Kernels
     weights: Mapping[str, Any]
-    pool: Pool
-    batch: Batch
+    places: Mapping[str, Place]
+    batches: Sequence[Batch]
     reduce: Reduce | None
+
+    def kv(self, state: str) -> tuple[Pool, int, Batch]:
+        place = self.places[state]
+        assert isinstance(place, KvPlace)
+        return place.pool, place.index, self.batches[place.table]
+
+    def snapshot(self, state: str) -> tuple[SnapshotPlace, Batch]:
+        place = self.places[state]
+        assert isinstance(place, SnapshotPlace)
+        return place, self.batches[place.table]
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
     operation: Operation
-    layer: int  # within the pool
     live: frozenset[Value]  # the values that are still needed after it, besides the residual stream
-    last_attention: bool  # from its result on, only the rows that the caller keeps matter
+    last_stateful: bool  # from its result on, only the rows that the caller keeps matter
 
 
 def schedule(layers: Layers) -> list[Instruction]:
     """Join the layers, and work out from the end how long each value is needed."""
     instructions = []
     live: frozenset[Value] = frozenset()
-    attention_follows = False
-    for layer, operations in reversed(list(enumerate(layers))):
+    stateful_follows = False
+    for operations in reversed(layers):
         for operation in reversed(operations):
-            attends = isinstance(operation, Attention)
-            instructions.append(Instruction(operation, layer, live, attends and not attention_follows))
-            attention_follows |= attends
+            stateful = isinstance(operation, Stateful)
+            instructions.append(Instruction(operation, live, stateful and not stateful_follows))
+            stateful_follows |= stateful
             live = live - {operation.output} | {value for value in operation.inputs if value.number != RESIDUAL}
     return instructions[::-1]
 
 
 class EagerProgram(Program):
     def __init__(
-        self, kernels: Kernels, layers: Layers, weights: Mapping[str, Any], pool: Pool, reduce: Reduce | None = None
+        self,
+        kernels: Kernels,
+        layers: Layers,
+        weights: Mapping[str, Any],
+        places: Mapping[str, Place],
+        reduce: Reduce | None = None,
     ) -> None:
-        self._kernels, self._weights, self._pool, self._reduce = kernels, weights, pool, reduce
+        self._kernels, self._weights, self._places, self._reduce = kernels, weights, places, reduce
         # Values go by their numbers from here on: this loop is on a GPU's critical path during prefill.
         self._instructions = [
             (each, [value.number for value in each.operation.inputs], [RESIDUAL, *(v.number for v in each.live)])
             for each in _fuse_adds_into_norms(schedule(layers))
         ]
 
-    def run(self, hidden: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        step = Step(self._kernels, self._weights, self._pool, batch, self._reduce)
+    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
+        operands = Operands(self._kernels, self._weights, self._places, batches, self._reduce)
         values = {RESIDUAL: hidden}
         for instruction, inputs, live in self._instructions:
             operation = instruction.operation
-            narrows = instruction.last_attention and keep is not None
-            if narrows and keep is not None and not len(keep):
+            narrows = instruction.last_stateful and keep is not None
+            is_last = narrows and keep is not None and not len(keep)
+            if not (is_last and isinstance(operation, Attention)):  # which stores nothing
+                values[operation.output.number] = operation.run(operands, *[values[n] for n in inputs])
+            if is_last:
                 return hidden[:0]
-            values[operation.output.number] = operation.run(step, instruction.layer, *[values[n] for n in inputs])
             values = {number: values[number][keep] if narrows else values[number] for number in live}
         return values[RESIDUAL]
 

@@ -4,6 +4,9 @@
 2. sends the KV that it has cached and decode lacks,
 3. computes and sends the rest, chunk by chunk.
 
+Windows and snapshots go only at resume points: at the prompt's end, where decode will cache one, and every so many
+tokens, which bounds what a crash costs.
+
 Later chunks attend to earlier ones, so the blocks stay until the router, which hears of the last commit, aborts the
 request here. Every request here already holds its blocks on decode. Memory is always taken in that order, so no two
 requests wait for each other.
@@ -12,9 +15,10 @@ requests wait for each other.
 from baton.common import messages as m
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.inflight import InflightStep
-from baton.common.scheduler.ledger import Chunk
+from baton.common.scheduler.ledger import Chunk, KvSender
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.sequence import Sequence
+from baton.common.scheduler.tables import Tables
 from baton.common.tokens import Tokens
 
 
@@ -37,29 +41,45 @@ class PrefillScheduler(Scheduler[Sequence]):
             # The cache holds no logprobs, so a prompt that wants them skips only what decode has committed.
             max_cached=len(command.tokens) if command.top_logprobs is None else command.start,
             isolated=command.isolated,
+            tables=Tables(self.pool, self._paging),
             rope_offset=self.limits.rope_offset(len(command.tokens)),
         )
-        self._owe_kv(sequence, command.to, command.start, sequence.prompt_end)
+        self._owe_kv(sequence, command.to, (command.start, sequence.prompt_end), command.start - command.replay)
         self._add(sequence, in_front=command.attempt > 1)
 
     def _try_to_admit(self, sequence: Sequence, overdue: Sequence | None) -> m.WaitCause | None:
-        assert sequence.sender
-        if sequence.sender.link.blocked:  # it would only sit on blocks that others could use
+        sender = sequence.sender
+        assert sender
+        if sender.link.blocked:  # it would only sit on blocks that others could use
             return "link"
-        spare = self._blocks_for_other_links(sequence)
+        spare = self._pages_for_other_links(sequence)
         if overdue:
-            spare += self.limits.blocks_for(overdue.prompt_end)
-        if not self._take_blocks(sequence, sequence.prompt_end, self._cached_blocks(sequence), spare):
+            spare += self._paging.pages_for(overdue.prompt_end)
+        if not self._take_blocks(sequence, self._cache.look_up(sequence), sequence.prompt_end, spare):
             return "prefill"
-        if sequence.done < sequence.sender.next:
-            self._expect_kv(sequence, end=sequence.sender.next)
-        self._events.append(m.Admitted(sequence.request, sequence.attempt, cached=sequence.done))
+        if sequence.done < sender.last_point:
+            self._expect_kv(sequence, end=sender.last_point)
+        if self._paging.has_points:
+            self._choose_points(sequence, sender)
+        self._events.append(
+            m.Admitted(sequence.request, sequence.attempt, sequence.done, sequence.stored - sequence.done)
+        )
         # That event tells the router that it waits to be read, unless it has cached KV to send first.
-        sequence.waits_for = "prefill" if sequence.done <= sequence.sender.next else None
+        sequence.waits_for = "prefill" if sequence.done <= sender.last_point else None
         self._wake(sequence)
         return None
 
-    def _blocks_for_other_links(self, sequence: Sequence) -> int:
+    def _choose_points(self, sequence: Sequence, sender: KvSender) -> None:
+        end = sequence.prompt_end
+        points = {end}
+        sender.point_at_each_chunk = self._paging.points_are_free(sender.last_point, end)
+        if not sender.point_at_each_chunk:
+            between = self.limits.tokens_between_points
+            points.update(range(between, end, between))
+            points.update(self._cache.points_to_keep(sequence, sender.next, sender.last_point))
+        sender.points = sorted(point for point in points if point > sender.last_point and point >= sequence.done)
+
+    def _pages_for_other_links(self, sequence: Sequence) -> int:
         """A link may stick at any time, and its prompts then sit on their blocks. So they never fill the pool.
 
         A short prompt need leave less, so that it can pass a long one.
@@ -68,20 +88,29 @@ class PrefillScheduler(Scheduler[Sequence]):
         link = sequence.sender.link
         if not any(holder.sender and holder.sender.link is link for holder in self._holders):
             return 0
-        return min(self.limits.blocks // 4, 4 * self.limits.blocks_for(sequence.prompt_end))
+        return min(self.limits.pages // 4, 4 * self._paging.pages_for(sequence.prompt_end))
 
     def _reserve_for(self, sequence: Sequence, tokens: int) -> int:
         assert sequence.sender
-        return self.flow.links.claim(sequence.sender.link, tokens)
+        if sequence.cursor < sequence.sender.next:  # decode has these rows
+            return tokens
+        return self.flow.claim_rows(sequence, tokens)
 
     def _on_issued(self, sequence: Sequence, work: m.Work, step: InflightStep[Sequence]) -> None:
-        assert sequence.sender and sequence.sender.next == work.start
-        self._send(step, sequence, len(work.tokens))
+        sender = sequence.sender
+        assert sender and sender.next >= work.start
+        if sender.next == work.start:
+            self.flow.send_rows(step, sequence, len(work.tokens))
+        if sender.point_at_each_chunk and not sender.owes_point_at(sequence.cursor):
+            sender.points.insert(0, sequence.cursor)
+        if sender.owes_point_at(sequence.cursor):  # if its link is full, `_wake` queues it
+            self.flow.send_point(step, sequence)
 
     def _on_commit(self, sequence: Sequence, chunk: Chunk) -> None:
-        self.counters["fetches_committed"] += 1
-        self.counters["fetched_tokens"] += chunk.end - chunk.start
-        self._events.append(chunk.committed(sequence.request))
+        if not chunk.is_point:
+            self.counters["fetches_committed"] += 1
+            self.counters["fetched_tokens"] += chunk.end - chunk.start
+        self._events.append(chunk.committed(sequence.request, self._paging))
 
     def _on_transfer_failed(self, sequence: Sequence, event: m.Closed) -> None:
         self._drop(sequence, event)

@@ -261,7 +261,7 @@ class Cluster:
         self.router_info_changed.set()
 
     def _attach(self, listing: Listing, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
-        prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.blocks * self.options.page_size)
+        prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.pool_tokens)
         pipeline = self.live[listing.id] = Pipeline(listing.role, layout, prefixes, version=listing.version)
         timeout = self.options.watchdog_timeout
         self._streams[pipeline] = PipelineStream(pipeline, partial(connect, listing.address), self, timeout)

@@ -26,7 +26,8 @@ class Listing:
     state: Literal["starting", "ready", "draining"] = "starting"
     version: str = ""  # the fingerprint of its model
     stages: list[dict[str, Any]] = field(default_factory=list)  # one for each rank
-    blocks: int = 0
+    blocks: int = 0  # its pool's pages
+    pool_tokens: int = 0
     kernels: str | None = None
     layout: m.Layout | None = None  # while the epoch is ready or draining
     address: str = ""  # where routers reach it then

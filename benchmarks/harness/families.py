@@ -31,6 +31,7 @@ GRANITE = {
     "residual_multiplier": 0.22,
     "logits_scaling": 0.6,
 }
+LFM2 = {"intermediate_size": 200, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.25}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 
 
@@ -73,6 +74,8 @@ WRITERS = {
     ),
     "granite": _writer("granite", **GRANITE, mlp_bias=True),
     "smollm3": _writer("smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=24),
+    "lfm2": _writer("lfm2", **LFM2, layer_types=["conv", "full_attention", "conv", "conv"], conv_bias=True),
+    "lfm2-long-convolution": _writer("lfm2", **LFM2, full_attn_idxs=[3], conv_L_cache=5, tie_word_embeddings=True),
     "mixtral": _writer("mixtral", sliding_window=24, num_local_experts=4),
     "qwen3-moe": _writer("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[1], norm_topk_prob=True, attention_bias=True),
     "qwen3-moe-alternating": _writer(

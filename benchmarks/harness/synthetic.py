@@ -11,7 +11,7 @@ from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
 from baton.common.models.rope import Rope
 from baton.common.models.shard import model_shard
-from baton.kernels.interface import Batch
+from baton.kernels.interface import Batch, KvPlace
 from baton.kernels.operations import Gate
 from baton.kernels.quantized.awq import AwqWeight
 from baton.kernels.quantized.fp8 import Fp8Weight
@@ -51,6 +51,9 @@ class RandomReader(FileReader):
     def vector(self, name, length):
         return torch.rand(length, **self._random) + 0.5
 
+    def fill(self, target, name, row=0, column=0):
+        target.copy_(torch.randn(target.shape, **self._random))
+
     def bias(self, parts):
         return torch.randn(sum(part.shape[0] for part in parts), **self._random) / 4
 
@@ -78,8 +81,14 @@ def weights(kernels, config, *, tp=1):
     return Weights(shard, {name: each.load(reader, kernels) for name, each in shard.parameters.items()})
 
 
+def places(weights, pool):
+    """Every layer's KV in one pool, under one table."""
+    return {layer.states[0].name: KvPlace(0, pool, index) for index, layer in enumerate(weights.shard.layers)}
+
+
 def program(kernels, weights, pool, reduce=None):
-    return kernels.compile([layer.operations for layer in weights.shard.layers], weights.by_name, pool, reduce)
+    operations = [layer.operations for layer in weights.shard.layers]
+    return kernels.compile(operations, weights.by_name, places(weights, pool), reduce)
 
 
 def rope_table(width, device="cpu", positions=4096):
@@ -136,10 +145,10 @@ def slots(blocks, page_size, start, end):
     return [blocks[position // page_size] * page_size + position % page_size for position in range(start, end)]
 
 
-def poison(pool, blocks=slice(None)):
+def poison(pool):
     """All ones are NaN in every type of KV."""
     for plane in (pool.keys, pool.values):
-        plane.view(torch.uint8)[:, blocks] = 255
+        plane.view(torch.uint8).fill_(255)
 
 
 def filled_pool(kernels, layers, contexts, tables, page_size, kv_heads, size, dtype):
@@ -149,7 +158,9 @@ def filled_pool(kernels, layers, contexts, tables, page_size, kv_heads, size, dt
     owned = torch.tensor(owned, device=kernels.device)
     for store in (*pool.keys, *pool.values):
         store.fill_(torch.nan)
-        store.flatten(0, 1)[owned] = torch.randn(len(owned), kv_heads, size, device=kernels.device).to(dtype)
+        store[owned // page_size, owned % page_size] = torch.randn(
+            len(owned), kv_heads, size, device=kernels.device
+        ).to(dtype)
     return pool
 
 

@@ -13,6 +13,7 @@ from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.families.eagle3 import Eagle3
 from baton.common.models.fields import Count, convert
+from baton.common.models.shard import model_states
 
 _OF_THE_LAYER_ONLY = ("architectures", "auto_map")  # a head's config may name a class that is not its layer's
 
@@ -62,7 +63,12 @@ def read_draft_config(model: ModelConfig, folder: Path) -> ModelConfig:
     marks = {"draft_vocab_size", "speculators_model_type", "eagle_config"}
     if marks & raw.keys() or "eagle3" in str(raw.get("architectures")).lower():
         return _read_head(raw, folder, model)
-    return read_config(folder)
+    draft = read_config(folder)
+    if any(state.is_snapshot for state in model_states(draft, draft.context_length)):
+        raise UserError(
+            f"{folder} has recurrent layers, so it cannot be a draft model; choose one with attention only."
+        )
+    return draft
 
 
 def _read_head(raw: dict[str, Any], folder: Path, model: ModelConfig) -> ModelConfig:

@@ -1,4 +1,4 @@
-"""Attention and the gated MLP, which most families' layers are made of, and how TP ranks divide them."""
+"""What most families' layers are made of, and how TP ranks divide it: attention, convolution and the gated MLP."""
 
 import math
 from collections.abc import Sequence
@@ -35,9 +35,19 @@ def self_attention(
     parts = side_by_side(layer, qkv, widths, (own_queries, own_keys, own_keys), inputs=x.width)
     x = layer.linear(x, parts, bias=qkv_bias)
     norms = ("self_attn.q_norm", "self_attn.k_norm") if qk_norm else ()
-    queries = layer.rope_write(x, config.ropes[layer.index] if rotate else None, *norms)
-    x = layer.attention(queries, window=config.windows[layer.index], scale=size**-0.5 if scale is None else scale)
+    kv = layer.keep_kv(config.windows[layer.index])
+    queries = layer.rope_write(x, kv, config.ropes[layer.index] if rotate else None, *norms)
+    x = layer.attention(queries, kv, scale=size**-0.5 if scale is None else scale)
     return _project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
+
+
+def short_convolution(layer: Layer, x: Value, *, length: int, bias: bool) -> Value:
+    """Each rank takes an equal run of the channels, and so of the snapshot."""
+    channels = layer.config.hidden_size
+    own = layer.rank * channels // layer.tp, (layer.rank + 1) * channels // layer.tp
+    x = layer.linear(x, side_by_side(layer, "conv.in_proj", (channels,) * 3, (own,) * 3), bias=bias)
+    x = layer.short_conv(x, "conv.conv", channels=channels, own=own, length=length, bias=bias)
+    return _project_back(layer, x, "conv.out_proj", channels, own, bias=bias)
 
 
 def gated_mlp(

@@ -1,4 +1,4 @@
-"""Records one rank's share of a layer while its family's code runs: its operations, its weights and its cost.
+"""Records one rank's share of a layer while its family's code runs: its operations, weights, state and cost.
 
 Nothing is computed here, and nothing needs torch. The checkpoint's check, the plan, the loader and every kernel set
 work from this one record.
@@ -11,8 +11,10 @@ from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.format import Part
-from baton.common.models.parameters import Matrix, Norm, Parameter, RopeTable
+from baton.common.models.parameters import Matrix, Norm, Parameter, RopeTable, Taps
 from baton.common.models.rope import Rope, short_context
+from baton.common.models.state import State
+from baton.common.retention import Keeps, Retention
 from baton.kernels import operations
 from baton.kernels.operations import RESIDUAL, Gate, Operation, Value
 
@@ -29,12 +31,27 @@ class Layer:
         self.rank = rank
         self.prefix = f"model.layers.{index}."
         self.operations: list[Operation] = []
+        self.states: list[State] = []
         self.parameters: dict[str, Parameter] = {}
         # Operations add to these two. Norms may work in float32, and a sum over ranks holds every rank's part.
         self.row_floats = 4 * config.hidden_size
         self.row_activations = (2 + tp) * config.hidden_size
         self._context = context
         self._norm_offset = norm_offset
+
+    # State
+
+    def keep_kv(self, window: int) -> State:
+        """Keys and values, of the last `window` tokens, or with 0 of all."""
+        retention = Retention(Keeps.WINDOW, window) if 0 < window < self._context else Retention()
+        return self._keep(State(f"{self.prefix}kv", self.index, retention, self.config.kv_heads, self.config.head_size))
+
+    def keep_snapshot(self, name: str, *, heads: int, head_size: int, rows: int) -> State:
+        return self._keep(State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows))
+
+    def _keep(self, state: State) -> State:
+        self.states.append(state)
+        return state
 
     # Operations
 
@@ -50,7 +67,9 @@ class Layer:
             width //= 2
         return self.record(operations.Matmul((x,), self.value(width), matrix.name))
 
-    def rope_write(self, qkv: Value, rope: Rope | None, q_norm: str | None = None, k_norm: str | None = None) -> Value:
+    def rope_write(
+        self, qkv: Value, kv: State, rope: Rope | None, q_norm: str | None = None, k_norm: str | None = None
+    ) -> Value:
         """Normalise and rotate each head of the queries and keys, store the keys and values, and give the queries."""
         size = self.config.head_size
         short = short_context(self.config.ropes, self._context)
@@ -58,10 +77,19 @@ class Layer:
         q_norm, k_norm = (self._norm(name, size).name if name else None for name in (q_norm, k_norm))
         queries = self.value(self.config.heads // self.tp * size)
         self.row_floats += 3 * qkv.width
-        return self.record(operations.RopeWrite((qkv,), queries, table, q_norm, k_norm, self.config.eps))
+        return self.record(operations.RopeWrite((qkv,), queries, kv.name, table, q_norm, k_norm, self.config.eps))
 
-    def attention(self, queries: Value, *, window: int, scale: float) -> Value:
-        return self.record(operations.Attention((queries,), self.value(queries.width), window, scale))
+    def attention(self, queries: Value, kv: State, *, scale: float) -> Value:
+        return self.record(
+            operations.Attention((queries,), self.value(queries.width), kv.name, kv.retention.window, scale)
+        )
+
+    def short_conv(self, x: Value, name: str, *, channels: int, own: Range, length: int, bias: bool) -> Value:
+        """`x` is this rank's `own` channels of the two gates and the signal."""
+        taps = self.declare(Taps(self.prefix + name, channels, own, length, bias))
+        inputs = self.keep_snapshot(name, heads=channels, head_size=1, rows=length - 1)
+        self.row_floats += 2 * x.width
+        return self.record(operations.ShortConv((x,), self.value(x.width // 3), inputs.name, taps.name))
 
     def add(self, total: Value, delta: Value) -> None:
         """In place."""

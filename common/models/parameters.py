@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from baton.common.messages import Range
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.format import Expected, Format, Part, Reader
 from baton.common.models.rope import Rope
@@ -55,6 +56,33 @@ class Norm(Parameter):
 
     def load(self, reader: Reader, kernels: Kernels) -> Tensor:
         return reader.vector(f"{self.name}.weight", self.length).add_(self.offset).to(kernels.device)
+
+
+@dataclass(frozen=True)
+class Taps(Parameter):
+    """The weights of a convolution of each channel by itself, as float32 [length + 1, channels], with the bias last."""
+
+    channels: int
+    own: Range
+    length: int
+    bias: bool
+
+    def tensors(self) -> Iterator[Expected]:
+        yield Expected(f"{self.name}.weight", (self.channels, 1, self.length), FLOATS)
+        if self.bias:
+            yield Expected(f"{self.name}.bias", (self.channels,), FLOATS)
+
+    def nbytes(self, dtype: str) -> int:
+        return 4 * (self.length + 1) * (self.own[1] - self.own[0])
+
+    def load(self, reader: Reader, kernels: Kernels) -> Tensor:
+        import torch
+
+        taps = torch.zeros(self.length + 1, self.channels)
+        reader.fill(taps[:-1].T, f"{self.name}.weight")
+        if self.bias:
+            taps[-1] = reader.vector(f"{self.name}.bias", self.channels)
+        return taps[:, slice(*self.own)].contiguous().to(kernels.device)
 
 
 @dataclass(frozen=True)

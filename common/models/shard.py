@@ -10,7 +10,12 @@ from baton.common.models.dense import Dense
 from baton.common.models.format import Part
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Norm, Parameter
+from baton.common.models.state import State
+from baton.common.retention import Retention
 from baton.kernels.operations import RESIDUAL, Experts, Value
+
+OF_DRAFT = "draft."
+"""Begins the name of a drafter's state."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,16 @@ def record_layers(config: ModelConfig, context: int, tp: int, rank: int) -> tupl
     return layers
 
 
+def model_states(config: ModelConfig, context: int) -> list[State]:
+    """All that the model and its drafter keep of a request, in the order of their layers."""
+    states = [state for layer in record_layers(config, context, 1, 0) for state in layer.states]
+    for state in model_states(config.draft, context) if config.draft else ():
+        # It keeps every token, so it never has to replay, and no resume point depends on it.
+        name, last = OF_DRAFT + state.name, config.layers - 1
+        states.append(replace(state, name=name, layer=last, retention=Retention(), on_first_rank=True))
+    return states
+
+
 def _table(config: ModelConfig, module: str, rows: int) -> Matrix:
     shape = rows, config.hidden_size
     return Matrix(module, (Part(module, shape, (0, shape[0]), (0, shape[1])),), Dense())
@@ -84,6 +99,8 @@ def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
         return f"neither divides nor is a multiple of the model's {config.kv_heads} KV heads"
     for rank in range(tp):
         for layer in record_layers(config, config.context_length, tp, rank):
+            if uneven := [state.heads for state in layer.states if state.is_snapshot and state.heads % tp]:
+                return f"does not divide the {uneven[0]} channels of the model's recurrent layers"
             for matrix, _ in layer.matrices():
                 if not all(matrix.shape):
                     return "leaves a rank with no part of the MLP"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 from baton.common.grammar.tiers import pool_bytes
@@ -12,9 +13,11 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.models.shard import ModelShard, draft_shard, model_shard
 from baton.common.options import ResolvedOptions
-from baton.common.plan.flow import sending_tokens, staging_tokens
+from baton.common.plan.flow import sending_bytes, staging_bytes
 from baton.common.plan.packing import packed_dtype
+from baton.common.plan.pages import ShardPages, part_of_transfers
 from baton.common.plan.resolve import shard_count
+from baton.common.retention import Paging
 from baton.common.speculation.lookup import WINDOW
 from baton.kernels.cuda.scratch import attention_scratch_bytes, span_scratch_bytes
 
@@ -71,21 +74,22 @@ class Costs:
     role: Role
     layers: Range
     rank: int
+    paging: Paging
+    pages: ShardPages
     is_draft: bool = False
-
-    def token(self) -> int:
-        """The KV of one token."""
-        width = self._kv_heads * self.config.head_size * DTYPE_BYTES[self.options.kv_cache_dtype]
-        return 2 * (self.layers[1] - self.layers[0]) * width + self._of_draft(Costs.token)
 
     def weights(self) -> int:
         return self._weight_bytes + self._of_draft(Costs.weights)
 
     def activations(self) -> int:
-        block_tables = 4 * table_rows(self.options) * math.ceil(self._context / self.options.page_size)
+        block_tables = 4 * table_rows(self.options) * self._table_entries(self._context)
         # The model's activations are still held while its drafter runs, on one more row for each request.
         of_draft = self._of_draft(lambda draft: draft._activations(self._rows + self._sampled))
         return self._activations(self._rows) + of_draft + block_tables
+
+    def _table_entries(self, tokens: int) -> int:
+        snapshot_pages = sum(group.pages for group in self.paging.groups) - self.paging.row_pages
+        return self.paging.row_pages * self.paging.blocks_for(tokens) + snapshot_pages
 
     def _activations(self, rows: int) -> int:
         # An EAGLE-3 head's copies exist as they came in, as they are taken, joined, and gathered for the head.
@@ -134,8 +138,9 @@ class Costs:
 
     def staging(self, pool_tokens: int) -> int:
         """On the device: what waits to leave or to be written, and the chunk that is being copied."""
-        copies = 2 if self.config.draft else 1  # a drafter's KV is joined to the model's
-        copying = copies * self._chunk * self._piece_token if self.options.prefill_replicas else 0
+        copies = 2 if self.config.draft or self.paging.has_points else 1  # parts of several shapes are joined
+        largest = max(self._chunk * self.paging.token_bytes, self.paging.largest_point)
+        copying = copies * self._part_of(largest) if self.options.prefill_replicas else 0
         return copying + self._waiting(pool_tokens) - self.host_staging(pool_tokens)
 
     def host_staging(self, pool_tokens: int) -> int:
@@ -152,7 +157,7 @@ class Costs:
         """Host memory for tokens. Prompts that share nearly all their blocks may each be as long as the pool."""
         length = min(self._context, pool_tokens)
         schedules = self.layers[0] == self.rank == 0
-        each = BLOCK_ID * math.ceil(length / self.options.page_size)
+        each = BLOCK_ID * self.paging.pages_for(length)
         if schedules or self.role == "decode":
             each += TOKEN_ID * length
         if self._has_head and self._sampled:  # the repetition penalty's tokens, and a lookup's
@@ -179,10 +184,13 @@ class Costs:
 
     def _waiting(self, pool_tokens: int) -> int:
         options, role = self.options, self.role
-        tokens = sending_tokens(options, role) + staging_tokens(self.config, options, role, pool_tokens)
+        # Where the other role has more ranks than there are KV heads, a head is sent to each rank that repeats it.
+        repeats = max(max(options.prefill_tp, options.decode_tp) // max(self._tp, self.config.kv_heads), 1)
+        chunks = repeats * sending_bytes(self.paging, options, role)
+        chunks += staging_bytes(self.paging, options, role, pool_tokens)
         steps = options.pp(role) + 1 if options.pp(role) > 1 else 0
         hidden = steps * self._rows * self.config.activation_width(self.layers[1]) * self._activation
-        return hidden + (tokens * self._piece_token if options.prefill_replicas else 0)
+        return hidden + (self._part_of(chunks) if options.prefill_replicas else 0)
 
     def _of_draft(self, term: Callable[["Costs"], int]) -> int:
         return term(self._draft) if self._draft else 0
@@ -194,13 +202,15 @@ class Costs:
         draft = self.config.draft
         if draft is None or not self._has_head:
             return None
-        return Costs(draft, self.options, self.role, (0, draft.layers), rank=0, is_draft=True)
+        return replace(self, config=draft, layers=(0, draft.layers), is_draft=True)
+
+    def _part_of(self, nbytes: int) -> int:
+        """The most that this shard has of that many bytes of chunks."""
+        return math.ceil(nbytes * self._part_of_transfers)
 
     @cached_property
-    def _piece_token(self) -> int:
-        """A rank that repeats rank 0's KV head gets the same pieces, with the drafter's KV in them."""
-        repeats_first_head = self.rank and kv_heads_of(self.config, self._tp, self.rank)[0] == 0
-        return (replace(self, rank=0) if repeats_first_head else self).token()
+    def _part_of_transfers(self) -> Fraction:
+        return part_of_transfers(self.paging, self.pages)
 
     @cached_property
     def _shard(self) -> ModelShard:

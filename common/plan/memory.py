@@ -20,7 +20,9 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.shard import model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import MIB, Costs
+from baton.common.plan.pages import ShardPages, lay_out, query_heads
 from baton.common.plan.split import split_by_cost
+from baton.common.retention import Paging
 
 MARGIN = 256 * MIB
 GPU_MARGIN_FRACTION = 0.03  # for the caching allocator's fragments
@@ -30,17 +32,19 @@ CPU_POOL_FRACTION = 0.5  # of the room that a share leaves: a pool is claimed at
 GPU_POOL_TOKENS = 1 << 22  # the scheduler keeps a record of every block
 MAX_POOL_TOKENS = 1 << 30  # slots are int32
 MIN_POOL_TOKENS = 256
+TYPICAL_TOKENS = 4096  # of a request, with its answer
 
 
 @dataclass(frozen=True)
 class ShardPlan:
-    """One rank of one stage. Layers and KV heads are global."""
+    """One rank of one stage. Layers and heads are global."""
 
     stage: int
     rank: int
     layers: Range
-    heads: Range
-    token_bytes: int
+    heads: Range  # of keys and values
+    queries: Range  # the query heads
+    pages: ShardPages
     weight_bytes: int  # that it uses
     charged_weight_bytes: int  # against its share: the same on a GPU, and its part of the host's copy on a CPU
     activation_bytes: int
@@ -87,15 +91,20 @@ class ShardPlan:
 @dataclass(frozen=True)
 class PipelinePlan:
     role: Role
-    blocks: int  # of every shard's pool
-    page_size: int
+    pages: int  # of every shard's pool
+    paging: Paging
     share_bytes: int  # of each shard
     shards: tuple[ShardPlan, ...]  # by stage, then by rank
     attention_knee: float  # the context at which a token's attention costs as much as its linear layers
 
     @property
     def tokens(self) -> int:
-        return self.blocks * self.page_size
+        """No request may be longer."""
+        return self.paging.pool_tokens(self.pages)
+
+    def requests_that_fit(self, tokens: int) -> int:
+        """Of that length, while they generate and share nothing."""
+        return self.pages // self.paging.pages_while_generating(tokens)
 
 
 def share_bytes(device_bytes: int, options: ResolvedOptions, shards_on_device: int) -> int:
@@ -111,25 +120,28 @@ def plan_pipeline(
 ) -> PipelinePlan:
     """Each shard may use `share_bytes`. Shards that share weights are each charged `weight_charge` for them."""
     margin = max(MARGIN, int(share_bytes * GPU_MARGIN_FRACTION)) if options.device == "cuda" else MARGIN
-    costs = [
-        (stage, Costs(config, options, role, layers, rank))
-        for stage, layers in enumerate(split_layers(config, options, role))
-        for rank in range(options.tp(role))
+    tp = options.tp(role)
+    places = [(layers, rank) for layers in split_layers(config, options, role) for rank in range(tp)]
+    paging, layouts = lay_out(
+        config, options, role, [(layers, query_heads(config, tp, rank)) for layers, rank in places]
+    )
+    shards = [
+        partial(_shard_plan, Costs(config, options, role, *place, paging, layout), index // tp, margin, weight_charge)
+        for index, (place, layout) in enumerate(zip(places, layouts, strict=True))
     ]
-    least, blocks = _wanted_blocks(config, options, sum(each.token() for _, each in costs))
-    for stage, each in costs:
-        with_blocks = partial(_shard_plan, each, stage, margin, weight_charge)
-        blocks = _room(with_blocks, share_bytes, blocks)
+    least, pages = _wanted_pages(options, paging, sum(layout.page_bytes for layout in layouts))
+    for with_pages in shards:
+        pages = _room(with_pages, share_bytes, pages)
         if options.device == "cpu" and options.max_total_tokens is None:
-            spare = max(share_bytes - with_blocks(least).total_bytes, 0)
-            modest = _room(with_blocks, share_bytes - int(spare * (1 - CPU_POOL_FRACTION)), blocks)
-            one_context = math.ceil(options.context_length / options.page_size)
-            blocks = min(blocks, max(modest, one_context))
-    shards = tuple(_shard_plan(each, stage, margin, weight_charge, max(blocks, least)) for stage, each in costs)
-    if blocks < least:
-        largest = max(shards, key=lambda shard: shard.total_bytes)
-        raise UserError(_shortage(options, role, share_bytes, largest, blocks))
-    return PipelinePlan(role, blocks, options.page_size, share_bytes, shards, _attention_knee(config))
+            spare = max(share_bytes - with_pages(least).total_bytes, 0)
+            modest = _room(with_pages, share_bytes - int(spare * (1 - CPU_POOL_FRACTION)), pages)
+            pages = min(pages, max(modest, paging.pool_pages(options.context_length)))
+    if pages < least:
+        largest = max((with_pages(least) for with_pages in shards), key=lambda shard: shard.total_bytes)
+        wanted, room = paging.pool_tokens(least), paging.pool_tokens(pages)
+        raise UserError(_shortage(options, role, share_bytes, largest, wanted, room))
+    plans = tuple(with_pages(pages) for with_pages in shards)
+    return PipelinePlan(role, pages, paging, share_bytes, plans, _attention_knee(config))
 
 
 def split_layers(config: ModelConfig, options: ResolvedOptions, role: Role) -> list[Range]:
@@ -178,22 +190,23 @@ def _without_prefill(options: ResolvedOptions) -> list[str]:
     return []
 
 
-def _room(with_blocks: Callable[[int], ShardPlan], share: int, most: int) -> int:
-    """The most blocks that fit. It is a search because scratch and staging may grow with the pool."""
-    if with_blocks(most).total_bytes <= share:
+def _room(with_pages: Callable[[int], ShardPlan], share: int, most: int) -> int:
+    """The most pages that fit. It is a search because scratch and staging may grow with the pool."""
+    if with_pages(most).total_bytes <= share:
         return most
-    return bisect_right(range(1, most), share, key=lambda blocks: with_blocks(blocks).total_bytes)
+    return bisect_right(range(1, most), share, key=lambda pages: with_pages(pages).total_bytes)
 
 
-def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None, blocks: int) -> ShardPlan:
-    tokens = blocks * costs.options.page_size
+def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None, pages: int) -> ShardPlan:
+    tokens, tp = costs.paging.pool_tokens(pages), costs.options.tp(costs.role)
     on_gpu = costs.options.device == "cuda"
     return ShardPlan(
         stage=stage,
         rank=costs.rank,
         layers=costs.layers,
-        heads=kv_heads_of(costs.config, costs.options.tp(costs.role), costs.rank),
-        token_bytes=costs.token(),
+        heads=kv_heads_of(costs.config, tp, costs.rank),
+        queries=query_heads(costs.config, tp, costs.rank),
+        pages=costs.pages,
         weight_bytes=costs.weights(),
         charged_weight_bytes=costs.weights() if weight_charge is None else weight_charge,
         activation_bytes=costs.activations(),
@@ -207,40 +220,43 @@ def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None
         request_bytes=0 if on_gpu else costs.requests(tokens),
         graph_bytes=costs.graphs(),
         margin_bytes=margin,
-        pool_bytes=tokens * costs.token(),
+        pool_bytes=pages * costs.pages.page_bytes,
         host_staging_bytes=costs.host_staging(tokens),
         host_grammar_bytes=costs.grammar_workers() if on_gpu else 0,
         host_request_bytes=costs.requests(tokens) if on_gpu else 0,
     )
 
 
-def _wanted_blocks(config: ModelConfig, options: ResolvedOptions, token_bytes: int) -> tuple[int, int]:
-    """The smallest pool worth starting with, and the largest worth having."""
-    page = options.page_size
+def _wanted_pages(options: ResolvedOptions, paging: Paging, page_bytes: int) -> tuple[int, int]:
+    """The smallest pool worth starting with, and the largest worth having. `page_bytes` are of all shards together."""
+    page, context = options.page_size, options.context_length
     if options.max_total_tokens is not None:
-        if options.max_total_tokens > MAX_POOL_TOKENS:
-            raise UserError(f"--max-total-tokens is at most {MAX_POOL_TOKENS}.")
-        return options.max_total_tokens // page, options.max_total_tokens // page
-    context = options.context_length
-    enough = GPU_POOL_TOKENS if options.device == "cuda" else min(CPU_POOL_TOKENS, CPU_POOL_BYTES // token_bytes)
-    least = min(context, MIN_POOL_TOKENS)
-    most = min(max(enough, context), MAX_POOL_TOKENS)
-    return math.ceil(least / page), math.ceil(most / page)
+        pages = paging.pool_pages(options.max_total_tokens // page * page)
+        if max(options.max_total_tokens, pages * page) > MAX_POOL_TOKENS:
+            raise UserError(f"--max-total-tokens is at most {paging.pool_tokens(MAX_POOL_TOKENS // page)}.")
+        return pages, pages
+    if options.device == "cuda":
+        enough = paging.blocks_for(GPU_POOL_TOKENS) * paging.row_pages
+    else:
+        enough = min(paging.blocks_for(CPU_POOL_TOKENS) * paging.row_pages, math.ceil(CPU_POOL_BYTES / page_bytes))
+    most = min(max(enough, paging.pool_pages(context)), MAX_POOL_TOKENS // page)
+    return paging.pool_pages(min(context, MIN_POOL_TOKENS)), most
 
 
-def _shortage(options: ResolvedOptions, role: Role, share: int, shard: ShardPlan, room: int) -> str:
+def _shortage(options: ResolvedOptions, role: Role, share: int, shard: ShardPlan, tokens: int, room: int) -> str:
+    """`shard` has a pool of `tokens`, but there is room for one of `room`."""
     terms = {
         "weights": shard.charged_weight_bytes,
         "worst step": shard.step_bytes,
         "staging": shard.staging_bytes,
         "runtime": shard.runtime_bytes + shard.grammar_bytes + shard.request_bytes + shard.graph_bytes,
         "margin": shard.margin_bytes,
-        f"a pool of {shard.pool_bytes // shard.token_bytes} tokens": shard.pool_bytes,
+        f"a pool of {tokens} tokens": shard.pool_bytes,
     }
     need = sum(terms.values())
     cures = []
     if room:
-        cures.append(f"set --max-total-tokens to {room * options.page_size} or less")
+        cures.append(f"set --max-total-tokens to {room} or less")
     if need * options.mem_fraction_static < share:
         cures.append("raise that fraction")
     if not room:

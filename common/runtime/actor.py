@@ -15,11 +15,9 @@ from typing import TYPE_CHECKING, Any
 from baton.common import messages as m
 from baton.common.checkpoints.snapshot import Snapshot
 from baton.common.models.config import ModelConfig
-from baton.common.models.rope import short_context
 from baton.common.options import ResolvedOptions
 from baton.common.plan import host
-from baton.common.plan.costs import sampled_rows
-from baton.common.plan.flow import sending_tokens, staging_tokens
+from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import PipelinePlan
 from baton.common.plan.sharing import uses_store
 from baton.common.runtime.heap import keep_large_buffers_off_the_heap
@@ -210,37 +208,13 @@ class StageActor(ABC):
             self.worker = Worker(layout, self.assignment.index, self.model, self.mailbox, self.inbox)
         else:
             control = self._control = ControlServer(self._deliver, self._address, self.assignment.credentials)
-            scheduler = self.make_scheduler(layout, self._limits())
+            given = self.assignment
+            scheduler = self.make_scheduler(layout, scheduler_limits(given.config, given.options, self.plan))
             self.worker = HeadWorker(scheduler, self.model, self.mailbox, self.inbox)
         # Otherwise each full collection walks all of torch, and stalls every stream.
         gc.freeze()
         threading.Thread(target=self._loop, name="baton-steps", daemon=True).start()
         return control.address if control else None
-
-    def _limits(self) -> Limits:
-        options = self.assignment.options
-        # On a CPU the step and the scheduler want the same cores, so there is nothing to overlap.
-        can_overlap = options.device == "cuda" or options.kernels == "triton"
-        draft_tokens = options.draft_tokens if self.plan.role == "decode" else 0
-        return Limits(
-            blocks=self.plan.blocks,
-            page_size=options.page_size,
-            chunk_tokens=options.chunked_prefill_size,
-            max_running=options.max_running_requests,
-            sending_tokens=sending_tokens(options, self.plan.role),
-            staging_tokens=staging_tokens(self.assignment.config, options, self.plan.role, self.plan.tokens),
-            transfer_timeout=options.watchdog_timeout,
-            attention_knee=self.plan.attention_knee,
-            prefix_cache=not options.disable_radix_cache,
-            local_tokens=options.local_prefill_tokens,
-            # After a draft, nobody knows where the next step starts until this one has returned.
-            lookahead=can_overlap and self.plan.role == "decode" and len(self.plan.shards) == 1 and not draft_tokens,
-            draft_tokens=draft_tokens,
-            sampled_rows=sampled_rows(options),
-            key_overlap=1 if self.assignment.config.taps else 0,
-            short_context=short_context(self.assignment.config.ropes, options.context_length),
-            short_rope_offset=options.context_length,
-        )
 
     def _loop(self) -> None:
         try:

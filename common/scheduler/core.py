@@ -3,12 +3,13 @@
 `sequence.py` draws the phases. Three rules keep the promises:
 
 - No token runs twice. `_issue` moves a sequence's cursor as it plans the work, before any stage has run it.
-- No chunk commits twice. Within an attempt, `ledger.py` sees to that. Taking a chunk moves the cursor too, and the
-  next attempt expects only what lies beyond the cursor.
+- No chunk commits twice. Within an attempt, `ledger.py` sees to that. Taking a chunk moves the sequence's
+  positions too, and the next attempt expects only what lies beyond them.
 - No block leaks. Every sequence leaves through `_drop`, and `_release_if_unreferenced` returns its blocks once no
   step in flight uses them. A step drops its references whether it succeeds or fails.
 
-Prefill and decode are subclasses. They override only the hooks at the top of the class.
+It knows a model only by its retentions: see `common/retention.py`. Prefill and decode are subclasses.
+They override only the hooks at the top of the class.
 """
 
 from abc import ABC, abstractmethod
@@ -19,16 +20,18 @@ from typing import ClassVar, Generic
 from baton.common import messages as m
 from baton.common.scheduler.admission import WaitingQueue
 from baton.common.scheduler.budget import StepBudget, StepSize
+from baton.common.scheduler.cache import PrefixCache
 from baton.common.scheduler.donor import Donor
 from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.flow import FlowControl
-from baton.common.scheduler.inflight import InflightStep
+from baton.common.scheduler.inflight import InflightStep, PendingCopy
 from baton.common.scheduler.ledger import Chunk, KvReceiver, KvSender
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.links import Link, Mail
 from baton.common.scheduler.pool import AuditError, BlockPool
 from baton.common.scheduler.queues import OldestFirst, RunQueues
 from baton.common.scheduler.sequence import Phase, S
+from baton.common.scheduler.tables import Start
 
 _EXPLAIN_SECONDS = 1.0  # how often every waiting sequence's cause is brought up to date
 
@@ -40,8 +43,10 @@ class Scheduler(ABC, Generic[S]):
     def __init__(self, layout: m.Layout, limits: Limits, max_forward_steps: int) -> None:
         self.layout = layout
         self.limits = limits
-        self.pool = BlockPool(limits.blocks)
+        self.pool = BlockPool(limits.pages)
         self.counters: Counter[str] = Counter()
+        self._paging = limits.paging
+        self._cache = PrefixCache(self.pool, limits)
         self._events: list[m.Event] = []
 
         self._sequences: dict[int, S] = {}  # by request; all that are not closed
@@ -90,6 +95,9 @@ class Scheduler(ABC, Generic[S]):
     @abstractmethod
     def _on_transfer_failed(self, sequence: S, event: m.Closed) -> None:
         """A piece was corrupt, or a link was closed."""
+
+    def _on_received(self, sequence: S) -> None:
+        """A RECEIVING sequence has become RUNNING."""
 
     def _on_admission_round(self) -> None:
         """Blocks may have come free, and WAITING sequences are about to be tried."""
@@ -158,7 +166,7 @@ class Scheduler(ABC, Generic[S]):
         self._inflight[self._last_step_number] = step
         if step.works:
             self._forward_steps += 1
-        return step.message(self._last_step_number, self.limits.page_size)
+        return step.message(self._last_step_number)
 
     @property
     def steps_in_flight(self) -> int:
@@ -186,7 +194,7 @@ class Scheduler(ABC, Generic[S]):
         for step in (self._bookkeeping, *self._inflight.values()):
             live.update(step.referenced)
         try:
-            self.pool.audit(sequence.blocks for sequence in live)
+            self.pool.audit(sequence.tables.held() for sequence in live)
             self.flow.links.audit()
             self.flow.lender.audit()
         except AuditError as error:
@@ -216,17 +224,7 @@ class Scheduler(ABC, Generic[S]):
             sequence.being_read = cause is None
             self._events.append(m.Waiting(sequence.request, sequence.attempt, cause))
 
-    def _cached_blocks(self, sequence: S) -> list[int]:
-        """A hit never covers the last token, so nothing writes to a shared block."""
-        if not self.limits.prefix_cache:
-            return []
-        count = min(sequence.max_cached, sequence.prompt_end) // self.limits.page_size
-        sequence.make_keys(count, self.limits)
-        blocks = self.pool.match(sequence.block_keys)
-        sequence.block_keys[: len(blocks)] = self.pool.keys_of(blocks)  # one copy for all that share them
-        return blocks
-
-    def _take_blocks(self, sequence: S, tokens: int, shared: list[int], spare: int = 0) -> bool:
+    def _take_blocks(self, sequence: S, start: Start, tokens: int, spare: int, *, receives: bool = False) -> bool:
         """Take all the blocks for that many tokens and become RUNNING, or take none and stay WAITING."""
         of_its_call = self._holders_of_call[sequence.call.number]
         if of_its_call and not self._waiting.is_overdue(sequence):
@@ -234,30 +232,38 @@ class Scheduler(ABC, Generic[S]):
             free_places = self.limits.max_running - len(self._holders)
             if of_its_call >= kept_places and free_places <= kept_places:
                 return False
-            spare += self.limits.blocks_for_other_calls
-        fresh = self.limits.blocks_for(tokens) - len(shared)
-        blocks = self.pool.take(sequence, fresh, shared, spare)
-        if blocks is None:
+            spare += self.limits.pages_for_other_calls
+        tables = sequence.tables
+        if not tables.open(start, tokens, receives=receives, spare=spare):
             older = [holder for holder in self._holders if holder.request < sequence.request]
-            if self._donor.give(fresh, older, to_a_batch=of_its_call > 0):
-                self.counters["admitted_on_donated_blocks"] += 1
-                blocks = self.pool.take(sequence, fresh, shared)  # none of them was spare
-        if blocks is None:
-            return False
+            pages = tables.pages_to_open(start, tokens, receives=receives)
+            if not self._donor.give(pages, older, to_a_batch=of_its_call > 0):
+                return False
+            self.counters["admitted_on_donated_blocks"] += 1
+            if not tables.open(start, tokens, receives=receives):  # none of them was spare
+                return False
         self._holders[sequence] = None
         self._holders_of_call[sequence.call.number] += 1
         sequence.phase = Phase.RUNNING
-        sequence.blocks = blocks
-        sequence.published_blocks = len(shared)
-        sequence.cursor = sequence.done = len(shared) * self.limits.page_size
+        sequence.cursor = sequence.done = start.resume
+        sequence.stored = start.stored
+        sequence.cache_points = self._cache.points_to_keep(sequence, start.stored, start.resume)
+        if copy := tables.starting_copy(start):
+            self._bookkeeping.reference(sequence)
+            self._bookkeeping.copies.append((sequence, PendingCopy(*copy)))
         self.counters["cached_tokens"] += sequence.done
         self.counters["admitted_tokens"] += len(sequence.tokens)
         return True
 
+    @property
+    def _spare_pages(self) -> int:
+        """A block for each holder. What could do without its pages leaves these, so that nobody is preempted for it."""
+        return len(self._holders) * self._paging.row_pages
+
     def _restore_donor(self) -> None:
         while donor := self._donor.sequence:
             self._donor.take_back()
-            self._take_chunks(donor)
+            self._receive(donor)
             if not self._donor.is_stalled:
                 self._wake(donor)
                 return
@@ -271,20 +277,19 @@ class Scheduler(ABC, Generic[S]):
 
     def _wake(self, sequence: S) -> None:
         """Queue the sequence for whatever it can do now. Always safe to call."""
-        if sequence.sender and sequence.sender.unsent_before(sequence.done):
+        if sequence.sender and sequence.owes_state:
             self._owing.add(sequence)
         elif sequence.runnable:
             self._runnable.add(sequence)
 
     def _set_done(self, sequence: S, done: int) -> None:
-        """The KV before `done` is in the pool on every stage, so its full blocks enter the prefix cache."""
-        sequence.done = done
-        full_blocks = done // self.limits.page_size
-        if full_blocks > sequence.published_blocks and self.limits.prefix_cache:
-            sequence.make_keys(full_blocks, self.limits)
-            for index in range(sequence.published_blocks, full_blocks):
-                self.pool.publish(sequence.blocks[index], sequence.block_keys[index])
-            sequence.published_blocks = full_blocks
+        """The state for going on from `done` is in the pool on every stage."""
+        before, sequence.done = sequence.done, done
+        if done // self._paging.page_size > before // self._paging.page_size:
+            self._cache.offer_rows(sequence, done)
+        if self._paging.has_points:
+            has_just_read_prompt = before < sequence.prompt_end <= done
+            self._may_admit |= self._cache.follow_windows(sequence, has_just_read_prompt=has_just_read_prompt)
 
     def _drop(self, sequence: S, event: m.Closed | m.Failed | None = None) -> None:
         """End a sequence, in any phase. `event` tells the router why, unless it knows already."""
@@ -307,7 +312,7 @@ class Scheduler(ABC, Generic[S]):
     def _release_if_unreferenced(self, sequence: S) -> None:
         if sequence.phase is Phase.CLOSED and sequence.references == 0:
             sequence.phase = Phase.RELEASED
-            self.pool.release(sequence)
+            self._cache.release(sequence)
             self._may_admit = True
             if sequence in self._holders:
                 del self._holders[sequence]
@@ -319,17 +324,11 @@ class Scheduler(ABC, Generic[S]):
     # Receiving KV
 
     def _expect_kv(self, sequence: S, end: int) -> None:
-        """The tokens from the cursor to `end` will come from another pipeline.
-
-        Not from `done`: the chunks between the two are being written, and will commit.
-        """
+        """What it lacks to go on from `end` will come from another pipeline. Chunks that are being written commit."""
+        rows = sequence.rows_end, end
+        points = (sequence.cursor, end) if self._paging.has_points else (end, end)
         sequence.phase = Phase.RECEIVING
-        sequence.receiver = KvReceiver(sequence.attempt, sequence.cursor, end, self.layout.shards)
-
-    def _run_if_all_received(self, sequence: S) -> None:
-        if sequence.receiver and sequence.done == sequence.receiver.end:
-            sequence.receiver = None
-            sequence.phase = Phase.RUNNING
+        sequence.receiver = KvReceiver(sequence.attempt, rows, points, self.layout.shards)
 
     def _take_piece(self, arrival: m.Arrived) -> None:
         ticket, piece = arrival.ticket, arrival.piece
@@ -350,45 +349,48 @@ class Scheduler(ABC, Generic[S]):
             self._on_transfer_failed(sequence, m.Closed(sequence.request, sequence.attempt, "transfer", detail))
         else:
             receiver.accept(ticket, piece)
-            self._take_chunks(sequence)
+            self._receive(sequence)
             self._may_admit |= self._donor.is_stalled
 
-    def _take_chunks(self, sequence: S) -> None:
-        """Only a donor can lack the room for one."""
-        receiver = sequence.receiver
-        while receiver and receiver.next_tokens <= sequence.room(self.limits) and (chunk := receiver.take()):
+    def _receive(self, sequence: S) -> None:
+        """Write the chunks that are whole and next in order, and go on once all have committed. Always safe to call."""
+        if sequence.phase is not Phase.RECEIVING or not (receiver := sequence.receiver):
+            return
+        tables = sequence.tables
+        while chunk := receiver.take_rows(tables.rows_reach):  # only a donor can lack the room for one
+            sequence.stored = chunk.end
+            if not self._paging.has_points:
+                sequence.cursor = chunk.end
+            self._write(sequence, chunk, tables.chunk(chunk.start, chunk.end))
+        if sequence.cursor == sequence.done and (chunk := receiver.take_point()):  # its windows have room for one
             sequence.cursor = chunk.end
-            self._bookkeeping.reference(sequence)
-            self._bookkeeping.writes.append((sequence, chunk))
+            tables.make_room_for_point(chunk.start, chunk.end)
+            self._write(sequence, chunk, tables.point(chunk.start, chunk.end))
+            self._cache.save_at(self._bookkeeping, sequence, chunk.end, self._spare_pages)
+        if receiver.has_taken_all and not sequence.unreturned:
+            sequence.receiver = None
+            sequence.phase = Phase.RUNNING
+            self._on_received(sequence)
+            self._wake(sequence)
+
+    def _write(self, sequence: S, chunk: Chunk, extents: tuple[m.Extent, ...]) -> None:
+        self._bookkeeping.reference(sequence)
+        self._bookkeeping.writes.append((sequence, chunk, m.Write(chunk.tickets, extents)))
 
     # Sending KV
 
-    def _owe_kv(self, sequence: S, to: m.Layout, start: int, end: int) -> None:
-        sequence.sender = KvSender(sequence.attempt, self.flow.links.join(sequence.request, to), start, end)
-
-    def _send(self, step: InflightStep[S], sequence: S, tokens: int) -> None:
-        assert sequence.sender
-        if sequence.sender.link.blocked:  # no longer, so the sequences that wait for it may be admitted
-            self._may_admit = True
-        self.flow.send(step, sequence, tokens)
+    def _owe_kv(self, sequence: S, to: m.Layout, rows: m.Range, last_point: int) -> None:
+        """The rows of every token in that range, and a resume point at its end."""
+        link, points = self.flow.links.join(sequence.request, to), [rows[1]] if self._paging.has_points else []
+        sequence.sender = KvSender(sequence.attempt, link, *rows, last_point, points)
 
     def _send_owed_kv(self) -> None:
-        """KV that came from the prefix cache needs no forward step."""
         largest = min(self.limits.chunk_tokens, self._step_size.tokens)
-        for sequence in list(self._owing):
-            sender = sequence.sender
-            assert sender
-            while unsent := sender.unsent_before(sequence.done):
-                tokens = self.flow.links.claim(sender.link, min(unsent, largest))
-                if not tokens:
-                    break
-                self._bookkeeping.reference(sequence)
-                self._send(self._bookkeeping, sequence, tokens)
-            else:
-                self._owing.discard(sequence)
-                self._wake(sequence)
-                if sequence.runnable:
-                    self._report_wait(sequence, "prefill")
+        for sequence in self.flow.send_owed(self._bookkeeping, self._owing, largest):
+            self._owing.discard(sequence)
+            self._wake(sequence)
+            if sequence.runnable and not sequence.being_read:
+                self._report_wait(sequence, "prefill")
 
     def _exchange_loans(self, now: float) -> None:
         self.flow.lender.lend()
@@ -413,6 +415,8 @@ class Scheduler(ABC, Generic[S]):
 
     def _plan_step(self, now: float) -> InflightStep[S]:
         """Bookkeeping goes in steps of its own, so a forward step that fails takes no other sequence's commits."""
+        self._may_admit |= self.flow.links.has_unblocked
+        self.flow.links.has_unblocked = False
         if self._waiting and now >= self._next_explanation:
             self._next_explanation = now + _EXPLAIN_SECONDS
             self._admit(explain_all=True)
@@ -425,6 +429,8 @@ class Scheduler(ABC, Generic[S]):
         elif self._forward_steps < self._max_forward_steps:
             self._plan_forward(step)
             self._on_planned(step, self._step_size.tokens - step.tokens)
+            for sequence, work in step.works if self._paging.has_snapshots else ():
+                self._cache.save_after_work(step, sequence, work, self._spare_pages)
         return step
 
     def _plan_forward(self, step: InflightStep[S]) -> None:
@@ -458,12 +464,9 @@ class Scheduler(ABC, Generic[S]):
         for sequence in self._runnable.in_turn(queue):
             if sequence.sender and sequence.sender.link in blocked:
                 continue
-            readable = sequence.unread
-            if sequence is self._donor.sequence:
-                readable = min(readable, sequence.room(self.limits))
-            if not readable:
-                queue.discard(sequence)  # until `_restore_donor` wakes it
-                self._may_admit = True
+            if not (readable := sequence.readable(self.limits)):
+                queue.discard(sequence)  # until it has sent a resume point, or has more blocks
+                self._may_admit |= sequence is self._donor.sequence
                 continue
             fitting = budget.fit(sequence.cursor, readable)
             if not fitting:
@@ -475,12 +478,11 @@ class Scheduler(ABC, Generic[S]):
                 continue
             budget.spend(sequence.cursor, tokens)
             queue.charge(sequence, tokens)
-            is_partial = tokens < sequence.unread
             self._issue(step, sequence, tokens)
-            if sequence.generating or not is_partial:
+            if sequence.cursor >= sequence.prompt_end:
                 queue.discard(sequence)
             self._wake(sequence)
-            if is_partial or sequence.isolated:
+            if tokens < readable or sequence.isolated:
                 return
 
     def _issue(self, step: InflightStep[S], sequence: S, tokens: int) -> None:
@@ -510,13 +512,20 @@ class Scheduler(ABC, Generic[S]):
         reply = min(step.replies, key=lambda reply: reply.rank)
         self._count_step(step, reply.spans)
         self.flow.step_returned(step, now)
+        for sequence in step.referenced:
+            sequence.unreturned -= 1
         error = next((reply.error for reply in step.replies if reply.error), None)
         if error:
             self._step_failed(step, error)
         else:
             self._step_succeeded(step, reply)
+        for sequence, copy in step.copies:
+            self._cache.end_copy(sequence, copy)
+            self._may_admit = True
         for sequence in step.referenced:
             sequence.references -= 1
+            if sequence.phase is Phase.RECEIVING:
+                self._receive(sequence)
             self._release_if_unreferenced(sequence)
 
     def _count_step(self, step: InflightStep[S], spans: m.Spans) -> None:
@@ -540,10 +549,7 @@ class Scheduler(ABC, Generic[S]):
     def _step_succeeded(self, step: InflightStep[S], reply: m.StepDone) -> None:
         if step.works:
             self._step_size.note_success(step.tokens)
-        for sequence, _ in step.copies:
-            if not sequence.closed:
-                self._set_done(sequence, sequence.prompt_end)
-        for sequence, chunk in step.writes:
+        for sequence, chunk, _ in step.writes:
             if not sequence.closed:
                 self._commit(sequence, chunk)
         samples, prompt_logprobs = iter(reply.samples), iter(reply.prompt_logprobs)
@@ -553,10 +559,12 @@ class Scheduler(ABC, Generic[S]):
             if not sequence.closed:
                 self._set_done(sequence, work.known_end - 1 if sample else work.known_end)
                 self._on_ran(sequence, work, reply.spans, sample, logprobs)
+                self._wake(sequence)
 
     def _commit(self, sequence: S, chunk: Chunk) -> None:
-        """Every shard has written the chunk. `KvReceiver.take` gave it out once, so this happens once."""
-        self._set_done(sequence, chunk.end)
-        self._run_if_all_received(sequence)
+        """Every shard has written the chunk. The receiver gave it out once, so this happens once."""
+        if chunk.is_point or not self._paging.has_points:
+            self._set_done(sequence, chunk.end)
+        else:
+            self._cache.offer_rows(sequence, chunk.end)
         self._on_commit(sequence, chunk)
-        self._wake(sequence)

@@ -48,7 +48,7 @@ class Driver:
         """What is due with time alone: the audit, the end of silent streams, and a status for idle routers."""
         scheduler = self._scheduler
         if now >= self._next_audit:
-            self._next_audit = now + max(_AUDIT_SECONDS, scheduler.limits.blocks * _AUDIT_SECONDS_PER_BLOCK)
+            self._next_audit = now + max(_AUDIT_SECONDS, scheduler.limits.pages * _AUDIT_SECONDS_PER_BLOCK)
             scheduler.audit()
         self.routers.drop_silent(now)
         self.routers.report([], scheduler.status, to_all=True)

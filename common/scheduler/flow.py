@@ -32,26 +32,78 @@ class FlowControl(Generic[S]):
         """Whether nothing can happen here just because time passes."""
         return not (self.links.open or self.lender.accounts)
 
-    def send(self, step: InflightStep[S], sequence: S, tokens: int) -> None:
-        """Have the step send the next tokens that the sequence owes, under its link's loan."""
+    # Sending
+
+    def claim_rows(self, sequence: S, tokens: int) -> int:
+        """How many of that many tokens the sequence's link can take now."""
+        assert sequence.sender
+        return self.links.claim(sequence.sender.link, tokens, self._limits.paging.token_bytes)
+
+    def send_rows(self, step: InflightStep[S], sequence: S, tokens: int) -> None:
+        """Have the step send the next tokens that the sequence owes, which it has claimed."""
+        sender = sequence.sender
+        assert sender
+        start, end = sender.next, sender.next + tokens
+        sender.next = end
+        nbytes = tokens * self._limits.paging.token_bytes
+        self._send(step, sequence, (start, end), sequence.tables.chunk(start, end), nbytes, is_point=False)
+
+    def send_point(self, step: InflightStep[S], sequence: S) -> bool:
+        """Have the step send the resume point at the sequence's cursor, if its link can take that now."""
+        sender = sequence.sender
+        assert sender and sender.owes_point_at(sequence.cursor) and sender.next >= sequence.cursor
+        points = sender.last_point, sequence.cursor
+        nbytes = self._limits.paging.point_bytes(*points)
+        if not self.links.claim(sender.link, 1, nbytes):
+            sender.link.awaited = sender.link.awaited or nbytes
+            return False
+        sender.last_point = sender.points.pop(0)
+        self._send(step, sequence, points, sequence.tables.point(*points), nbytes, is_point=True)
+        return True
+
+    def _send(
+        self,
+        step: InflightStep[S],
+        sequence: S,
+        tokens: m.Range,
+        extents: tuple[m.Extent, ...],
+        nbytes: int,
+        *,
+        is_point: bool,
+    ) -> None:
         sender = sequence.sender
         assert sender and sender.link.loan is not None
-        start = sender.next
-        end = sender.next = start + tokens
-        chunk = self.links.issue(sender.link, tokens)
-        origin, blocks = sequence.blocks_of(start, end, self._limits.page_size)
+        chunk = self.links.issue(sender.link, nbytes, is_point=is_point)
         send = m.Send(
             request=sequence.request,
             attempt=sender.attempt,
-            start=start,
-            end=end,
-            origin=origin,
-            blocks=blocks,
+            start=tokens[0],
+            end=tokens[1],
+            is_point=is_point,
+            extents=extents,
             to=sender.link.to,
             loan=sender.link.loan,
             offset=chunk.offset,
+            nbytes=nbytes,
         )
+        if not step.works:
+            step.reference(sequence)
         step.sends.append((chunk, send))
+
+    def send_owed(self, step: InflightStep[S], owing: Iterable[S], largest: int) -> list[S]:
+        """What is already in the pool needs no forward step. Returns the sequences that now owe none of it."""
+        for link in self.links.open.values():
+            link.awaited = 0
+        return [sequence for sequence in owing if self._send_owed(step, sequence, largest)]
+
+    def _send_owed(self, step: InflightStep[S], sequence: S, largest: int) -> bool:
+        sender = sequence.sender
+        assert sender
+        while unsent := sender.unsent_before(sequence.rows_end):
+            if not (tokens := self.claim_rows(sequence, min(unsent, largest))):
+                return False
+            self.send_rows(step, sequence, tokens)
+        return not sender.owes_point_at(sequence.cursor) or self.send_point(step, sequence)
 
     # Closing. Each method returns an event for each sequence whose transfer has failed.
 
@@ -102,7 +154,7 @@ class FlowControl(Generic[S]):
             chunk.deadline = now + self._limits.transfer_timeout
         for ticket in step.discards:
             self.lender.note_departure(ticket)
-        for _, written in step.writes:
+        for _, _, written in step.writes:
             for ticket in written.tickets:
                 self.lender.note_departure(ticket)
         for link in step.closed_links:
@@ -118,24 +170,25 @@ class FlowControl(Generic[S]):
         To ask for more would tie up staging that other senders could use. A blocked link may never get its loan, so
         the sequences behind it ask for that step too.
         """
-        chunk_tokens = self._limits.chunk_tokens
+        limits, paging = self._limits, self._limits.paging
         demand: Counter[Link] = Counter()
-        room = chunk_tokens
+        room = limits.chunk_tokens
         for sequence in runnable:
             if not (room and sequence.sender):
                 break
             link = sequence.sender.link
             if link.blocked:
-                demand[link] = min(demand[link] + sequence.unread, chunk_tokens)
+                nbytes = sequence.sender.bytes_before(sequence.cursor + sequence.unread, paging)
+                demand[link] = min(demand[link] + nbytes, limits.chunk_bytes)
             else:
                 tokens = min(sequence.unread, room)
-                demand[link] += tokens
+                demand[link] += sequence.sender.bytes_before(sequence.cursor + tokens, paging)
                 room -= tokens
         for sequence in owing:
             assert sequence.sender
             link = sequence.sender.link
-            most = max(self._limits.sending_tokens // 2 - link.in_flight, chunk_tokens)
-            demand[link] = min(demand[link] + sequence.sender.unsent_before(sequence.done), most)
+            most = max(limits.sending_bytes // 2 - link.in_flight, limits.chunk_bytes)
+            demand[link] = min(demand[link] + sequence.sender.bytes_before(sequence.rows_end, paging), most)
         self.links.ask(demand, now)
 
     def changed_waits(self, now: float) -> Iterator[tuple[S, m.WaitCause]]:
@@ -152,7 +205,7 @@ class FlowControl(Generic[S]):
             for request in sorted(link.requests):
                 sequence = self._sequences[request]
                 assert sequence.sender
-                if blocked and sequence.sender.next < sequence.sender.end:
+                if blocked and not sequence.sender.has_sent_all:
                     yield sequence, "link"
                 elif sequence.waits_for == "link":
                     yield sequence, "prefill"

@@ -11,6 +11,13 @@ from baton.common.scheduler.sequence import S
 from baton.common.tokens import pack
 
 
+@dataclass(frozen=True, slots=True)
+class PendingCopy:
+    copy: m.Copy
+    blocks: list[int]  # the end of it that is in no table, which is released when it returns
+    points: range = range(0)  # of a snapshot for the cache: the positions that it can go on from
+
+
 @dataclass(slots=True)
 class InflightStep(Generic[S]):
     """A forward step has `works`. A bookkeeping step has none, and runs no token."""
@@ -19,8 +26,8 @@ class InflightStep(Generic[S]):
     ends: list[int] = field(default_factory=list)
     begins: dict[int, m.Open] = field(default_factory=dict)
     discards: list[m.Ticket] = field(default_factory=list)
-    writes: list[tuple[S, Chunk]] = field(default_factory=list)
-    copies: list[tuple[S, m.Copy]] = field(default_factory=list)
+    writes: list[tuple[S, Chunk, m.Write]] = field(default_factory=list)
+    copies: list[tuple[S, PendingCopy]] = field(default_factory=list)
     works: list[tuple[S, m.Work]] = field(default_factory=list)
     sends: list[tuple[OpenChunk, m.Send]] = field(default_factory=list)
     closed_links: list[Link] = field(default_factory=list)
@@ -41,22 +48,21 @@ class InflightStep(Generic[S]):
     def reference(self, sequence: S) -> None:
         """Keep the sequence's blocks held until this step has returned."""
         sequence.references += 1
+        sequence.unreturned += 1
         self.referenced.append(sequence)
 
-    def message(self, number: int, page_size: int) -> m.Step:
-        writes = [
-            m.Write(chunk.tickets, *sequence.blocks_of(chunk.start, chunk.end, page_size))
-            for sequence, chunk in self.writes
-        ]
+    def message(self, number: int) -> m.Step:
+        touched = () if self.works else {sequence.request: None for sequence in self.referenced if not sequence.closed}
         return m.Step(
             number=number,
             ends=tuple(self.ends),
             begins=tuple(pack(self.begins.values())),
             discards=tuple(self.discards),
-            writes=tuple(writes),
-            copies=tuple([copy for _, copy in self.copies]),
+            writes=tuple([write for _, _, write in self.writes]),
+            copies=tuple([pending.copy for _, pending in self.copies]),
             works=tuple([work for _, work in self.works]),
             sends=tuple([send for _, send in self.sends]),
             closed_links=tuple([link.to for link in self.closed_links]),
             open_loans=self.open_loans,
+            touched=tuple(touched),
         )

@@ -20,7 +20,7 @@ _LEASE = 2
 class _Delivery:
     """The pieces of one chunk, whether its request still wants them or not."""
 
-    tokens: int
+    nbytes: int
     missing: list[int]  # for each shard, the cells that have not arrived
     staged: int = 0  # pieces that are still in staging
 
@@ -32,6 +32,7 @@ class Account:
     link: int
     last_heard: float
     wanted: int = 0
+    least: int = 0
     lent: int = 0
     returned: int = 0
     repaid: int = 0
@@ -51,7 +52,7 @@ class Lender:
         self._account_of: dict[m.Layout, Account] = {}
         self._gone: dict[str, m.Layout] = {}  # by name, the last epoch that is known to have ended
         self._staged: dict[m.Ticket, tuple[Account, _Delivery]] = {}
-        self._free = limits.staging_tokens
+        self._free = limits.staging_bytes
         self._scarce = False
         self._changed = False
         self._layout = layout
@@ -90,7 +91,8 @@ class Lender:
 
     def _update(self, account: Account, borrow: m.Borrow, now: float) -> None:
         account.last_heard = now
-        account.wanted = max(account.wanted, borrow.wanted)
+        if borrow.wanted >= account.wanted:
+            account.wanted, account.least = borrow.wanted, borrow.least
         if borrow.returned > account.returned:
             self._free += borrow.returned - account.returned
             account.returned = borrow.returned
@@ -105,7 +107,7 @@ class Lender:
             return False
         shards = self._layout.shards
         if piece.offset not in account.deliveries:
-            account.deliveries[piece.offset] = _Delivery(piece.tokens[1] - piece.tokens[0], all_cells(shards))
+            account.deliveries[piece.offset] = _Delivery(piece.nbytes, all_cells(shards))
         delivery = account.deliveries[piece.offset]
         delivery.missing[ticket.shard] &= ~cells(shards[ticket.shard], piece.layers, piece.heads)
         delivery.staged += 1
@@ -120,8 +122,8 @@ class Lender:
         delivery.staged -= 1
         while (oldest := account.deliveries.get(account.repaid)) and not oldest.staged and not any(oldest.missing):
             del account.deliveries[account.repaid]
-            account.repaid += oldest.tokens
-            self._free += oldest.tokens
+            account.repaid += oldest.nbytes
+            self._free += oldest.nbytes
             account.owed_an_answer = self._changed = True
 
     # Lending
@@ -146,27 +148,28 @@ class Lender:
         self._scarce = scarce
 
     def _meet_demand(self) -> None:
-        """A chunk at a time, to the link that holds least. Among equals, they take turns."""
+        """A chunk or a resume point at a time, to the link that holds least. Among equals, they take turns."""
         asking = [account for account in self.accounts.values() if account.wanted > account.lent]
         while asking:
             account = min(asking, key=lambda account: (account.held, account.last_served))
-            tokens = min(account.wanted - account.lent, self._limits.chunk_tokens)
-            if tokens > self._free:
+            nbytes = max(min(account.wanted - account.lent, self._limits.chunk_bytes), account.least)
+            if nbytes > self._free:
                 return
-            if tokens and is_fair_share(account.held, tokens, self._free):
-                self._lend(account, tokens)
-            else:
+            is_fair = is_fair_share(account.held, nbytes, self._free)
+            if is_fair:
+                self._lend(account, nbytes)
+            if not is_fair or account.wanted <= account.lent:
                 asking.remove(account)
 
     def _lend_a_spare_chunk(self, account: Account) -> None:
-        tokens = account.wanted + self._limits.chunk_tokens - account.lent
-        if tokens > 0 and 2 * (self._free - tokens) >= self._limits.staging_tokens:
-            self._lend(account, tokens)
+        nbytes = account.wanted + self._limits.chunk_bytes - account.lent
+        if nbytes > 0 and 2 * (self._free - nbytes) >= self._limits.staging_bytes:
+            self._lend(account, nbytes)
 
-    def _lend(self, account: Account, tokens: int) -> None:
+    def _lend(self, account: Account, nbytes: int) -> None:
         self._loans_made += 1
-        self._free -= tokens
-        account.lent += tokens
+        self._free -= nbytes
+        account.lent += nbytes
         account.last_served = self._loans_made
         account.owed_an_answer = True
 
@@ -199,6 +202,6 @@ class Lender:
 
     def audit(self) -> None:
         held = sum(account.held for account in (*self.accounts.values(), *self._closing))
-        budget = self._limits.staging_tokens
+        budget = self._limits.staging_bytes
         if self._free < 0 or self._free + held != budget:
-            raise AuditError(f"{self._free} tokens of free staging + {held} lent are not {budget}")
+            raise AuditError(f"{self._free} bytes of free staging + {held} lent are not {budget}")

@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
+from baton.common.retention import Paging
+
 
 @dataclass(frozen=True)
 class Limits:
     """The scheduler never forms a step beyond them."""
 
-    blocks: int
-    page_size: int  # tokens in a block
+    pages: int
+    paging: Paging
     chunk_tokens: int  # prompt tokens in a step
     max_running: int  # sequences that hold blocks
-    sending_tokens: int  # of KV on its way out, over all links
-    staging_tokens: int  # of KV on its way in, over all links
+    sending_bytes: int  # of state on its way out, over all links
+    staging_bytes: int  # of state on its way in, over all links
     transfer_timeout: float
     attention_knee: float  # the context length at which attention costs as much as the linear layers
     prefix_cache: bool = True
@@ -21,6 +23,8 @@ class Limits:
     max_grants: int = 32  # that wait for prefill, unless there are many prefill pipelines
     max_passes: int = 16  # of a refused request, before room is kept for it
     headroom_tokens: int = 32  # reserved beyond a prompt
+    tokens_between_points: int = 8192  # of the resume points that prefill sends within a prompt
+    rewritten_tokens: int = 8  # at a prompt's end, that a chat's next turn may spell differently
     draft_tokens: int = 0  # the longest draft; 0 turns speculation off
     sampled_rows: int = 0  # drafts may fill a step up to this many rows of logits
     key_overlap: int = 0  # a block's KV depends on this many tokens after it, so its key in the cache covers them
@@ -33,12 +37,15 @@ class Limits:
         return self.max_running // 32
 
     @property
-    def blocks_for_other_calls(self) -> int:
-        return self.blocks // 32
+    def pages_for_other_calls(self) -> int:
+        return self.pages // 32
+
+    @property
+    def chunk_bytes(self) -> int:
+        """With the rows of its windows, which a short prompt sends as it goes."""
+        paging = self.paging
+        return min(self.chunk_tokens * paging.row_bytes, self.chunk_tokens * paging.token_bytes + paging.largest_point)
 
     def rope_offset(self, tokens: int) -> int:
         """For all the works of a sequence that begins its stay with that many tokens."""
         return self.short_rope_offset if tokens <= self.short_context else 0
-
-    def blocks_for(self, tokens: int) -> int:
-        return (tokens + self.page_size - 1) // self.page_size

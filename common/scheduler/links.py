@@ -5,8 +5,9 @@
     issues chunks within `lent` <----------- Loan(lent, repaid)
     pieces name their loan and offset -----> repays a chunk once all its pieces have left staging
 
-All amounts are tokens, and a token is a fixed number of bytes on each shard. They count from the start of the link and
-only rise, so a message that is repeated, late or lost does no harm.
+All amounts are bytes of the whole model's state. A shard plans for its largest part of any kind of chunk, so one number
+reserves room on all of them. Amounts count from the start of the link and only rise, so a message that is repeated,
+late or lost does no harm.
 
 A chunk counts against the sender's own budget from its issue until it is repaid, whatever becomes of its request.
 The only other way out is to close the link, which drops what its sockets still hold.
@@ -42,7 +43,8 @@ class OpenChunk:
     """Issued and not yet repaid."""
 
     offset: int  # the link's `spent` before it
-    tokens: int
+    nbytes: int
+    kind: str  # what the counters call it
     deadline: float = inf  # runs from when its step has returned
 
 
@@ -58,6 +60,8 @@ class Link:
     returned: int = 0  # unspent
     repaid: int = 0
     chunks: deque[OpenChunk] = field(default_factory=deque)
+    awaited: int = 0  # the size of a resume point that waits for room. Nothing passes it, or it might wait for long.
+    least: int = 0  # as last told to the receiver
     scarce: bool = False  # the receiver has less staging than its senders want
     revoked: bool = False  # the receiver has closed the loan
     blocked: bool = False  # a chunk could not be issued, and nothing has changed since
@@ -84,8 +88,9 @@ class Links:
     def __init__(self, layout: m.Layout, limits: Limits, mail: Mail, counters: Counter[str], kind: str) -> None:
         """`kind` is what the counters call this role's chunks."""
         self.open: dict[m.Layout, Link] = {}
+        self.has_unblocked = False  # a link, since the scheduler last looked: those that wait for it may be admitted
         self._closing: list[Link] = []  # their bytes count until the step that closes their sockets has returned
-        self._free = limits.sending_tokens
+        self._free = limits.sending_bytes
         self._layout = layout
         self._limits = limits
         self._mail = mail
@@ -106,23 +111,25 @@ class Links:
 
     # Chunks
 
-    def claim(self, link: Link, tokens: int) -> int:
-        """How large a chunk of up to `tokens` may be issued now. 0 marks the link as blocked."""
+    def claim(self, link: Link, count: int, nbytes: int) -> int:
+        """How many of `count` tokens, or points, of `nbytes` each may be issued now. 0 marks the link as blocked."""
         if link.scarce and not link.chunks:
             # No more may come until this part of a loan is spent. Were all senders to wait, they would deadlock.
-            tokens = min(tokens, link.available)
-        if 0 < tokens <= link.available and is_fair_share(link.in_flight, tokens, self._free):
-            return tokens
+            count = min(count, link.available // nbytes)
+        size = count * nbytes
+        if 0 < size <= link.available and not link.awaited and is_fair_share(link.in_flight, size, self._free):
+            return count
         link.blocked = True
         return 0
 
-    def issue(self, link: Link, tokens: int) -> OpenChunk:
-        chunk = OpenChunk(link.spent, tokens)
+    def issue(self, link: Link, nbytes: int, *, is_point: bool) -> OpenChunk:
+        chunk = OpenChunk(link.spent, nbytes, "resume_points" if is_point else self._kind)
         link.chunks.append(chunk)
-        link.spent += tokens
+        link.spent += nbytes
+        self.has_unblocked |= link.blocked
         link.blocked = False
-        self._free -= tokens
-        self._counters[f"{self._kind}_issued"] += 1
+        self._free -= nbytes
+        self._counters[f"{chunk.kind}_issued"] += 1
         return chunk
 
     def take_loan(self, loan: m.Loan, now: float) -> None:
@@ -141,9 +148,9 @@ class Links:
     def _release(self, link: Link, until: int) -> None:
         while link.repaid < until:
             chunk = link.chunks.popleft()
-            link.repaid += chunk.tokens
-            self._free += chunk.tokens
-            self._counters[f"{self._kind}_released"] += 1
+            link.repaid += chunk.nbytes
+            self._free += chunk.nbytes
+            self._counters[f"{chunk.kind}_released"] += 1
 
     # Asking
 
@@ -163,13 +170,19 @@ class Links:
                 self._post(link, ended=True)
 
     def _borrow(self, link: Link, demand: int, now: float) -> None:
-        told = link.wanted, link.returned
-        # While the receiver has enough, a spare chunk saves the next prompt a round trip.
-        keep = demand if link.scarce else demand + self._limits.chunk_tokens
+        told = link.wanted, link.returned, link.least
+        link.least = max(link.awaited, self._limits.paging.token_bytes)
+        demand = max(demand, link.awaited)
+        if not link.scarce:
+            keep = demand + self._limits.chunk_bytes  # a spare chunk saves the next prompt a round trip
+        elif link.available < link.least:
+            keep = 0  # senders that each sat on a part of what they need would deadlock
+        else:
+            keep = demand
         link.returned += max(0, link.available - keep)
         link.wanted = max(link.wanted, link.spent + link.returned + demand)
         heartbeat_due = link.in_use and now >= link.last_asked + HEARTBEAT * self._limits.transfer_timeout
-        if heartbeat_due or (link.wanted, link.returned) != told:
+        if heartbeat_due or (link.wanted, link.returned, link.least) != told:
             link.last_asked = now
             self._post(link, ended=False)
 
@@ -181,6 +194,7 @@ class Links:
             loan=link.loan,
             wanted=link.wanted,
             returned=link.returned,
+            least=link.least,
             ended=ended,
         )
         self._mail.append((link.to.shards[0], borrow))
@@ -207,7 +221,7 @@ class Links:
         self._release(link, link.spent)
 
     def audit(self) -> None:
-        in_flight = sum(chunk.tokens for link in (*self.open.values(), *self._closing) for chunk in link.chunks)
-        budget = self._limits.sending_tokens
+        in_flight = sum(chunk.nbytes for link in (*self.open.values(), *self._closing) for chunk in link.chunks)
+        budget = self._limits.sending_bytes
         if self._free < 0 or self._free + in_flight != budget:
-            raise AuditError(f"{self._free} tokens free to send + {in_flight} in open chunks are not {budget}")
+            raise AuditError(f"{self._free} bytes free to send + {in_flight} in open chunks are not {budget}")

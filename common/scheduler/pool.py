@@ -1,8 +1,11 @@
-"""The blocks of one pipeline, and its prefix cache.
+"""The pages of one pipeline, and its prefix cache.
 
     free --take--> held --release--> cached, if published --evicted by a take--> held
                     ^        `-----> free, otherwise
-                    `--take, on a hit-- cached
+                    `--hold, on a hit-- cached
+
+Pages move in blocks. A block has as many pages as its group needs, and goes by the number of its first. A page has the
+same number on every stage, so one set of books holds for them all.
 
 A block that is still being written has one owner. Only full blocks are shared, and nobody writes to them.
 """
@@ -10,10 +13,12 @@ A block that is still being written has one owner. Only full blocks are shared, 
 import hashlib
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
 from baton.common.messages import Blocks
+
+_Key = tuple[int, bytes]  # a group, and the digest of a prefix
 
 
 class AuditError(Exception):
@@ -43,89 +48,129 @@ class BlockPool:
         self.total = total
         self._free = list(range(total - 1, -1, -1))  # a stack, so that a quiet server touches little memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._owned: dict[Hashable, list[int]] = {}
+        self._cached_pages = 0
         self._holders: dict[int, int] = {}
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._held_pages = 0
+        self._later_pages: dict[int, list[int]] = {}  # of each block that has more than one
+        self._block_of: dict[_Key, int] = {}
+        self._key_of: dict[int, _Key] = {}
 
     def counts(self) -> Blocks:
-        return Blocks(self.total, len(self._free), len(self._cached), len(self._holders))
+        """In pages."""
+        return Blocks(self.total, len(self._free), self._cached_pages, self._held_pages)
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The published blocks of the longest known prefix."""
+    @property
+    def available(self) -> int:
+        return len(self._free) + self._cached_pages
+
+    def pages(self, blocks: list[int]) -> list[int]:
+        later = self._later_pages
+        return [page for block in blocks for page in (block, *later.get(block, ()))] if later else list(blocks)
+
+    def _size(self, block: int) -> int:
+        return 1 + len(self._later_pages.get(block, ()))
+
+    # Holding
+
+    def take(self, size: int, count: int) -> list[int]:
+        """That many new blocks of `size` pages each, which must be available."""
+        while len(self._free) < size * count:
+            self._evict(next(iter(self._cached)))
+        blocks = []
+        for _ in range(count):
+            block = self._free.pop()
+            if size > 1:
+                self._later_pages[block] = [self._free.pop() for _ in range(size - 1)]
+            self._holders[block] = 1
+            blocks.append(block)
+        self._held_pages += size * count
+        return blocks
+
+    def hold(self, blocks: Collection[int], leaving: int = 0) -> bool:
+        """Become one more holder of blocks that are held or cached, unless that would leave too few pages."""
+        revived = sum([self._size(block) for block in blocks if block in self._cached])
+        if self.available - revived < leaving:
+            return False
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+        self._cached_pages -= revived
+        self._held_pages += revived
+        return True
+
+    def release(self, blocks: Iterable[int]) -> None:
+        """The one way out for a held block. Of these, the cache will evict the first one first."""
+        for block in blocks:
+            if self._holders[block] > 1:
+                self._holders[block] -= 1
+                continue
+            del self._holders[block]
+            size = self._size(block)
+            self._held_pages -= size
+            if block in self._key_of:
+                self._cached[block] = None
+                self._cached_pages += size
+            else:
+                self._make_free(block)
+
+    def _make_free(self, block: int) -> None:
+        self._free += self._later_pages.pop(block, ())
+        self._free.append(block)
+
+    # The cache
+
+    def find(self, group: int, key: bytes) -> int | None:
+        return self._block_of.get((group, key))
+
+    def match(self, group: int, keys: Iterable[bytes]) -> list[int]:
+        """The published blocks of those keys, up to the first that is unknown."""
         blocks = []
         for key in keys:
-            if (block := self._block_of.get(key)) is None:
+            if (block := self._block_of.get((group, key))) is None:
                 break
             blocks.append(block)
         return blocks
 
     def keys_of(self, blocks: Iterable[int]) -> list[bytes]:
-        return [self._key_of[block] for block in blocks]
+        return [self._key_of[block][1] for block in blocks]
 
-    def take(self, owner: Hashable, fresh: int, shared: Collection[int] = (), spare: int = 0) -> list[int] | None:
-        """Give the owner `shared` and then `fresh` more blocks, leaving `spare` available, or give it nothing.
-
-        Returns all its blocks, as a list that later takes extend.
-        """
-        revived = sum(block in self._cached for block in shared)
-        if fresh + spare > len(self._free) + len(self._cached) - revived:
-            return None
-        blocks = self._owned.setdefault(owner, [])
-        for block in shared:
-            self._cached.pop(block, None)
-            self._holders[block] = self._holders.get(block, 0) + 1
-        blocks += shared
-        for _ in range(fresh):
-            block = self._free.pop() if self._free else self._evict()
-            self._holders[block] = 1
-            blocks.append(block)
-        return blocks
-
-    def give_up(self, owner: Hashable, count: int) -> None:
-        """Free the owner's last blocks, which nothing has written to."""
-        for _ in range(count):
-            block = self._owned[owner].pop()
-            del self._holders[block]
-            self._free.append(block)
-
-    def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
-        return block
-
-    def publish(self, block: int, key: bytes) -> None:
+    def publish(self, block: int, group: int, key: bytes) -> bool:
         """Offer a full, committed block to later requests. The first block with a key keeps it."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
+        if (group, key) in self._block_of:
+            return False
+        self._block_of[group, key] = block
+        self._key_of[block] = group, key
+        return True
 
-    def release(self, owner: Hashable) -> None:
-        """The one way out for a block that has been written. A repeat changes nothing."""
-        # Last block first: a prefix then outlives its continuations in the cache.
-        for block in reversed(self._owned.pop(owner, ())):
-            if self._holders[block] > 1:
-                self._holders[block] -= 1
-                continue
-            del self._holders[block]
-            if block in self._key_of:
-                self._cached[block] = None
-            else:
-                self._free.append(block)
+    def refresh(self, group: int, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if (block := self.find(group, key)) is not None and block in self._cached:
+                self._cached.move_to_end(block)
+
+    def forget(self, group: int, key: bytes) -> None:
+        """Evict that block now, unless it is held."""
+        if (block := self.find(group, key)) is not None and block in self._cached:
+            self._evict(block)
+
+    def _evict(self, block: int) -> None:
+        del self._cached[block]
+        del self._block_of[self._key_of.pop(block)]
+        self._cached_pages -= self._size(block)
+        self._make_free(block)
 
     def flush(self) -> None:
-        self._free += self._cached
-        self._cached.clear()
+        for block in list(self._cached):
+            self._evict(block)
         self._block_of.clear()
         self._key_of.clear()
 
-    def audit(self, live: Iterable[list[int]]) -> None:
-        """Recount from the block lists of the live owners, which the caller knows independently of the pool."""
-        held = Counter(chain.from_iterable(live))
-        free, cached = len(self._free), len(self._cached)
-        if free + cached + len(held) != self.total:
-            raise AuditError(f"{free} free + {cached} cached + {len(held)} held blocks are not {self.total}")
-        if len({*self._free, *self._cached, *held}) != self.total:
-            raise AuditError("a block is in two places at once")
-        if dict(held) != self._holders:
-            raise AuditError("the pool's holder counts differ from what live requests hold")
+    def audit(self, live: Iterable[Iterable[int]]) -> None:
+        """Recount from the blocks of the live sequences, which the caller knows independently of the pool."""
+        holders = Counter(chain.from_iterable(live))
+        free, cached, held = self._free, self.pages(list(self._cached)), self.pages(list(holders))
+        if len(free) + len(cached) + len(held) != self.total:
+            raise AuditError(f"{len(free)} free + {len(cached)} cached + {len(held)} held pages are not {self.total}")
+        if len({*free, *cached, *held}) != self.total:
+            raise AuditError("a page is in two places at once")
+        if dict(holders) != self._holders or (len(cached), len(held)) != (self._cached_pages, self._held_pages):
+            raise AuditError("the pool's counts differ from what live requests hold")

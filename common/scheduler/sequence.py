@@ -16,6 +16,7 @@ from baton.common.messages import Call, WaitCause, Work
 from baton.common.scheduler.ledger import KvReceiver, KvSender
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.pool import extend_keys
+from baton.common.scheduler.tables import Tables
 from baton.common.tokens import Tokens
 
 
@@ -34,7 +35,8 @@ class Sequence:
     """One stay of a request on a pipeline, and the owner of its blocks.
 
     Cache hits, received chunks, computed chunks and generated tokens all move the same two positions: `cursor` when
-    the step is issued, and `done` when it has returned.
+    the step is issued, and `done` when it has returned. Both are resume points. The rows of every token may be ahead
+    of them, up to `stored`. Works then replay those tokens for the other groups, and write none of those rows.
     """
 
     request: int
@@ -45,15 +47,17 @@ class Sequence:
     max_cached: int  # the most tokens that may come from the prefix cache
     isolated: bool  # shares no step with other sequences
     rope_offset: int  # KV that was computed with another is of no use to it
+    tables: Tables
     phase: Phase = Phase.WAITING
     prompt_end: int = field(init=False)  # chunks cover the tokens before this one, which decode runs itself
     cursor: int = 0
     done: int = 0
-    blocks: list[int] = field(default_factory=list)
+    stored: int = 0
     block_keys: list[bytes] = field(default_factory=list)  # for the prefix cache
-    published_blocks: int = 0  # offered to the prefix cache
+    cache_points: list[int] = field(default_factory=list)  # the resume points that the cache should get
+    answer_point: int = 0  # the latest that it has given the cache while generating
     references: int = 0  # from steps in flight
-    blocks_on_stages: int = 0  # how much of its block table the stages have been sent
+    unreturned: int = 0  # the same, but without a step whose reply is being read
     passes: int = 0  # how many were admitted ahead of it while it was the first to be refused
     waits_for: WaitCause | None = None  # as last reported to the router
     being_read: bool = False  # as last reported to the router
@@ -81,9 +85,25 @@ class Sequence:
         """Whether its next work is a single token that samples."""
         return False
 
-    def room(self, limits: Limits) -> int:
-        """The tokens that its blocks can hold beyond the cursor."""
-        return len(self.blocks) * limits.page_size - self.cursor
+    @property
+    def rows_end(self) -> int:
+        """The rows of every token before this position are in the pool, or a step in flight puts them there."""
+        return max(self.cursor, self.stored)
+
+    @property
+    def owes_state(self) -> bool:
+        """Whether it must send what it has before it may run on."""
+        sender = self.sender
+        return bool(sender and (sender.unsent_before(self.rows_end) or sender.owes_point_at(self.cursor)))
+
+    def readable(self, limits: Limits) -> int:
+        """The most tokens in its next work, which must end wherever something is to be copied or sent."""
+        stops = [self.stored, *self.cache_points] if limits.paging.has_snapshots else [self.stored]
+        end = min(self.cursor + self.unread, self.tables.reach)
+        if self.sender:
+            stops.append(self.sender.next)
+            end = min([end, *self.sender.points[:1]])
+        return min([end, *(stop for stop in stops if stop > self.cursor)]) - self.cursor
 
     def next_work(self, tokens: int, limits: Limits) -> Work:
         """Move the cursor over that many tokens, and return the work that runs them."""
@@ -91,35 +111,24 @@ class Sequence:
         end = self.cursor = start + tokens
         samples = end == len(self.tokens)
         wants_logprobs = self.top_logprobs is not None and start < self.prompt_end
-        first_block = self.blocks_on_stages
+        replays = start < self.stored
         return Work(
             request=self.request,
             start=start,
             tokens=self.tokens[start:end],
-            first_block=first_block,
-            blocks=self.blocks_for_stages(end, limits),
+            new_blocks=self.tables.for_stages(end),
+            replays=replays,
             sample=samples,
-            targets=tuple(self.tokens[start + 1 : end + 1]) if wants_logprobs else (),
+            targets=tuple(self.tokens[start + 1 : end + 1]) if wants_logprobs and not replays else (),
             top_logprobs=self.top_logprobs or 0,
             following=0 if samples else self.tokens[end],
             rope_offset=self.rope_offset,
         )
 
-    def blocks_for_stages(self, end: int, limits: Limits) -> list[int]:
-        """The blocks up to position `end` that the stages have not been sent. They now count as sent."""
-        first = self.blocks_on_stages
-        self.blocks_on_stages = max(first, limits.blocks_for(end))
-        return self.blocks[first : self.blocks_on_stages]
-
     def make_keys(self, blocks: int, limits: Limits) -> None:
         """Grow `block_keys` to cover that many blocks."""
         salt = self.call.cache_salt + (b"short" if self.rope_offset else b"")
-        extend_keys(self.block_keys, self.tokens, limits.page_size, blocks, salt, limits.key_overlap)
-
-    def blocks_of(self, start: int, end: int, page_size: int) -> tuple[int, list[int]]:
-        """The position at which the block of `start` begins, and the blocks from there to `end`."""
-        first, last = start // page_size, (end - 1) // page_size
-        return first * page_size, self.blocks[first : last + 1]
+        extend_keys(self.block_keys, self.tokens, limits.paging.page_size, blocks, salt, limits.key_overlap)
 
 
 S = TypeVar("S", bound=Sequence)

@@ -4,7 +4,7 @@ It runs over every settled token, on prefill too, so a block that reaches the ca
 for its guesses lies beyond those tokens, and is written again once they are settled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
 import torch
@@ -13,21 +13,30 @@ from torch import Tensor
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
+from baton.common.models.shard import OF_DRAFT
 from baton.common.speculation.drafter import Guess, Progress
-from baton.common.stage.batch import build_batch
+from baton.common.stage.batch import build_batches
 from baton.common.stage.graphs import DecodeGraphs
 from baton.common.stage.tables import BlockTables
 from baton.common.stage.upload import upload
-from baton.kernels.interface import Batch, Kernels, Linear, Pool, Program
+from baton.kernels.interface import Kernels, Linear, Place, Program
 
 
 class DraftModel:
     def __init__(
-        self, model: ModelConfig, weights: Weights, embedding: Linear, kernels: Kernels, pool: Pool, tables: BlockTables
+        self,
+        model: ModelConfig,
+        weights: Weights,
+        embedding: Linear,
+        kernels: Kernels,
+        places: Mapping[str, Place],
+        tables: BlockTables,
     ) -> None:
-        """`model` is the one that it drafts for, and `tables` are that model's."""
+        """`model` is the one that it drafts for, and `places` and `tables` are that model's."""
         assert model.draft is not None
-        self.pool = pool
+        self._places = {
+            name.removeprefix(OF_DRAFT): place for name, place in places.items() if name.startswith(OF_DRAFT)
+        }
         self.graphs: DecodeGraphs | None = None
         self._config = model.draft
         self._vocab_size = model.vocab_size
@@ -46,7 +55,7 @@ class DraftModel:
 
     def _compile(self) -> Program:
         operations = [layer.operations for layer in self.weights.shard.layers]
-        return self._kernels.compile(operations, self.weights.by_name, self.pool)
+        return self._kernels.compile(operations, self.weights.by_name, self._places)
 
     def _settled_tokens(self, progress: Progress) -> list[int]:
         """The token that each row reads, from position `start` on. The last row's result gives the first guess."""
@@ -78,7 +87,7 @@ class DraftModel:
         self._rows, self._last_guesses = {}, {}
         if not progress:
             return
-        works = [Work(each.request, each.start, self._settled_tokens(each), []) for each in progress]
+        works = [Work(each.request, each.start, self._settled_tokens(each)) for each in progress]
         ends = accumulate(len(work.tokens) for work in works)
         last_rows = {each.request: end - 1 for each, end in zip(progress, ends, strict=True) if each.room}
         self._run(works, self._settled_states(progress, taps), last_rows)
@@ -93,7 +102,7 @@ class DraftModel:
         """Of each request's next guess."""
         results = self._results[upload([self._rows[request] for request in requests], self._kernels.device)]
         if self._last_guesses:
-            works = [Work(each, self._next_positions[each], [self._last_guesses[each]], []) for each in requests]
+            works = [Work(each, self._next_positions[each], [self._last_guesses[each]]) for each in requests]
             self._run(works, self._guessed_states(results), {request: row for row, request in enumerate(requests)})
             results = self._results
         assert self.weights.norm is not None and self.weights.head is not None
@@ -108,18 +117,7 @@ class DraftModel:
             buckets[-1], self._config.hidden_size, dtype=self._kernels.dtype, device=self._kernels.device
         )
         inputs = self._inputs(outputs, outputs).clone()
-
-        def step(inputs: Tensor, batch: Batch) -> Tensor:
-            return self._program.run(inputs, batch)
-
-        self.graphs = DecodeGraphs(step, inputs, outputs, self._tables.on_device, buckets, max_context)
-
-    def warm_up(self) -> None:
-        """Claim the pool's pages, and capture the graphs."""
-        self.pool.keys.zero_()
-        self.pool.values.zero_()
-        if self.graphs is not None:
-            self.graphs.capture()
+        self.graphs = DecodeGraphs(self._program.run, inputs, outputs, self._tables.on_device, buckets, max_context)
 
     def _run(self, works: Sequence[Work], states: Tensor | None, kept_rows: dict[int, int]) -> None:
         device = self._kernels.device
@@ -129,9 +127,9 @@ class DraftModel:
         inputs = self._inputs(embedded.mul_(self._config.embedding_scale), states)
         keep = upload(list(kept_rows.values()), device)
         if self.graphs is not None and len(tokens) <= self.graphs.most_rows:
-            self._results = self.graphs.run(inputs, build_batch(works, self._tables, row_by_row=True))[keep]
+            self._results = self.graphs.run(inputs, build_batches(works, self._tables, row_by_row=True))[keep]
         else:
-            batch = build_batch(works, self._tables)
-            self._results = self._program.run(inputs, batch, keep if len(keep) < len(tokens) else None)
+            batches = build_batches(works, self._tables)
+            self._results = self._program.run(inputs, batches, keep if len(keep) < len(tokens) else None)
         self._rows = {request: row for row, request in enumerate(kept_rows)}
         self._next_positions = {work.request: work.known_end for work in works}

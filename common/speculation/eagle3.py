@@ -4,7 +4,7 @@ So the last entry of a block depends on the first token of the next. `Limits.key
 block's key in the prefix cache, and no hidden state has to outlive its step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,14 +14,14 @@ from baton.common.models.families.eagle3 import EMBEDDED, FUSION, FUSION_NORM, T
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.drafter import Progress
 from baton.common.stage.upload import upload
-from baton.kernels.interface import Batch, Kernels, Pool, Program
+from baton.kernels.interface import Batch, Kernels, Place, Program
 from baton.kernels.operations import RESIDUAL
-from baton.kernels.program import Step
+from baton.kernels.program import Operands
 
 
 class Eagle3Head(DraftModel):
     def _compile(self) -> Program:
-        return _HeadProgram(self._kernels, self.weights, self.pool)
+        return _HeadProgram(self._kernels, self.weights, self._places)
 
     def _settled_tokens(self, progress: Progress) -> list[int]:
         return [*progress.tokens[1:], progress.following]
@@ -63,15 +63,15 @@ class Eagle3Head(DraftModel):
 class _HeadProgram(Program):
     """The layer has two inputs, side by side in each row. It is only one layer, so it runs call by call."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, pool: Pool) -> None:
-        self._kernels, self._weights, self._pool = kernels, weights, pool
+    def __init__(self, kernels: Kernels, weights: Weights, places: Mapping[str, Place]) -> None:
+        self._kernels, self._weights, self._places = kernels, weights, places
 
-    def run(self, hidden: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
-        step = Step(self._kernels, self._weights.by_name, self._pool, batch, reduce=None)
+    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
+        operands = Operands(self._kernels, self._weights.by_name, self._places, batches, reduce=None)
         embedded, states = hidden.chunk(2, dim=1)
         values = {EMBEDDED: embedded.contiguous(), RESIDUAL: states.contiguous()}
         (layer,) = self._weights.shard.layers
         for operation in layer.operations:
             inputs = [values[value.number] for value in operation.inputs]
-            result = values[operation.output.number] = operation.run(step, 0, *inputs)
+            result = values[operation.output.number] = operation.run(operands, *inputs)
         return result if keep is None else result[keep]

@@ -111,7 +111,7 @@ def _progress(works: Sequence[Work], sample_of: dict[int, Sample]) -> list[Progr
                 room = work.draft_room
         else:
             tokens.append(work.following)
-        if len(tokens) > 1:
+        if len(tokens) > 1 and not work.replays:  # a drafter keeps every token, so it has those already
             progress.append(Progress(work.request, work.start, tokens[:-1], tokens[-1], first_row, room))
         first_row += len(work.tokens)
     return progress

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +21,8 @@ class LogitRows:
     scored: list[int]
 
 
-def build_batch(works: Sequence[Work], tables: BlockTables, *, row_by_row: bool = False) -> Batch:
-    """Its cost follows the step's tokens, however long their contexts are.
+def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: bool = False) -> list[Batch]:
+    """One for each table. Their cost follows the step's tokens, however long their contexts are.
 
     `row_by_row` makes each token a sequence of its own, so that a step with drafts has the shape of one without.
     """
@@ -31,24 +32,26 @@ def build_batch(works: Sequence[Work], tables: BlockTables, *, row_by_row: bool 
     query_starts = np.zeros(len(works) + 1, np.int32)
     np.cumsum(counts, out=query_starts[1:])
     positions = np.arange(query_starts[-1], dtype=np.int32) + np.repeat(contexts - query_starts[1:], counts)
-    slots = tables.slots(np.repeat(table_rows, counts), positions)
+    replayed = np.repeat(replays, counts) if any(replays := [work.replays for work in works]) else None
+    slots = tables.slots(np.repeat(table_rows, counts), positions, replayed)
     rope_rows = positions
     if any(offsets := [work.rope_offset for work in works]):
         rope_rows = positions + np.repeat(offsets, counts)
     if row_by_row:
         table_rows, contexts = np.repeat(table_rows, counts), positions + 1
         counts, query_starts = np.ones_like(positions), np.arange(len(positions) + 1, dtype=np.int32)
-    device = tables.on_device.device
-    return Batch(
-        positions=upload(rope_rows, device, np.int32),
-        slots=upload(slots, device, np.int32),
-        query_starts=upload(query_starts, device, np.int32),
-        context_lengths=upload(contexts, device, np.int32),
-        block_tables=tables.on_device,
-        table_rows=upload(table_rows, device, np.int32),
+    upload_int32 = partial(upload, device=tables.device, dtype=np.int32)
+    batch = partial(
+        Batch,
+        positions=upload_int32(rope_rows),
+        query_starts=upload_int32(query_starts),
+        context_lengths=upload_int32(contexts),
+        table_rows=upload_int32(table_rows),
         max_query=int(counts.max()),
         max_context=int(contexts.max()),
     )
+    all_slots = upload_int32(slots)
+    return [batch(slots=all_slots[number], block_tables=table) for number, table in enumerate(tables.on_device)]
 
 
 def logit_rows(works: Sequence[Work]) -> LogitRows:

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.common.messages import Work
 from baton.kernels.interface import Batch
 
-Step = Callable[[Tensor, Batch], Tensor]
+Pass = Callable[[Tensor, Sequence[Batch]], Tensor]
 """Tokens or activations to activations, one row for each. It may overwrite its input, and never waits for the host."""
 
 
@@ -23,11 +23,17 @@ class DecodeGraphs:
     """Until `capture`, and always on a CPU, the same padded step runs eagerly."""
 
     def __init__(
-        self, step: Step, inputs: Tensor, outputs: Tensor, tables: Tensor, buckets: Sequence[int], max_context: int
+        self,
+        step: Pass,
+        inputs: Tensor,
+        outputs: Tensor,
+        tables: Sequence[Tensor],
+        buckets: Sequence[int],
+        max_context: int,
     ) -> None:
         """`inputs` and `outputs` become the fixed buffers, and have a row for each of the last bucket's.
 
-        `tables` are the block tables of every batch, which are read where they are.
+        `tables` are the block tables of every step, which are read where they are.
         """
         self.most_rows = buckets[-1]
         self._step = step
@@ -35,7 +41,7 @@ class DecodeGraphs:
         self._max_context = max_context
         self._inputs, self._outputs = inputs, outputs
         rows, zeros = buckets[-1], partial(torch.zeros, dtype=torch.int32, device=inputs.device)
-        self._positions, self._slots, self._contexts = zeros(rows), zeros(rows), zeros(rows)
+        self._positions, self._slots, self._contexts = zeros(rows), zeros(len(tables), rows), zeros(rows)
         self._tables, self._table_rows = tables, zeros(rows)
         self._starts = torch.arange(rows + 1, dtype=torch.int32, device=inputs.device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -49,14 +55,16 @@ class DecodeGraphs:
         rows = len(batch.table_rows)
         return batch.max_query == 1 and rows <= self.most_rows and batch.max_context <= self._max_context
 
-    def run(self, inputs: Tensor, batch: Batch) -> Tensor:
-        """What the step would give for a batch that `fits`. The result is the caller's to keep."""
-        assert batch.block_tables is self._tables, "a graph reads the tables that it was captured with"
+    def run(self, inputs: Tensor, batches: Sequence[Batch]) -> Tensor:
+        """What the step would give for batches that fit. The result is the caller's to keep."""
+        batch = batches[0]
         rows = len(batch.table_rows)
         bucket = self._buckets[bisect_left(self._buckets, rows)]
         self._inputs[:rows].copy_(inputs)
         self._positions[:rows].copy_(batch.positions)
-        self._slots[:rows].copy_(batch.slots)
+        for each, slots, table in zip(batches, self._slots, self._tables, strict=True):
+            assert each.block_tables is table, "a graph reads the tables that it was captured with"
+            slots[:rows].copy_(each.slots)
         self._contexts[:rows].copy_(batch.context_lengths)
         self._table_rows[:rows].copy_(batch.table_rows)
         if rows < bucket:
@@ -91,18 +99,18 @@ class DecodeGraphs:
     def _pad(self, start: int, end: int) -> None:
         """Such rows may keep the positions and table rows of an earlier step, which are still in range."""
         self._inputs[start:end].zero_()
-        self._slots[start:end].fill_(-1)
+        self._slots[:, start:end].fill_(-1)
         self._contexts[start:end].zero_()
 
     def _padded(self, rows: int) -> None:
-        batch = Batch(
-            self._positions[:rows],
-            self._slots[:rows],
-            self._starts[: rows + 1],
-            self._contexts[:rows],
-            self._tables,
-            self._table_rows[:rows],
+        batch = partial(
+            Batch,
+            positions=self._positions[:rows],
+            query_starts=self._starts[: rows + 1],
+            context_lengths=self._contexts[:rows],
+            table_rows=self._table_rows[:rows],
             max_query=1,
             max_context=self._max_context,
         )
-        self._outputs[:rows].copy_(self._step(self._inputs[:rows], batch))
+        batches = [batch(slots=self._slots[at, :rows], block_tables=table) for at, table in enumerate(self._tables)]
+        self._outputs[:rows].copy_(self._step(self._inputs[:rows], batches))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from baton.common.messages import Logprobs, Open, Range, Sample, Work
+from baton.common.messages import Copy, Extent, Logprobs, Open, Sample, Work
+from baton.common.transfer.routes import Overlap
 
 Payload = Any
 """Activations or KV: a tensor in production. Stages pass it on without looking inside."""
@@ -20,8 +21,6 @@ class Forward:
 
 
 class Model(Protocol):
-    """Layer and head ranges are global."""
-
     fingerprint: str
     """Equal on two shards only if they may exchange KV: protocol, weights and dtypes."""
 
@@ -32,15 +31,17 @@ class Model(Protocol):
         """Drop a request's block table and its state in the sampler. The request may be unknown."""
 
     def extend_tables(self, works: Sequence[Work]) -> None:
-        """Add each work's blocks to its request's table, which is kept until `end`."""
+        """Add each work's blocks to its request's tables, which are kept until `end`."""
 
     def forward(self, works: Sequence[Work], hidden: Payload | None) -> Forward:
-        """Run this shard's layers and write their KV, through the tables. The first stage gets no `hidden`."""
+        """Run this shard's layers and store their state, through the tables. The first stage gets no `hidden`."""
 
-    def read_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> Payload:
+    def read_kv(self, extents: Sequence[Extent], overlap: Overlap) -> Payload:
         """A copy that shares no memory with the pool."""
 
-    def write_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range, kv: Payload) -> None: ...
+    def write_kv(self, extents: Sequence[Extent], overlap: Overlap, kv: Payload) -> None: ...
+
+    def copy(self, copy: Copy) -> None: ...
 
     def checksum(self, kv: Payload) -> int:
         """An unsigned 64-bit digest of the payload's shape and bytes."""

@@ -1,8 +1,7 @@
-"""One shard of the model at work: its weights, its pool, and the forward step over them."""
+"""One shard of the model at work: its weights, its pages, and the forward step over them."""
 
 import ctypes
 import gc
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +15,13 @@ from torch import Tensor
 
 from baton.common.checkpoints.weights import Weights, torch_dtype
 from baton.common.errors import UserError
-from baton.common.messages import FEED, Logprobs, Open, Range, Sample, Sampling, Work
+from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
+from baton.common.retention import Keeps
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.eagle3 import Eagle3Head
 from baton.common.speculation.length import Prices
@@ -29,18 +29,19 @@ from baton.common.speculation.lookup import Lookup
 from baton.common.speculation.speculator import Speculator
 from baton.common.speculation.step_time import KNEE_ROWS
 from baton.common.speculation.verify import verify
-from baton.common.stage.batch import LogitRows, build_batch, logit_rows
+from baton.common.stage.batch import LogitRows, build_batches, logit_rows
 from baton.common.stage.graphs import DecodeGraphs
 from baton.common.stage.model import Forward
+from baton.common.stage.pages import Pages
 from baton.common.stage.payloads import Payloads
-from baton.common.stage.pieces import Pieces
 from baton.common.stage.prompt_logprobs import score_works
 from baton.common.stage.sampler import Sampler
 from baton.common.stage.tables import BlockTables
 from baton.common.stage.taps import TappedProgram
 from baton.common.stage.upload import upload
 from baton.common.transfer.groups import TensorGroup
-from baton.kernels.interface import Batch, Kernels, Pool, Program
+from baton.common.transfer.routes import Overlap
+from baton.kernels.interface import Batch, Kernels, Program
 
 
 class LastSampled(NamedTuple):
@@ -82,18 +83,13 @@ class Runner:
         self._payloads = Payloads(self.device, through_host=options.kv_transport != "torch")
 
         self._context = min(options.context_length, plan.tokens)
-        width = math.ceil(self._context / plan.page_size)
-        self._tables = BlockTables(table_rows(options), width, plan.page_size, self.device)
+        self._tables = BlockTables(table_rows(options), self._context, plan.paging, self.device)
+        kv_dtype = torch_dtype(options.kv_cache_dtype)
+        self.pages = Pages(kernels, plan.paging, shard.pages, plan.pages, kv_dtype, config.heads)
         layers = weights.shard.layers
-        self.pool = self._new_pool(len(layers), shard.heads[1] - shard.heads[0], config.head_size)
-        self._program = (
-            TappedProgram(self._compile, layers, self.pool, config.taps)
-            if config.taps
-            else self._compile(layers, self.pool)
-        )
+        self._program = TappedProgram(self._compile, layers, config.taps) if config.taps else self._compile(layers)
 
         self.draft_model = self._make_draft_model(draft_weights) if draft_weights else None
-        self._pieces = Pieces(config, shard, kernels, self.pool, self.draft_model.pool if self.draft_model else None)
         self.speculator = None
         if self.draft_model or (sampler is not None and options.draft_tokens):
             prices = Prices(KNEE_ROWS[self.device.type], options.pp(plan.role))
@@ -105,22 +101,17 @@ class Runner:
         if capturable and plan.role == "decode" and not options.enforce_eager:
             self._graphs = self._make_graphs()
 
-    def _new_pool(self, layers: int, kv_heads: int, head_size: int) -> Pool:
-        dtype = torch_dtype(self._options.kv_cache_dtype)
-        return self._kernels.new_pool(layers, self._plan.blocks, self._plan.page_size, kv_heads, head_size, dtype)
-
-    def _compile(self, layers: Sequence[Layer], pool: Pool) -> Program:
+    def _compile(self, layers: Sequence[Layer]) -> Program:
         operations = [layer.operations for layer in layers]
-        return self._kernels.compile(operations, self.weights.by_name, pool, self._reduce)
+        return self._kernels.compile(operations, self.weights.by_name, self.pages.places, self._reduce)
 
     def _make_draft_model(self, weights: Weights) -> DraftModel:
         draft = self._config.draft
         assert draft is not None
         embedding = self.weights.embedding if draft.borrows_embedding else weights.embedding
         assert embedding is not None
-        pool = self._new_pool(draft.layers, draft.kv_heads, draft.head_size)
         kind = Eagle3Head if self._config.taps else DraftModel
-        return kind(self._config, weights, embedding, self._kernels, pool, self._tables)
+        return kind(self._config, weights, embedding, self._kernels, self.pages.places, self._tables)
 
     def _make_graphs(self) -> DecodeGraphs:
         buckets = graph_buckets(sampled_rows(self._options))
@@ -155,11 +146,14 @@ class Runner:
         """Overwrites `hidden`."""
         return self._forward(works, hidden, self._program) if works else Forward()
 
-    def read_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range) -> Tensor:
-        return self._payloads.hand_over_piece(self._pieces.read(blocks, tokens, layers, heads))
+    def read_kv(self, extents: Sequence[Extent], overlap: Overlap) -> Tensor:
+        return self._payloads.hand_over_piece(self.pages.read(extents, overlap))
 
-    def write_kv(self, blocks: Sequence[int], tokens: Range, layers: Range, heads: Range, kv: Tensor) -> None:
-        self._pieces.write(blocks, tokens, layers, heads, kv)
+    def write_kv(self, extents: Sequence[Extent], overlap: Overlap, kv: Tensor) -> None:
+        self.pages.write(extents, overlap, kv)
+
+    def copy(self, copy: Copy) -> None:
+        self.pages.copy(copy)
 
     def checksum(self, kv: Tensor) -> int:
         digest = xxhash.xxh3_64(repr((kv.dtype, tuple(kv.shape))).encode())
@@ -187,12 +181,11 @@ class Runner:
     def warm_up(self) -> None:
         """Claim the pool, try the plan's worst step, then free the garbage. All ranks call it together."""
         # The system gives a process a page only when it is written, and may kill it then if there is none.
-        self.pool.keys.zero_()
-        self.pool.values.zero_()
+        self.pages.memory.zero_()
         sampled = self._options.max_running_requests if self._plan.role == "decode" else 0
         with gpu_shortage_explained(self._plan):
-            if self.draft_model:
-                self.draft_model.warm_up()
+            if self.draft_model and self.draft_model.graphs:
+                self.draft_model.graphs.capture()
             if self._graphs is not None:
                 self._graphs.capture()
             if self.kernels_name == "triton":
@@ -206,12 +199,12 @@ class Runner:
         release_garbage(self.device)
 
     def _dummy_step(self, chunk: int, context: int, sampled: int) -> None:
-        blocks = [0] * math.ceil(context / self._plan.page_size)
+        blocks = self._dummy_blocks(context)
         targets = (0,) * min(chunk, score_rows(self._config.vocab_size))
         prompt = Work(sampled, context - chunk, [0] * chunk, blocks, targets=targets, top_logprobs=1)
         rows = min(sampled_rows(self._options) // self._options.max_running_requests, context)  # of each stream
         room = 1 if self._options.draft_tokens and rows + 1 < self._context else 0
-        own_blocks = [0] * math.ceil((rows + room) / self._plan.page_size)
+        own_blocks = self._dummy_blocks(rows + room)
         streams = [
             Work(request, 0, [0] * rows, own_blocks, sample=True, drafted=rows - 1, draft_room=room)
             for request in range(sampled)
@@ -219,7 +212,7 @@ class Runner:
         program, layers = self._program, self.weights.shard.layers
         if self.device.type == "cpu" and len(layers) > 2 and not self._config.taps:
             # A CPU has no kernels to compile, so the largest layer stands for all but the last, which keeps few rows.
-            program = self._compile([max(layers, key=lambda layer: layer.row_bytes(4)), layers[-1]], self.pool)
+            program = self._compile([max(layers, key=lambda layer: layer.row_bytes(4)), layers[-1]])
 
         for work in streams:
             self.begin(Open(work.request, 0, [0], 1, Sampling(1, top_p=0.9, logprobs=1), 0), lambda: None)
@@ -232,26 +225,35 @@ class Runner:
         self._forward(works, hidden, program).samples()
         for work in works:
             self.end(work.request)
-        piece = (blocks, (0, 1), self._shard.layers, self._shard.heads)
+        piece = self._dummy_blocks(1), Overlap(self._shard.layers, self._shard.queries)
         kv = self.read_kv(*piece)
         self.checksum(kv)
         self.write_kv(*piece, kv)
         self._last_sampled = None
 
+    def _dummy_blocks(self, tokens: int) -> tuple[Extent, ...]:
+        """All of a group's blocks lie in one page."""
+        paging = self._plan.paging
+        counts = [1 if group.keeps is Keeps.SNAPSHOT else paging.blocks_for(tokens) for group in paging.groups]
+        sizes = [count * group.pages for count, group in zip(counts, paging.groups, strict=True)]
+        return tuple(Extent(group, 0, tokens, [group] * size) for group, size in enumerate(sizes))
+
     @torch.inference_mode()
     def _forward(self, works: Sequence[Work], hidden: Tensor | None, program: Program) -> Forward:
         drawn, self._last_sampled = self._last_sampled, None
         began = time.perf_counter()
-        batch = build_batch(works, self._tables, row_by_row=self._graphs is not None and self._graphs.verifies(works))
+        # A snapshot must meet a request's tokens in order, so they cannot pass for separate sequences.
+        row_by_row = self._graphs is not None and not self._plan.paging.has_snapshots and self._graphs.verifies(works)
+        batches = build_batches(works, self._tables, row_by_row=row_by_row)
         inputs = self._tokens(works, drawn) if hidden is None else hidden.to(self.device, non_blocking=True)
         wanted = logit_rows(works) if self._last else None
         keep = None
         if wanted is not None and len(wanted.keep) < len(inputs) and not self._config.taps:
             keep = upload(wanted.keep, self.device)
-        if self._graphs is not None and keep is None and self._graphs.fits(batch):
-            hidden = self._graphs.run(inputs, batch)
+        if self._graphs is not None and keep is None and self._graphs.fits(batches[0]):
+            hidden = self._graphs.run(inputs, batches)
         else:
-            hidden = self._run(inputs, batch, program, keep)
+            hidden = self._run(inputs, batches, program, keep)
         if wanted is None:
             return Forward(self._payloads.hand_over(hidden))
         if self._shard.rank != 0:
@@ -290,10 +292,10 @@ class Runner:
             tokens[targets] = drawn.tokens[sources]
         return tokens
 
-    def _run(self, inputs: Tensor, batch: Batch, program: Program, keep: Tensor | None) -> Tensor:
+    def _run(self, inputs: Tensor, batches: Sequence[Batch], program: Program, keep: Tensor | None) -> Tensor:
         """Tokens or activations in, activations out. It touches only tensors on the device."""
         hidden = self._embed(inputs) if self._shard.stage == 0 else inputs
-        return program.run(hidden, batch, keep)
+        return program.run(hidden, batches, keep)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """Only rank 0 holds the table and knows the fed tokens. The other ranks get its rows by adding zeros."""

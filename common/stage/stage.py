@@ -1,7 +1,8 @@
 """One rank of one stage. It decides nothing: it runs numbered steps in order and passes each one on.
 
 A step reaches a stage together with its activations, so a stage never waits inside a step for the one before.
-A step that raised travels on with its error, and the stages after it do only its bookkeeping.
+A step that raised travels on with its error, and the stages after it do only its bookkeeping. The scheduler ends its
+requests when it returns, but their later steps are already under way. Those send no state.
 """
 
 import logging
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from baton.common import messages as m
 from baton.common.stage.model import Forward, Model, Payload
 from baton.common.tokens import unpack
-from baton.common.transfer.routes import routes
+from baton.common.transfer.routes import Overlap, overlap_for, routes
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,7 @@ class _Outgoing(NamedTuple):
 
     send: m.Send
     receiver: m.Shard
-    layers: m.Range
-    heads: m.Range
+    overlap: Overlap
 
 
 class StageLostError(Exception):
@@ -56,6 +56,7 @@ class Stage:
         self._post = post
         self._close_link = close_link
         self._open_loans = m.OpenLoans()
+        self._spoiled: set[int] = set()  # the requests of failed steps, until they end
         self._clock = clock
         self._tickets = 0
         self._steps = 0
@@ -88,17 +89,22 @@ class Stage:
         unsent = deque(_Outgoing(send, *route) for send in step.sends for route in self._routes(send.to))
         if error is None:
             try:
-                self._store(step, pieces)
+                for write, piece, kv in pieces:
+                    self.model.write_kv(write.extents, overlap_for(self._shard, piece.layers, piece.heads), kv)
                 if step.works:
                     forward = self.model.forward(step.works, hidden)
+                for copy in step.copies:
+                    self.model.copy(copy)
                 if unsent:
                     spans = (*relay.spans, (began, self._clock())) if step.works else ()
                     sent_bytes += self._send(unsent, _logprobs_by_request(step.works, forward), spans)
             except Exception as raised:
                 forward = Forward()
                 error = self._recover(step, raised)
-        for outgoing in unsent:  # the step failed, but the receiver must still repay the loan
-            self._post(outgoing.receiver, self._header(outgoing, checksum=0), None)
+        if error:
+            self._spoiled.update(step.touched, (work.request for work in step.works))
+        for outgoing in unsent:
+            self._send_empty(outgoing)
         if self._next:
             spans = (*relay.spans, (began, self._clock()))
             self._post(self._next, m.Relay(step, error, spans, sent_bytes), forward.hidden)
@@ -143,6 +149,7 @@ class Stage:
         """The part that happens even in a failed step. Returns the pieces to write, which have left staging."""
         for request in step.ends:
             self.model.end(request)
+            self._spoiled.discard(request)
         for begin in unpack(step.begins):
             prepared = m.Prepared(begin.request, begin.attempt)
             self.model.begin(begin, partial(self._post, self._head, prepared, None))
@@ -165,25 +172,24 @@ class Stage:
                 self._close_link(shard)
         return pieces
 
-    def _store(self, step: m.Step, pieces: list[tuple[m.Write, m.Piece, Payload]]) -> None:
-        for write, piece, kv in pieces:
-            tokens = piece.tokens[0] - write.origin, piece.tokens[1] - write.origin
-            self.model.write_kv(write.blocks, tokens, piece.layers, piece.heads, kv)
-        for copy in step.copies:
-            where = (0, copy.tokens), self._shard.layers, self._shard.heads
-            self.model.write_kv([copy.target], *where, self.model.read_kv([copy.source], *where))
-
     def _send(self, unsent: deque[_Outgoing], prompt_logprobs: dict[int, m.Logprobs], spans: m.Spans) -> int:
         """Takes each piece off `unsent` once it has been posted. Returns the bytes."""
         sent_bytes = 0
         while unsent:
-            send, receiver, layers, heads = unsent[0]
-            kv = self.model.read_kv(send.blocks, (send.start - send.origin, send.end - send.origin), layers, heads)
+            send, receiver, overlap = unsent[0]
+            if send.request in self._spoiled:
+                self._send_empty(unsent.popleft())
+                continue
+            kv = self.model.read_kv(send.extents, overlap)
             logprobs = prompt_logprobs.pop(send.request, ())  # one copy is enough: a chunk commits with all its pieces
             self._post(receiver, self._header(unsent[0], self.model.checksum(kv), logprobs, spans), kv)
             unsent.popleft()
             sent_bytes += kv.nbytes
         return sent_bytes
+
+    def _send_empty(self, outgoing: _Outgoing) -> None:
+        """There is no good state to send, but the receiver must still repay the loan."""
+        self._post(outgoing.receiver, self._header(outgoing, checksum=0), None)
 
     def _header(self, outgoing: _Outgoing, checksum: int, logprobs: m.Logprobs = (), spans: m.Spans = ()) -> m.Piece:
         send = outgoing.send
@@ -195,11 +201,13 @@ class Stage:
             request=send.request,
             attempt=send.attempt,
             tokens=(send.start, send.end),
-            layers=outgoing.layers,
-            heads=outgoing.heads,
+            layers=outgoing.overlap.layers,
+            heads=outgoing.overlap.heads,
             checksum=checksum,
             loan=send.loan,
             offset=send.offset,
+            nbytes=send.nbytes,
+            is_point=send.is_point,
             prompt_logprobs=logprobs,
             spans=spans,
         )

@@ -1,69 +1,109 @@
-"""Each running request's block table, kept in place so that a step brings only the blocks that are new."""
+"""Each running request's block tables, kept in place so that a step brings only the blocks that are new.
+
+Kernels know only pages. So a group of rows has one table for each page of its blocks, in which a layer finds its own
+page of every block. A group of snapshots has one table, with a column for each page.
+"""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.common.messages import Work
+from baton.common.messages import Extent, Work
+from baton.common.retention import Keeps, Paging
 from baton.common.stage.upload import upload
+
+
+def first_tables(paging: Paging) -> list[int]:
+    """The number of each group's first table, and then how many tables there are."""
+    return [0, *accumulate(1 if group.keeps is Keeps.SNAPSHOT else group.pages for group in paging.groups)]
 
 
 class BlockTables:
     """One row for each request. `on_device` never moves, so a CUDA graph can read it."""
 
-    def __init__(self, rows: int, width: int, page_size: int, device: torch.device) -> None:
-        self.page_size = page_size
-        self.on_device = torch.zeros(rows, width, dtype=torch.int32, device=device)
+    def __init__(self, rows: int, context: int, paging: Paging, device: torch.device) -> None:
+        self.device = device
+        self._paging = paging
+        self._first_tables = first_tables(paging)
+        shapes = [
+            (1, rows, group.pages) if group.keeps is Keeps.SNAPSHOT else (group.pages, rows, paging.blocks_for(context))
+            for group in paging.groups
+        ]
         # The host works out a step's slots, and must not wait for a GPU to read them.
-        self._on_host = self.on_device.numpy() if device.type == "cpu" else np.zeros((rows, width), np.int32)
-        self._lengths = [0] * rows
+        self._on_host = [np.zeros(shape, np.int32) for shape in shapes]
+        self._of_group = [torch.from_numpy(tables).to(device) for tables in self._on_host]
+        self.on_device = [table for tables in self._of_group for table in tables]
+        self._context = paging.blocks_for(context) * paging.page_size
+        self._reaches = [0] * rows  # in tokens
         self._free_rows = list(reversed(range(rows)))
         self._row_of: dict[int, int] = {}
 
     def extend(self, works: Sequence[Work]) -> None:
-        width, device = self._on_host.shape[1], self.on_device.device
-        extended: list[NDArray[np.int64]] = []
+        changed: list[list[NDArray[np.intp]]] = [[] for _ in self._on_host]
         for work in works:
-            if not work.blocks:  # nearly every work of a decode step
-                continue
-            row = self._claim_row(work.request)
-            end = work.first_block + len(work.blocks)
-            if work.first_block > self._lengths[row] or end > width:
-                raise ValueError(f"blocks {work.first_block} to {end} do not fit the table of request {work.request}")
-            self._lengths[row] = end
-            self._on_host[row, work.first_block : end] = work.blocks
-            if device.type != "cpu":
-                extended.append(np.arange(row * width + work.first_block, row * width + end))
-        if extended:
-            places = np.concatenate(extended)
-            blocks = self._on_host.ravel()[places]
-            # In the stream's order, so a step that is still running reads the old entries.
-            self.on_device.view(-1).index_copy_(0, upload(places, device), upload(blocks, device, np.int32))
+            for extent in work.new_blocks:  # nearly every work of a decode step has none
+                row = self._claim_row(work.request)
+                has_gap = (
+                    self._paging.groups[extent.group].keeps is Keeps.EVERY_TOKEN and extent.start > self._reaches[row]
+                )
+                if has_gap or extent.end > self._context:
+                    raise ValueError(
+                        f"tokens {extent.start} to {extent.end} do not fit the table of request {work.request}"
+                    )
+                self._reaches[row] = extent.end
+                places = self._enter(row, extent)
+                if self.device.type != "cpu":
+                    changed[extent.group].append(places)
+        for on_device, on_host, runs in zip(self._of_group, self._on_host, changed, strict=True):
+            if runs:  # in the stream's order, so a step that is still running reads the old entries
+                places = np.concatenate(runs)
+                pages = upload(on_host.ravel()[places], self.device, np.int32)
+                on_device.view(-1).index_copy_(0, upload(places, self.device), pages)
+
+    def _enter(self, row: int, extent: Extent) -> NDArray[np.intp]:
+        """Returns the places that have changed, in the group's tables laid end to end."""
+        tables = self._on_host[extent.group]
+        count, rows, width = tables.shape
+        is_snapshot = self._paging.groups[extent.group].keeps is Keeps.SNAPSHOT
+        first = 0 if is_snapshot else extent.start // self._paging.page_size
+        columns = np.arange(first, first + len(extent.pages) // count)
+        places = (columns[:, None] + (np.arange(count) * rows + row) * width).ravel()
+        tables.ravel()[places] = extent.pages
+        return places
 
     def drop(self, request: int) -> None:
         """The request may be unknown."""
         if request in self._row_of:
             row = self._row_of.pop(request)
-            self._lengths[row] = 0
+            self._reaches[row] = 0
             self._free_rows.append(row)
 
     def row(self, request: int, tokens: int) -> int:
         """The request's row, which must hold the blocks of that many tokens."""
         row = self._row_of.get(request)
-        if row is None or self._lengths[row] * self.page_size < tokens:
+        if row is None or self._reaches[row] < tokens:
             raise ValueError(f"the table of request {request} does not hold {tokens} tokens")
         return row
 
-    def slots(self, rows: NDArray[np.int32], positions: NDArray[np.int32]) -> NDArray[np.int32]:
-        pages, offsets = np.divmod(positions, self.page_size)
-        slots: NDArray[np.int32] = self._on_host[rows, pages] * self.page_size + offsets
+    def slots(
+        self, rows: NDArray[np.int32], positions: NDArray[np.int32], replayed: NDArray[np.bool_] | None = None
+    ) -> NDArray[np.int32]:
+        """[tables, tokens]. A token that is `replayed` writes no row in the group of every token."""
+        blocks, offsets = np.divmod(positions, self._paging.page_size)
+        slots = np.zeros((self._first_tables[-1], len(positions)), np.int32)
+        for group, tables, first in zip(self._paging.groups, self._on_host, self._first_tables, strict=False):
+            if group.keeps is not Keeps.SNAPSHOT:
+                slots[first : first + group.pages] = tables[:, rows, blocks] * self._paging.page_size + offsets
+            if group.keeps is Keeps.EVERY_TOKEN and replayed is not None:
+                slots[first : first + group.pages, replayed] = -1
         return slots
 
     def _claim_row(self, request: int) -> int:
         if request not in self._row_of:
             if not self._free_rows:
-                raise ValueError(f"all {len(self._lengths)} block tables are in use")
+                raise ValueError(f"all {len(self._reaches)} block tables are in use")
             self._row_of[request] = self._free_rows.pop()
         return self._row_of[request]

@@ -1,24 +1,34 @@
 """Which pieces a shard sends, so that any layout feeds any other."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from baton.common.messages import Layout, Range, Shard
 
 
-def _overlap(first: Range, second: Range) -> Range | None:
+class Overlap(NamedTuple):
+    """The layers and query heads that a sender and a receiver have in common."""
+
+    layers: Range
+    heads: Range
+    is_first: bool = True  # of the receiver's heads. State that its first heads share with others' comes in this piece.
+
+
+def overlap_for(receiver: Shard, layers: Range, heads: Range) -> Overlap:
+    return Overlap(layers, heads, is_first=heads[0] == receiver.heads[0])
+
+
+def _common(first: Range, second: Range) -> Range | None:
     start = max(first[0], second[0])
     end = min(first[1], second[1])
     return (start, end) if start < end else None
 
 
-def routes(source: Layout, index: int, target: Layout) -> Iterator[tuple[Shard, Range, Range]]:
-    """The receiver, layers and heads of each piece that the shard at `index` sends for one chunk."""
+def routes(source: Layout, index: int, target: Layout) -> Iterator[tuple[Shard, Overlap]]:
+    """The receiver and the content of each piece that the shard at `index` sends for one chunk."""
     sender = source.shards[index]
-    rank = index % source.tp
-    if rank > 0 and source.shards[index - 1].heads == sender.heads:
-        return  # with TP wider than the KV heads, only the first rank that holds a head sends it
     for receiver in target.shards:
-        layers = _overlap(sender.layers, receiver.layers)
-        heads = _overlap(sender.heads, receiver.heads)
+        layers = _common(sender.layers, receiver.layers)
+        heads = _common(sender.heads, receiver.heads)
         if layers and heads:
-            yield receiver, layers, heads
+            yield receiver, overlap_for(receiver, layers, heads)

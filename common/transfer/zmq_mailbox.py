@@ -36,10 +36,7 @@ TICK_SECONDS = 1.0
 
 _KEEPALIVE_SECONDS = 30
 _MAX_SOCKETS = 65535  # the default, 1,023, is less than a large cluster has shards
-_DTYPES = {
-    str(dtype): dtype
-    for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int16, torch.float8_e4m3fn, torch.float8_e5m2)
-}
+_DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.uint8)}
 
 
 class _Header(msgspec.Struct, array_like=True):

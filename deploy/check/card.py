@@ -22,6 +22,7 @@ from baton.common.stage.runner import Runner
 from baton.common.transfer.credentials import Credentials
 from baton.common.transfer.groups import Rendezvous, TensorGroup, join_group
 from baton.common.transfer.nccl import configure_nccl
+from baton.common.transfer.routes import Overlap
 from baton.common.transfer.torch_mailbox import TorchMailbox
 from baton.common.transfer.zmq_mailbox import ZmqMailbox
 from baton.decode.sampling.sampler import TokenSampler
@@ -32,8 +33,9 @@ LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 2, 256, 512, 16,
 PROMPT = [(7 + 31 * position**2) % VOCABULARY for position in range(101)]
 SENT_TOKENS = 80  # of the prompt, in the KV transfer
 PAGE = 16
-BLOCKS = list(range(8))
-ALL_KV = (BLOCKS, (0, SENT_TOKENS), (0, LAYERS), (0, KV_HEADS))
+CONTEXT = 8 * PAGE
+BLOCKS = (m.Extent(0, 0, CONTEXT, list(range(CONTEXT // PAGE))),)
+ALL_KV = (m.Extent(0, 0, SENT_TOKENS, list(range(SENT_TOKENS // PAGE))),), Overlap((0, LAYERS), (0, HEADS))
 SHARE_BYTES = 4 << 30
 REPEATS = 4
 
@@ -87,7 +89,7 @@ class Card:
             "num_key_value_heads": KV_HEADS,
             "head_dim": HEAD_SIZE,
             "vocab_size": VOCABULARY,
-            "max_position_embeddings": PAGE * len(BLOCKS),
+            "max_position_embeddings": CONTEXT,
         }
         (self._folder / "config.json").write_text(json.dumps(config))
 
@@ -105,7 +107,7 @@ class Card:
             "kernels": "triton" if self._cuda else "auto",
             "prefill_replicas": 0,
             "page_size": PAGE,
-            "max_total_tokens": PAGE * len(BLOCKS),
+            "max_total_tokens": CONTEXT,
             "max_running_requests": 2,
         }
         given = Options(**settings | flags)
@@ -137,7 +139,7 @@ class Card:
             device=self._device,
             timeout=LINK_SECONDS,
         )
-        return m.Shard(self._name, self._mailbox.address, layers=(0, LAYERS), heads=(0, KV_HEADS))
+        return m.Shard(self._name, self._mailbox.address, layers=(0, LAYERS), heads=(0, HEADS))
 
     def open_link(self, to: m.Shard, transport: str) -> None:
         if transport == "zmq":

@@ -230,7 +230,7 @@ class ActorGroup:
             [actor.__ray_call__.remote(_find_instruction_set) for actor in self._actors]
         )
         shards = tuple(
-            m.Shard(assignment.name, each.address, shard.layers, shard.heads)
+            m.Shard(assignment.name, each.address, shard.layers, shard.queries)
             for assignment, each, shard in zip(self._assignments, loaded, plan.shards, strict=True)
         )
         layout = m.Layout(self.pipeline, epoch, tp, shards)

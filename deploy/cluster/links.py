@@ -123,7 +123,7 @@ async def _is_alive(group: ActorGroup, groups: Groups) -> bool:
 def _kv_links(source: m.Layout, target: m.Layout) -> Iterator[tuple[int, m.Shard]]:
     """The index of each shard that sends KV, with each of its receivers."""
     for index in range(len(source.shards)):
-        for receiver, _, _ in routes(source, index, target):
+        for receiver, _ in routes(source, index, target):
             yield index, receiver
 
 

@@ -212,10 +212,10 @@ class Pipelines:
         return self._snapshots_in_ray[version]
 
     async def _load(self, listing: Listing) -> None:
-        state, options = self._state, self._options
+        state = self._state
         group = state.groups[listing.id]
         plan = state.shares.plan(group, state.groups.values())
-        pool_tokens = plan.blocks * options.page_size
+        pool_tokens = plan.tokens
         if state.started and pool_tokens < state.pool_tokens:
             del state.shares.plans[listing.role]
             raise UserError(
@@ -223,7 +223,7 @@ class Pipelines:
                 "have been promised room; start with a smaller --max-total-tokens."
             )
         state.pool_tokens = min(state.pool_tokens or pool_tokens, pool_tokens)
-        listing.blocks = plan.blocks
+        listing.blocks, listing.pool_tokens = plan.pages, plan.tokens
         listing.stages = [
             {
                 "pid": host.pid,

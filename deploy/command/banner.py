@@ -25,7 +25,7 @@ def show_ready(
             str(options.tp(listing.role)),
             " ".join(dict.fromkeys(stage["host"] for stage in listing.stages)),
             listing.kernels,
-            f"{listing.blocks * options.page_size:,} tokens",
+            f"{listing.pool_tokens:,} tokens",
         )
     console.print(table)
     names = {stage["instruction_set"] for each in cluster.listings.values() for stage in each.stages} - {None}

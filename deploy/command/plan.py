@@ -10,10 +10,17 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import read_draft_config
 from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
-from baton.common.options import Options
+from baton.common.options import Options, ResolvedOptions
 from baton.common.plan import host
 from baton.common.plan.layout import count, explain_layout, roles, shard_count
-from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes, short_pool_cure
+from baton.common.plan.memory import (
+    TYPICAL_TOKENS,
+    PipelinePlan,
+    format_bytes,
+    plan_pipeline,
+    share_bytes,
+    short_pool_cure,
+)
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import all_shards, stored_bytes
 
@@ -87,18 +94,32 @@ def show_plan(
         print("\n".join(explain_layout(given, options, config.layers, gpus)))
     print(f"\n{_table(plans)}\n")
     for plan in plans:
-        print(f"{plan.role} pool: {plan.tokens} tokens in {plan.blocks} blocks")
+        print(_describe_pool(plan, options))
     if (tokens := min(plan.tokens for plan in plans)) < context:
         print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
         print(f"For a larger pool, {short_pool_cure(options)}.")
 
 
-def _as_json(plan: PipelinePlan, options: Options) -> dict[str, Any]:
+def _describe_pool(plan: PipelinePlan, options: ResolvedOptions) -> str:
+    typical = _typical_tokens(plan, options)
+    size = f"{plan.tokens} tokens in {plan.pages} blocks"
+    if len(plan.paging.groups) > 1:
+        size = f"{plan.pages} pages, for one request of {plan.tokens} tokens"
+    return f"{plan.role} pool: {size}, or {count(plan.requests_that_fit(typical), 'request')} of {typical}"
+
+
+def _typical_tokens(plan: PipelinePlan, options: ResolvedOptions) -> int:
+    return min(TYPICAL_TOKENS, options.context_length, plan.tokens)
+
+
+def _as_json(plan: PipelinePlan, options: ResolvedOptions) -> dict[str, Any]:
     fields = ("stage", "rank", "layers", "heads", *TERMS.values())
     return {
         "replicas": options.replicas(plan.role),
         "pool_tokens": plan.tokens,
-        "pool_blocks": plan.blocks,
+        "pool_blocks": plan.pages,
+        "typical_request_tokens": _typical_tokens(plan, options),
+        "typical_requests": plan.requests_that_fit(_typical_tokens(plan, options)),
         "shards": [{name.removeprefix("charged_"): getattr(shard, name) for name in fields} for shard in plan.shards],
     }
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arithmetic import Arithmetic
-from baton.kernels.interface import Batch, Linear, Pool
+from baton.kernels.interface import Batch, Linear, Pool, SnapshotPlace
 
 Fields = tuple[Any, ...]
 """A struct of the extension, in the order of its FIELDS. It does not keep its tensors alive."""
@@ -105,9 +105,26 @@ def check_pool_shape(page_size: int, kv_heads: int, head_size: int) -> None:
 def pool_fields(pool: Pool) -> Fields:
     check_pool_shape(pool.page_size, pool.kv_heads, pool.head_size)
     dtype, (layers, blocks) = pool.keys.dtype, pool.keys.shape[:2]
-    shape = (layers, blocks, pool.kv_heads, pool.page_size * pool.head_size)
-    keys, values = address("keys", pool.keys, dtype, *shape), address("values", pool.values, dtype, *shape)
-    return keys, values, layers, blocks, pool.page_size, pool.kv_heads, pool.head_size, kv_format(dtype)
+    if (pool.keys.shape, pool.keys.stride()) != (pool.values.shape, pool.values.stride()):
+        raise ValueError("Expected values in the shape and the strides of the keys.")
+    block = pool.kv_heads, pool.page_size * pool.head_size
+    keys, values = address("keys", pool.keys[0, 0], dtype, *block), address("values", pool.values[0, 0], dtype, *block)
+    strides = pool.keys.stride()[:2]
+    return keys, values, layers, blocks, *strides, pool.page_size, pool.kv_heads, pool.head_size, kv_format(dtype)
+
+
+def snapshot_fields(place: SnapshotPlace, width: int) -> Fields:
+    pages, floats = matrix_shape("the pages", place.pages)
+    rows = len(place.rows)
+    memory = address("the pages", place.pages, torch.float32, pages, floats)
+    return memory, pages, floats, address("a snapshot's rows", place.rows, torch.int32, rows, 2), rows, width
+
+
+def convolution_fields(taps: Tensor, place: SnapshotPlace, channels: int) -> Fields:
+    length = len(taps) - 1
+    if not 1 <= length <= len(place.rows):
+        raise ValueError(f"A snapshot of {len(place.rows)} rows does not fit a convolution of {length} tokens.")
+    return address("the taps", taps, torch.float32, length + 1, channels), length, snapshot_fields(place, channels)
 
 
 def batch_fields(batch: Batch, tokens: int) -> Fields:

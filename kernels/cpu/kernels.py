@@ -11,7 +11,20 @@ from baton.kernels.cpu.arguments import PackedLinear, Source, address, matrix_sh
 from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.memory import Arena, mapped_bytes
-from baton.kernels.interface import Batch, Kernels, Layers, Linear, Mixture, Pool, Program, Quantized, Reduce, Weight
+from baton.kernels.interface import (
+    Batch,
+    Kernels,
+    Layers,
+    Linear,
+    Mixture,
+    Place,
+    Pool,
+    Program,
+    Quantized,
+    Reduce,
+    SnapshotPlace,
+    Weight,
+)
 from baton.kernels.operations import Gate
 from baton.kernels.program import EagerProgram
 
@@ -94,16 +107,13 @@ class NativeKernels(Kernels):
     def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
         return experts.pack(router, gate_up, down, self.isa)
 
-    def new_pool(
-        self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> Pool:
+    def new_pages(self, count: int, nbytes: int) -> Tensor:
+        return mapped_bytes(count * nbytes).view(count, nbytes)
+
+    def _block_shape(self, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> tuple[int, ...]:
         arguments.check_pool_shape(page_size, kv_heads, head_size)
         arguments.kv_format(dtype)
-        size = layers * blocks * kv_heads * page_size * head_size * dtype.itemsize
-        keys, values = (
-            mapped_bytes(size).view(dtype).view(layers, blocks, kv_heads, page_size * head_size) for _ in "kv"
-        )
-        return Pool(keys, values, page_size, kv_heads, head_size)
+        return kv_heads, page_size * head_size
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         table = arguments.packed(table, self.isa)
@@ -186,6 +196,14 @@ class NativeKernels(Kernels):
         _native.attention(self._engine, source, shape, pool_fields, index, batch_fields, out.data_ptr())
         return out
 
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
+        rows, channels = len(x), taps.shape[-1]
+        source = address("activations", x, torch.float32, rows, 3 * channels)
+        out = _floats(rows, channels)
+        convolution = arguments.convolution_fields(taps, place, channels)
+        _native.short_conv(self._engine, source, convolution, arguments.batch_fields(batch, rows), out.data_ptr())
+        return out
+
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         kv = torch.empty(_piece_shape(pool, layers, heads, slots), dtype=pool.keys.dtype, device="cpu")
         self._copy_piece(pool, layers, heads, slots, kv, into_pool=False)
@@ -204,10 +222,12 @@ class NativeKernels(Kernels):
         piece = (data, address("slots", slots, torch.int64, count), count, *layers, *heads)
         _native.copy_piece(self._engine, arguments.pool_fields(pool), piece, into_pool)
 
-    def compile(self, layers: Layers, weights: Mapping[str, Any], pool: Pool, reduce: Reduce | None = None) -> Program:
+    def compile(
+        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
+    ) -> Program:
         if reduce is not None:  # the sums over ranks happen in Python, between the operations
-            return EagerProgram(self, layers, weights, pool, reduce)
-        return NativeProgram(self._engine, self.isa, layers, weights, pool)
+            return EagerProgram(self, layers, weights, places, reduce)
+        return NativeProgram(self._engine, self.isa, layers, weights, places)
 
 
 def _piece_shape(pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """A stage's layers as one list that the extension replays in one call. Their shapes are checked once, here."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any
@@ -11,8 +11,19 @@ from torch import Tensor
 import baton.kernels.cpu._native as _native
 from baton.kernels.cpu import arguments, experts
 from baton.kernels.cpu.arguments import Fields, address
-from baton.kernels.interface import Batch, Layers, Pool, Program
-from baton.kernels.operations import RESIDUAL, Add, Attention, Experts, Matmul, RmsNorm, RopeWrite, Scale, Value
+from baton.kernels.interface import Batch, KvPlace, Layers, Place, Pool, Program, SnapshotPlace
+from baton.kernels.operations import (
+    RESIDUAL,
+    Add,
+    Attention,
+    Experts,
+    Matmul,
+    RmsNorm,
+    RopeWrite,
+    Scale,
+    ShortConv,
+    Value,
+)
 from baton.kernels.program import Instruction, schedule
 
 
@@ -27,14 +38,15 @@ class Code(IntEnum):
     ADD = 5
     SCALE = 6
     EXPERTS = 7
+    SHORT_CONV = 8
 
 
 class NativeProgram(Program):
-    def __init__(self, engine: object, isa: str, layers: Layers, weights: Mapping[str, Any], pool: Pool) -> None:
-        if len(layers) > len(pool.keys):
-            raise ValueError("There are more layers than the pool has.")
+    def __init__(
+        self, engine: object, isa: str, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place]
+    ) -> None:
         self._engine, self._isa = engine, isa
-        self._weights, self._pool = dict(weights), pool  # the extension holds only their addresses
+        self._weights, self._places = dict(weights), dict(places)  # the extension holds only their addresses
         self._hidden = layers[0][0].inputs[0]
         buffers = _Buffers(self._hidden)
         encoded: list[Fields] = []
@@ -42,26 +54,35 @@ class NativeProgram(Program):
             operation = instruction.operation
             source, target = buffers.of(operation.inputs[-1]), buffers.of(operation.output)
             encoded.append((source, target, self._encode(instruction)))
-            if instruction.last_attention:  # which computes only the kept rows itself
-                for value in {self._hidden, *instruction.live} - {operation.output}:
+            if instruction.last_stateful:
+                whole = {self._hidden, *instruction.live}
+                if isinstance(operation, Attention):  # which computes only the kept rows itself
+                    whole.remove(operation.output)
+                for value in whole:
                     encoded.append((buffers.of(value), buffers.of(value), (Code.KEEP_ROWS, (value.width,))))
             buffers.release_all_but(instruction.live)
-        self._program = _native.new_program(tuple(encoded), tuple(buffers.widths), arguments.pool_fields(pool))
+        self._program = _native.new_program(tuple(encoded), tuple(buffers.widths))
 
-    def run(self, hidden: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
+    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
         rows = len(hidden)
         kept = -1 if keep is None else keep.numel()
         _native.run_program(
             self._engine,
             self._program,
             address("activations", hidden, torch.float32, rows, self._hidden.width),
-            arguments.batch_fields(batch, rows),
+            tuple([arguments.batch_fields(batch, rows) for batch in batches]),
             (address("the kept rows", keep, torch.int64, kept), kept),
         )
         return hidden if keep is None else hidden[:kept]
 
+    def _kv(self, state: str) -> tuple[Pool, Fields]:
+        place = self._places[state]
+        if not (isinstance(place, KvPlace) and 0 <= place.index < len(place.pool.keys)):
+            raise ValueError(f"The pool has no layer for {state}.")
+        return place.pool, (arguments.pool_fields(place.pool), place.index, place.table)
+
     def _encode(self, instruction: Instruction) -> tuple[Code, Fields]:
-        operation, pool = instruction.operation, self._pool
+        operation = instruction.operation
         width = operation.output.width
         match operation:
             case RmsNorm(inputs=(x,)) if x.width == width:
@@ -75,15 +96,22 @@ class NativeProgram(Program):
                     )
                 return Code.MATMUL, (matrix.fields, bool(sums))
             case RopeWrite(inputs=(qkv,)):
+                pool, kv = self._kv(operation.state)
                 heads = arguments.query_heads(width, pool)
                 if qkv.width != (heads + 2 * pool.kv_heads) * pool.head_size:
                     raise ValueError("The pool was made for other heads than the layer's.")
                 table, q_norm, k_norm = (self._weights[name] if name else None for name in operation.weights)
                 rope = arguments.rope_fields(table, q_norm, k_norm, operation.eps, pool.head_size)
-                return Code.ROPE_WRITE, (rope, heads, instruction.layer)
+                return Code.ROPE_WRITE, (rope, heads, kv)
             case Attention(inputs=(queries,)) if queries.width == width:
+                pool, kv = self._kv(operation.state)
                 shape = arguments.attention_fields(width, operation.window, operation.scale, pool)
-                return Code.ATTENTION, (shape, instruction.layer, instruction.last_attention)
+                return Code.ATTENTION, (shape, kv, instruction.last_stateful)
+            case ShortConv(inputs=(x,)) if x.width == 3 * width:
+                place = self._places[operation.state]
+                assert isinstance(place, SnapshotPlace)
+                convolution = arguments.convolution_fields(self._weights[operation.taps], place, width)
+                return Code.SHORT_CONV, (convolution, place.table)
             case Add(inputs=(_, delta)) if delta.width == width:
                 return Code.ADD, (width,)
             case Scale(inputs=(x,)) if x == operation.output:

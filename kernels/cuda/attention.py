@@ -30,21 +30,25 @@ STAGES = 5
 
 @triton.jit
 def fold(
-    state, q, own, keys, values, table, start, end, window, scale,
-    STRIDE: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-    MANTISSA: tl.constexpr,
+    state, q, own, keys, values, table, start, oldest, end, window, scale,
+    PAGE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr,
+    MASKED: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
-    """Fold the KEYS positions from `start` into a running softmax. Nothing at or after `end` is loaded."""
+    """Fold the KEYS positions from `start` into a running softmax.
+
+    Nothing before `oldest`, or at or after `end`, is loaded: those pages may be another request's.
+    """
     weighted, peak, total = state
     positions = start + tl.arange(0, KEYS)
     features = tl.arange(0, q.shape[1])[None, :]
     if MASKED:
-        blocks = tl.load(table + positions // PAGE, mask=positions < end, other=0)
-        real = (positions < end)[:, None] & (features < SIZE)
+        held = (oldest <= positions) & (positions < end)
+        blocks = tl.load(table + positions // PAGE, mask=held, other=0)
+        real = held[:, None] & (features < SIZE)
     else:
         blocks = tl.load(table + positions // PAGE)
         real = features < SIZE
-    at = (blocks.to(tl.int64) * PAGE + positions % PAGE)[:, None] * STRIDE + features
+    at = (blocks.to(tl.int64) * PAGE_STRIDE + positions % PAGE * STRIDE)[:, None] + features
     k = widen(tl.load(keys + at, mask=real, other=0), MANTISSA).to(q.dtype)
     v = widen(tl.load(values + at, mask=real, other=0), MANTISSA).to(q.dtype)
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
@@ -80,7 +84,7 @@ def chunk_attention(
     queries, result, keys, values, query_starts, context_lengths, tables, table_rows, table_stride,
     sequences, window, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # later tokens see more keys, so they start first
@@ -103,7 +107,8 @@ def chunk_attention(
     # Every row sees all of [inner, outer), which needs no mask. The window's edge and the diagonal do.
     earliest = context - count + row // GROUP
     end = tl.maximum(tl.minimum(context - count + (row + ROWS - 1) // GROUP + 1, context), 0)
-    begin = tl.maximum(earliest + 1 - window, 0) // KEYS * KEYS
+    oldest = tl.maximum(earliest + 1 - window, 0)
+    begin = oldest // KEYS * KEYS
     inner = tl.cdiv(tl.maximum(end - window, 0), KEYS) * KEYS
     outer = tl.maximum(tl.maximum(earliest + 1, 0) // KEYS * KEYS, inner)
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
@@ -111,12 +116,12 @@ def chunk_attention(
     values += kv_head * SIZE
     state = empty_softmax(ROWS, WIDTH)
     for start in range(inner, outer, KEYS):
-        state = fold(state, q, own, keys, values, table, start, end, window, scale,
-                     KV_HEADS * SIZE, PAGE, SIZE, KEYS, False, MANTISSA)  # fmt: skip
+        state = fold(state, q, own, keys, values, table, start, oldest, end, window, scale,
+                     PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, False, MANTISSA)  # fmt: skip
     for edge in range(begin, end - (outer - inner), KEYS):
         past = edge + tl.where(edge < inner, 0, outer - inner)
-        state = fold(state, q, own, keys, values, table, past, end, window, scale,
-                     KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
+        state = fold(state, q, own, keys, values, table, past, oldest, end, window, scale,
+                     PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
     weighted, _, total = state
     tl.store(result + at, weighted * (1 / tl.where(total == 0, 1.0, total))[:, None], mask=real)
 
@@ -133,7 +138,7 @@ def split_attention(
     queries, partials, lses, keys, values, query_starts, context_lengths, tables, table_rows, table_stride,
     window, splits, min_keys, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
     kv_head, sequence, split = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
     first = tl.load(query_starts + sequence)
@@ -157,8 +162,8 @@ def split_attention(
     values += kv_head * SIZE
     state = empty_softmax(ROWS, WIDTH)
     for start in range(begin, end, KEYS):
-        state = fold(state, q, last, keys, values, table, start, end, window, scale,
-                     KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
+        state = fold(state, q, last, keys, values, table, start, begin, end, window, scale,
+                     PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
     weighted, peak, total = state
     parts = (sequence.to(tl.int64) * (KV_HEADS * GROUP) + heads) * splits + split
     tl.store(partials + parts[:, None] * SIZE + features, weighted / total[:, None], mask=real)
@@ -210,6 +215,7 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
     spans = batch.query_starts, batch.context_lengths
     tables = batch.block_tables, batch.table_rows, batch.block_tables.stride(0)
     shape = {"KV_HEADS": pool.kv_heads, "GROUP": group, "PAGE": pool.page_size, "SIZE": size, "WIDTH": width}
+    shape["PAGE_STRIDE"] = pool.keys.stride(1)
     mantissa = MANTISSA_BITS.get(pool.keys.dtype)
     tile_keys = keys_per_tile(queries, keys, width)
 

@@ -14,17 +14,19 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda import attention, experts, fp8, matmul, quantized, rows
+from baton.kernels.cuda import attention, convolution, experts, fp8, matmul, quantized, rows
 from baton.kernels.interface import (
     Batch,
     Kernels,
     Layers,
     Linear,
     Mixture,
+    Place,
     Pool,
     Program,
     Quantized,
     Reduce,
+    SnapshotPlace,
     Tiles,
     Weight,
 )
@@ -98,12 +100,6 @@ class TritonKernels(Kernels):
     def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
         return experts.StackedMixture(router, _stack(gate_up, router.outputs), _stack(down, router.outputs))
 
-    def new_pool(
-        self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> Pool:
-        keys = torch.empty(layers, blocks, page_size, kv_heads, head_size, dtype=dtype, device=self.device)
-        return Pool(keys, torch.empty_like(keys), page_size, kv_heads, head_size)
-
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, DeviceLinear) and isinstance(table.weight, Tensor)
         return table.weight.index_select(0, tokens).to(self.dtype)
@@ -159,6 +155,7 @@ class TritonKernels(Kernels):
             qkv, queries, fp8.as_stored(pool.keys[index]), fp8.as_stored(pool.values[index]), q_norm, k_norm,
             table, batch.positions, batch.slots, eps,
             HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=size if table is None else table.shape[1],
+            PAGE=pool.page_size, PAGE_STRIDE=pool.keys.stride(1),
             HALF=triton.next_power_of_2(size // 2), TILE=16, MANTISSA=fp8.MANTISSA_BITS.get(pool.keys.dtype),
         )  # fmt: skip
         return queries
@@ -168,6 +165,9 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         scale = pool.head_size**-0.5 if scale is None else scale
         return attention.attend(queries, window, pool, index, batch, scale)
+
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
+        return convolution.short_conv(x, taps, place, batch)
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         piece = pool.keys.new_empty(layers[1] - layers[0], 2, len(slots), heads[1] - heads[0], pool.head_size)
@@ -181,8 +181,10 @@ class TritonKernels(Kernels):
             raise ValueError(f"A piece of {kv.dtype} {tuple(kv.shape)} does not fit {pool.keys.dtype} {shape}.")
         self._move(pool, layers, heads, slots, kv.contiguous(), gather=False)
 
-    def compile(self, layers: Layers, weights: Mapping[str, Any], pool: Pool, reduce: Reduce | None = None) -> Program:
-        return EagerProgram(self, layers, weights, pool, reduce)
+    def compile(
+        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
+    ) -> Program:
+        return EagerProgram(self, layers, weights, places, reduce)
 
     @staticmethod
     def _move(
@@ -194,6 +196,6 @@ class TritonKernels(Kernels):
         width = piece.shape[3] * pool.head_size
         rows.move_piece[triton.cdiv(len(slots), 32), triton.cdiv(width, 128), len(piece)](
             keys, values, fp8.as_stored(piece), slots, len(slots), width,
-            LAYER_STRIDE=pool.keys.stride(0), SLOT_STRIDE=pool.kv_heads * pool.head_size,
-            SLOTS=32, WIDTH=128, GATHER=gather,
+            LAYER_STRIDE=pool.keys.stride(0), PAGE_STRIDE=pool.keys.stride(1), SLOT_STRIDE=pool.keys.stride(2),
+            PAGE=pool.page_size, SLOTS=32, WIDTH=128, GATHER=gather,
         )  # fmt: skip

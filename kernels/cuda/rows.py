@@ -52,7 +52,7 @@ def _store_pairs(head, pairs, low, high, mask):
 def rope_write(
     qkv, queries, keys, values, q_norm, k_norm, rope, positions, slots, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr,
-    HALF: tl.constexpr, TILE: tl.constexpr, MANTISSA: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
     """Each program takes TILE heads of one token, whether they are queries, keys or values.
 
@@ -87,7 +87,7 @@ def rope_write(
     _store_pairs(queries + (token * HEADS + heads) * SIZE, pairs, turned_low, turned_high, real & is_query)
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
-        at = (slot * KV_HEADS + heads - HEADS) * SIZE
+        at = slot // PAGE * PAGE_STRIDE + (slot % PAGE * KV_HEADS + heads - HEADS) * SIZE
         _store_pairs(keys + at, pairs, narrow(turned_low, MANTISSA), narrow(turned_high, MANTISSA), real & is_key)
         _store_pairs(
             values + at - KV_HEADS * SIZE, pairs, narrow(low, MANTISSA), narrow(high, MANTISSA), real & is_value
@@ -97,8 +97,8 @@ def rope_write(
 @triton.jit(do_not_specialize=["slots", "count"])
 def move_piece(
     keys, values, piece, slots, count, width,
-    LAYER_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, WIDTH: tl.constexpr,
-    GATHER: tl.constexpr,
+    LAYER_STRIDE: tl.constexpr, PAGE_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, PAGE: tl.constexpr,
+    SLOTS: tl.constexpr, WIDTH: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     """Copy between a piece and the pool, where `keys` and `values` point at the piece's first layer and head."""
     rows = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
@@ -106,7 +106,7 @@ def move_piece(
     layer = tl.program_id(2).to(tl.int64)
     real = (rows < count)[:, None] & (features < width)
     slot = tl.load(slots + rows, mask=rows < count, other=0).to(tl.int64)
-    in_pool = layer * LAYER_STRIDE + slot[:, None] * SLOT_STRIDE + features
+    in_pool = layer * LAYER_STRIDE + (slot // PAGE * PAGE_STRIDE + slot % PAGE * SLOT_STRIDE)[:, None] + features
     piece_keys = piece + (layer * 2 * count + rows)[:, None] * width + features
     piece_values = piece + ((layer * 2 + 1) * count + rows)[:, None] * width + features
     if GATHER:

@@ -45,7 +45,7 @@ def span_attention(
     queries, result, partials, peaks, totals, keys, values, query_starts, context_lengths, tables, table_rows,
     table_stride, sequences, window, spans, lone, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, MANTISSA: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
     """`lone` is 1 in the launch for the sequences with one query, and 0 in the launch for the others."""
     kv_head = tl.program_id(0)
@@ -69,7 +69,8 @@ def span_attention(
     real = (rows < count * GROUP)[:, None] & (features < SIZE)
     q = tl.load(queries + at, mask=real, other=0.0)
     own = context - count + rows // GROUP
-    begin = tl.maximum(context - count + row // GROUP + 1 - window, 0) // KEYS * KEYS
+    oldest = tl.maximum(context - count + row // GROUP + 1 - window, 0)
+    begin = oldest // KEYS * KEYS
     end = tl.minimum(context - count + (row + ROWS - 1) // GROUP + 1, context)
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     keys += kv_head * SIZE
@@ -81,8 +82,8 @@ def span_attention(
         if low < high:
             state = empty_softmax(ROWS, WIDTH)
             for start in range(low, high, KEYS):
-                state = fold(state, q, own, keys, values, table, start, high, window, scale,
-                             KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
+                state = fold(state, q, own, keys, values, table, start, oldest, high, window, scale,
+                             PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
             if lone == 1:
                 parts = (sequence.to(tl.int64) * (KV_HEADS * GROUP) + heads) * spans + span
                 tl.store(partials + parts[:, None] * SIZE + features, state[0], mask=real)
@@ -140,7 +141,7 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
         span_attention[pool.kv_heads, tiles, splits](
             queries, result, partials, peaks, totals, keys, values, *lengths, batch.block_tables, batch.table_rows,
             batch.block_tables.stride(0), sequences, window, spans, lone, scale * math.log2(math.e),
-            **shape, KV_HEADS=pool.kv_heads, GROUP=group, PAGE=pool.page_size, ROWS=rows,
+            **shape, KV_HEADS=pool.kv_heads, GROUP=group, PAGE=pool.page_size, PAGE_STRIDE=keys.stride(0), ROWS=rows,
             MANTISSA=MANTISSA_BITS.get(pool.keys.dtype), num_warps=4, num_stages=STAGES,
         )  # fmt: skip
 

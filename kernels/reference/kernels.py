@@ -1,7 +1,7 @@
 """Every operation in plain torch: the meaning of the interface, and the fallback where nothing faster runs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import Batch, Kernels, Layers, Linear, Mixture, Pool, Program, Reduce, Weight
+from baton.kernels.interface import (
+    Batch,
+    Kernels,
+    Layers,
+    Linear,
+    Mixture,
+    Place,
+    Pool,
+    Program,
+    Reduce,
+    SnapshotPlace,
+    Weight,
+)
 from baton.kernels.operations import Gate
 from baton.kernels.program import EagerProgram
 
@@ -60,6 +72,19 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: f
     return (scores.softmax(-1) @ values).view(kv_heads, group, rows, size).permute(2, 0, 1, 3)
 
 
+def _sequences(batch: Batch) -> Iterator[tuple[int, int, int, int]]:
+    """The first row, end row, context and table row of each sequence that is not padding."""
+    spans = pairwise(batch.query_starts.tolist())
+    contexts, table_rows = batch.context_lengths.tolist(), batch.table_rows.tolist()
+    for (first, last), context, table_row in zip(spans, contexts, table_rows, strict=True):
+        if context:
+            yield first, last, context, table_row
+
+
+def _split(slots: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
+    return slots // pool.page_size, slots % pool.page_size
+
+
 class ReferenceKernels(Kernels):
     """A block is [page_size, kv_heads, head_size]."""
 
@@ -80,14 +105,6 @@ class ReferenceKernels(Kernels):
 
     def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
         return PlainMixture(router, tuple(gate_up), tuple(down))
-
-    def new_pool(
-        self, layers: int, blocks: int, page_size: int, kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> Pool:
-        if not dtype.is_floating_point:
-            raise ValueError("Only the native kernels keep KV as integers; build them here, or set --kv-cache-dtype.")
-        keys = torch.empty(layers, blocks, page_size, kv_heads, head_size, dtype=dtype, device=self.device)
-        return Pool(keys, torch.empty_like(keys), page_size, kv_heads, head_size)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, PlainLinear) and isinstance(table.weight, Tensor)
@@ -151,8 +168,9 @@ class ReferenceKernels(Kernels):
             angles = table[batch.positions]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         real = batch.slots >= 0
+        pages, offsets = _split(batch.slots[real], pool)
         for store, rows in ((pool.keys, keys), (pool.values, values)):
-            store[index].flatten(0, 1)[batch.slots[real]] = _narrow(rows[real], store.dtype)
+            store[index, pages, offsets] = _narrow(rows[real], store.dtype)
         return queries.flatten(1).contiguous()
 
     def attention(
@@ -162,34 +180,47 @@ class ReferenceKernels(Kernels):
         grouped = torch.unflatten(queries, 1, (pool.kv_heads, -1, pool.head_size))
         result = torch.zeros_like(grouped)
         heads = queries.shape[1] // pool.head_size
-        spans = pairwise(batch.query_starts.tolist())
-        contexts, table_rows = batch.context_lengths.tolist(), batch.table_rows.tolist()
-        for (first, last), context, table_row in zip(spans, contexts, table_rows, strict=True):
-            if not context:
-                continue
-            blocks = batch.block_tables[table_row, : math.ceil(context / pool.page_size)]
+        for first, last, context, table_row in _sequences(batch):
+            earliest = max(context - (last - first) + 1 - window, 0) if window else 0
+            first_block, offset = divmod(earliest, pool.page_size)
+            blocks = batch.block_tables[table_row, first_block : math.ceil(context / pool.page_size)]
             keys, values = (
-                store[index][blocks].flatten(0, 1)[:context].transpose(0, 1).float()
+                store[index][blocks].flatten(0, 1)[offset : offset + context - earliest].transpose(0, 1).float()
                 for store in (pool.keys, pool.values)
             )
             rows = max(SLICE // (heads * context), 1)
             for start in range(first, last, rows):
                 end = min(start + rows, last)
-                seen = context - (last - end)
+                seen = context - earliest - (last - end)
                 result[start:end] = _attend(grouped[start:end], keys[:, :seen], values[:, :seen], window, scale)
         return result.flatten(1)
 
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
+        first_gate, last_gate, signal = x.float().chunk(3, -1)
+        inputs, result = first_gate * signal, torch.zeros_like(signal)
+        *weights, bias = taps
+        remembered, channels = len(weights) - 1, torch.arange(len(bias), device=self.device)
+        for first, last, context, table_row in _sequences(batch):
+            pages = batch.block_tables[table_row, place.rows[:, 0], None]
+            columns = place.rows[:, 1, None] + channels
+            start, ring = context - (last - first), len(place.rows)
+            before = torch.arange(start - remembered, start, device=self.device)
+            earlier = place.pages[pages, columns][before % ring].where(before[:, None] >= 0, 0.0)
+            joined = torch.cat([earlier, inputs[first:last]])
+            result[first:last] = sum((weight * joined[k : k + last - first] for k, weight in enumerate(weights)), bias)
+            latest = torch.arange(max(start, context - ring), context, device=self.device)
+            place.pages[pages[latest % ring], columns[latest % ring]] = inputs[last - len(latest) : last]
+        return result.mul_(last_gate).to(x.dtype)
+
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
-        return torch.stack([view[:, slots] for view in self._views(pool, layers, heads)], 1)
+        where = slice(*layers), *_split(slots, pool), slice(*heads)
+        return torch.stack([pool.keys[where], pool.values[where]], 1)
 
     def scatter(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor, kv: Tensor) -> None:
-        for view, rows in zip(self._views(pool, layers, heads), kv.unbind(1), strict=True):
-            view[:, slots] = rows
+        where = slice(*layers), *_split(slots, pool), slice(*heads)
+        pool.keys[where], pool.values[where] = kv.unbind(1)
 
-    def compile(self, layers: Layers, weights: Mapping[str, Any], pool: Pool, reduce: Reduce | None = None) -> Program:
-        return EagerProgram(self, layers, weights, pool, reduce)
-
-    @staticmethod
-    def _views(pool: Pool, layers: tuple[int, int], heads: tuple[int, int]) -> list[Tensor]:
-        """The keys and the values, each as [layers, slots, heads, head_size]."""
-        return [store.flatten(1, 2)[slice(*layers), :, slice(*heads)] for store in (pool.keys, pool.values)]
+    def compile(
+        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
+    ) -> Program:
+        return EagerProgram(self, layers, weights, places, reduce)

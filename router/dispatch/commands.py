@@ -1,4 +1,4 @@
-"""The two commands that carry a whole request to a pipeline."""
+"""The commands that tell a pipeline what to do with a request."""
 
 from baton.common import messages as m
 from baton.router.dispatch.records import Pipeline, Request
@@ -32,11 +32,19 @@ def read_command(request: Request, *, isolated: bool) -> m.Read:
         attempt=request.attempt.number,
         tokens=request.tokens.copy(),
         start=request.attempt.start,
+        replay=request.attempt.start - request.attempt.resume,
         to=request.decode.layout,
         top_logprobs=request.top_logprobs,
         isolated=isolated,
         call=request.call,
     )
+
+
+def supply_command(request: Request, admitted: m.Admitted, prefill: Pipeline) -> m.Supply:
+    """For a prefill pipeline that cannot resume as late as decode can."""
+    end = request.attempt.resume
+    start = min(admitted.cached + admitted.stored, end)
+    return m.Supply(request.number, request.attempt.number, start, end, prefill.layout, replay=start - admitted.cached)
 
 
 def parent_of(request: Request, candidates: list[Pipeline]) -> Request | None:

@@ -12,7 +12,7 @@ from baton.common.scheduler.pool import digest_salt
 from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch import roll_call
-from baton.router.dispatch.commands import open_command, parent_of, read_command
+from baton.router.dispatch.commands import open_command, parent_of, read_command, supply_command
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
 from baton.router.dispatch.numbers import RequestNumbers
 from baton.router.dispatch.outputs import Outputs
@@ -201,6 +201,8 @@ class Dispatcher:
                 self._on_token(request, event, now)
             case m.Committed():
                 self._on_commit(request, event, now)
+            case m.Resumable():
+                self._on_resumable(request, event.attempt, event.position, now)
             case m.Granted() if is_present:
                 self._on_grant(request, event, now)
             case m.Waiting() if is_present:
@@ -222,16 +224,18 @@ class Dispatcher:
                 if attempt.number == 1:
                     request.trace.cached_tokens = max(request.trace.cached_tokens, event.cached)
                 self._waits.end(request)
-                if event.cached < attempt.start:
-                    supply = m.Supply(request.number, attempt.number, event.cached, attempt.start, prefill.layout)
-                    self.send(request.decode, supply)
-                elif event.cached == attempt.start:
+                if event.cached < attempt.resume:
+                    self.send(request.decode, supply_command(request, event, prefill))
+                elif event.cached == attempt.resume:
                     self._waits.begin(request, "prefill", now)
             case m.Committed():
                 request.trace.mark(now, "fetched", prefill.id, start=event.start, end=event.end)
                 self._waits.end(request)
-                if event.end == attempt.start:
+                if event.resumable and event.end == attempt.resume:
                     self._waits.begin(request, "prefill", now)
+            case m.Resumable():
+                self._waits.end(request)
+                self._waits.begin(request, "prefill", now)
             case m.Waiting():
                 self._on_waiting(request, prefill, event, now)
             case m.Closed():
@@ -251,10 +255,10 @@ class Dispatcher:
         self._waits.end(request)
         self._placement.note_grant(request)
         self._may_advance = True
+        request.attempt.start, request.attempt.resume = grant.start, grant.start - grant.replay
         if self.queue.stop_counting(request.prompt):
-            request.trace.cached_tokens = grant.start
+            request.trace.cached_tokens = request.attempt.resume
         request.has_had_a_grant = True
-        request.attempt.start = grant.start
         request.phase = Phase.GRANTED if grant.remote else Phase.DECODING
         self._advance(request, now)
 
@@ -268,10 +272,16 @@ class Dispatcher:
         if prefill and commit.attempt == request.attempt.number:
             prefill.commits_of_its_chunks += 1
             self._placement.note_commit(request, prefill, commit.end)
-            if commit.end == len(request.tokens) - 1:
-                self._leave_prefill(request)
-                self._waits.end(request)
-                request.phase = Phase.DECODING
+        if commit.resumable:
+            self._on_resumable(request, commit.attempt, commit.end, now)
+        else:
+            self._waits.mark(request, now)
+
+    def _on_resumable(self, request: Request, attempt: int, position: int, now: float) -> None:
+        if request.attempt.prefill and attempt == request.attempt.number and position == len(request.tokens) - 1:
+            self._leave_prefill(request)
+            self._waits.end(request)
+            request.phase = Phase.DECODING
         self._waits.mark(request, now)
 
     def _on_token(self, request: Request, token: m.Generated, now: float) -> None:

@@ -86,6 +86,7 @@ class Attempt:
 
     number: int = 0
     start: int = 0  # from the grant: the first token that decode lacks
+    resume: int = 0  # likewise: its last resume point
     prefill: Pipeline | None = None
     prefill_load: int = 0  # its part of that pipeline's load
 

@@ -51,7 +51,7 @@ async def serve_until_all_run(router, scheduler, stage):
 
 def test_two_calls_of_128_choices_hold_less_than_a_copy_of_the_prompt_for_each():
     router = Router()
-    scheduler = DecodeScheduler(layout("decode-0"), limits(blocks=8192, max_running=512, chunk_tokens=8192))
+    scheduler = DecodeScheduler(layout("decode-0"), limits(pages=8192, max_running=512, chunk_tokens=8192))
     stage = Stage(layout("decode-0"), 0, PenalizingModel(), print, None, None)
     tracemalloc.start()
     try:

@@ -31,7 +31,7 @@ def test_grants_that_wait_for_prefill_pin_at_most_half_the_pool():
 
 
 def test_a_full_pool_preempts_the_youngest_and_the_oldest_finishes():
-    scheduler = start(8, 8, 8, max_tokens=150, blocks=12)
+    scheduler = start(8, 8, 8, max_tokens=150, pages=12)
     run(scheduler)
     heard = scheduler.take_events()
     assert [(each.request, each.cause) for each in heard if isinstance(each, m.Closed)] == [
@@ -68,7 +68,7 @@ def granted(scheduler):
 
 @pytest.mark.parametrize("long", [60_000, 70_000])
 def test_short_prompts_pass_a_long_one_that_must_wait_for_prefill(long):
-    scheduler = start(long, long, local=False, blocks=131_072 // 16, local_tokens=16)
+    scheduler = start(long, long, local=False, pages=131_072 // 16, local_tokens=16)
     assert granted(scheduler) == [1]
     open_request(scheduler, 3, 2)
     open_request(scheduler, 4, 200)
@@ -77,7 +77,7 @@ def test_short_prompts_pass_a_long_one_that_must_wait_for_prefill(long):
 
 def test_room_is_kept_for_a_request_that_has_been_passed_too_often():
     # In chunks so long that the first prompt is no donor.
-    scheduler = start(16 * 60, 16 * 220, max_tokens=1, local=False, blocks=256, chunk_tokens=512)
+    scheduler = start(16 * 60, 16 * 220, max_tokens=1, local=False, pages=256, chunk_tokens=512)
     assert granted(scheduler) == [1]
     passed = []
     for request in range(3, 40):
@@ -87,7 +87,7 @@ def test_room_is_kept_for_a_request_that_has_been_passed_too_often():
 
 
 def test_a_batch_leaves_room_so_that_another_call_is_granted_at_once():
-    scheduler = start(blocks=4096, max_running=256)
+    scheduler = start(pages=4096, max_running=256)
     for request in range(1, 2001):
         open_request(scheduler, request, 20, max_tokens=100, local=True, call=m.Call(1))
     assert granted(scheduler) == list(range(1, 249))
@@ -96,7 +96,7 @@ def test_a_batch_leaves_room_so_that_another_call_is_granted_at_once():
 
 
 def test_more_prefill_pipelines_get_more_grants():
-    scheduler = start(blocks=4096, max_running=256)
+    scheduler = start(pages=4096, max_running=256)
     for request in range(1, 200):
         open_request(scheduler, request, 20, prefill_pipelines=40)
     assert len(granted(scheduler)) == 160
@@ -119,14 +119,14 @@ def test_only_requests_with_the_same_salt_share_a_prefix():
 
 
 def test_a_steps_size_does_not_grow_with_the_context():
-    scheduler = start(16_384, max_tokens=40, blocks=2048, chunk_tokens=2048)
-    assert max(len(work.blocks) for work in run(scheduler) if work.start >= 16_384) == 1
+    scheduler = start(16_384, max_tokens=40, pages=2048, chunk_tokens=2048)
+    assert max(len(new.pages) for work in run(scheduler) if work.start >= 16_384 for new in work.new_blocks) == 1
 
 
 def finish_a_request(scheduler, request):
     scheduler.command(m.Abort(request))
     for number, step in list(scheduler._inflight.items()):
-        finish(scheduler, step.message(number, scheduler.limits.page_size))
+        finish(scheduler, step.message(number))
 
 
 def fill(scheduler, requests, **fields):
@@ -137,13 +137,13 @@ def fill(scheduler, requests, **fields):
 
 
 def test_the_choices_of_a_small_call_start_together_on_a_busy_pipeline():
-    scheduler = start(blocks=4096, max_running=256)
+    scheduler = start(pages=4096, max_running=256)
     fill(scheduler, range(1, 253))
     assert fill(scheduler, range(253, 257), call=m.Call(253)) == [253, 254, 255, 256]
 
 
 def test_single_calls_cannot_keep_a_batch_out_of_the_places_that_are_kept_for_them():
-    scheduler = start(blocks=4096, max_running=256)
+    scheduler = start(pages=4096, max_running=256)
     fill(scheduler, range(1, 10), call=m.Call(1))
     fill(scheduler, range(10, 257))
     fill(scheduler, [257], call=m.Call(1))
@@ -155,7 +155,7 @@ def test_single_calls_cannot_keep_a_batch_out_of_the_places_that_are_kept_for_th
 
 
 def test_a_short_prompt_behind_a_long_queue_for_prefill_gets_the_next_free_place():
-    scheduler = start(blocks=4096, max_running=40, local_tokens=16)
+    scheduler = start(pages=4096, max_running=40, local_tokens=16)
     for request in range(1, 400):
         open_request(scheduler, request, 100)
     granted(scheduler)
@@ -169,17 +169,17 @@ def test_a_short_prompt_behind_a_long_queue_for_prefill_gets_the_next_free_place
 
 
 def test_a_round_of_admission_looks_up_only_a_few_of_the_waiting_prompts(monkeypatch):
-    scheduler = start(*[100] * 300, local=False, blocks=4096)
+    scheduler = start(*[100] * 300, local=False, pages=4096)
     granted(scheduler)
     lookups, match = [], scheduler.pool.match
-    monkeypatch.setattr(scheduler.pool, "match", lambda keys: lookups.append(keys) or match(keys))
+    monkeypatch.setattr(scheduler.pool, "match", lambda group, keys: lookups.append(keys) or match(group, keys))
     finish_a_request(scheduler, 1)
     assert granted(scheduler) == [33]
     assert len(lookups) < 20
 
 
 def test_the_cause_of_a_whole_batchs_wait_follows_the_bottleneck():
-    scheduler = start(blocks=4096, max_running=30)
+    scheduler = start(pages=4096, max_running=30)
     for request in range(1, 100):
         open_request(scheduler, request, 20, call=m.Call(1))
     steps(scheduler)

@@ -37,10 +37,10 @@ class Streams:
         self.block_tables, self.table_rows = whole.block_tables, whole.table_rows
         outputs = torch.empty(BUCKETS[-1], HIDDEN, dtype=dtype, device=device)
         self.graphs = DecodeGraphs(
-            lambda inputs, batch: self.step(inputs, batch, self.twin_program),
+            lambda inputs, batches: self.step(inputs, *batches, self.twin_program),
             self.inputs(BUCKETS[-1]),
             outputs,
-            self.block_tables,
+            [self.block_tables],
             BUCKETS,
             MAX_CONTEXT,
         )
@@ -52,7 +52,7 @@ class Streams:
 
     def step(self, inputs, batch, program):
         hidden = self.kernels.embed(self.weights.embedding, inputs) if self.first_stage else inputs
-        return program.run(hidden, batch)
+        return program.run(hidden, [batch])
 
     def plan(self, requests):
         for request in requests:
@@ -66,7 +66,7 @@ class Streams:
         """All steps are launched before any result is read, so a result that a later step overwrites shows."""
         steps = [self.plan(requests) for requests in schedule]
         assert all(self.graphs.fits(batch) for _, batch in steps)
-        padded = [self.graphs.run(inputs, batch) for inputs, batch in steps]
+        padded = [self.graphs.run(inputs, [batch]) for inputs, batch in steps]
         ordinary = [self.step(inputs, batch, self.program) for inputs, batch in steps]
         torch.testing.assert_close(padded, ordinary, rtol=tolerance, atol=tolerance)
         for store, twin in ((self.pool.keys, self.twin.keys), (self.pool.values, self.twin.values)):

@@ -9,6 +9,7 @@ from baton.kernels.cuda import scratch
 from baton.kernels.operations import Gate
 from baton.kernels.reference.kernels import ReferenceKernels
 from benchmarks.harness import synthetic
+from tests.support.state_kernels import check_short_conv, check_window_is_all_that_is_read
 
 pytestmark = pytest.mark.gpu
 
@@ -189,6 +190,18 @@ def test_attention_reads_fp8_kv(kernels, kv_dtype):
     kernels.scatter(pool, (0, 1), (0, 1), batch.slots, kv.view(1, 2, 1, 1, 256))
     result = kernels.attention(random(kernels, 1, 256), 0, pool, 0, batch)
     torch.testing.assert_close(result.float(), kv[1:].float(), atol=0, rtol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_attention_reads_nothing_that_has_left_its_window(kernels, deterministic):
+    from baton.kernels.cuda.deterministic import DeterministicKernels
+
+    tested = DeterministicKernels(kernels.device, kernels.dtype) if deterministic else kernels
+    check_window_is_all_that_is_read(tested, kernels.dtype, page=4)
+
+
+def test_a_short_convolution_matches_torch_in_any_chunks_and_after_rejected_tokens(kernels):
+    check_short_conv(kernels, tolerance=1e-5 if kernels.dtype == torch.float32 else 0.1)
 
 
 def test_scatter_undoes_gather_and_touches_nothing_else(kernels):

@@ -19,6 +19,7 @@ SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads"
 MODELS = {
     "qwen3": partial(write_checkpoint, family="qwen3", head_dim=128, **SMALL),
     "mistral": partial(write_checkpoint, family="mistral", head_dim=96, sliding_window=5, **SMALL),
+    "lfm2": partial(write_checkpoint, family="lfm2", full_attn_idxs=[0], conv_bias=True, **SMALL),
     "qwen2-awq": partial(write_checkpoint, family="qwen2", head_dim=64, **SMALL),
 }
 PROMPT = random_prompt(11)
@@ -42,7 +43,7 @@ def start(device, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
-@pytest.mark.parametrize(("model", "transport"), list(zip(MODELS, ["zmq", "torch", "zmq"], strict=True)))
+@pytest.mark.parametrize(("model", "transport"), list(zip(MODELS, ["zmq", "torch", "torch", "zmq"], strict=True)))
 def test_prefill_then_decode_matches_transformers(device, start, tmp_path, model, transport, precision):
     if device.type == "cpu" and precision != "float32":
         pytest.skip("a CPU's activations are float32")

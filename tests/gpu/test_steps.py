@@ -35,10 +35,10 @@ def test_replay_follows_each_steps_own_routing(kernels):
 def test_a_replay_runs_no_python_and_never_waits_for_the_device(gpu, kernels, family):
     streams = Streams(kernels, first_stage=True, family=family)
     streams.graphs.capture()
-    step, streams.twin_program = streams.plan([0, 1, 2]), None
+    (inputs, batch), streams.twin_program = streams.plan([0, 1, 2]), None
     torch.cuda.set_sync_debug_mode("error")
     try:
-        hidden = streams.graphs.run(*step)
+        hidden = streams.graphs.run(inputs, [batch])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert hidden.isfinite().all()

@@ -110,7 +110,7 @@ def test_taking_turns_does_not_change_the_bits(board, urgent):
         pool = poisoned_pool(kernels, shape)
         program = synthetic.program(kernels, synthetic.weights(kernels, shape), pool)
         batch = batch_of(pool, [(list(range(64)), 0, len(prompt))])
-        return [program.run(prompt.clone(), batch) for _ in range(8)]
+        return [program.run(prompt.clone(), [batch]) for _ in range(8)]
 
     with quiet_torch():
         prompt = torch.randn(1024, 44)

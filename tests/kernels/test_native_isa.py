@@ -57,7 +57,7 @@ def layers(kernels):
         program, table = synthetic.program(kernels, synthetic.weights(kernels, shape), pool), [*range(288 // page)]
         for start, end in ((0, length), (length, length + 1), (length + 1, length + 6)):
             batch = batch_of(pool, [(table, start, end)])
-            yield program.run(torch.randn(end - start, shape.hidden_size), batch)
+            yield program.run(torch.randn(end - start, shape.hidden_size), [batch])
             yield kernels.gather(pool, (0, 2), (0, 1), batch.slots)
 
 

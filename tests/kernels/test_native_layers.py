@@ -37,13 +37,15 @@ def seeded():
 
 
 def eager(kernels, weights, pool):
-    return EagerProgram(kernels, [layer.operations for layer in weights.shard.layers], weights.by_name, pool)
+    return EagerProgram(
+        kernels, [layer.operations for layer in weights.shard.layers], weights.by_name, synthetic.places(weights, pool)
+    )
 
 
 def run_whole(kernels, shape, weights, prompt, dtype):
     pool = poisoned_pool(kernels, shape, dtype=dtype)
     batch = batch_of(pool, [(list(range(-(-len(prompt) // 16))), 0, len(prompt))])
-    hidden = synthetic.program(kernels, weights, pool).run(prompt.clone(), batch)
+    hidden = synthetic.program(kernels, weights, pool).run(prompt.clone(), [batch])
     return hidden, kernels.gather(pool, (0, 2), (0, shape.kv_heads), batch.slots.long())
 
 
@@ -86,7 +88,7 @@ def test_bits_do_not_depend_on_chunks_mates_threads_pages_blocks_keep_or_fusion(
             keep = None if share is None else (torch.rand(len(hidden)) < share).nonzero().flatten()
             program = chance.choice((synthetic.program, eager))(kernels, weights, pool)
             batch = batch_of(pool, [(tables[i], start, end) for i, start, end in works])
-            result = program.run(hidden, batch, keep)
+            result = program.run(hidden, [batch], keep)
             assert same_bits(result, wanted if keep is None else wanted[keep]), (threads, page, works)
         for table, prompt, (_, kv) in zip(tables, prompts, expected, strict=True):
             slots = batch_of(pool, [(table, 0, len(prompt))]).slots
@@ -97,7 +99,7 @@ def test_reduce_sees_both_partial_results_of_every_layer():
     kernels, shape, prompt = NativeKernels(2), model_config(), torch.randn(5, 44)
     pool = poisoned_pool(kernels, model_config(3, 1))
     program = synthetic.program(kernels, synthetic.weights(kernels, shape, tp=2), pool, reduce=torch.zeros_like)
-    assert same_bits(program.run(prompt.clone(), batch_of(pool, [([0], 0, 5)])), prompt)
+    assert same_bits(program.run(prompt.clone(), [batch_of(pool, [([0], 0, 5)])]), prompt)
 
 
 def test_calls_from_several_threads_do_not_disturb_each_other():
@@ -139,10 +141,10 @@ def test_a_bad_batch_raises_before_anything_is_written(change, message):
     pool, weights = poisoned_pool(kernels, shape), synthetic.weights(kernels, shape)
     batch = dataclasses.replace(batch_of(pool, [([0], 0, 2), ([1], 0, 1)]), **change)
     with pytest.raises(ValueError, match=message):
-        synthetic.program(kernels, weights, pool).run(torch.randn(3, 44), batch)
+        synthetic.program(kernels, weights, pool).run(torch.randn(3, 44), [batch])
     assert pool.keys.isnan().all()
     with pytest.raises(ValueError, match=message):
-        eager(kernels, weights, pool).run(torch.randn(3, 44), batch)
+        eager(kernels, weights, pool).run(torch.randn(3, 44), [batch])
 
 
 def test_bad_arguments_raise():
@@ -181,12 +183,12 @@ def test_bad_arguments_raise():
         (lambda: k.gather(pool, (0, 2), (1, 3), slots), "not all in the pool"),
         (lambda: k.gather(pool, (0, 2), (0, 2), slots - 1), "slot is outside"),
         (lambda: k.scatter(pool, (0, 1), (0, 1), slots, torch.zeros(1, 2, 2, 1, 32)), "Expected KV"),
-        (lambda: synthetic.program(k, weights, poisoned_pool(k, shape, layers=1)), "more layers"),
-        (lambda: program.run(torch.randn(2, 40), batch), "Expected activations"),
+        (lambda: synthetic.program(k, weights, poisoned_pool(k, shape, layers=1)), "no layer for"),
+        (lambda: program.run(torch.randn(2, 40), [batch]), "Expected activations"),
         (lambda: synthetic.program(k, other_heads, pool), "Expected a weight"),
         (lambda: synthetic.program(k, weights, poisoned_pool(k, model_config(kv_heads=3))), "other heads"),
-        (lambda: program.run(x, batch, keep=torch.tensor([2])), "kept row"),
-        (lambda: program.run(x, batch, keep=torch.tensor([1, 1])), "must rise"),
+        (lambda: program.run(x, [batch], keep=torch.tensor([2])), "kept row"),
+        (lambda: program.run(x, [batch], keep=torch.tensor([1, 1])), "must rise"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

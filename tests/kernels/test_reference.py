@@ -75,7 +75,7 @@ def test_padding_writes_no_kv():
     batch = Batch(ints([0, 0]), ints([2, -1]), ints([0, 1, 2]), ints([1, 0]), ints([[0]]), ints([0, 0]), 1, 1)
     KERNELS.rope_write(torch.randn(2, 96), torch.ones(1, 32), pool, 0, batch)
     for store in (pool.keys, pool.values):
-        assert store.view(8, 32).any(1).nonzero().tolist() == [[2]]
+        assert store.reshape(8, 32).any(1).nonzero().tolist() == [[2]]
 
 
 @pytest.mark.parametrize(("built", "head_size", "reason"), [(False, 64, "compiler"), (True, 40, "head size, 40")])

@@ -83,3 +83,8 @@ def test_every_tiling_of_a_deterministic_product_uses_the_same_kind_of_instructi
     kernels = reports[capability]["deterministic"] + reports[capability]["experts"]
     kinds = {k["warp_groups"] for k in kernels if k["name"] in ("whole_matmul", "multiply_experts")}
     assert kinds == {capability == 90}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_convolution_compiles(reports, capability):
+    assert {kernel["name"] for kernel in reports[capability]["convolution"]} == {"convolve", "remember"}

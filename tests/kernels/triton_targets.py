@@ -20,6 +20,7 @@ from baton.common.checkpoints.weights import torch_dtype
 from baton.common.models.families.qwen import Qwen3
 from baton.kernels.cuda.deterministic import DeterministicKernels
 from baton.kernels.cuda.kernels import TritonKernels
+from baton.kernels.interface import SnapshotPlace
 from benchmarks.harness import synthetic
 
 ONE_SHAPE = Scope(targets=Modules(("down_proj",)))  # each shape of quantized matrix is compiled apart
@@ -56,7 +57,7 @@ def run_layer(kernels, shape, pool, program, spans, offset=0):
         tensor = getattr(batch, name)
         tensor.set_(torch.cat([tensor.new_zeros(offset), tensor.flatten()])[offset:].view(tensor.shape))
     hidden = torch.empty(len(batch.slots), shape.hidden_size, dtype=kernels.dtype)
-    program.run(hidden, batch)
+    program.run(hidden, [batch])
     part = (offset % 2, 2), (offset % 2, shape.kv_heads), batch.slots
     kernels.scatter(pool, *part, kernels.gather(pool, *part))
 
@@ -130,6 +131,9 @@ def main(capability):
         pool = kernels.new_pool(1, 1, 16, 2, size, kv_dtype)
         kernels.attention(torch.empty(3, 8 * size, dtype=kernels.dtype), 0, pool, 0, batch)
     report["wide"] = drain()
+    ring = SnapshotPlace(0, torch.empty(2, 4096), torch.zeros(3, 2, dtype=torch.int32))
+    kernels.short_conv(torch.empty(3, 3 * 2048, dtype=kernels.dtype), torch.empty(4, 2048), ring, batch)
+    report["convolution"] = drain()
     report["experts"], report["experts again"] = experts(drain)
     report["deterministic"], report["deterministic again"] = deterministic(drain)
     print(json.dumps(report))

@@ -33,7 +33,7 @@ def test_eight_chunks_pass_four_stages_in_eleven_slots():
 
 
 def test_chunks_shrink_as_attention_grows_and_keep_their_cost():
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(blocks=256, chunk_tokens=512, attention_knee=1000.0))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(pages=256, chunk_tokens=512, attention_knee=1000.0))
     scheduler.command(read(1, 2400))
     works = run(scheduler)[:-1]
     costs = [len(work.tokens) * (1000 + work.start + len(work.tokens) / 2) for work in works]
@@ -42,7 +42,7 @@ def test_chunks_shrink_as_attention_grows_and_keep_their_cost():
 
 
 def test_a_short_prompt_passes_a_long_one_but_a_stream_of_them_cannot_starve_it():
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(blocks=512, max_running=512))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(pages=512, max_running=512))
     scheduler.command(read(1, 161))
     order = []
     for request in range(2, 100):
@@ -55,7 +55,7 @@ def test_a_short_prompt_passes_a_long_one_but_a_stream_of_them_cannot_starve_it(
 
 
 def test_no_chunk_is_issued_beyond_half_the_budget_and_a_repayment_makes_room():
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_tokens=64))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_bytes=64))
     scheduler.command(read(1, 100))
     assert len(run(scheduler)) == 2
     scheduler.message(m.Loan(("prefill-0", 1), link=1, number=1, lent=48, repaid=16), 0)
@@ -64,7 +64,7 @@ def test_no_chunk_is_issued_beyond_half_the_budget_and_a_repayment_makes_room():
 
 @pytest.mark.parametrize("silent", [(), ("decode-0",)], ids=["after its loan", "before its loan"])
 def test_a_frozen_decode_pipeline_holds_up_only_its_own_requests(silent):
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_tokens=128))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_bytes=128))
     for request in (1, 2, 3):
         scheduler.command(read(request, 81))
     run(scheduler, silent)
@@ -76,7 +76,7 @@ def test_a_frozen_decode_pipeline_holds_up_only_its_own_requests(silent):
 
 
 def test_the_prompts_for_a_frozen_decode_pipeline_do_not_fill_the_pool():
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(blocks=4096, chunk_tokens=2048))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(pages=4096, chunk_tokens=2048))
     for request in range(1, 5):
         scheduler.command(read(request, 16_000))
     run(scheduler, silent=["decode-0"])
@@ -85,7 +85,7 @@ def test_the_prompts_for_a_frozen_decode_pipeline_do_not_fill_the_pool():
 
 
 def test_the_chunks_of_an_aborted_request_count_until_their_link_is_closed():
-    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_tokens=64))
+    scheduler = PrefillScheduler(layout("prefill-0"), limits(sending_bytes=64))
     issued = 0
     for request in range(1, 20):
         scheduler.command(read(request, 100))
@@ -125,7 +125,11 @@ def test_a_short_prompt_does_not_wait_for_the_prompts_of_a_batch():
 def test_a_work_names_only_the_blocks_that_the_stages_do_not_know():
     scheduler = PrefillScheduler(layout("prefill-0"), limits(chunk_tokens=24))
     scheduler.command(read(1, 65))
-    assert [(work.first_block, work.blocks) for work in run(scheduler)] == [(0, [0, 1]), (2, [2]), (3, [3])]
+    assert [(new.start // 16, new.pages) for work in run(scheduler) for new in work.new_blocks] == [
+        (0, [0, 1]),
+        (2, [2]),
+        (3, [3]),
+    ]
 
 
 def test_an_aborted_prompt_keeps_its_blocks_until_its_last_step_returns():

@@ -1,7 +1,8 @@
 """Promises 1 to 5, checked from outside: from the messages, the steps and what clients receive."""
 
 from baton.common import messages as m
-from tests.simulator.model import VOCABULARY, digest_after, draw, logprob
+from baton.common.retention import Keeps
+from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob
 from tests.simulator.scenario import TRANSFER_TIMEOUT
 
 
@@ -29,12 +30,12 @@ class Client:
             assert poisoned or self.world.faults + self.world.poisoned >= 2, f"promise 3: {output.error}"
             return
         first = len(history) == len(self.prompt)
-        short_context = self.world.scenario.short_context
-        self.world.seen["LongRoPE outgrown"] += not first and len(history) == short_context + 1
-        expected = draw(digest_after(history, short_context), request.sampling, choice, history)
+        scenario = self.world.scenario
+        self.world.seen["LongRoPE outgrown"] += not first and len(history) == scenario.short_context + 1
+        expected = draw(digest_after(history, scenario), request.sampling, choice, history)
         assert (output.token, output.logprob) == (expected.token, expected.logprob), "promise 4: other bits"
         if first and request.scored and not choice:
-            digests = [digest_after(history[:end], short_context, len(history)) for end in range(1, len(history))]
+            digests = [digest_after(history[:end], scenario, len(history)) for end in range(1, len(history))]
             logprobs = list(map(logprob, digests, history[1:]))
             assert prompt.logprobs == logprobs, "promise 4: other prompt logprobs"
         assert request.scored or prompt.logprobs is None, "promise 5: prompt logprobs that nobody asked for"
@@ -53,13 +54,13 @@ class PipelineChecks:
         self.scheduler, self.role = scheduler, role
         self.computed = {}  # request: the first position that may still be run
         self.sampling = {}  # step number: its works that sample, each with its stay
-        self.tables = {}  # request: its blocks, as the stages know them
+        self.tables = {}  # request: its tables, as the stages know them
         self.stays = {}  # request: (first attempt, [end of the committed prefix, where it must reach]), newest first
-        self.referenced = {}  # step number: its blocks
+        self.referenced = {}  # step number: its pages
 
     def command(self, command):
         if isinstance(command, m.Read):
-            self.computed[command.request] = command.start
+            self.computed[command.request] = command.start - command.replay
         elif isinstance(command, m.Open):
             self.computed[command.request] = 0
             self.stays.setdefault(command.request, []).insert(0, (command.attempt, [None, len(command.tokens) - 1]))
@@ -72,26 +73,47 @@ class PipelineChecks:
 
     def step(self, step):
         self.sampling[step.number] = [(work, self.stays[work.request][0]) for work in step.works if work.sample]
-        limits, blocks = self.scheduler.limits, set()
+        limits = self.scheduler.limits
         for work in step.works:
             assert work.start >= self.computed[work.request], "promise 1: a token is computed twice"
             self.computed[work.request] = work.known_end
+            if self.role == "decode" and not work.replays:
+                committed = self.stays[work.request][0][1][0] or 0
+                assert work.start >= committed, "promise 1: a committed row is written again"
         prompt_tokens = sum(len(work.tokens) - work.drafted - work.sample for work in step.works)
         assert prompt_tokens <= limits.chunk_tokens, "promise 3: a step is beyond the plan"
         rows = sum(work.sample + work.drafted for work in step.works)
         assert rows <= max(limits.sampled_rows, limits.max_running), "promise 3: a step is beyond the plan"
         assert len(step.works) <= limits.max_running, "promise 3: a step is beyond the plan"
+        for request in step.ends:
+            self.tables.pop(request, None)
+        read, written = set(), set()
         for work in step.works:
-            table = self.tables.setdefault(work.request, [])
-            table[work.first_block :] = work.blocks
-            blocks.update(table)
-            written = table[work.start // limits.page_size :]
-            assert self.scheduler.pool._key_of.keys().isdisjoint(written), "promise 4: a cached block is written"
-        for part in (*step.writes, *step.sends):
-            blocks.update(part.blocks)
+            self.note_pages(work, read, written)
+        for write in step.writes:
+            written.update(*(extent.pages for extent in write.extents))
+        for send in step.sends:
+            read.update(*(extent.pages for extent in send.extents))
         for copy in step.copies:
-            blocks.update((copy.source, copy.target))
-        self.referenced[step.number] = blocks
+            read.update(copy.sources)
+            written.update(copy.targets)
+        pool = self.scheduler.pool
+        assert written.isdisjoint(pool.pages(list(pool._key_of))), "promise 4: a cached block is written"
+        self.referenced[step.number] = read | written
+
+    def note_pages(self, work, read, written):
+        paging = self.scheduler.limits.paging
+        if work.request not in self.tables:
+            self.tables[work.request] = Tables(paging)
+        tables = self.tables[work.request]
+        tables.extend(work.new_blocks)
+        for group, blocks in zip(paging.groups, tables.blocks, strict=True):
+            oldest = paging.first_block(group, work.start)
+            first_written = 0 if group.keeps is Keeps.SNAPSHOT else work.start // paging.page_size
+            only_reads = work.replays and group.keeps is Keeps.EVERY_TOKEN
+            for number, pages in blocks.items():
+                if number >= oldest:
+                    (read if only_reads or number < first_written else written).update(pages)
 
     def events(self, events):
         for event in events:
@@ -105,6 +127,8 @@ class PipelineChecks:
             elif isinstance(event, m.Committed):
                 assert stay[0] == event.start < event.end <= stay[1], "promise 1: chunks do not tile the prompt"
                 stay[0] = event.end
+            elif isinstance(event, m.Resumable):
+                assert event.position <= stay[0], "promise 1: a resume point came before its rows"
             elif isinstance(event, m.Generated):
                 assert stay[0] == stay[1], "promise 1: a token came before the whole prompt"
 
@@ -116,7 +140,7 @@ class PipelineChecks:
         self.referenced = {
             number: referenced for number, referenced in self.referenced.items() if number in scheduler._inflight
         }
-        held = scheduler.pool._holders.keys()
+        held = set(scheduler.pool.pages(list(scheduler.pool._holders))) if self.referenced else None
         assert all(referenced <= held for referenced in self.referenced.values()), (
-            "promise 2: a step names a block that is not held"
+            "promise 2: a step names a page that is not held"
         )

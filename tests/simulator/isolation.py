@@ -67,7 +67,7 @@ class IsolationChecks:
 
     def has_all_it_needs(self, sequence):
         sender = sequence.sender
-        if not (sequence.runnable or (sender and sender.unsent_before(sequence.done))):
+        if not (sequence.runnable or sequence.owes_state):
             return False
         if not sender:
             return True
@@ -81,7 +81,10 @@ class IsolationChecks:
         return is_dead and self.node.switchboard._owners[sequence.request].stream.is_cut
 
     def advances(self, sequence):
-        now, position = self.world.now, (sequence.cursor, sequence.sender and sequence.sender.next)
+        now, position = (
+            self.world.now,
+            (sequence.cursor, sequence.sender and (sequence.sender.next, sequence.sender.last_point)),
+        )
         was, since, steps = self.ready.get(sequence, (None, now, self.steps))
         if was != position:
             return position, now, self.steps
@@ -100,13 +103,13 @@ class IsolationChecks:
         if len(scheduler._holders) >= limits.max_running or any(map(self.is_held_back, own)):
             return
 
-        def blocks(sequence):
-            return limits.blocks_for(len(sequence.tokens) + limits.headroom_tokens) + 1
+        def pages(sequence):
+            return limits.paging.pages_for(len(sequence.tokens) + limits.headroom_tokens) + limits.paging.row_pages
 
-        kept = max((blocks(each) for each in waiting if each.passes >= limits.max_passes), default=0)
-        needed = max(map(blocks, own)) + kept + len(scheduler._holders) + limits.blocks_for_other_calls
+        kept = max((pages(each) for each in waiting if each.passes >= limits.max_passes), default=0)
+        needed = max(map(pages, own)) + kept + scheduler._spare_pages + limits.pages_for_other_calls
         if self.node.role == "prefill" and scheduler._holders:
-            needed += limits.blocks // 4  # for other links
+            needed += limits.pages // 4  # for other links
         pool = scheduler.pool.counts()
         assert pool.free + pool.cached < needed, "promise 6: it waits although there is room for it"
 
@@ -119,16 +122,15 @@ class IsolationChecks:
     def sockets(self):
         if queued := self.world.network.queued.get(self.node):
             pieces = [message for _, _, message, kv in queued if kv]
-            chunks = {(each.target, each.epoch, each.loan, each.offset): each.tokens for each in pieces}
-            tokens = sum(end - start for start, end in chunks.values())
-            counted = self.limits.sending_tokens - self.scheduler.flow.links._free
-            assert tokens <= counted, "promise 6: sockets hold bytes that nobody counts"
+            chunks = {(each.target, each.epoch, each.loan, each.offset): each.nbytes for each in pieces}
+            counted = self.limits.sending_bytes - self.scheduler.flow.links._free
+            assert sum(chunks.values()) <= counted, "promise 6: sockets hold bytes that nobody counts"
 
     def staging(self, index):
         if "repeated" in self.world.scenario.rates:
             return  # no sender can answer for the bytes that the network makes up
         shard = self.node.layout.shards[index]
         pieces = [piece for piece, _ in self.node.stages[index].staged.values()]
-        size = sum((piece.tokens[1] - piece.tokens[0]) * cell_count(piece.layers, piece.heads) for piece in pieces)
-        room = self.limits.staging_tokens * cell_count(shard.layers, shard.heads)
+        size = sum(piece.nbytes * cell_count(piece.layers, piece.heads) for piece in pieces)
+        room = self.limits.staging_bytes * cell_count(shard.layers, shard.heads)
         assert size <= room, "promise 6: staging holds more than the plan"

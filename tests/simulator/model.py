@@ -1,21 +1,29 @@
-"""A fake model in which every output depends on every KV slot that a token attends to.
+"""A fake model in which every output depends on all the state that a token reads.
 
-Each head is a chain of hashes through the layers. Hashes of integer tuples are the same in every process.
+Each head is a chain of hashes through the layers. Hashes of integer tuples are the same in every process. A layer may
+have any retention. A snapshot is a hash of all the inputs so far, so it never forgets one that was skipped or repeated.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from baton.common import messages as m
+from baton.common.models.state import State
+from baton.common.retention import Keeps, Retention
 from baton.common.speculation.drafter import Guess
 from baton.common.speculation.length import Prices
 from baton.common.speculation.speculator import Speculator
 from baton.common.speculation.verify import verify
 from baton.common.stage.model import Forward
 
-LAYERS, HEADS, VOCABULARY = 3, 2, 5
+LAYERS, HEADS, QUERY_HEADS, VOCABULARY = 3, 2, 4, 5
+MOST_DRAFT_TOKENS = 8
+SNAPSHOT_CELLS = 3 + MOST_DRAFT_TOKENS  # its position, its hash, and the inputs of tentative tokens
 NAN_TOKEN, RAISING_TOKEN, KILLING_TOKEN = 100, 101, 102
 SHORT_ROPE_OFFSET = 1000
+EMPTY = 1  # the snapshot before the first token
 NAN = 0  # absorbs everything that it touches
 
 
@@ -29,6 +37,12 @@ class StepError(Exception):
 
 def mix(values):
     return NAN if NAN in values else hash(values) | 1
+
+
+def fold(snapshot, inputs):
+    for each in inputs:
+        snapshot = mix((snapshot, each))
+    return snapshot
 
 
 def embed(token, position):
@@ -49,23 +63,26 @@ def draw(digest, sampling, choice, history):
 
 
 @cache
-def _state(tokens, rope_offset):
-    """The keys of every layer and head, and the digest after the last token, computed with no pool at all."""
-    before = _state(tokens[:-1], rope_offset)[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
-    keys, lanes = [], []
+def _state(tokens, rope_offset, retentions):
+    """The inputs of every layer and head, and the digest after the last token, computed with no pool at all."""
+    before = _state(tokens[:-1], rope_offset, retentions)[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
+    inputs, lanes = [], []
     for head in range(HEADS):
         hidden = embed(tokens[-1], rope_offset + len(tokens) - 1)
-        for layer in range(LAYERS):
-            keys.append((*before[len(keys)], mix((hidden, layer + 1, head + 1))))
-            hidden = mix(keys[-1])
+        for layer, retention in enumerate(retentions):
+            inputs.append((*before[len(inputs)], mix((hidden, layer + 1, head + 1))))
+            if retention.keeps is Keeps.SNAPSHOT:
+                hidden = fold(EMPTY, inputs[-1])
+            else:
+                hidden = mix(inputs[-1][-retention.window :])
         lanes.append(hidden)
-    return keys, mix(tuple(lanes))
+    return inputs, mix(tuple(lanes))
 
 
-def digest_after(tokens, short_context, length=None):
+def digest_after(tokens, scenario, length=None):
     """As in a forward pass over `length` tokens, of which these are the first. By default they are all."""
-    is_short = (length or len(tokens)) <= short_context
-    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0)[1]
+    is_short = (length or len(tokens)) <= scenario.short_context
+    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0, scenario.retentions)[1]
 
 
 forget_digests = _state.cache_clear
@@ -74,8 +91,8 @@ forget_digests = _state.cache_clear
 class FakeDrafter:
     """Knows the answers. It tells them if it is "right", never if "wrong", and does anything at all if "erratic"."""
 
-    def __init__(self, kind, rng, short_context):
-        self.kind, self.rng, self.short_context = kind, rng, short_context
+    def __init__(self, kind, rng, scenario):
+        self.kind, self.rng, self.scenario = kind, rng, scenario
         self.opened, self.histories = {}, {}
 
     def begin(self, opened):
@@ -103,9 +120,46 @@ class FakeDrafter:
         if kind == "silent":
             return None
         opened, history = self.opened[request], self.histories[request]
-        token = draw(digest_after(history, self.short_context), opened.sampling, opened.choice, history).token
+        token = draw(digest_after(history, self.scenario), opened.sampling, opened.choice, history).token
         history.append(token if kind == "right" else (token + 1) % VOCABULARY)
         return Guess(history[-1], confidence=1.0)
+
+
+_KV = State("", 0, Retention(), HEADS, 1)
+
+
+class Layer(NamedTuple):
+    retention: Retention
+    group: int
+    page: int  # of its group's blocks
+    place: int  # within that page
+
+
+def place_layers(retentions, paging):
+    groups = [group.retention for group in paging.groups]
+    layers = []
+    for index, retention in enumerate(retentions):
+        group, earlier = groups.index(retention), retentions[:index].count(retention)
+        place, page = divmod(earlier, paging.groups[group].pages)
+        layers.append(Layer(retention, group, page, earlier if retention.keeps is Keeps.SNAPSHOT else place))
+    return layers
+
+
+class Tables:
+    """For each group, the pages of each block by its number. A snapshot is block 0."""
+
+    def __init__(self, paging, extents=()):
+        self.paging, self.reach = paging, 0
+        self.blocks = [{} for _ in paging.groups]
+        self.extend(extents)
+
+    def extend(self, extents):
+        for extent in extents:
+            group = self.paging.groups[extent.group]
+            first = 0 if group.keeps is Keeps.SNAPSHOT else extent.start // self.paging.page_size
+            for number, at in enumerate(range(0, len(extent.pages), group.pages), first):
+                self.blocks[extent.group][number] = extent.pages[at : at + group.pages]
+            self.reach = extent.end
 
 
 @dataclass
@@ -119,9 +173,11 @@ class FakeModel:
 
     fingerprint = "fake"
 
-    def __init__(self, shard, rank, page_size, group, hazards, drafter=None):
-        self.shard, self.rank, self.page_size, self.group, self.hazards = shard, rank, page_size, group, hazards
-        self.pool = {(layer, head): {} for layer in range(*shard.layers) for head in range(*shard.heads)}
+    def __init__(self, shard, rank, paging, group, hazards, drafter=None):
+        self.shard, self.rank, self.paging, self.group, self.hazards = shard, rank, paging, group, hazards
+        self.heads = range(*_KV.heads_for(shard.heads, QUERY_HEADS))
+        self.layers = place_layers(hazards.scenario.retentions, paging)
+        self.pages = defaultdict(dict)  # all groups use the same cells of a page, so one overwrites another
         self.samples_here = shard.layers[1] == LAYERS and rank == 0
         self.streams = {}
         self.tables = {}
@@ -129,7 +185,7 @@ class FakeModel:
         self.previous = {}
         self.speculator = None
         if self.samples_here and drafter:
-            fake = FakeDrafter(drafter, hazards.rng, hazards.scenario.short_context)
+            fake = FakeDrafter(drafter, hazards.rng, hazards.scenario)
             self.speculator = Speculator(fake, Prices(knee_rows=100.0, stages=1), clock=lambda: 1.0)
 
     def begin(self, begin, prepared):
@@ -158,35 +214,59 @@ class FakeModel:
 
     def extend_tables(self, works):
         for work in works:
-            table = self.tables.setdefault(work.request, [])
-            assert work.first_block <= len(table), "a block table has a gap"
-            table[work.first_block :] = work.blocks
+            if work.request not in self.tables:
+                self.tables[work.request] = Tables(self.paging)
+            self.tables[work.request].extend(work.new_blocks)
 
-    def _slots(self, blocks, start, end):
-        page = self.page_size
-        return [blocks[position // page] * page + position % page for position in range(start, end)]
+    def _cells(self, tables, layer, head, start, end):
+        """The page and the key in it of each of a layer's rows in that range, or of each part of its snapshot."""
+        blocks, pages, size = tables.blocks[layer.group], self.pages, self.paging.page_size
+        if layer.retention.keeps is Keeps.SNAPSHOT:
+            return [(pages[blocks[0][at % len(blocks[0])]], (layer.place, head, at)) for at in range(SNAPSHOT_CELLS)]
+        return [(pages[blocks[at // size][layer.page]], (layer.place, head, at % size)) for at in range(start, end)]
+
+    def _attend(self, work, layer, head, inputs):
+        window, end = layer.retention.window, work.start + len(inputs)
+        oldest = max(work.start + 1 - window, 0) if window else 0
+        cells = self._cells(self.tables[work.request], layer, head, oldest, end)
+        if window or not work.replays:
+            for (page, key), value in zip(cells[work.start - oldest :], inputs, strict=True):
+                page[key] = value
+        seen = tuple([page.get(key, NAN) for page, key in cells])
+        return [mix(seen[:at][-window:]) for at in range(work.start - oldest + 1, len(seen) + 1)]
+
+    def _recur(self, work, layer, head, inputs):
+        """It takes in the inputs of tentative tokens only when a later work starts after them."""
+        cells = self._cells(self.tables[work.request], layer, head, 0, 0)
+        position, snapshot, *tentative = [page.get(key, NAN) for page, key in cells]
+        snapshot = fold(snapshot, tentative[: max(work.start - position, 0)]) if work.start else EMPTY
+        settled = self.settled_tokens(work)
+        kept = work.start + settled, fold(snapshot, inputs[:settled]), *inputs[settled:]
+        for (page, key), value in zip(cells, kept, strict=False):
+            page[key] = value
+        return [snapshot := mix((snapshot, each)) for each in inputs]
+
+    def settled_tokens(self, work):
+        return len(work.tokens) - work.drafted - work.sample
 
     def forward(self, works, hidden):
         previous, self.previous = self.previous, {}
         self.hazards.before_forward(self, works)
         results = []
         for index, work in enumerate(works):
-            slots = self._slots(self.tables[work.request], 0, work.start + len(work.tokens))
-            short_context = self.hazards.scenario.short_context
-            assert not work.rope_offset or len(slots) + work.draft_room <= short_context, "beyond the RoPE table"
+            end, short_context = work.start + len(work.tokens), self.hazards.scenario.short_context
+            assert not work.rope_offset or end + work.draft_room <= short_context, "beyond the RoPE table"
             lanes = {}
-            for head in range(*self.shard.heads):
+            for head in self.heads:
                 if hidden is None:
                     tokens = [previous.get(work.request, 0) if token == m.FEED else token for token in work.tokens]
                     rows = [embed(token, work.rope_offset + work.start + row) for row, token in enumerate(tokens)]
                 else:
                     rows = hidden[index][head]
-                for layer in range(*self.shard.layers):
-                    pool = self.pool[layer, head]
-                    for slot, row in zip(slots[work.start :], rows, strict=True):
-                        pool[slot] = mix((row, layer + 1, head + 1))
-                    seen = tuple([pool.get(slot, NAN) for slot in slots])
-                    rows = [mix(seen[:end]) for end in range(work.start + 1, len(seen) + 1)]
+                for number in range(*self.shard.layers):
+                    layer = self.layers[number]
+                    run = self._recur if layer.retention.keeps is Keeps.SNAPSHOT else self._attend
+                    rows = run(work, layer, head, [mix((row, number + 1, head + 1)) for row in rows])
                 lanes[head] = self.group[index, head] = rows
             results.append(lanes)
         self.hazards.maybe_raise()
@@ -202,7 +282,7 @@ class FakeModel:
                 scores.append(tuple(map(logprob, digests, work.targets)))
             if work.sample:
                 logits += digests[-1 - work.drafted :]
-                held = len(self.tables[work.request]) * self.page_size
+                held = self.tables[work.request].reach
                 assert not work.draft_room or work.start + len(work.tokens) + work.draft_room < held, "no room to draft"
 
         def draw_rows(rows, requests, positions):
@@ -224,18 +304,33 @@ class FakeModel:
         self.previous[request] = sample.token
         return sample
 
-    def read_kv(self, blocks, tokens, layers, heads):
-        self.hazards.maybe_raise()
-        slots = self._slots(blocks, *tokens)
-        cells = [self.pool[layer, head] for layer in range(*layers) for head in range(*heads)]
-        return KV(tuple([cell.get(slot, NAN) for cell in cells for slot in slots]))
+    def _piece(self, extents, overlap):
+        tables, heads = (
+            Tables(self.paging, extents),
+            _KV.heads_for(overlap.heads, QUERY_HEADS, with_shared=overlap.is_first),
+        )
+        return [
+            cell
+            for extent in extents
+            for layer in self.layers[slice(*overlap.layers)]
+            if layer.group == extent.group
+            for head in range(*heads)
+            for cell in self._cells(tables, layer, head, extent.start, extent.end)
+        ]
 
-    def write_kv(self, blocks, tokens, layers, heads, kv):
+    def read_kv(self, extents, overlap):
         self.hazards.maybe_raise()
-        slots, values = self._slots(blocks, *tokens), iter(kv.values)
-        for layer in range(*layers):
-            for head in range(*heads):
-                self.pool[layer, head].update(zip(slots, values, strict=False))
+        return KV((EMPTY, *[page.get(key, NAN) for page, key in self._piece(extents, overlap)]))  # never of no bytes
+
+    def write_kv(self, extents, overlap, kv):
+        self.hazards.maybe_raise()
+        for (page, key), value in zip(self._piece(extents, overlap), kv.values[1:], strict=True):
+            page[key] = value
+
+    def copy(self, copy):
+        self.hazards.maybe_raise()
+        for source, target in zip(copy.sources, copy.targets, strict=True):
+            self.pages[target] = dict(self.pages[source])
 
     def checksum(self, kv):
         return hash(kv.values)

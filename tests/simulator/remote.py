@@ -66,7 +66,7 @@ class Shares:
     """Every pipeline fits."""
 
     def plan(self, *_):
-        return Fake(blocks=1000, shards=())
+        return Fake(pages=1000, tokens=1000, shards=())
 
     def cores(self, *_):
         return []

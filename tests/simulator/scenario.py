@@ -4,9 +4,19 @@ import random
 from dataclasses import dataclass, replace
 
 from baton.common import messages as m
+from baton.common.retention import Group, Keeps, Paging, Retention
 from baton.common.scheduler.limits import Limits
 from baton.router.backend import Prompt
-from tests.simulator.model import HEADS, KILLING_TOKEN, LAYERS, NAN_TOKEN, RAISING_TOKEN, SHORT_ROPE_OFFSET, VOCABULARY
+from tests.simulator.model import (
+    KILLING_TOKEN,
+    LAYERS,
+    MOST_DRAFT_TOKENS,
+    NAN_TOKEN,
+    QUERY_HEADS,
+    RAISING_TOKEN,
+    SHORT_ROPE_OFFSET,
+    VOCABULARY,
+)
 
 FAULTS_END = 60.0
 TRANSFER_TIMEOUT = 200.0  # far above what a healthy transfer takes, as in production
@@ -37,15 +47,36 @@ def make_layout(rng, name, epoch, stages, tp):
     shards = []
     for stage in range(stages):
         for rank in range(tp):
-            first = rank * HEADS // tp
-            heads = first, max(first + 1, (rank + 1) * HEADS // tp)
+            heads = rank * QUERY_HEADS // tp, (rank + 1) * QUERY_HEADS // tp
             address = f"{name}/{len(shards)}@{epoch}"
             shards.append(m.Shard(f"{name}/{len(shards)}", address, (cuts[stage], cuts[stage + 1]), heads))
     return m.Layout(name, epoch, tp, tuple(shards))
 
 
+def _retentions(rng):
+    """Of each layer."""
+    every_token, snapshot = Retention(), Retention(Keeps.SNAPSHOT)
+    window, other_window = (Retention(Keeps.WINDOW, rng.choice((1, 2, 3, 5, 9))) for _ in range(2))
+    kind = rng.random()
+    if kind < 0.25:
+        return (every_token,) * LAYERS
+    if kind < 0.65:
+        return tuple(rng.sample((every_token, window, snapshot), LAYERS))
+    return tuple(rng.choices((every_token, window, other_window, snapshot), k=LAYERS))
+
+
+def _paging(rng, retentions, page, chunk):
+    """Each role packs its pages in its own way. A snapshot weighs more than a chunk."""
+    groups = []
+    for retention in sorted(set(retentions)):
+        nbytes = retentions.count(retention) * (4 * chunk + 1 if retention.keeps is Keeps.SNAPSHOT else 1)
+        pages = rng.choice((1, 1, 2, 3)) if len(set(retentions)) > 1 else 1
+        groups.append(Group(retention, pages, nbytes))
+    return Paging(page, tuple(groups), ahead_tokens=rng.choice((1, chunk, 3 * chunk)))
+
+
 class Scenario:
-    def __init__(self, rng):
+    def __init__(self, rng, retentions=None):
         self.replicas = {"prefill": rng.choice((0, 1, 1, 1, 2, 2, 3)), "decode": rng.choice((1, 1, 2, 3))}
         self.stages = {role: rng.choice((1, 1, 2, 2, 3)) for role in self.replicas}
         self.tp = {role: rng.choice((1,) * 14 + (2, 2, 4)) for role in self.replicas}
@@ -73,17 +104,31 @@ class Scenario:
         self.short_context = 0
         if extras.random() < 0.15:
             self.short_context = len(extras.choice(self.requests).prompts[0]) + extras.randrange(4)
+        is_crowded = not retentions and extras.random() < 0.05
+        if is_crowded:  # its second choice gets a place only when the first has moved on
+            prompt = [extras.randrange(VOCABULARY) for _ in range(extras.randint(2, 6))]
+            self.requests = [
+                Request(0, [prompt[::-1]], m.Sampling(5), 1, False),
+                Request(0, [prompt], m.Sampling(12), 2, False),
+            ]
         page, chunk = rng.choice((1, 2, 3, 4)), rng.choice((2, 3, 4, 5, 8, 16))
         longest = max(len(prompt) + each.sampling.max_tokens - 1 for each in self.requests for prompt in each.prompts)
-        need = -(-longest // page)
+        self.retentions = retentions or _retentions(extras)
+        pagings = {role: _paging(extras, self.retentions, page, chunk) for role in self.replicas}
+        rewritten_tokens = extras.choice((0, 1, 3))
+        need = {role: paging.pages_for(longest) for role, paging in pagings.items()}
+
+        def budget(paging, chunks):
+            return chunks * chunk * paging.token_bytes + 2 * paging.largest_point
+
         self.limits = {
             role: Limits(
-                blocks=need + rng.choice((0, 0, 2, need, 4 * need)),
-                page_size=page,
+                pages=need[role] + rng.choice((0, 0, 2, need[role], 4 * need[role])),
+                paging=pagings[role],
                 chunk_tokens=chunk,
-                max_running=rng.choice((1, 3, 8, 8)),
-                sending_tokens=chunk * rng.choice((2, 2, 4, 8)),
-                staging_tokens=chunk * rng.choice((2, 3, 8, 8)),
+                max_running=2 if is_crowded else rng.choice((1, 3, 8, 8)),
+                sending_bytes=budget(pagings[role], rng.choice((2, 2, 4, 8))),
+                staging_bytes=budget(pagings[role], rng.choice((2, 3, 8, 8))),
                 transfer_timeout=TRANSFER_TIMEOUT,
                 attention_knee=50.0,
                 prefix_cache=rng.random() < 0.85,
@@ -92,6 +137,8 @@ class Scenario:
                 max_grants=rng.choice((1, 2, 32)),
                 max_passes=rng.choice((1, 16)),
                 headroom_tokens=rng.choice((0, 0, 2)),
+                tokens_between_points=extras.choice((3, 5, 8, 100)),
+                rewritten_tokens=rewritten_tokens,
                 short_context=self.short_context,
                 short_rope_offset=SHORT_ROPE_OFFSET,
             )
@@ -106,7 +153,9 @@ class Scenario:
         if self.drafter:
             decode = self.limits["decode"]
             rows = decode.max_running + rng.choice((1, 3, 16))
-            self.limits["decode"] = replace(decode, draft_tokens=rng.choice((1, 3, 8)), sampled_rows=rows)
+            self.limits["decode"] = replace(
+                decode, draft_tokens=rng.choice((1, 3, MOST_DRAFT_TOKENS)), sampled_rows=rows
+            )
             overlap = int(rng.random() < 0.3)
             self.limits = {role: replace(limits, key_overlap=overlap) for role, limits in self.limits.items()}
 

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from baton.common import messages as m
+from baton.common.retention import Retention
 from baton.common.scheduler import links
 from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.sequence import Phase
@@ -16,7 +17,9 @@ from baton.prefill.scheduler import PrefillScheduler
 from baton.router.dispatch import roll_call
 from baton.router.dispatch.fleet import Fleet
 from tests.simulator import world
+from tests.simulator.model import LAYERS
 
+EVERY_TOKEN = (Retention(),) * LAYERS  # as when the seeds that are named below found their bugs
 SEEDS = range(2500)
 PATHS = [
     *(f"fault: {name}" for name in ("abort", "step failure", "delayed", "repeated", "reordered", "lost", "corrupt")),
@@ -38,7 +41,8 @@ PATHS = [
     "ended: with its router",
     "ended: 429",
     "ended: error, poisoned",
-    "choice forked with a copy",
+    *("block copied", "snapshot copied with its work", "tokens replayed", "resume point fetched"),
+    "recovery: resume points committed",
     "row planned ahead",
     "LongRoPE outgrown",
     *(f"draft: {name}" for name in ("right", "wrong", "erratic", "accepted")),
@@ -59,18 +63,22 @@ def test_every_seed_keeps_the_six_promises_and_every_path_is_taken():
 
 @pytest.mark.parametrize("seed", [81796, 89338])
 def test_a_prompt_cut_off_from_both_its_router_and_its_receiver_ends_by_timeout(seed):
-    seen = world.simulate(seed)
+    seen = world.simulate(seed, EVERY_TOKEN)
     assert seen["fault: stream broken"] and seen["fault: crash, decode"] and seen["recovery: transfer timeouts"]
 
 
 def test_half_a_chunk_from_a_failed_step_holds_up_no_link_while_its_router_is_away():
-    seen = world.simulate(171237)
+    seen = world.simulate(171237, EVERY_TOKEN)
     assert seen["fault: step failure"] and seen["fault: stream broken"]
 
 
 def test_a_draft_that_returns_after_its_request_was_opened_anew_counts_for_nothing():
-    seen = world.simulate(194934)
+    seen = world.simulate(194934, EVERY_TOKEN)
     assert seen["fault: step failure"] and seen["draft: accepted"]
+
+
+def test_a_prompt_that_owes_only_a_resume_point_is_known_to_wait_for_its_link():
+    assert world.simulate(987)["tokens replayed"]
 
 
 def test_a_seed_replays_exactly():
@@ -99,9 +107,8 @@ class FreesEarly(PrefillScheduler):
 
     def _release_if_unreferenced(self, sequence):
         if sequence.closed:
-            self.pool.release(sequence)
+            sequence.tables.release([], [])
             self._holders.pop(sequence, None)
-            sequence.blocks = []  # so that its own audit sees nothing wrong
 
 
 class AcceptsAStalePiece(DecodeScheduler):
@@ -114,11 +121,12 @@ class AcceptsAStalePiece(DecodeScheduler):
         is_stale = arrival.state != "empty" and not is_wanted
         others = [each for each in self._sequences.values() if each is not owner]
         victim = next((each for each in others if each.done >= piece.tokens[1]), None)
-        if not (is_stale and victim and self.flow.lender.note_arrival(arrival.ticket, piece)):
+        if piece.is_point or not (is_stale and victim and self.flow.lender.note_arrival(arrival.ticket, piece)):
             super()._take_piece(arrival)
             return
         chunk = Chunk(piece.attempt, *piece.tokens, piece.source, tickets=[arrival.ticket])
-        self._bookkeeping.writes.append((replace(victim, phase=Phase.RELEASED), chunk))
+        write = m.Write(chunk.tickets, victim.tables.chunk(*piece.tokens))
+        self._bookkeeping.writes.append((replace(victim, phase=Phase.RELEASED), chunk, write))
         self._bookkeeping.reference(victim)  # so that only the wrong KV gives it away
 
 
@@ -184,9 +192,9 @@ class ServesInOrderOfArrival(DecodeScheduler):
     ("role", "scheduler", "finding"),
     [
         ("prefill", RunsAChunkTwice, "promise 1: a token is computed twice"),
-        ("decode", SkipsARelease, "promise 2: .* blocks are not"),
-        ("prefill", FreesEarly, "promise 2: a step names a block that is not held"),
-        ("decode", AcceptsAStalePiece, "promise 4: other bits"),
+        ("decode", SkipsARelease, "promise 2: .* pages are not"),
+        ("prefill", FreesEarly, "promise 2: a step names a page that is not held"),
+        ("decode", AcceptsAStalePiece, "promise 4: (a cached block is written|other bits)"),
         ("decode", CachesARejectedToken, "promise 4: (a cached block is written|other bits)"),
         ("decode", TrustsItsDraft, "promise 4: other bits"),
         ("prefill", SharesItsCredit, "promise 6: it waits for what it does not need"),
@@ -247,9 +255,10 @@ def test_a_roll_call_that_finds_too_little_or_too_much_is_caught(monkeypatch, bu
     assert_caught(finding)
 
 
-def assert_caught(finding):
+def assert_caught(finding, first=0):
+    """`first` only saves time, for a bug that few seeds show."""
     with pytest.raises(AssertionError, match=finding) as caught:
-        for seed in SEEDS:
+        for seed in range(first, first + len(SEEDS)):
             world.simulate(seed)
     assert f"--first {seed} " in caught.value.__notes__[0]
     with pytest.raises(AssertionError, match=finding):

@@ -25,7 +25,7 @@ from tests.simulator.supervisor import Supervisor
 
 SCHEDULERS = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
 RECOVERIES = ("preemptions", "transfer_timeouts", "pieces_dropped", "pieces_corrupt", "fetches_committed")
-RECOVERIES += ("admitted_on_donated_blocks",)
+RECOVERIES += ("admitted_on_donated_blocks", "resume_points_committed")
 MAX_EVENTS = 100_000
 
 
@@ -58,7 +58,7 @@ class Node:
         for index, shard in enumerate(layout.shards):
             stage, rank = divmod(index, layout.tp)
             drafter = scenario.drafter if role == "decode" else None
-            fake = model.FakeModel(shard, rank, scenario.limits[role].page_size, groups[stage], world, drafter)
+            fake = model.FakeModel(shard, rank, scenario.limits[role].paging, groups[stage], world, drafter)
             post, close_link = partial(self.post, index), partial(world.network.close_link, self, index)
             self.stages.append(Stage(layout, index, fake, post, close_link, lambda: world.now))
             world.network.addresses[shard.name] = self, index
@@ -147,7 +147,7 @@ class Node:
     def take_step(self, step):
         self.checks.step(step)
         self.isolation.step(step)
-        self.world.note_step(step)
+        self.world.note_step(step, self.role)
         for rank in range(self.layout.tp):
             self.world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
         return True
@@ -175,10 +175,11 @@ class Node:
     def assert_drained(self):
         assert not self.scheduler.pool.counts().held, "promise 2: blocks are held by nobody"
         flow, limits = self.scheduler.flow, self.scheduler.limits
-        assert (flow.links._free, flow.lender._free) == (limits.sending_tokens, limits.staging_tokens), "a loan is lost"
+        assert (flow.links._free, flow.lender._free) == (limits.sending_bytes, limits.staging_bytes), "a loan is lost"
         assert not flow.lender._staged, "a piece is left over"
         assert not any(stage.model.tables for stage in self.stages), "a block table is left over"
         assert not any(stage.staged or stage.model.streams for stage in self.stages), "a stage still keeps something"
+        assert not any(stage._spoiled for stage in self.stages), "a stage still remembers a failure"
         assert not self.switchboard._owners, "promise 2: a request outlives its router"
 
 
@@ -186,9 +187,9 @@ class World:
     now = 0.0
     has_unknown_bugs = False
 
-    def __init__(self, seed):
+    def __init__(self, seed, retentions=None):
         self.rng = rng = random.Random(seed)
-        self.scenario = scenario = Scenario(rng)
+        self.scenario = scenario = Scenario(rng, retentions)
         self.faults = 0
         self.poisoned = any(max(request.prompts[0]) >= model.VOCABULARY for request in scenario.requests)
         self.seen = Counter()
@@ -268,8 +269,8 @@ class World:
 
     # Faults
 
-    def strikes(self, fault):
-        rate = self.scenario.rates.get(fault)
+    def strikes(self, fault, times_likelier=1):
+        rate = self.scenario.rates.get(fault, 0) * times_likelier
         if not rate or self.now >= FAULTS_END or self.rng.random() >= rate:
             return False
         self.seen[f"fault: {fault.replace('_', ' ')}"] += 1
@@ -297,6 +298,8 @@ class World:
             raise model.KilledError
         if model.RAISING_TOKEN in tokens:
             raise self.rng.choice((MemoryError, model.StepError))
+        if any(work.replays for work in works) and self.strikes("step_failure", 15):  # no piece tells of this one
+            raise model.StepError
         if len(tokens) > (self.scenario.largest_step or len(tokens)):
             self.seen["fault: step that always fails"] += 1
             raise MemoryError
@@ -353,18 +356,20 @@ class World:
         self.seen["fault: supervisor killed"] += 1
         self.supervisor.away_until = self.now + 10
 
-    def note_step(self, step):
-        self.seen["choice forked with a copy"] += len(step.copies)
+    def note_step(self, step, role):
+        self.seen["snapshot copied with its work" if step.works else "block copied"] += len(step.copies)
+        self.seen["tokens replayed"] += sum(work.replays for work in step.works)
+        self.seen["resume point fetched"] += role == "decode" and sum(send.is_point for send in step.sends)
         self.seen["recovery: link closed"] += len(step.closed_links)
         self.seen[f"draft: {self.scenario.drafter}"] += sum(work.drafted for work in step.works)
         self.seen["row planned ahead"] += sum(work.tokens == [m.FEED] for work in step.works)
 
 
-def simulate(seed):
+def simulate(seed, retentions=None):
     """Run one seed, and return how often each fault and recovery path fired."""
     model.forget_digests()
     try:
-        return World(seed).run()
+        return World(seed, retentions).run()
     except Exception as error:
         error.add_note(f"Replay with: python -m tests.simulator --first {seed} --seeds 1")
         raise

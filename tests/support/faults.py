@@ -14,10 +14,10 @@ from pathlib import Path
 
 from baton.common import messages as m
 from baton.common.errors import UserError
+from baton.common.retention import Keeps
 from baton.decode.actor import DecodeActor
 from baton.prefill.actor import PrefillActor
 from benchmarks.harness.cluster import ROOT, Server, wait_for
-from benchmarks.harness.synthetic import poison
 
 FOLDER = "BATON_TEST_FAULTS"
 NAN_TOKEN = 0
@@ -76,18 +76,22 @@ class Rules:
 
 
 class FaultyModel:
-    def __init__(self, model, rules, name, page_size):
-        self.model, self.rules, self.name, self.page_size = model, rules, name, page_size
+    def __init__(self, model, rules, name, paging):
+        self.model, self.rules, self.name, self.paging = model, rules, name, paging
 
     def __getattr__(self, name):
         return getattr(self.model, name)
 
     def warm_up(self):
         self.model.warm_up()
-        poison(self.model.pool)
+        self.poison(slice(None))
+
+    def poison(self, pages):
+        """All ones are NaN in every type."""
+        self.model.pages.memory[pages] = 255
 
     def forward(self, works, hidden):
-        rules, name, page = self.rules, self.name, self.page_size
+        rules, name = self.rules, self.name
         while (rule := rules.get("pause", name)) and any(
             work.start >= rule["at"] and work.drafted >= rule.get("drafted", 0) for work in works
         ):
@@ -95,8 +99,12 @@ class FaultyModel:
             time.sleep(0.02)
         rules.note(shard=name, begins=[(work.request, work.start, work.known_end) for work in works])
         # Only the first stage hears of a release, so every stage also spoils a block before its first write.
-        fresh = [work.blocks[max(-(-work.start // page) - work.first_block, 0) :] for work in works]
-        poison(self.model.pool, [block for blocks in fresh for block in blocks])
+        for work in works:
+            for extent in work.new_blocks:
+                group = self.paging.groups[extent.group]
+                written = max(-(-(work.start - extent.start) // self.paging.page_size), 0)
+                if group.keeps is not Keeps.SNAPSHOT and not work.replays:
+                    self.poison(extent.pages[written * group.pages :])
         forward = self.model.forward(works, hidden)
         tokens = [token for work in works for token in work.tokens]
         if rules.get("nan", name):
@@ -142,7 +150,7 @@ def faulty(role):
             self.rules, given = Rules(os.environ[FOLDER]), self.assignment
             if (rule := self.rules.get("refuse", given.name)) and fnmatch(self.snapshot.folder.name, rule["folder"]):
                 raise UserError("Its load was told to fail.")
-            return FaultyModel(super().make_model(*arguments), self.rules, given.name, given.options.page_size)
+            return FaultyModel(super().make_model(*arguments), self.rules, given.name, self.plan.paging)
 
         def make_mailbox(self, deliver):
             return FaultyMailbox(super().make_mailbox(deliver), self.rules, self.assignment.name)
@@ -151,13 +159,13 @@ def faulty(role):
             scheduler = super().make_scheduler(layout, limits)
             pool, release = scheduler.pool, scheduler.pool.release
 
-            def release_and_spoil(owner):
+            def release_and_spoil(blocks):
                 if self.rules.get("leak", self.assignment.name):
                     self.rules.clear("leak")
                     return
                 free = len(pool._free)
-                release(owner)
-                poison(self.model.pool, pool._free[free:])
+                release(blocks)
+                self.model.poison(pool._free[free:])
 
             pool.release = release_and_spoil
             return scheduler

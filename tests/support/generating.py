@@ -1,5 +1,6 @@
 """The real decode scheduler on a `LocalPipeline`, with no router and no processes."""
 
+import dataclasses
 import queue
 from collections import defaultdict
 from functools import partial
@@ -7,29 +8,20 @@ from functools import partial
 from msgspec.structs import replace
 
 from baton.common import messages as m
-from baton.common.models.rope import short_context
-from baton.common.plan.costs import sampled_rows
+from baton.common.plan.limits import scheduler_limits
 from baton.common.tokens import unpack
 from baton.decode.scheduler import DecodeScheduler
-from tests.support.schedulers import layout, limits
+from tests.support.schedulers import layout
 
 
 class Generator:
     def __init__(self, pipeline, **changes):
         options, self.pipeline = pipeline.options, pipeline
-        usual = {
-            "blocks": pipeline.plan.blocks,
-            "page_size": options.page_size,
-            "draft_tokens": options.draft_tokens,
-            "sampled_rows": sampled_rows(options),
-            "headroom_tokens": 0,
-            "key_overlap": 1 if pipeline.config.taps else 0,
-            "short_context": short_context(pipeline.config.ropes, options.context_length),
-            "short_rope_offset": options.context_length,
-        }
+        usual = {"headroom_tokens": 0, "chunk_tokens": 16, "max_running": 64, "attention_knee": 1e9, "lookahead": False}
+        limits = dataclasses.replace(scheduler_limits(pipeline.config, options, pipeline.plan), **usual | changes)
         if speculator := pipeline.stages[-1][0].speculator:  # drafts are free, however slow this machine is
             speculator.prices.row = speculator.prices.round = lambda sequences, rows=0: 0.0
-        self.scheduler = DecodeScheduler(layout("decode"), limits(**usual | changes))
+        self.scheduler = DecodeScheduler(layout("decode"), limits)
         self.counters = self.scheduler.counters
         self.works = []
         self.prompt_logprobs = []
@@ -60,20 +52,20 @@ class Generator:
         return [answers[each.request] for each in opens]
 
     def _run(self, step):
-        for runner, shard in zip(self.pipeline.runners, self.pipeline.plan.shards, strict=True):
+        for runner in self.pipeline.runners:
             for request in step.ends:
                 runner.end(request)
             for begin in unpack(step.begins):
                 runner.begin(begin, partial(self._prepared.put, m.Prepared(begin.request, begin.attempt)))
-            for copy in step.copies:
-                where = (0, copy.tokens), shard.layers, shard.heads
-                runner.write_kv([copy.target], *where, runner.read_kv([copy.source], *where))
         self.works += step.works
         samples = scores = ()
         if step.works:
             result = self.pipeline.step(step.works)
             samples, scores = tuple(result.samples()), result.prompt_logprobs
             self.prompt_logprobs += [each.value for logprobs in scores for each in logprobs]
+        for runner in self.pipeline.runners:
+            for copy in step.copies:
+                runner.copy(copy)
         self.scheduler.message(m.StepDone(step.number, 0, None, (), 0, samples, scores), 0.0)
 
 

@@ -1,6 +1,5 @@
 """A pipeline's runners in one process, driven by hand. The ranks of a stage run on threads, over real gloo."""
 
-import math
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +10,16 @@ from pathlib import Path
 import pytest
 
 from baton.common.checkpoints.snapshot import take_snapshot
-from baton.common.messages import Open, Sampling, Work
+from baton.common.messages import Extent, Layout, Open, Sampling, Shard, Work
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
+from baton.common.retention import Keeps
 from baton.common.stage.load import load_model
 from baton.common.transfer.groups import Rendezvous, join_group
+from baton.common.transfer.routes import routes
 from baton.decode.sampling.sampler import TokenSampler
 from baton.kernels.cpu.kernels import available
-from benchmarks.harness import synthetic
 from benchmarks.harness.checkpoints import Expected
 
 NATIVE = pytest.param("native", marks=pytest.mark.skipif(not available(), reason="the native kernels are not built"))
@@ -64,15 +64,24 @@ class LocalPipeline:
             self.stages = [on_ranks(partial(load, stage), tp) for stage in range(pp)]
         self.runners = [runner for ranks in self.stages for runner in ranks]
         for runner in self.runners:
-            synthetic.poison(runner.pool)
-        self._free = random.Random(0).sample(range(self.plan.blocks), self.plan.blocks)
+            runner.pages.memory.fill_(255)  # NaN in every type
+        self._free = random.Random(0).sample(range(self.plan.pages), self.plan.pages)
         self._blocks = {}
 
     def blocks(self, request, tokens):
-        """Scattered over the pool, and the same on every call."""
-        held, count = self._blocks.setdefault(request, []), math.ceil(tokens / self.plan.page_size)
-        held += [self._free.pop() for _ in range(count - len(held))]
-        return held[:count]
+        """Of each group. They are scattered over the pool, and the same on every call."""
+        paging, extents = self.plan.paging, []
+        for index, group in enumerate(paging.groups):
+            count = group.pages * (1 if group.keeps is Keeps.SNAPSHOT else paging.blocks_for(tokens))
+            held = self._blocks.setdefault((request, index), [])
+            held += [self._free.pop() for _ in range(count - len(held))]
+            extents.append(Extent(index, 0, tokens, held[:count]))
+        return tuple(extents)
+
+    @property
+    def layout(self):
+        shards = [Shard(str(index), "", each.layers, each.queries) for index, each in enumerate(self.plan.shards)]
+        return Layout("", 1, self.tp, tuple(shards))
 
     def work(self, request, start, tokens, **fields):
         return Work(request, start, list(tokens), self.blocks(request, start + len(tokens)), **fields)
@@ -116,13 +125,10 @@ class LocalPipeline:
 
     def send(self, to, request, tokens):
         """Give another pipeline the KV of a request's first tokens, cut by layers and heads."""
-        for sender, source in zip(self.runners, self.plan.shards, strict=True):
-            for receiver, target in zip(to.runners, to.plan.shards, strict=True):
-                pairs = (source.layers, target.layers), (source.heads, target.heads)
-                ranges = [(max(one[0], other[0]), min(one[1], other[1])) for one, other in pairs]
-                if all(start < end for start, end in ranges):
-                    kv = sender.read_kv(self.blocks(request, tokens), (0, tokens), *ranges)
-                    receiver.write_kv(to.blocks(request, tokens), (0, tokens), *ranges, kv)
+        for index, sender in enumerate(self.runners):
+            for receiver, overlap in routes(self.layout, index, to.layout):
+                kv = sender.read_kv(self.blocks(request, tokens), overlap)
+                to.runners[int(receiver.name)].write_kv(to.blocks(request, tokens), overlap, kv)
 
 
 def outcome(samples, scores):

@@ -2,6 +2,7 @@
 
 from baton.common import messages as m
 from baton.common.options import ResolvedOptions
+from baton.common.retention import Paging
 from baton.common.scheduler.limits import Limits
 
 
@@ -10,9 +11,10 @@ def layout(name, stages=1):
     return m.Layout(name, 1, 1, tuple(shards))
 
 
-def limits(**changes):
-    usual = {"blocks": 64, "page_size": 16, "chunk_tokens": 16, "max_running": 64}
-    usual |= {"sending_tokens": 1 << 20, "staging_tokens": 1024}
+def limits(page_size=16, **changes):
+    """A token is one byte, and a block one page."""
+    usual = {"pages": 64, "paging": Paging(page_size), "chunk_tokens": 16, "max_running": 64}
+    usual |= {"sending_bytes": 1 << 20, "staging_bytes": 1024}
     return Limits(**usual | {"transfer_timeout": 30, "attention_knee": 1e9} | changes)
 
 

@@ -4,6 +4,7 @@ from baton.common.models.families.base import Family
 from baton.common.models.families.gemma import Gemma3, Gemma3Text
 from baton.common.models.families.granite import Granite
 from baton.common.models.families.granite_moe import GraniteMoe
+from baton.common.models.families.lfm2 import Lfm2
 from baton.common.models.families.llama import Llama, Mistral
 from baton.common.models.families.mixtral import Mixtral
 from baton.common.models.families.phi import Phi3
@@ -21,6 +22,7 @@ FAMILIES: dict[str, type[Family]] = {
     "phi3": Phi3,
     "granite": Granite,
     "smollm3": SmolLm3,
+    "lfm2": Lfm2,
     "mixtral": Mixtral,
     "qwen3_moe": Qwen3Moe,
     "granitemoe": GraniteMoe,

@@ -34,7 +34,7 @@ void check_writes(const Batch& batch, Index positions, const Pool& pool) {
     }
 }
 
-void check_reads(const Batch& batch, const Pool& pool) {
+static void check_sequences(const Batch& batch) {
     require(batch.query_starts[0] == 0 && batch.query_starts[batch.sequences] <= batch.tokens,
             "Query starts must run from 0 to at most the number of tokens.");
     for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
@@ -42,13 +42,32 @@ void check_reads(const Batch& batch, const Pool& pool) {
         const Index context = batch.context_lengths[sequence];
         require(queries >= 0, "Query starts must not fall.");
         require(context == 0 || context >= queries, "A context is shorter than its queries.");
-        require(context <= batch.width * pool.page, "A context is longer than its block table.");
         require(0 <= batch.table_rows[sequence] && batch.table_rows[sequence] < batch.tables,
                 "A row is outside the block tables.");
-        const int32_t* table = batch.table(sequence);
-        for (Index i = 0, end = ceil_div(context, pool.page); i < end; ++i)
-            require(0 <= table[i] && table[i] < pool.blocks, "A block is outside the pool.");
     }
+}
+
+static void check_pages(const int32_t* table, Index count, Index pages) {
+    for (Index i = 0; i < count; ++i) require(0 <= table[i] && table[i] < pages, "A block is outside the pool.");
+}
+
+void check_reads(const Batch& batch, const Pool& pool) {
+    check_sequences(batch);
+    for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
+        const Index context = batch.context_lengths[sequence];
+        require(context <= batch.width * pool.page, "A context is longer than its block table.");
+        check_pages(batch.table(sequence), ceil_div(context, pool.page), pool.blocks);
+    }
+}
+
+void check_snapshots(const Batch& batch, const Snapshot& snapshot) {
+    check_sequences(batch);
+    for (Index i = 0; i < snapshot.rows; ++i) {
+        const Index column = snapshot.places[2 * i], offset = snapshot.places[2 * i + 1];
+        require(0 <= column && column < batch.width && 0 <= offset && offset + snapshot.width <= snapshot.page_floats,
+                "A snapshot's row is outside its pages.");
+    }
+    for (Index sequence = 0; sequence < batch.sequences; ++sequence) check_pages(batch.table(sequence), batch.width, snapshot.pages);
 }
 
 }  // namespace baton

@@ -14,6 +14,7 @@ void require(bool condition, const char* message);
 void check_indices(const int64_t* indices, Index count, Index end, const char* message);
 void check_writes(const Batch&, Index positions, const Pool&);
 void check_reads(const Batch&, const Pool&);
+void check_snapshots(const Batch&, const Snapshot&);
 
 class Engine {
 public:

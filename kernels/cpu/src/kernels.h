@@ -13,6 +13,7 @@ namespace {
 #include "float_attention.h"
 #include "integer_attention.h"
 #include "attention.h"
+#include "convolution.h"
 
 template <bool VNNI> void matmul(Team& team, const std::vector<Product>& products, bool add) {
     if (products.empty()) return;
@@ -21,7 +22,7 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 
 // VNNI multiplies and adds integers in one instruction.
 template <bool VNNI> constexpr Ops table(const char* name) {
-    return {name, LANES, pack, embed, matmul<VNNI>, rms_norm, rope_write, attention<VNNI>, copy_piece, multiply_adds};
+    return {name, LANES, pack, embed, matmul<VNNI>, rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
 }
 }  // namespace
 

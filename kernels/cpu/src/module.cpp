@@ -130,14 +130,20 @@ void attention(Engine* e, const float* queries, AttentionShape shape, Pool pool,
     e->ops.attention(e->team, queries, shape, pool, layer, batch, Rows{}, out);
 }
 
+void short_conv(Engine* e, const float* x, Convolution convolution, Batch batch, float* out) {
+    check_snapshots(batch, convolution.ring);
+    Call call(e->team, Call::OPERATION);
+    e->ops.short_conv(e->team, x, convolution, batch, out);
+}
+
 // Runs on the caller's thread alone, so it need not wait for a step or for a turn.
 void copy_piece(Engine* e, Pool pool, Piece piece, int into_pool) {
     check_indices(piece.slots, piece.count, pool.blocks * pool.page, "A slot is outside the pool.");
     e->ops.copy_piece(pool, piece, into_pool);
 }
 
-void run_program(Engine* e, Program* program, float* hidden, Batch batch, Rows keep) {
-    program->run(*e, hidden, batch, keep);
+void run_program(Engine* e, Program* program, float* hidden, std::vector<Batch> batches, Rows keep) {
+    program->run(*e, hidden, batches, keep);
 }
 
 // The benchmark's two limits. Each task of the first does 12 vector multiply-adds a round.
@@ -216,6 +222,7 @@ PyMethodDef methods[] = {
     {"rms_norm", bound<rms_norm>, METH_VARARGS, nullptr},
     {"rope_write", bound<rope_write>, METH_VARARGS, nullptr},
     {"attention", bound<attention>, METH_VARARGS, nullptr},
+    {"short_conv", bound<short_conv>, METH_VARARGS, nullptr},
     {"copy_piece", bound<copy_piece>, METH_VARARGS, nullptr},
     {"new_program", new_program, METH_VARARGS, nullptr},
     {"run_program", bound<run_program>, METH_VARARGS, nullptr},

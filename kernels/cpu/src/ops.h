@@ -11,13 +11,13 @@ constexpr Index ANY_POSITION = Index(1) << 31;
 
 struct Pool {
     char *keys, *values;
-    Index layers, blocks, page, heads, head_size;
+    Index layers, blocks, layer_stride, block_stride, page, heads, head_size;
     int format;
-    FIELDS(keys, values, layers, blocks, page, heads, head_size, format)
+    FIELDS(keys, values, layers, blocks, layer_stride, block_stride, page, heads, head_size, format)
 
     // Where one head's page starts, in elements.
     Index page_start(Index layer, Index block, Index head) const {
-        return ((layer * blocks + block) * heads + head) * page * head_size;
+        return layer * layer_stride + block * block_stride + head * page * head_size;
     }
 };
 
@@ -27,6 +27,24 @@ struct Batch {
     FIELDS(positions, slots, query_starts, context_lengths, block_tables, table_rows, tokens, sequences, tables, width)
 
     const int32_t* table(Index sequence) const { return block_tables + table_rows[sequence] * width; }
+};
+
+// One layer's snapshots: for each sequence, `rows` rows of `width` floats, in the pages that its table lists.
+struct Snapshot {
+    float* memory;
+    Index pages, page_floats;
+    const int32_t* places;  // for each row: its column in the table, and its offset in that page
+    Index rows, width;
+    FIELDS(memory, pages, page_floats, places, rows, width)
+
+    float* row(const int32_t* table, Index i) const { return memory + table[places[2 * i]] * page_floats + places[2 * i + 1]; }
+};
+
+struct Convolution {
+    const float* taps;  // [length + 1, channels]: the weights from the oldest token on, then the bias
+    Index length;
+    Snapshot ring;
+    FIELDS(taps, length, ring)
 };
 
 // What happens to each head of the queries and keys before attention.
@@ -82,6 +100,7 @@ struct Ops {
                        float* queries);
     void (*attention)(Team&, const float* queries, const AttentionShape&, const Pool&, Index layer, const Batch&,
                       Rows wanted, float* out);
+    void (*short_conv)(Team&, const float* x, const Convolution&, const Batch&, float* out);
     void (*copy_piece)(const Pool&, const Piece&, bool into_pool);
     float (*multiply_adds)(Index rounds);
 };

@@ -10,6 +10,24 @@ template <class Body> void each_run(Team& team, Index count, Body body) {
     team.run(ceil_div(count, RUN), [&](Index task) { body(task * RUN, std::min(count, (task + 1) * RUN)); });
 }
 
+void check_tables(const std::vector<Instruction>& instructions, const std::vector<Batch>& batches) {
+    auto batch = [&](Index table) -> const Batch& {
+        require(0 <= table && table < Index(batches.size()), "A table has no batch.");
+        return batches[table];
+    };
+    const KvPlace* checked = nullptr;  // to read a whole context's table again for each layer would show in a step's time
+    for (const Instruction& each : instructions) {
+        if (const auto* write = std::get_if<RopeWrite>(&each.operation))
+            check_writes(batch(write->kv.table), write->rope.reach(), write->kv.pool);
+        if (const auto* conv = std::get_if<ShortConv>(&each.operation)) check_snapshots(batch(conv->table), conv->convolution.ring);
+        if (const auto* attention = std::get_if<Attention>(&each.operation)) {
+            const KvPlace& kv = attention->kv;
+            if (!checked || checked->table != kv.table || checked->pool.keys != kv.pool.keys) check_reads(batch(kv.table), kv.pool);
+            checked = &kv;
+        }
+    }
+}
+
 }  // namespace
 
 void RmsNorm::run(Step& step, float* x, float* out) const {
@@ -21,18 +39,22 @@ void Matmul::run(Step& step, float* x, float* out) const {
 }
 
 void RopeWrite::run(Step& step, float* qkv, float* queries) const {
-    step.ops.rope_write(step.team, qkv, heads, rope, step.pool, layer, step.batch, queries);
+    step.ops.rope_write(step.team, qkv, heads, rope, kv.pool, kv.layer, step.batches[kv.table], queries);
 }
 
 void Attention::run(Step& step, float* queries, float* out) const {
     const Rows wanted = last ? step.keep : Rows{};
-    step.ops.attention(step.team, queries, shape, step.pool, layer, step.batch, wanted, out);
-    if (wanted.count >= 0) step.rows = wanted.count;
+    step.ops.attention(step.team, queries, shape, kv.pool, kv.layer, step.batches[kv.table], wanted, out);
+}
+
+void ShortConv::run(Step& step, float* x, float* out) const {
+    step.ops.short_conv(step.team, x, convolution, step.batches[table], out);
 }
 
 void KeepRows::run(Step& step, float* x, float* out) const {
     for (Index i = 0; i < step.keep.count; ++i)
         std::memmove(out + i * width, x + step.keep.rows[i] * width, width * sizeof(float));
+    if (step.keep.count >= 0) step.rows = step.keep.count;
 }
 
 void Add::run(Step& step, float* delta, float* total) const {
@@ -49,12 +71,10 @@ void Scale::run(Step& step, float* x, float* out) const {
 
 void Experts::run(Step& step, float* x, float* out) const { mixture.run(step.engine, x, step.rows, out); }
 
-void Program::run(Engine& engine, float* hidden, const Batch& batch, Rows keep) const {
-    Index positions = ANY_POSITION;
-    for (const Instruction& each : instructions)
-        if (const auto* write = std::get_if<RopeWrite>(&each.operation)) positions = std::min(positions, write->rope.reach());
-    check_writes(batch, positions, pool);
-    check_reads(batch, pool);
+void Program::run(Engine& engine, float* hidden, const std::vector<Batch>& batches, Rows keep) const {
+    require(!batches.empty(), "A step needs a batch.");
+    const Batch& batch = batches[0];
+    check_tables(instructions, batches);
     check_indices(keep.rows, keep.count, batch.tokens, "A kept row is outside the batch.");
     for (Index i = 1; i < keep.count; ++i) require(keep.rows[i - 1] < keep.rows[i], "Kept rows must rise.");
 
@@ -65,7 +85,7 @@ void Program::run(Engine& engine, float* hidden, const Batch& batch, Rows keep) 
     float* scratch = engine.activations.take(starts.back());
     auto buffer = [&](Index i) { return i == 0 ? hidden : scratch + starts[i]; };
 
-    Step step{engine, engine.ops, engine.team, pool, batch, keep, batch.tokens};
+    Step step{engine, engine.ops, engine.team, batches, keep, batch.tokens};
     for (const Instruction& each : instructions)
         std::visit([&](const auto& operation) { operation.run(step, buffer(each.source), buffer(each.target)); }, each.operation);
 }

@@ -7,15 +7,20 @@
 
 namespace baton {
 
-// One replay. Every buffer holds `rows` rows: all the batch's, and from the last attention on only the kept ones.
+// One replay. Every buffer holds `rows` rows: all the batch's, and after the last stateful operation only the kept ones.
 struct Step {
     Engine& engine;
     const Ops& ops;
     Team& team;
-    const Pool& pool;
-    const Batch& batch;
+    const std::vector<Batch>& batches;  // one for each table of pages
     Rows keep;
     Index rows;
+};
+
+struct KvPlace {
+    Pool pool;
+    Index layer, table;
+    FIELDS(pool, layer, table)
 };
 
 // Each operation reads one buffer and writes another, which may be the same.
@@ -36,16 +41,17 @@ struct Matmul {
 
 struct RopeWrite {
     Rope rope;
-    Index heads, layer;
-    FIELDS(rope, heads, layer)
+    Index heads;
+    KvPlace kv;
+    FIELDS(rope, heads, kv)
     void run(Step&, float* qkv, float* queries) const;
 };
 
 struct Attention {
     AttentionShape shape;
-    Index layer;
+    KvPlace kv;
     bool last;
-    FIELDS(shape, layer, last)
+    FIELDS(shape, kv, last)
     void run(Step&, float* queries, float* out) const;
 };
 
@@ -75,7 +81,14 @@ struct Experts {
     void run(Step&, float* x, float* out) const;
 };
 
-using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts>;
+struct ShortConv {
+    Convolution convolution;
+    Index table;
+    FIELDS(convolution, table)
+    void run(Step&, float* x, float* out) const;
+};
+
+using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv>;
 
 struct Instruction {
     Index source, target;  // buffers
@@ -86,11 +99,10 @@ struct Instruction {
 struct Program {
     std::vector<Instruction> instructions;
     std::vector<Index> widths;  // of the buffers, in floats; buffer 0 is the caller's residual stream
-    Pool pool;
-    FIELDS(instructions, widths, pool)
+    FIELDS(instructions, widths)
 
     // Checks every index before it writes, and leaves the kept rows at the front of `hidden`.
-    void run(Engine&, float* hidden, const Batch&, Rows keep) const;
+    void run(Engine&, float* hidden, const std::vector<Batch>&, Rows keep) const;
 };
 
 }  // namespace baton

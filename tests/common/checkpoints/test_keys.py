@@ -97,7 +97,9 @@ def keys_that_transformers_reads(family):
 
 def meaning(config):
     """A family's keys may spell one model in several ways, so what it does with them stands for them."""
-    layers = [(layer.operations, layer.parameters) for layer in model_shard(config, (0, config.layers)).layers]
+    layers = [
+        (layer.operations, layer.parameters, layer.states) for layer in model_shard(config, (0, config.layers)).layers
+    ]
     return dataclasses.replace(config, family=None), layers, config.embedding_scale, config.family.logit_scale()
 
 

@@ -59,6 +59,8 @@ def relay(folder, prefill, decode, **flags):
         ("gemma3", {"tp": 2}, {"pp": 3}),
         ("phi4-mini", {"tp": 4}, {}),
         ("granite", {"pp": 2}, {"tp": 2}),
+        ("lfm2", {"pp": 4}, {"tp": 4}),
+        ("lfm2-long-convolution", {"pp": 2, "tp": 2}, {"pp": 3}),
         ("qwen3-moe", {"tp": 2}, {"pp": 3}),
         ("granite-moe", {"pp": 2}, {"tp": 4}),
     ],

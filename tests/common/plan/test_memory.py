@@ -57,7 +57,7 @@ def test_every_plan_tiles_the_model_and_fills_a_gpu_without_passing_its_share(pl
             assert shard.pool_bytes == made.tokens * layers * heads * 128 * 2 * 2
             assert shard.total_bytes <= share
             assert shard.margin_bytes <= 0.05 * share
-        full = any(shard.total_bytes + page * shard.token_bytes > share for shard in made.shards)
+        full = any(shard.total_bytes + shard.pages.page_bytes > share for shard in made.shards)
         assert full or made.tokens >= 1 << 22
     assert pickle.loads(pickle.dumps(made)) == made
 
@@ -189,7 +189,7 @@ def test_a_cpu_plan_divides_the_cgroups_limit_among_all_shards(shapes, capsys, m
 
 def test_staging_follows_the_budgets_and_is_absent_when_nothing_is_sent(plan):
     (direct,), (through_host,) = (plan("qwen2.5-7b", gpus=3, kv_transport=way).shards for way in ("torch", "zmq"))
-    assert direct.staging_bytes == (4 + 8 * 4 + 1) * 2048 * direct.token_bytes
+    assert direct.staging_bytes == (4 + 8 * 4 + 1) * 2048 // 16 * direct.pages.page_bytes
     assert through_host.staging_bytes + through_host.host_staging_bytes == direct.staging_bytes
     assert plan("qwen2.5-7b", gpus=1, prefill_replicas=0).shards[0].staging_bytes == 0
 
@@ -200,6 +200,27 @@ def test_grammar_workers_are_planned_once_and_never_on_a_gpu(plan):
     assert last.total_bytes - replace(last, grammar_bytes=0).total_bytes == pool_bytes(49152)
     (shard,) = plan("smollm2-135m", gpus=1, prefill_replicas=0).shards
     assert (shard.grammar_bytes, shard.host_bytes) == (0, pool_bytes(49152) + shard.host_request_bytes)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("flags", [{"gpus": 1, "prefill_replicas": 0}, {"prefill_pp": 1}], ids=["colocated", "apart"])
+def test_gemma_3_27b_holds_its_whole_context_on_one_card(plan, role, flags):
+    made = plan("gemma-3-27b", role, 72 * GIB, **flags)
+    assert made.tokens >= 131_072
+    assert made.shards[0].total_bytes <= 72 * GIB
+    full_block, sliding_block = (layers * 16 * 16 * 128 * 2 * 2 for layers in (10, 52))
+    ideal = 4096 // 16 * full_block + 1024 // 16 * sliding_block
+    assert 0.9 * made.shards[0].pool_bytes < (made.requests_that_fit(4096) + 1) * ideal
+
+
+def test_max_total_tokens_is_the_longest_request_of_a_model_with_several_retentions(plan):
+    made = plan("gemma-3-27b", "decode", 72 * GIB, max_total_tokens=50_000)
+    assert made.tokens == 50_000
+    assert made.paging.pages_for(50_000) == made.pages < made.paging.pages_for(50_001)
+
+
+def test_windows_that_cover_the_context_are_no_retention_of_their_own(plan):
+    assert len(plan("gemma-3-27b", "decode", 72 * GIB, context_length=1024).paging.groups) == 1
 
 
 def test_the_plans_in_the_manual_are_what_the_command_prints(shapes, capsys):
@@ -232,7 +253,7 @@ def test_the_tokens_of_a_full_batch_of_the_longest_prompts_are_in_the_plan(plan)
 
 def test_a_large_model_that_starts_with_one_prefill_pipeline_has_staging_for_eight(plan):
     one, eight = (plan("qwen2.5-7b", gpus=20, prefill_replicas=count).shards[0] for count in (1, 8))
-    assert one.staging_bytes == eight.staging_bytes > 8 * 4 * 2048 * one.token_bytes
+    assert one.staging_bytes == eight.staging_bytes > 8 * 4 * 2048 // 16 * one.pages.page_bytes
 
 
 def test_default_staging_never_takes_the_room_of_the_longest_request(plan):

@@ -8,7 +8,7 @@ from baton.prefill.scheduler import PrefillScheduler
 from tests.support.schedulers import events, finish, layout, limits, next_step, run, steps
 
 POOL = 32_768
-LIMITS = limits(blocks=POOL // 16, chunk_tokens=256)
+LIMITS = limits(pages=POOL // 16, chunk_tokens=256)
 
 
 def ask(scheduler, request, length, max_tokens=1, local=True):
@@ -96,7 +96,7 @@ def test_a_long_prompt_that_has_waited_for_its_turn_still_lets_a_short_one_pass(
 
 
 def test_an_isolated_donor_gets_back_the_block_of_its_last_token():
-    scheduler = DecodeScheduler(layout("decode-0"), limits(blocks=10))
+    scheduler = DecodeScheduler(layout("decode-0"), limits(pages=10))
     scheduler.command(m.Open(1, 1, [1] * 145, 145, m.Sampling(1), local=True, isolated=True))
     ask(scheduler, 2, 2, max_tokens=14)
     assert finished(advance(scheduler, 100)) == [1]

@@ -8,10 +8,10 @@ class Receiver:
 
     def __init__(self):
         self.mail, self.loans = [], {}
-        self.lender = Lender(layout("decode-0", 2), limits(staging_tokens=128), self.mail)
+        self.lender = Lender(layout("decode-0", 2), limits(staging_bytes=128), self.mail)
 
-    def borrow(self, sender, wanted, returned=0, loan=None):
-        borrow = m.Borrow(layout(f"prefill-{sender}"), ("decode-0", 1), 1, loan, wanted, returned)
+    def borrow(self, sender, wanted, returned=0, loan=None, least=1):
+        borrow = m.Borrow(layout(f"prefill-{sender}"), ("decode-0", 1), 1, loan, wanted, returned, least)
         self.lender.take_borrow(borrow, 0)
         self.lend()
 
@@ -21,7 +21,9 @@ class Receiver:
         self.mail.clear()
 
     def deliver(self, sender, offset, shard):
-        piece = m.Piece("", "", 1, "", 1, 1, (0, 16), (shard, shard + 1), (0, 1), 0, self.loans[sender].number, offset)
+        piece = m.Piece(
+            "", "", 1, "", 1, 1, (0, 16), (shard, shard + 1), (0, 1), 0, self.loans[sender].number, offset, 16
+        )
         ticket = m.Ticket(shard, offset)
         known = self.lender.note_arrival(ticket, piece)
         self.lender.note_departure(ticket)
@@ -55,6 +57,13 @@ def test_more_senders_than_chunks_take_turns_and_spare_loans_are_recalled():
     waiting = [sender for sender in range(1, 20) if not receiver.loans[sender].lent]
     receiver.borrow(0, 0, returned=16)
     assert [sender for sender in waiting if receiver.loans[sender].lent] == waiting[:1]
+
+
+def test_a_resume_point_is_lent_whole_or_not_at_all():
+    receiver = Receiver()
+    for sender in range(3):
+        receiver.borrow(sender, 60, least=60)
+    assert [receiver.loans[sender].lent for sender in range(3)] == [60, 60, 0]
 
 
 def test_a_silent_sender_loses_its_loan_and_is_told_so_when_it_is_back():

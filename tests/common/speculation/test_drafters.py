@@ -1,5 +1,6 @@
 """The drafters that have weights: what they compute, and that their KV follows the model's everywhere."""
 
+import msgspec
 import pytest
 import torch
 
@@ -77,7 +78,7 @@ def draft_after_transfer(prefill, decode, prompt):
     prefill.send(decode, 0, last)
     decode.begin(0, prompt)
     work = decode.work(0, last, prompt[last:], sample=True, draft_room=GUESSES)
-    work.blocks.extend(decode.blocks(0, len(prompt) + 1 + GUESSES)[len(work.blocks) :])
+    work = msgspec.structs.replace(work, new_blocks=decode.blocks(0, len(prompt) + 1 + GUESSES))
     (sample,) = decode.step([work]).samples()
     return sample, torch.cat(seen)
 
@@ -181,7 +182,9 @@ def test_the_plan_counts_a_drafters_weights_and_kv_and_warm_up_runs_it(model, dr
     for runner, shard in zip(pipeline.runners, pipeline.plan.shards, strict=True):
         runner.warm_up()
         parts = [runner, runner.draft_model] if shard.stage else [runner]
-        assert shard.pool_bytes == sum(part.pool.keys.nbytes + part.pool.values.nbytes for part in parts)
+        kv = [place.pool.keys[place.index] for place in runner.pages.places.values()]
+        assert len(kv) == sum(len(part.weights.shard.layers) for part in parts)
+        assert shard.pool_bytes == runner.pages.memory.nbytes >= 2 * sum(keys.nbytes for keys in kv)
         assert shard.weight_bytes == sum(each.nbytes for part in parts for each in part.weights.by_name.values())
     last_stage = stored_bytes(pipeline.config, pipeline.options, [(role, 1)])
     assert last_stage == pipeline.plan.shards[1].weight_bytes

@@ -36,7 +36,7 @@ def run(speculator, streams, seconds_for_rows, steps=300):
     rng, drafts, lengths = random.Random(1), [()] * streams, []
     for _ in range(steps):
         works = [
-            Work(request, 0, [RIGHT, *draft], [], sample=True, drafted=len(draft), draft_room=8)
+            Work(request, 0, [RIGHT, *draft], sample=True, drafted=len(draft), draft_room=8)
             for request, draft in enumerate(drafts)
         ]
         samples = [Sample(RIGHT, accepted=(Sample(RIGHT),) * (*draft, WRONG).index(WRONG)) for draft in drafts]

@@ -11,6 +11,7 @@ from baton.common.plan.costs import graph_buckets
 from baton.common.plan.resolve import resolve
 from baton.common.stage.runner import Runner
 from baton.common.stage.softmax import log_softmax, softmax
+from baton.common.transfer.routes import Overlap
 from baton.deploy.check import card
 from benchmarks.harness.quantized import write_quantized
 from tests.support import pipelines
@@ -67,7 +68,7 @@ def test_payloads_leave_complete_and_enter_without_a_wait(gpu, tiny_model, trans
     works, shard = [pipeline.work(0, 0, [7, 8, 9])], pipeline.plan.shards[0]
     first.extend_tables(works)
     last.extend_tables(works)
-    piece = works[0].blocks, (0, 3), shard.layers, shard.heads
+    piece = works[0].new_blocks, Overlap(shard.layers, shard.queries)
     for produce, consume in [
         (lambda: first.forward(works, None).hidden, lambda hidden: last.forward(works, hidden)),
         (lambda: first.read_kv(*piece), lambda kv: first.write_kv(*piece, kv)),

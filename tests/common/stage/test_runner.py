@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 
-from baton.common.messages import FEED, Sampling
+from baton.common.messages import FEED, Extent, Sampling
 from baton.common.stage.prompt_logprobs import score
+from baton.common.transfer.routes import Overlap
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
 from tests.support.pipelines import CPU_KERNELS, NATIVE, LocalPipeline, on_ranks
 
@@ -107,24 +108,32 @@ def test_a_score_depends_on_its_row_alone_and_equals_its_entry_among_the_top():
 def test_a_piece_is_a_copy_and_lands_in_exactly_its_slots(folder, kernels):
     pipeline = LocalPipeline(folder, pp=2, kernels=kernels, kv_cache_dtype="bfloat16")
     pipeline.read(0, PROMPT)
-    runner, where = pipeline.runners[1], ((13, 35), (3, 4), (1, 2))
-    kv = runner.read_kv(pipeline.blocks(0, 70), *where)
-    runner.pool.keys.zero_()
-    runner.pool.values.zero_()
-    runner.write_kv([9, 2, 4], *where, kv)
-    whole = runner.read_kv([9, 2, 4], (0, 48), (2, 4), (0, 2))
-    assert torch.equal(whole[1:, :, 13:35, 1:], kv)
-    assert runner.pool.keys.count_nonzero() + runner.pool.values.count_nonzero() == kv.count_nonzero() > 1000
+    runner, overlap = pipeline.runners[1], Overlap((3, 4), (2, 4))
+    kv = runner.read_kv([Extent(0, 13, 35, pipeline.blocks(0, 48)[0].pages)], overlap)
+    runner.pages.memory.zero_()
+    runner.write_kv([Extent(0, 13, 35, [9, 2, 4])], overlap, kv)
+    whole = runner.read_kv([Extent(0, 0, 48, [9, 2, 4])], Overlap((2, 4), (0, 4))).view(2, 2, 48, 2, -1)
+    assert torch.equal(whole[1:, :, 13:35, 1:].flatten(), kv)
+    assert runner.pages.memory.count_nonzero() == kv.count_nonzero() > 1000
 
 
 def test_a_piece_that_does_not_fit_is_refused(folder):
     runner = LocalPipeline(folder, pp=2).runners[1]
-    good = {"blocks": [0, 1], "tokens": (0, 20), "layers": (2, 4), "heads": (0, 2), "kv": torch.zeros(2, 2, 20, 2, 32)}
-    runner.write_kv(**good)
-    faults = [("blocks", [0]), ("blocks", [0, -1]), ("blocks", [0, 256]), ("layers", (1, 3)), ("heads", (1, 3))]
-    for field, value in [*faults, ("kv", good["kv"][:, :, :1]), ("kv", good["kv"].half())]:
+    good = {
+        "pages": [0, 1],
+        "layers": (2, 4),
+        "heads": (0, 4),
+        "kv": torch.zeros(2 * 2 * 20 * 2 * 32).view(torch.uint8),
+    }
+
+    def write(pages, layers, heads, kv):
+        runner.write_kv([Extent(0, 0, 20, pages)], Overlap(layers, heads), kv)
+
+    write(**good)
+    faults = [("pages", [0]), ("pages", [0, -1]), ("pages", [0, 256]), ("layers", (1, 3)), ("heads", (2, 6))]
+    for field, value in [*faults, ("kv", good["kv"][:1024]), ("kv", good["kv"].half())]:
         with pytest.raises(ValueError, match=r"pool|shard|piece"):
-            runner.write_kv(**good | {field: value})
+            write(**good | {field: value})
 
 
 def test_a_checksum_covers_bytes_shape_and_dtype(folder):

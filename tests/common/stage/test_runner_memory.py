@@ -63,8 +63,8 @@ actor.load(plan(), 1, None, None, Path(f"/proc/self/fd/{os.memfd_create('weights
 report["ready"] = memory()
 pin = litter()
 shard = actor.plan.shards[1]
-report |= {"plan": vars(shard), "step": shard.step_bytes, "blocks": len(actor.model.pool.keys[0])}
-print(json.dumps(report | {"next_blocks": plan().blocks, "transformers": "transformers" in sys.modules}), flush=True)
+report |= {"plan": vars(shard) | {"pages": None}, "step": shard.step_bytes, "blocks": len(actor.model.pages.memory)}
+print(json.dumps(report | {"next_blocks": plan().pages, "transformers": "transformers" in sys.modules}), flush=True)
 os._exit(0)
 """
 
@@ -140,4 +140,4 @@ def test_the_plan_counts_the_bytes_that_are_loaded(tmp_path, kernels, awq, tied,
     for runner, shard in zip(pipeline.runners, pipeline.plan.shards, strict=True):
         loaded = sum(weight.nbytes for weight in runner.weights.by_name.values())
         assert 0.9 * shard.weight_bytes < loaded <= shard.weight_bytes
-        assert runner.pool.keys.nbytes + runner.pool.values.nbytes == shard.pool_bytes
+        assert runner.pages.memory.nbytes == shard.pool_bytes

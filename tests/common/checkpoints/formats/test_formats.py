@@ -95,7 +95,7 @@ def test_the_plan_counts_the_weights_and_the_fp8_pool_that_are_loaded(original, 
     [runner], [shard] = pipeline.runners, pipeline.plan.shards
     loaded = sum(weight.nbytes for weight in runner.weights.by_name.values())
     assert 0.9 * shard.weight_bytes < loaded <= shard.weight_bytes
-    assert runner.pool.keys.numel() + runner.pool.values.numel() == shard.pool_bytes
+    assert runner.pages.memory.nbytes == shard.pool_bytes == pipeline.plan.tokens * 4 * 2 * 2 * 32  # a byte for each
 
 
 @pytest.mark.parametrize("name", OTHERS_SETTINGS)

@@ -1,0 +1,105 @@
+"""What a sequence takes from the prefix cache, and what it gives back.
+
+The rows of every token go to the cache as each block fills. Windows and snapshots are too large to keep at every block,
+so the cache gets a resume point only where a later request is likely to ask for one:
+
+- near the end of a prompt, since chat templates rewrite what comes just before the last answer
+- where a prompt parts from the cached rows, since more prompts will part there
+- at the end of an answer. Nobody knows where that is until it comes, so each block's snapshot replaces the last.
+"""
+
+from baton.common.messages import Work
+from baton.common.scheduler.inflight import InflightStep, PendingCopy
+from baton.common.scheduler.limits import Limits
+from baton.common.scheduler.pool import BlockPool
+from baton.common.scheduler.sequence import S, Sequence
+from baton.common.scheduler.tables import Start
+
+
+class PrefixCache:
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+        self._pool = pool
+        self._limits = limits
+        self._paging = limits.paging
+        self._page = limits.paging.page_size
+        self._keeps_points = limits.prefix_cache and limits.paging.has_points
+
+    # Taking
+
+    def look_up(self, sequence: Sequence) -> Start:
+        """A hit never covers the last token, so nothing writes to a shared block."""
+        self._make_keys(sequence, min(sequence.max_cached, sequence.prompt_end))
+        start = sequence.tables.last_resume_point(sequence.block_keys)
+        if self._paging.keeps_every_token:  # one copy of each key, for all that share its block
+            shared = start.sources[0].shared
+            sequence.block_keys[: len(shared)] = self._pool.keys_of(shared)
+        return start
+
+    def points_to_keep(self, sequence: Sequence, stored: int, resume: int) -> list[int]:
+        """For a pipeline that has the rows before `stored`, and could go on from `resume`."""
+        if not self._keeps_points:
+            return []
+        near_end = (sequence.prompt_end - self._limits.rewritten_tokens) // self._page * self._page
+        return sorted(point for point in {stored, near_end} if point > resume and point % self._page == 0)
+
+    # Giving
+
+    def offer_rows(self, sequence: Sequence, end: int) -> None:
+        """The rows of every token before `end` are in the pool on every stage."""
+        if self._limits.prefix_cache and (table := sequence.tables.every_token):
+            self._make_keys(sequence, end)
+            table.offer(end, sequence.block_keys)
+
+    def follow_windows(self, sequence: Sequence, *, has_just_read_prompt: bool) -> bool:
+        """After `done` has moved. Returns whether pages have come free."""
+        self._make_keys(sequence, sequence.done)
+        has_released = sequence.tables.slide(sequence.done, sequence.block_keys, sequence.cache_points)
+        if has_just_read_prompt and self._keeps_points:
+            sequence.tables.offer_windows(sequence.done, sequence.block_keys)
+        return has_released
+
+    def release(self, sequence: Sequence) -> None:
+        points = [point for point in (*sequence.cache_points, sequence.answer_point) if 0 < point <= sequence.done]
+        if self._keeps_points:
+            self._make_keys(sequence, sequence.done)
+            sequence.tables.offer_windows(sequence.done, sequence.block_keys)
+        sequence.tables.release(sequence.block_keys, points)
+
+    def _make_keys(self, sequence: Sequence, end: int) -> None:
+        if self._limits.prefix_cache:
+            sequence.make_keys(end // self._page, self._limits)
+
+    # Snapshots. A copy is part of the step that reaches its position: by the time that this step returns, later ones
+    # have moved the first stages on.
+
+    def save_after_work(self, step: InflightStep[S], sequence: S, work: Work, spare: int) -> None:
+        end = work.start + len(work.tokens)
+        if not work.sample:
+            self.save_at(step, sequence, end, spare)
+            return
+        first = max(work.known_end - 1, work.start + 1)
+        if edges := range(self._paging.blocks_for(first) * self._page, end + 1, self._page):
+            self._save(step, sequence, edges, spare)
+
+    def save_at(self, step: InflightStep[S], sequence: S, position: int, spare: int) -> None:
+        if position in sequence.cache_points:
+            self._save(step, sequence, range(position, position + 1), spare)
+
+    def _save(self, step: InflightStep[S], sequence: S, points: range, spare: int) -> None:
+        if self._keeps_points and (copy := sequence.tables.snapshot_copy(spare)):
+            step.copies.append((sequence, PendingCopy(*copy, points)))
+
+    def end_copy(self, sequence: Sequence, pending: PendingCopy) -> None:
+        """Its step has returned. `done` has reached a point only if the step succeeded and its tokens were accepted."""
+        if reached := [point for point in pending.points if point <= sequence.done]:
+            self._publish_snapshot(sequence, pending.blocks[0], reached[-1])
+        sequence.tables.end_copy(pending.blocks)
+
+    def _publish_snapshot(self, sequence: Sequence, block: int, point: int) -> None:
+        group, keys = len(self._paging.groups) - 1, sequence.block_keys
+        is_new = self._pool.publish(block, group, keys[point // self._page - 1])
+        if point in sequence.cache_points:
+            return
+        if sequence.answer_point:
+            self._pool.forget(group, keys[sequence.answer_point // self._page - 1])
+        sequence.answer_point = point if is_new else 0

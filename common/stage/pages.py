@@ -1,0 +1,166 @@
+"""A shard's pages: where each layer finds its state in them, and how pieces are copied out of them and into them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton.common.messages import Copy, Extent, Range
+from baton.common.plan.pages import ALIGNMENT, Cell, ShardPages, aligned
+from baton.common.retention import Paging
+from baton.common.stage.tables import first_tables
+from baton.common.stage.upload import upload
+from baton.common.transfer.routes import Overlap
+from baton.kernels.interface import Kernels, KvPlace, Place, SnapshotPlace
+
+
+class _Run(ABC):
+    """Cells of one shape that lie side by side in a page, so that one call moves them all."""
+
+    dtype: torch.dtype
+
+    def __init__(self, cells: list[Cell], memory: Tensor, pages_per_block: int) -> None:
+        first, stride = cells[0], aligned(cells[0].nbytes)
+        self.cells = cells
+        self._pages_per_block = pages_per_block
+        side_by_side = memory[:, first.offset : first.offset + len(cells) * stride]
+        self._memory = torch.unflatten(side_by_side, 1, (len(cells), stride))[:, :, : first.nbytes]
+
+    @abstractmethod
+    def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
+        """A contiguous copy. Here and in `write`, ranges count from the run's own first cell and head."""
+
+    @abstractmethod
+    def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None: ...
+
+    def _pages(self, extent: Extent, blocks: int) -> list[int]:
+        fits = len(extent.pages) == blocks * self._pages_per_block
+        if not (fits and 0 <= min(extent.pages) <= max(extent.pages) < len(self._memory)):
+            raise ValueError(f"the pages for tokens {extent.start} to {extent.end} are missing or outside the pool")
+        return extent.pages[self.cells[0].page :: self._pages_per_block]
+
+
+class _KvRun(_Run):
+    def __init__(
+        self,
+        cells: list[Cell],
+        memory: Tensor,
+        pages_per_block: int,
+        kernels: Kernels,
+        paging: Paging,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(cells, memory, pages_per_block)
+        first, end = cells[0].heads
+        self.dtype = dtype
+        self.pool = kernels.pool_in(self._memory, paging.page_size, end - first, cells[0].state.head_size, dtype)
+        self._kernels = kernels
+
+    def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
+        return cells[1] - cells[0], 2, extent.end - extent.start, heads[1] - heads[0], self.pool.head_size
+
+    def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
+        return self._kernels.gather(self.pool, cells, heads, self._slots(extent))
+
+    def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None:
+        self._kernels.scatter(self.pool, cells, heads, self._slots(extent), values)
+
+    def _slots(self, extent: Extent) -> Tensor:
+        size = self.pool.page_size
+        origin = extent.start // size * size
+        pages = np.array(self._pages(extent, (extent.end - 1 - origin) // size + 1))
+        slots = (pages[:, None] * size + np.arange(size)).ravel()
+        return upload(slots[extent.start - origin : extent.end - origin], self._kernels.device, np.int32)
+
+
+class _SnapshotRun(_Run):
+    dtype = torch.float32
+
+    def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
+        return cells[1] - cells[0], (heads[1] - heads[0]) * self.cells[0].state.head_size
+
+    def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
+        return self._view(extent, cells, heads).clone(memory_format=torch.contiguous_format)
+
+    def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None:
+        self._view(extent, cells, heads).copy_(values)
+
+    def _view(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
+        (page,), size = self._pages(extent, blocks=1), self.cells[0].state.head_size
+        return self._memory.view(self.dtype)[page, slice(*cells), heads[0] * size : heads[1] * size]
+
+
+class Pages:
+    """A piece is flat bytes: the state of each extent in turn, by layer. Sender and receiver may pack it otherwise."""
+
+    def __init__(
+        self, kernels: Kernels, paging: Paging, layout: ShardPages, count: int, kv_dtype: torch.dtype, heads: int
+    ) -> None:
+        """`heads` are all the model's query heads."""
+        self.memory = kernels.new_pages(count, layout.page_bytes)
+        self.places: dict[str, Place] = {}
+        self._heads = heads
+        self._runs: list[list[_Run]] = [[] for _ in paging.groups]
+        for index, (cells, table) in enumerate(zip(layout.cells, first_tables(paging), strict=False)):
+            size = paging.groups[index].pages
+            for _, alike in groupby(cells, key=lambda cell: (cell.page, *_shape_of(cell))):
+                side_by_side = list(alike)
+                if side_by_side[0].state.is_snapshot:
+                    self._runs[index].append(_SnapshotRun(side_by_side, self.memory, size))
+                    continue
+                run = _KvRun(side_by_side, self.memory, size, kernels, paging, kv_dtype)
+                self._runs[index].append(run)
+                for place, cell in enumerate(run.cells):
+                    self.places[cell.state.name] = KvPlace(table + cell.page, run.pool, place)
+            for state, rows in groupby(cells, key=lambda cell: cell.state):
+                if state.is_snapshot:
+                    where = upload(np.array([(row.page, row.offset // 4) for row in rows]), kernels.device, np.int32)
+                    self.places[state.name] = SnapshotPlace(table, self.memory.view(torch.float32), where)
+
+    def read(self, extents: Sequence[Extent], overlap: Overlap) -> Tensor:
+        parts = [run.read(*where).view(-1).view(torch.uint8) for run, where in self._parts(extents, overlap)]
+        nbytes = sum(map(len, parts))
+        if padding := _padded(nbytes) - nbytes:
+            parts.append(self.memory.new_zeros(padding))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def write(self, extents: Sequence[Extent], overlap: Overlap, piece: Tensor) -> None:
+        parts = list(self._parts(extents, overlap))
+        sizes = [run.dtype.itemsize * int(np.prod(run.shape(*where))) for run, where in parts]
+        if piece.dtype != torch.uint8 or piece.shape != (_padded(sum(sizes)),):
+            raise ValueError(f"a piece is {piece.dtype} {tuple(piece.shape)}, not {_padded(sum(sizes))} bytes")
+        values = torch.split(piece.to(self.memory.device, non_blocking=True)[: sum(sizes)], sizes)
+        for (run, where), each in zip(parts, values, strict=False):
+            run.write(*where, each.view(run.dtype).view(run.shape(*where)))
+
+    def copy(self, copy: Copy) -> None:
+        for source, target in zip(copy.sources, copy.targets, strict=True):
+            self.memory[target] = self.memory[source]
+
+    def _parts(self, extents: Sequence[Extent], overlap: Overlap) -> Iterator[tuple[_Run, tuple[Extent, Range, Range]]]:
+        low, high = overlap.layers
+        for extent in extents:
+            for run in self._runs[extent.group] if extent.start < extent.end else ():
+                state, (own, own_end) = run.cells[0].state, run.cells[0].heads
+                first, end = state.heads_for(overlap.heads, self._heads, with_shared=overlap.is_first)
+                cells = [place for place, cell in enumerate(run.cells) if low <= cell.state.layer < high]
+                if not (cells and first < end):
+                    continue
+                if not own <= first < end <= own_end:
+                    raise ValueError(f"the heads {overlap.heads} are not all this shard's")
+                yield run, (extent, (cells[0], cells[-1] + 1), (first - own, end - own))
+
+
+def _shape_of(cell: Cell) -> tuple[int, int, bool]:
+    return cell.state.heads, cell.state.head_size, cell.state.on_first_rank
+
+
+def _padded(nbytes: int) -> int:
+    """A piece with none of the state still travels, as proof that its sender's step did not fail."""
+    return max(aligned(nbytes), ALIGNMENT)
