@@ -33,7 +33,7 @@ def tool(name):
 
 def serve_configs(text, folders):
     """Parses each `baton serve` in the text, with the folders of its host mapped to ours."""
-    commands = re.findall(r"baton serve ([^'\n]*)", text.replace("\\\n", ""))
+    commands = re.findall(r"(?m)baton serve (.*?)(?: 2>&1|'|$)", text.replace("\\\n", ""))
     for theirs, ours in folders.items():
         commands = [command.replace(theirs, str(ours)) for command in commands]
     return [parse_serve_args(shlex.split(command)) for command in commands]
