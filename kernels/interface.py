@@ -1,4 +1,4 @@
-"""What a kernel set provides.
+"""The calls that a kernel set provides. `program.py` runs whole layers through them.
 
 Activations are contiguous [tokens, features] tensors of `Kernels.dtype`. No operation may let a slot beyond a
 sequence's context, or before its window, reach its result: such slots can hold anything, NaN included.
@@ -7,20 +7,25 @@ sequence's context, or before its window, reach its result: such slots can hold 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from baton.kernels.operations import Gate, Operation
+from baton.kernels.gate import Gate
 
-if TYPE_CHECKING:
-    from baton.kernels.cpu.arguments import Source
 
-Layers = Sequence[Sequence[Operation]]
-Reduce = Callable[[Tensor], Tensor]
+@dataclass(frozen=True)
+class Source:
+    """A matrix for the native kernels to pack, in contiguous tensors of the shapes that its format calls for."""
+
+    format: int  # `Format` in cpu/src/matrix.h
+    values: Tensor
+    zeros: Tensor | None = None
+    scales: Tensor | None = None  # float32
+    group: int = 0  # the inputs that share a scale
 
 
 class Tiles(NamedTuple):
@@ -147,18 +152,6 @@ class Batch:
     max_context: int  # an upper bound
 
 
-class Program(ABC):
-    """A stage's layers, with their weights and their state."""
-
-    @abstractmethod
-    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
-        """Run the layers on `hidden`, which is overwritten, and store their state.
-
-        `keep` lists, as rising int64, the only rows that the caller wants back. The last layer then does
-        little more than store the state of the others.
-        """
-
-
 class Kernels(ABC):
     name: str
     device: torch.device
@@ -262,9 +255,3 @@ class Kernels(ABC):
     @abstractmethod
     def scatter(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor, kv: Tensor) -> None:
         """The inverse of `gather`. In both, ranges count from the pool's own first layer and head."""
-
-    @abstractmethod
-    def compile(
-        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
-    ) -> Program:
-        """`places` has each state that the operations name. `reduce` sums a partial result over the TP ranks."""

@@ -1,6 +1,6 @@
 """The operations that a layer is written in, as records. Importing them needs no torch, so the plan reads them too.
 
-An operation names its weights and its state, and `Kernels.compile` is given both by those names. `run` is what an
+An operation names its weights and its state, and `KernelSet.compile` is given both by those names. `run` is what an
 operation means, in calls of a kernel set.
 """
 
@@ -8,21 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.kernels.program import Operands
-
-
-class Gate(IntEnum):
-    """With a gate, a matrix holds the gate's outputs and then up's, and its result is function(gate) * up."""
-
-    NONE = 0
-    SILU = 1
-    GELU_TANH = 2
+    from baton.kernels.operands import Operands
 
 
 @dataclass(frozen=True, slots=True)

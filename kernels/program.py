@@ -1,34 +1,39 @@
 """A stage's layers as one list of operations, run call by call. On a GPU, a graph captures those calls."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from baton.kernels.interface import Batch, Kernels, KvPlace, Layers, Place, Pool, Program, Reduce, SnapshotPlace
+from baton.kernels.interface import Batch, Kernels, Place
+from baton.kernels.operands import Operands, Reduce
 from baton.kernels.operations import RESIDUAL, Add, Attention, Operation, RmsNorm, Stateful, Value
 
+Layers = Sequence[Sequence[Operation]]
 
-@dataclass(frozen=True, slots=True)
-class Operands:
-    """What an operation may use besides its inputs."""
 
-    kernels: Kernels
-    weights: Mapping[str, Any]
-    places: Mapping[str, Place]
-    batches: Sequence[Batch]
-    reduce: Reduce | None
+class Program(ABC):
+    """A stage's layers, with their weights and their state."""
 
-    def kv(self, state: str) -> tuple[Pool, int, Batch]:
-        place = self.places[state]
-        assert isinstance(place, KvPlace)
-        return place.pool, place.index, self.batches[place.table]
+    @abstractmethod
+    def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:
+        """Run the layers on `hidden`, which is overwritten, and store their state.
 
-    def snapshot(self, state: str) -> tuple[SnapshotPlace, Batch]:
-        place = self.places[state]
-        assert isinstance(place, SnapshotPlace)
-        return place, self.batches[place.table]
+        `keep` lists, as rising int64, the only rows that the caller wants back. The last layer then does
+        little more than store the state of the others.
+        """
+
+
+class KernelSet(Kernels):
+    """Kernels that also run whole layers: call by call, unless the set has a faster way."""
+
+    def compile(
+        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
+    ) -> Program:
+        """`places` has each state that the operations name. `reduce` sums a partial result over the TP ranks."""
+        return EagerProgram(self, layers, weights, places, reduce)
 
 
 @dataclass(frozen=True, slots=True)

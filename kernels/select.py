@@ -8,7 +8,7 @@ import torch
 from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cuda.scratch import HEAD_SIZES
-from baton.kernels.interface import Kernels
+from baton.kernels.program import KernelSet
 from baton.kernels.reference.kernels import ReferenceKernels
 
 OLDEST_GPU = (8, 0)
@@ -29,7 +29,7 @@ def select_kernels(
     arithmetic: Arithmetic = "float32",
     deterministic: bool = False,
     fall_back: bool = False,
-) -> Kernels:
+) -> KernelSet:
     """`dtype` is that of a GPU's activations; a CPU's are float32.
 
     With `fall_back`, the reference takes the place of a set that cannot run.
@@ -49,7 +49,7 @@ def select_kernels(
     return ReferenceKernels(device, dtype)
 
 
-def _native(threads: int, share: CoreShare | None, arithmetic: Arithmetic) -> Kernels:
+def _native(threads: int, share: CoreShare | None, arithmetic: Arithmetic) -> KernelSet:
     from baton.kernels.cpu.kernels import NativeKernels, available
 
     if not available():
@@ -57,7 +57,7 @@ def _native(threads: int, share: CoreShare | None, arithmetic: Arithmetic) -> Ke
     return NativeKernels(threads, share=share, arithmetic=arithmetic)
 
 
-def _triton(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Kernels:
+def _triton(device: torch.device, dtype: torch.dtype, deterministic: bool) -> KernelSet:
     if find_spec("triton") is None:
         raise KernelsUnavailableError("the triton package is not installed")
     if device.type == "cpu":

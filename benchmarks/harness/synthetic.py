@@ -11,8 +11,8 @@ from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
 from baton.common.models.rope import Rope
 from baton.common.models.shard import model_shard
+from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, KvPlace
-from baton.kernels.operations import Gate
 from baton.kernels.quantized.awq import AwqWeight
 from baton.kernels.quantized.fp8 import Fp8Weight
 

@@ -7,7 +7,8 @@ from baton.common.messages import Range
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.format import Part
 from baton.common.models.layer import Layer
-from baton.kernels.operations import Gate, Value
+from baton.kernels.gate import Gate
+from baton.kernels.operations import Value
 
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")

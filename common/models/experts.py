@@ -16,7 +16,8 @@ from baton.common.models.format import Expected, Part, Reader
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Parameter
 from baton.kernels import operations
-from baton.kernels.operations import Gate, Value
+from baton.kernels.gate import Gate
+from baton.kernels.operations import Value
 
 if TYPE_CHECKING:
     from baton.kernels.interface import Kernels, Mixture

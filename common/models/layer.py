@@ -16,7 +16,8 @@ from baton.common.models.rope import Rope, short_context
 from baton.common.models.state import State
 from baton.common.retention import Keeps, Retention
 from baton.kernels import operations
-from baton.kernels.operations import RESIDUAL, Gate, Operation, Value
+from baton.kernels.gate import Gate
+from baton.kernels.operations import RESIDUAL, Operation, Value
 
 P = TypeVar("P", bound=Parameter)
 

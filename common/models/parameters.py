@@ -12,7 +12,7 @@ from baton.common.messages import Range
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.format import Expected, Format, Part, Reader
 from baton.common.models.rope import Rope
-from baton.kernels.operations import Gate
+from baton.kernels.gate import Gate
 
 if TYPE_CHECKING:
     from torch import Tensor

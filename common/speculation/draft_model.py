@@ -19,7 +19,8 @@ from baton.common.stage.batch import build_batches
 from baton.common.stage.graphs import DecodeGraphs
 from baton.common.stage.tables import BlockTables
 from baton.common.stage.upload import upload
-from baton.kernels.interface import Kernels, Linear, Place, Program
+from baton.kernels.interface import Linear, Place
+from baton.kernels.program import KernelSet, Program
 
 
 class DraftModel:
@@ -28,7 +29,7 @@ class DraftModel:
         model: ModelConfig,
         weights: Weights,
         embedding: Linear,
-        kernels: Kernels,
+        kernels: KernelSet,
         places: Mapping[str, Place],
         tables: BlockTables,
     ) -> None:

@@ -14,9 +14,10 @@ from baton.common.models.families.eagle3 import EMBEDDED, FUSION, FUSION_NORM, T
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.drafter import Progress
 from baton.common.stage.upload import upload
-from baton.kernels.interface import Batch, Kernels, Place, Program
+from baton.kernels.interface import Batch, Place
+from baton.kernels.operands import Operands
 from baton.kernels.operations import RESIDUAL
-from baton.kernels.program import Operands
+from baton.kernels.program import KernelSet, Program
 
 
 class Eagle3Head(DraftModel):
@@ -63,7 +64,7 @@ class Eagle3Head(DraftModel):
 class _HeadProgram(Program):
     """The layer has two inputs, side by side in each row. It is only one layer, so it runs call by call."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, places: Mapping[str, Place]) -> None:
+    def __init__(self, kernels: KernelSet, weights: Weights, places: Mapping[str, Place]) -> None:
         self._kernels, self._weights, self._places = kernels, weights, places
 
     def run(self, hidden: Tensor, batches: Sequence[Batch], keep: Tensor | None = None) -> Tensor:

@@ -41,7 +41,8 @@ from baton.common.stage.taps import TappedProgram
 from baton.common.stage.upload import upload
 from baton.common.transfer.groups import TensorGroup
 from baton.common.transfer.routes import Overlap
-from baton.kernels.interface import Batch, Kernels, Program
+from baton.kernels.interface import Batch
+from baton.kernels.program import KernelSet, Program
 
 
 class LastSampled(NamedTuple):
@@ -60,7 +61,7 @@ class Runner:
         options: ResolvedOptions,
         plan: PipelinePlan,
         shard: ShardPlan,
-        kernels: Kernels,
+        kernels: KernelSet,
         weights: Weights,
         fingerprint: str,
         sampler: Sampler | None,

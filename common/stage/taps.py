@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from baton.common.models.layer import Layer
-from baton.kernels.interface import Batch, Program
+from baton.kernels.interface import Batch
+from baton.kernels.program import Program
 
 
 class TappedProgram(Program):

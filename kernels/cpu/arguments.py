@@ -24,17 +24,6 @@ HEAD_SIZES = range(16, 257, 16)
 
 
 @dataclass(frozen=True)
-class Source:
-    """A matrix to pack, in contiguous tensors of the shapes that its format calls for."""
-
-    format: int  # `Format` in src/matrix.h
-    values: Tensor
-    zeros: Tensor | None = None
-    scales: Tensor | None = None  # float32
-    group: int = 0  # the inputs that share a scale
-
-
-@dataclass(frozen=True)
 class PackedLinear(Linear):
     """No field holds an address, since the host's store moves `memory` to where all stages map it."""
 

@@ -7,26 +7,14 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu import arguments, experts
-from baton.kernels.cpu.arguments import PackedLinear, Source, address, matrix_shape
+from baton.kernels.cpu.arguments import PackedLinear, address, matrix_shape
 from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.memory import Arena, mapped_bytes
-from baton.kernels.interface import (
-    Batch,
-    Kernels,
-    Layers,
-    Linear,
-    Mixture,
-    Place,
-    Pool,
-    Program,
-    Quantized,
-    Reduce,
-    SnapshotPlace,
-    Weight,
-)
-from baton.kernels.operations import Gate
-from baton.kernels.program import EagerProgram
+from baton.kernels.gate import Gate
+from baton.kernels.interface import Batch, Linear, Mixture, Place, Pool, Quantized, SnapshotPlace, Source, Weight
+from baton.kernels.operands import Reduce
+from baton.kernels.program import KernelSet, Layers, Program
 
 try:
     import baton.kernels.cpu._native as _native
@@ -50,7 +38,7 @@ def _floats(rows: int, columns: int) -> Tensor:
     return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
 
 
-class NativeKernels(Kernels):
+class NativeKernels(KernelSet):
     """A bad shape, dtype or index raises ValueError before anything is written.
 
     With int16 `arithmetic`, a 16-bit weight is packed as integers. Any other is multiplied in float32.
@@ -226,7 +214,7 @@ class NativeKernels(Kernels):
         self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
     ) -> Program:
         if reduce is not None:  # the sums over ranks happen in Python, between the operations
-            return EagerProgram(self, layers, weights, places, reduce)
+            return super().compile(layers, weights, places, reduce)
         return NativeProgram(self._engine, self.isa, layers, weights, places)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import baton.kernels.cpu._native as _native
 from baton.kernels.cpu import arguments, experts
 from baton.kernels.cpu.arguments import Fields, address
-from baton.kernels.interface import Batch, KvPlace, Layers, Place, Pool, Program, SnapshotPlace
+from baton.kernels.interface import Batch, KvPlace, Place, Pool, SnapshotPlace
 from baton.kernels.operations import (
     RESIDUAL,
     Add,
@@ -24,7 +24,7 @@ from baton.kernels.operations import (
     ShortConv,
     Value,
 )
-from baton.kernels.program import Instruction, schedule
+from baton.kernels.program import Instruction, Layers, Program, schedule
 
 
 class Code(IntEnum):

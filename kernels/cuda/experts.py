@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.cuda.matmul import depth_of, multiply_tile
+from baton.kernels.gate import Gate
 from baton.kernels.interface import Mixture, Tiles
-from baton.kernels.operations import Gate
 
 FEW_ROWS = 16
 """Up to this many rows for the average expert, a step is bound by reading weights, and takes the smaller tile."""

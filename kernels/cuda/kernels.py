@@ -4,10 +4,9 @@ A kernel is compiled once for a model: no size that changes from step to step is
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torch
 import triton
@@ -15,23 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda import attention, convolution, experts, fp8, matmul, quantized, rows
-from baton.kernels.interface import (
-    Batch,
-    Kernels,
-    Layers,
-    Linear,
-    Mixture,
-    Place,
-    Pool,
-    Program,
-    Quantized,
-    Reduce,
-    SnapshotPlace,
-    Tiles,
-    Weight,
-)
-from baton.kernels.operations import Gate
-from baton.kernels.program import EagerProgram
+from baton.kernels.gate import Gate
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, SnapshotPlace, Tiles, Weight
+from baton.kernels.program import KernelSet
 
 # Fused multiply-add is Triton's default up to 3.9, which warns that this will change.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -75,7 +60,7 @@ def _stack(matrices: Iterable[Linear], count: int) -> experts.Stack:
     return experts.Stack(experts.stack(map(_tiles, chain([first], rest)), count), first.outputs, first.gate)
 
 
-class TritonKernels(Kernels):
+class TritonKernels(KernelSet):
     """A block is [page_size, kv_heads, head_size]. With TRITON_INTERPRET=1, the device may be the CPU."""
 
     name = "triton"
@@ -180,11 +165,6 @@ class TritonKernels(Kernels):
         if kv.shape != shape or kv.dtype != pool.keys.dtype:
             raise ValueError(f"A piece of {kv.dtype} {tuple(kv.shape)} does not fit {pool.keys.dtype} {shape}.")
         self._move(pool, layers, heads, slots, kv.contiguous(), gather=False)
-
-    def compile(
-        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
-    ) -> Program:
-        return EagerProgram(self, layers, weights, places, reduce)
 
     @staticmethod
     def _move(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arguments import Source, address, matrix_shape
-from baton.kernels.interface import Quantized, Tiles
+from baton.kernels.cpu.arguments import address, matrix_shape
+from baton.kernels.interface import Quantized, Source, Tiles
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 """Where each of eight neighbouring outputs lies in its int32: the even ones fill the low half."""

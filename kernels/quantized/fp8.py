@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arguments import FORMATS, Source, address, matrix_shape
-from baton.kernels.interface import Quantized, Tiles
+from baton.kernels.cpu.arguments import FORMATS, address, matrix_shape
+from baton.kernels.interface import Quantized, Source, Tiles
 
 NATIVE_SCALE_LIMIT = 256
 """Beyond it, a scale overflows in a panel. It stands for weights of 100,000, which no model has."""

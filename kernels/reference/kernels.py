@@ -1,30 +1,17 @@
 """Every operation in plain torch: the meaning of the interface, and the fallback where nothing faster runs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.interface import (
-    Batch,
-    Kernels,
-    Layers,
-    Linear,
-    Mixture,
-    Place,
-    Pool,
-    Program,
-    Reduce,
-    SnapshotPlace,
-    Weight,
-)
-from baton.kernels.operations import Gate
-from baton.kernels.program import EagerProgram
+from baton.kernels.gate import Gate
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, SnapshotPlace, Weight
+from baton.kernels.program import KernelSet
 
 SLICE = 1 << 21
 """The most elements of a weight that are widened, or attention scores that are held, at a time."""
@@ -85,7 +72,7 @@ def _split(slots: Tensor, pool: Pool) -> tuple[Tensor, Tensor]:
     return slots // pool.page_size, slots % pool.page_size
 
 
-class ReferenceKernels(Kernels):
+class ReferenceKernels(KernelSet):
     """A block is [page_size, kv_heads, head_size]."""
 
     name = "reference"
@@ -219,8 +206,3 @@ class ReferenceKernels(Kernels):
     def scatter(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor, kv: Tensor) -> None:
         where = slice(*layers), *_split(slots, pool), slice(*heads)
         pool.keys[where], pool.values[where] = kv.unbind(1)
-
-    def compile(
-        self, layers: Layers, weights: Mapping[str, Any], places: Mapping[str, Place], reduce: Reduce | None = None
-    ) -> Program:
-        return EagerProgram(self, layers, weights, places, reduce)

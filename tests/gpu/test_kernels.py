@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.kernels.cuda import scratch
-from baton.kernels.operations import Gate
+from baton.kernels.gate import Gate
 from baton.kernels.reference.kernels import ReferenceKernels
 from benchmarks.harness import synthetic
 from tests.support.state_kernels import check_short_conv, check_window_is_all_that_is_read

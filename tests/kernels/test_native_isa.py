@@ -13,7 +13,7 @@ import torch
 
 from baton.common.models.families.llama import Llama
 from baton.kernels.cpu.kernels import NativeKernels, isas
-from baton.kernels.operations import Gate
+from baton.kernels.gate import Gate
 from benchmarks.harness import synthetic
 from tests.support.native import (
     DTYPES,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.kernels.cpu.kernels import NativeKernels
-from baton.kernels.operations import Gate
+from baton.kernels.gate import Gate
 from baton.kernels.program import EagerProgram
 from baton.kernels.reference.kernels import ReferenceKernels
 from benchmarks.harness import synthetic

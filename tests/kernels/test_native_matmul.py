@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import silu
 
 from baton.kernels.cpu.kernels import NativeKernels
-from baton.kernels.operations import Gate
+from baton.kernels.gate import Gate
 from benchmarks.harness import synthetic
 from tests.support.native import DTYPES, every_isa, needs_native, quiet_torch, random_awq, same_bits
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 from baton.kernels import select
 from baton.kernels.cpu import kernels as native
+from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch
-from baton.kernels.operations import Gate
 from baton.kernels.quantized.awq import AwqWeight
 from baton.kernels.reference import kernels as reference
 

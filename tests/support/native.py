@@ -9,8 +9,8 @@ import torch
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
 from baton.kernels.cpu.kernels import available, isas
+from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch
-from baton.kernels.operations import Gate
 from baton.kernels.quantized.awq import AwqWeight
 from benchmarks.harness import synthetic
 

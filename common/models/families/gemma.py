@@ -9,7 +9,8 @@ from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.layer import Layer
-from baton.kernels.operations import Gate, Value
+from baton.kernels.gate import Gate
+from baton.kernels.operations import Value
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 

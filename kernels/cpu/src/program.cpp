@@ -30,46 +30,48 @@ void check_tables(const std::vector<Instruction>& instructions, const std::vecto
 
 }  // namespace
 
-void RmsNorm::run(Step& step, float* x, float* out) const {
-    step.ops.rms_norm(step.team, x, nullptr, step.rows, width, weight, eps, out);
+void RmsNorm::run(Operands& operands, float* x, float* out) const {
+    operands.ops.rms_norm(operands.team, x, nullptr, operands.rows, width, weight, eps, out);
 }
 
-void Matmul::run(Step& step, float* x, float* out) const {
-    step.ops.matmul(step.team, {{x, step.rows, &matrix, out}}, accumulate);
+void Matmul::run(Operands& operands, float* x, float* out) const {
+    operands.ops.matmul(operands.team, {{x, operands.rows, &matrix, out}}, accumulate);
 }
 
-void RopeWrite::run(Step& step, float* qkv, float* queries) const {
-    step.ops.rope_write(step.team, qkv, heads, rope, kv.pool, kv.layer, step.batches[kv.table], queries);
+void RopeWrite::run(Operands& operands, float* qkv, float* queries) const {
+    operands.ops.rope_write(operands.team, qkv, heads, rope, kv.pool, kv.layer, operands.batches[kv.table], queries);
 }
 
-void Attention::run(Step& step, float* queries, float* out) const {
-    const Rows wanted = last ? step.keep : Rows{};
-    step.ops.attention(step.team, queries, shape, kv.pool, kv.layer, step.batches[kv.table], wanted, out);
+void Attention::run(Operands& operands, float* queries, float* out) const {
+    const Rows wanted = last ? operands.keep : Rows{};
+    operands.ops.attention(operands.team, queries, shape, kv.pool, kv.layer, operands.batches[kv.table], wanted, out);
 }
 
-void ShortConv::run(Step& step, float* x, float* out) const {
-    step.ops.short_conv(step.team, x, convolution, step.batches[table], out);
+void ShortConv::run(Operands& operands, float* x, float* out) const {
+    operands.ops.short_conv(operands.team, x, convolution, operands.batches[table], out);
 }
 
-void KeepRows::run(Step& step, float* x, float* out) const {
-    for (Index i = 0; i < step.keep.count; ++i)
-        std::memmove(out + i * width, x + step.keep.rows[i] * width, width * sizeof(float));
-    if (step.keep.count >= 0) step.rows = step.keep.count;
+void KeepRows::run(Operands& operands, float* x, float* out) const {
+    for (Index i = 0; i < operands.keep.count; ++i)
+        std::memmove(out + i * width, x + operands.keep.rows[i] * width, width * sizeof(float));
+    if (operands.keep.count >= 0) operands.rows = operands.keep.count;
 }
 
-void Add::run(Step& step, float* delta, float* total) const {
-    each_run(step.team, step.rows * width, [&](Index first, Index end) {
+void Add::run(Operands& operands, float* delta, float* total) const {
+    each_run(operands.team, operands.rows * width, [&](Index first, Index end) {
         for (Index i = first; i < end; ++i) total[i] += delta[i];
     });
 }
 
-void Scale::run(Step& step, float* x, float* out) const {
-    each_run(step.team, step.rows * width, [&, by = factor](Index first, Index end) {
+void Scale::run(Operands& operands, float* x, float* out) const {
+    each_run(operands.team, operands.rows * width, [&, by = factor](Index first, Index end) {
         for (Index i = first; i < end; ++i) out[i] = x[i] * by;
     });
 }
 
-void Experts::run(Step& step, float* x, float* out) const { mixture.run(step.engine, x, step.rows, out); }
+void Experts::run(Operands& operands, float* x, float* out) const {
+    mixture.run(operands.engine, x, operands.rows, out);
+}
 
 void Program::run(Engine& engine, float* hidden, const std::vector<Batch>& batches, Rows keep) const {
     require(!batches.empty(), "A step needs a batch.");
@@ -85,9 +87,9 @@ void Program::run(Engine& engine, float* hidden, const std::vector<Batch>& batch
     float* scratch = engine.activations.take(starts.back());
     auto buffer = [&](Index i) { return i == 0 ? hidden : scratch + starts[i]; };
 
-    Step step{engine, engine.ops, engine.team, batches, keep, batch.tokens};
+    Operands operands{engine, engine.ops, engine.team, batches, keep, batch.tokens};
     for (const Instruction& each : instructions)
-        std::visit([&](const auto& operation) { operation.run(step, buffer(each.source), buffer(each.target)); }, each.operation);
+        std::visit([&](const auto& operation) { operation.run(operands, buffer(each.source), buffer(each.target)); }, each.operation);
 }
 
 }  // namespace baton

@@ -8,7 +8,7 @@
 namespace baton {
 
 // One replay. Every buffer holds `rows` rows: all the batch's, and after the last stateful operation only the kept ones.
-struct Step {
+struct Operands {
     Engine& engine;
     const Ops& ops;
     Team& team;
@@ -29,14 +29,14 @@ struct RmsNorm {
     Index width;
     float eps;
     FIELDS(weight, width, eps)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 struct Matmul {
     Matrix matrix;
     bool accumulate;
     FIELDS(matrix, accumulate)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 struct RopeWrite {
@@ -44,7 +44,7 @@ struct RopeWrite {
     Index heads;
     KvPlace kv;
     FIELDS(rope, heads, kv)
-    void run(Step&, float* qkv, float* queries) const;
+    void run(Operands&, float* qkv, float* queries) const;
 };
 
 struct Attention {
@@ -52,40 +52,40 @@ struct Attention {
     KvPlace kv;
     bool last;
     FIELDS(shape, kv, last)
-    void run(Step&, float* queries, float* out) const;
+    void run(Operands&, float* queries, float* out) const;
 };
 
 // Moves the kept rows to the front of their buffer.
 struct KeepRows {
     Index width;
     FIELDS(width)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 struct Add {
     Index width;
     FIELDS(width)
-    void run(Step&, float* delta, float* total) const;
+    void run(Operands&, float* delta, float* total) const;
 };
 
 struct Scale {
     Index width;
     float factor;
     FIELDS(width, factor)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 struct Experts {
     Mixture mixture;
     FIELDS(mixture)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 struct ShortConv {
     Convolution convolution;
     Index table;
     FIELDS(convolution, table)
-    void run(Step&, float* x, float* out) const;
+    void run(Operands&, float* x, float* out) const;
 };
 
 using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv>;
