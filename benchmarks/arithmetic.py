@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from baton.common.checkpoints.snapshot import Snapshot, take_snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint
 from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
 from baton.common.messages import Extent, Work
@@ -61,12 +61,12 @@ def reference_logprobs(folder: Path, prompts: list[list[int]], cache: Path) -> T
     return logprobs
 
 
-def own_logprobs(snapshot: Snapshot, given: Options, prompts: list[list[int]]) -> Tensor:
+def own_logprobs(checkpoint: PinnedCheckpoint, given: Options, prompts: list[list[int]]) -> Tensor:
     longest = math.ceil(max(map(len, prompts)) / given.page_size) * given.page_size
     sizes = {"max_total_tokens": longest, "chunked_prefill_size": longest, "context_length": longest}
-    options = resolve(given.model_copy(update=sizes | {"kernels": "native"}), snapshot.config, gpus=0)
-    plan = plan_pipeline(snapshot.config, options, "decode", 1 << 40)
-    runner = load_model(snapshot, options, plan, 0, threads=torch.get_num_threads())
+    options = resolve(given.model_copy(update=sizes | {"kernels": "native"}), checkpoint.config, gpus=0)
+    plan = plan_pipeline(checkpoint.config, options, "decode", 1 << 40)
+    runner = load_model(checkpoint, options, plan, 0, threads=torch.get_num_threads())
     values = []
     for request, prompt in enumerate(prompts):
         works = [
@@ -101,9 +101,9 @@ def main(scratch: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(folder)
         prompts = [tokenizer.encode(text)[: arguments.tokens] for text in TEXTS]
         expected = reference_logprobs(folder, prompts, arguments.cache)
-        snapshot = take_snapshot(str(folder))
+        checkpoint = pin_checkpoint(str(folder))
         for name in arguments.settings:
-            errors = (own_logprobs(snapshot, SETTINGS[name], prompts) - expected).abs()
+            errors = (own_logprobs(checkpoint, SETTINGS[name], prompts) - expected).abs()
             mean, largest = errors.mean(), errors.max()
             print(f"| {Path(model).name} | {name} | {len(errors)} | {mean:.1e} | {largest:.1e} |", flush=True)
             if name == "default" and not (mean <= MEAN_LIMIT and largest <= LARGEST_LIMIT):

@@ -558,15 +558,15 @@ class TensorMeta(Record, frozen=True):
     shape: tuple[int, ...]
 
 
-class Trial(Message, frozen=True):
+class LinkTest(Message, frozen=True):
     """Comes with a known payload, to show that a link between torch mailboxes works."""
 
     number: int
     error: str | None = None  # why the payload was lost
 
 
-class Verdict(Message, frozen=True):
-    """The receiver's answer to a trial."""
+class LinkTestResult(Message, frozen=True):
+    """The receiver's answer to a link test."""
 
     number: int
     error: str | None
@@ -577,8 +577,8 @@ class Envelope(Message, frozen=True):
 
     sender: str
     address: str
-    message: Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | Trial | Verdict
+    message: Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | LinkTest | LinkTestResult
     tensor_meta: TensorMeta | None = None
 
 
-StageMessage = Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | Trial | Verdict | Envelope
+StageMessage = Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | LinkTest | LinkTestResult | Envelope

@@ -98,7 +98,7 @@ class Options(BaseModel):
     kv_transport: Literal["auto", "zmq", "torch"] = Field(
         default="auto",
         description="How KV cache and activations travel between stages: by ZeroMQ or torch.distributed. "
-        "auto picks torch if every rank has a GPU of its own, except for links that fail their trial.",
+        "auto picks torch if every rank has a GPU of its own, except for links that fail their test.",
     )
     kv_staging_chunks: int | None = Field(
         default=None,
@@ -136,7 +136,7 @@ class ResolvedOptions(Options):
     prefill_pp: Positive
     chunked_prefill_size: Positive
     context_length: Positive
-    links_fall_back: bool = False  # whether a torch link that fails its trial may go by ZeroMQ
+    links_fall_back: bool = False  # whether a torch link that fails its test may go by ZeroMQ
     kernels: KernelSet
     kernels_fall_back: bool = False  # whether a GPU on which Triton does not start may use the reference
     dtype: Dtype

@@ -22,4 +22,4 @@ class DecodeActor(StageActor):
 
         vocab_size = self.assignment.config.vocab_size
         max_running = self.assignment.options.max_running_requests
-        return TokenSampler(self.snapshot.files, vocab_size, device, planned_rows=max_running)
+        return TokenSampler(self.checkpoint.files, vocab_size, device, planned_rows=max_running)

@@ -21,7 +21,7 @@ from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
-from baton.router.membership import Listing, Membership, Question, RouterInfo
+from baton.router.membership import Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Cluster:
 
         # From the membership
         self.revision = -1
-        self.listings: dict[str, Listing] = {}
+        self.pipeline_infos: dict[str, PipelineInfo] = {}
         self.routers = {router: address}
         self.pool_tokens = 0
         self.models: dict[str, tuple[str, str | None]] = {}  # each version's, with its revision
@@ -107,7 +107,7 @@ class Cluster:
     def _problem_of(self, role: m.Role) -> str | None:
         if role not in self.dispatcher.outages:
             return None
-        return next((each.problem for each in self.listings.values() if each.role == role and each.problem), None)
+        return next((each.problem for each in self.pipeline_infos.values() if each.role == role and each.problem), None)
 
     def submit(self, prompts: Sequence[Prompt], listener: Listener) -> None:
         if not self.open:
@@ -167,8 +167,8 @@ class Cluster:
         )
         return {
             "pipelines": [
-                self._describe(listing, listing.id in silent)
-                for listing in sorted(self.listings.values(), key=lambda listing: listing.role == "decode")
+                self._describe(info, info.id in silent)
+                for info in sorted(self.pipeline_infos.values(), key=lambda info: info.role == "decode")
             ],
             "versions": [
                 {
@@ -186,21 +186,21 @@ class Cluster:
     def _counts(self) -> dict[str, int]:
         return {"queued": self.dispatcher.queue.queued, "running": self.dispatcher.queue.running}
 
-    def _describe(self, listing: Listing, silent: bool) -> dict[str, Any]:
-        counters = self.dispatcher.totals.of(listing.id)
-        live = self.live.get(listing.id)
+    def _describe(self, info: PipelineInfo, silent: bool) -> dict[str, Any]:
+        counters = self.dispatcher.totals.of(info.id)
+        live = self.live.get(info.id)
         status = live.status if live else None
-        blocks = status.blocks if status else m.Blocks(listing.blocks, listing.blocks, 0, 0)
+        blocks = status.blocks if status else m.Blocks(info.blocks, info.blocks, 0, 0)
         return {
-            "id": listing.id,
-            "role": listing.role,
-            "epoch": listing.epoch,
-            "state": "unresponsive" if silent else listing.state,
-            "version": listing.version,
-            "problem": listing.problem,
-            "stages": listing.stages,
+            "id": info.id,
+            "role": info.role,
+            "epoch": info.epoch,
+            "state": "unresponsive" if silent else info.state,
+            "version": info.version,
+            "problem": info.problem,
+            "stages": info.stages,
             "blocks": msgspec.structs.asdict(blocks),
-            "kernels": listing.kernels,
+            "kernels": info.kernels,
             "kv_bytes_sent": {self.options.kv_transport: int(counters["kv_bytes_sent"])},
             "prompt_tokens_computed": int(counters["prompt_tokens_computed"]),
             "counters": dict(sorted(counters.items())),
@@ -235,36 +235,38 @@ class Cluster:
         )
 
     def follow(self, membership: Membership, connect: Callable[[str], ControlClient]) -> None:
-        dispatcher, before = self.dispatcher, self.listings
+        dispatcher, before = self.dispatcher, self.pipeline_infos
         self.revision = membership.revision
-        self.listings = membership.listings
+        self.pipeline_infos = membership.pipeline_infos
         self.pool_tokens = membership.pool_tokens
         self.models = membership.models
         self.routers = membership.routers | {self.router: self._address}
         has_peers = len(self.routers) > 1
         dispatcher.set_peers(has_peers=has_peers, has_turn=not has_peers or membership.trial_router == self.router)
         dispatcher.set_colocated(membership.colocated)
-        listed = frozenset((each.version, each.role) for each in self.listings.values() if each.state != "draining")
+        listed = frozenset(
+            (each.version, each.role) for each in self.pipeline_infos.values() if each.state != "draining"
+        )
         dispatcher.set_versions(Versions(membership.serving, listed), time.time())
-        for name in before.keys() - self.listings.keys():
+        for name in before.keys() - self.pipeline_infos.keys():
             self._detach(name, None)
-        for name, listing in self.listings.items():
-            restarts = listing.restarts - (before[name].restarts if name in before else 0)
+        for name, info in self.pipeline_infos.items():
+            restarts = info.restarts - (before[name].restarts if name in before else 0)
             if restarts > 0:
                 dispatcher.totals.add(name, "restarts", restarts)
-            if name in self.live and self.live[name].layout != listing.layout:
-                self._detach(name, f"{name} was lost: {listing.loss}" if restarts > 0 else None)
-            if listing.layout:
-                pipeline = self.live.get(name) or self._attach(listing, listing.layout, connect)
-                pipeline.accepting = listing.state == "ready"
+            if name in self.live and self.live[name].layout != info.layout:
+                self._detach(name, f"{name} was lost: {info.loss}" if restarts > 0 else None)
+            if info.layout:
+                pipeline = self.live.get(name) or self._attach(info, info.layout, connect)
+                pipeline.accepting = info.state == "ready"
         self.flush()
         self.router_info_changed.set()
 
-    def _attach(self, listing: Listing, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
-        prefixes = Prefixes(0 if self.options.disable_radix_cache else listing.pool_tokens)
-        pipeline = self.live[listing.id] = Pipeline(listing.role, layout, prefixes, version=listing.version)
+    def _attach(self, info: PipelineInfo, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
+        prefixes = Prefixes(0 if self.options.disable_radix_cache else info.pool_tokens)
+        pipeline = self.live[info.id] = Pipeline(info.role, layout, prefixes, version=info.version)
         timeout = self.options.watchdog_timeout
-        self._streams[pipeline] = PipelineStream(pipeline, partial(connect, listing.address), self, timeout)
+        self._streams[pipeline] = PipelineStream(pipeline, partial(connect, info.address), self, timeout)
         self.dispatcher.pipeline_up(pipeline)
         return pipeline
 

@@ -17,7 +17,7 @@ class StoppedError(UserError):
 
 
 @dataclass
-class Listing:
+class PipelineInfo:
     """A pipeline across its epochs, as the supervisor describes it."""
 
     id: str
@@ -39,7 +39,7 @@ class Listing:
 @dataclass(frozen=True)
 class Membership:
     revision: int
-    listings: dict[str, Listing]
+    pipeline_infos: dict[str, PipelineInfo]
     routers: dict[int, str]  # the address of each, by its number
     colocated: bool
     pool_tokens: int

@@ -1,4 +1,8 @@
-"""Reads the config of a draft model or an EAGLE-3 head, and refuses one that does not fit the model."""
+"""Reads the config of a draft model or an EAGLE-3 head, and refuses one that does not fit the model.
+
+A head reads the residual stream as it enters layers 2, L // 2 and L - 3, unless its config names others.
+A head without `embed_tokens` uses the model's.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress

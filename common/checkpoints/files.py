@@ -47,7 +47,7 @@ class Stored:
     shape: tuple[int, ...]
     offset: int
     nbytes: int
-    digests: bytes | None = field(default=None, repr=False)  # of its spans, in order, once a snapshot has read them
+    digests: bytes | None = field(default=None, repr=False)  # of its spans, in order, once the checkpoint is pinned
     held: Path | None = None  # where the file can still be read after `path` has been deleted or replaced
 
     def with_digests(self) -> Self:

@@ -9,6 +9,9 @@ compute on the store's own pages, and GPU stages copy from them.
 
 A record counts only once the file's first field covers it, so a stage may die at any moment. The description is a
 pickle of whatever the kernels made, less its tensors. Only this user's processes on this host can open the file.
+
+The file counts towards a container's memory and needs no room in /dev/shm. Before Linux 6.1 it gets huge pages
+only if transparent_hugepage/shmem_enabled says `advise`.
 """
 
 import fcntl

@@ -11,7 +11,7 @@ import numpy as np
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.files import DIGEST_SPAN, WEIGHTS, Stored, listing
 from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
-from baton.common.checkpoints.snapshot import Snapshot, take_snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
 from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
@@ -31,14 +31,14 @@ _OTHER_WEIGHTS = (
 )
 
 
-def take_successor(serving: Snapshot, model: str, revision: str | None) -> Snapshot:
+def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) -> PinnedCheckpoint:
     """Raises UserError unless it has the same architecture and tokenizer, and sound weights. It keeps the drafter."""
     if not is_folder(model):
         folder = fetch_configs(model, revision)
         revision = folder.name
         # Before its gigabytes arrive. Only the weights settle whether the embeddings are tied.
         _check_config(serving.config, replace(read_config(folder), tied=serving.config.tied), model)
-    new = take_snapshot(model, revision)
+    new = pin_checkpoint(model, revision)
     _check_config(serving.config, new.config, model)
     if new.hub_id is None:
         _check_none_is_newer(new)
@@ -69,7 +69,7 @@ def _check_config(serving: ModelConfig, new: ModelConfig, model: str) -> None:
             raise UserError(f"{model} differs from the serving model in its config's {field.name}{values}; {_CURE}.")
 
 
-def _check_none_is_newer(new: Snapshot) -> None:
+def _check_none_is_newer(new: PinnedCheckpoint) -> None:
     """Published folders hold copies in other formats. But a trainer that saved one has left ours stale."""
     ours = {stored.path for stored in new.tensors.values()}
     saved = max(new.stamps[path][1] for path in ours)
@@ -81,7 +81,7 @@ def _check_none_is_newer(new: Snapshot) -> None:
         )
 
 
-def _check_saved_whole(serving: Snapshot, new: Snapshot) -> None:
+def _check_saved_whole(serving: PinnedCheckpoint, new: PinnedCheckpoint) -> None:
     """Halfway through saving over the serving folder, or after a crash there, the shards are of two models."""
     changed = {stored.path for name, stored in new.tensors.items() if stored.digests != serving.tensors[name].digests}
     rest = {stored.path for stored in new.tensors.values()} - changed
@@ -93,7 +93,7 @@ def _check_saved_whole(serving: Snapshot, new: Snapshot) -> None:
         )
 
 
-def _with_servers_sampling(serving: Snapshot, new: Snapshot, model: str) -> dict[str, bytes]:
+def _with_servers_sampling(serving: PinnedCheckpoint, new: PinnedCheckpoint, model: str) -> dict[str, bytes]:
     """The new one's files. Routers read the sampling defaults at their start, and one that joins must agree."""
     ours, theirs = (sampling_defaults(json.loads(each.files.get(GENERATION_CONFIG, b"{}"))) for each in (serving, new))
     for name, value in theirs.items():
@@ -105,8 +105,8 @@ def _with_servers_sampling(serving: Snapshot, new: Snapshot, model: str) -> dict
     return files
 
 
-def _tokenizer_files(snapshot: Snapshot) -> dict[str, bytes]:
-    return {name: data for name, data in snapshot.files.items() if name not in CONFIG_FILES}
+def _tokenizer_files(checkpoint: PinnedCheckpoint) -> dict[str, bytes]:
+    return {name: data for name, data in checkpoint.files.items() if name not in CONFIG_FILES}
 
 
 def _meaning(files: Mapping[str, bytes]) -> dict[str, object]:

@@ -1,6 +1,8 @@
 """Streams one shard's weights from disk into a kernel set's form, one matrix at a time.
 
 Files are read, not mapped: mapped pages would count as resident for as long as the mapping lived.
+
+A rank reads only its own layers, so its peak is its weights plus twice the largest tensor.
 """
 
 import math

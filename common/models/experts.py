@@ -1,4 +1,7 @@
-"""A mixture of experts: gated MLPs, of which a router chooses a few for each token. Every TP rank has part of each."""
+"""A mixture of experts: gated MLPs, of which a router chooses a few for each token. Every TP rank has part of each.
+
+A quantized expert is cut between groups, so the ranks may hold unequal parts.
+"""
 
 from __future__ import annotations
 

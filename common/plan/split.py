@@ -1,4 +1,8 @@
-"""Divides a model's layers among a pipeline's stages, so that the slowest stage is as fast as it can be."""
+"""Divides a model's layers among a pipeline's stages, so that the slowest stage is as fast as it can be.
+
+A layer costs the bytes of weights that one token passes through. On a GPU's decode stage it costs those that a
+full step reads, with tokens spread evenly over the experts.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.common import messages as m
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
+from baton.common.payload import Payload
 from baton.common.plan import host
 from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import PipelinePlan
@@ -24,7 +25,6 @@ from baton.common.runtime.heap import keep_large_buffers_off_the_heap
 from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.limits import Limits
-from baton.common.stage.model import Payload
 from baton.common.transfer.control import ControlServer, FromRouter
 from baton.common.transfer.credentials import Credentials
 from baton.common.transfer.mailbox import Deliver, Mailbox
@@ -89,9 +89,9 @@ def _import_torch() -> None:
 
 
 class StageActor(ABC):
-    def __init__(self, assignment: Assignment, snapshot: Snapshot) -> None:
+    def __init__(self, assignment: Assignment, checkpoint: PinnedCheckpoint) -> None:
         self.assignment = assignment
-        self.snapshot = snapshot
+        self.checkpoint = checkpoint
         self.inbox = Inbox()
         self._error: str | None = None
         logger = logging.getLogger("baton")
@@ -162,7 +162,7 @@ class StageActor(ABC):
         from baton.common.stage.load import load_model
 
         given = self.assignment
-        snapshot = self.snapshot.on_this_host()
+        checkpoint = self.checkpoint.on_this_host()
         if share:
             Path(share.path).parent.mkdir(mode=0o700, exist_ok=True)
             Path(share.path).touch(0o600)
@@ -172,7 +172,7 @@ class StageActor(ABC):
             store = None
         sampler = self.make_sampler if self.plan.role == "decode" else None
         return load_model(
-            snapshot,
+            checkpoint,
             given.options,
             self.plan,
             given.index,

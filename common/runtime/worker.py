@@ -7,10 +7,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from baton.common import messages as m
+from baton.common.payload import Payload
 from baton.common.runtime.clock import running_time
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.driver import TICK_SECONDS, Driver
-from baton.common.stage.model import Model, Payload
+from baton.common.stage.model import Model
 from baton.common.stage.stage import Stage
 from baton.common.transfer.control import Commands, Connected, Disconnected, FromRouter
 from baton.common.transfer.mailbox import Mailbox

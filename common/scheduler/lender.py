@@ -2,6 +2,9 @@
 
 One loan covers all the shards at once, and a sender spends it on whole chunks, in order. So all the pieces of a chunk
 have room, and so have those of the chunks before it. Staging therefore always drains.
+
+While staging is plentiful, each link keeps one chunk of loan in hand, which saves a new prompt a round trip.
+When it is short, those are recalled.
 """
 
 from dataclasses import dataclass, field

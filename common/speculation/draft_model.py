@@ -10,15 +10,15 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from baton.common.batching.batch import build_batches
+from baton.common.batching.graphs import DecodeGraphs
+from baton.common.batching.tables import BlockTables
+from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.shard import OF_DRAFT
 from baton.common.speculation.drafter import Guess, Progress
-from baton.common.stage.batch import build_batches
-from baton.common.stage.graphs import DecodeGraphs
-from baton.common.stage.tables import BlockTables
-from baton.common.stage.upload import upload
 from baton.kernels.interface import Linear, Place
 from baton.kernels.program import KernelSet, Program
 

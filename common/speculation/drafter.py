@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from baton.common.messages import Open
-from baton.common.stage.model import Payload
+from baton.common.payload import Payload
 
 
 class Progress(NamedTuple):

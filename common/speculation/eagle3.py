@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.models.families.eagle3 import EMBEDDED, FUSION, FUSION_NORM, TAP_NORMS, TOKEN_OFFSETS, Eagle3
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.drafter import Progress
-from baton.common.stage.upload import upload
 from baton.kernels.interface import Batch, Place
 from baton.kernels.operands import Operands
 from baton.kernels.operations import RESIDUAL

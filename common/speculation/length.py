@@ -1,4 +1,7 @@
-"""How long a draft should be. A guess is verified if its chance is worth more than the time that its row takes."""
+"""How long a draft should be. A guess is verified if its chance is worth more than the time that its row takes.
+
+Drafts use only what a step leaves: blocks that no other request is about to need, and spare rows of logits.
+"""
 
 import math
 from collections.abc import Sequence

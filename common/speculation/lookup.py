@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from baton.common.messages import Open
+from baton.common.payload import Payload
 from baton.common.speculation.drafter import Guess, Progress
-from baton.common.stage.model import Payload
 
 WINDOW = 16_384
 """The latest tokens of a request, which are all that is kept and searched."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from baton.common.messages import Open, Sample, Work
+from baton.common.payload import Payload
 from baton.common.speculation.drafter import Drafter, Progress
 from baton.common.speculation.length import Acceptance, Prices, Timing
-from baton.common.stage.model import Payload
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.weights import load_weights, torch_dtype
 from baton.common.errors import UserError
 from baton.common.models.shard import draft_shard, model_shard
@@ -20,7 +20,7 @@ from baton.kernels.select import KernelsUnavailableError, select_kernels
 
 
 def load_model(
-    snapshot: Snapshot,
+    checkpoint: PinnedCheckpoint,
     options: ResolvedOptions,
     plan: PipelinePlan,
     shard_index: int,
@@ -32,7 +32,7 @@ def load_model(
     store: Path | None = None,
 ) -> Runner:
     """`sampler` is called only on the shard that samples. A GPU shard uses torch's current device."""
-    config = snapshot.config
+    config = checkpoint.config
     shard = plan.shards[shard_index]
     tp = options.tp(plan.role)
     assert (group.rank, group.size) == (shard.rank, tp) if group else tp == 1, "a stage's ranks form one group"
@@ -66,11 +66,11 @@ def load_model(
         torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
     with gpu_shortage_explained(plan):
         own = model_shard(config, shard.layers, options.context_length, tp, shard.rank)
-        weights = load_weights(own, snapshot.tensors, kernels, options.dtype, store)
+        weights = load_weights(own, checkpoint.tensors, kernels, options.dtype, store)
         draft_weights = None
-        if snapshot.draft and own.head:
-            of_draft = draft_shard(snapshot.draft.config, options.context_length, plan.role)
-            draft_weights = load_weights(of_draft, snapshot.draft.tensors, kernels, options.dtype, store)
+        if checkpoint.draft and own.head:
+            of_draft = draft_shard(checkpoint.draft.config, options.context_length, plan.role)
+            draft_weights = load_weights(of_draft, checkpoint.draft.tensors, kernels, options.dtype, store)
         samples = sampler is not None and plan.role == "decode" and weights.head is not None
         return Runner(
             config,
@@ -79,7 +79,7 @@ def load_model(
             shard,
             kernels,
             weights,
-            snapshot.fingerprint(options),
+            checkpoint.fingerprint(options),
             sampler(device) if sampler is not None and samples else None,
             group,
             draft_weights,

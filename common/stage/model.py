@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from baton.common.messages import Copy, Extent, Logprobs, Open, Sample, Work
+from baton.common.payload import Payload
 from baton.common.transfer.routes import Overlap
-
-Payload = Any
-"""Activations or KV: a tensor in production. Stages pass it on without looking inside."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton.common.batching.tables import first_tables
+from baton.common.batching.upload import upload
 from baton.common.messages import Copy, Extent, Range
 from baton.common.plan.pages import ALIGNMENT, Cell, ShardPages, aligned
 from baton.common.retention import Paging
-from baton.common.stage.tables import first_tables
-from baton.common.stage.upload import upload
 from baton.common.transfer.routes import Overlap
 from baton.kernels.interface import Kernels, KvPlace, Place, SnapshotPlace
 

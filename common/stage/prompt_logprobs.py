@@ -6,9 +6,9 @@ from itertools import groupby, islice
 
 from torch import Tensor
 
+from baton.common.batching.upload import upload
 from baton.common.messages import Logprob, Work
 from baton.common.stage.softmax import log_softmax
-from baton.common.stage.upload import upload
 
 
 def score_works(

@@ -13,6 +13,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.common.batching.batch import LogitRows, build_batches, logit_rows
+from baton.common.batching.graphs import DecodeGraphs
+from baton.common.batching.tables import BlockTables
+from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights, torch_dtype
 from baton.common.errors import UserError
 from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
@@ -29,16 +33,12 @@ from baton.common.speculation.lookup import Lookup
 from baton.common.speculation.speculator import Speculator
 from baton.common.speculation.step_time import KNEE_ROWS
 from baton.common.speculation.verify import verify
-from baton.common.stage.batch import LogitRows, build_batches, logit_rows
-from baton.common.stage.graphs import DecodeGraphs
 from baton.common.stage.model import Forward
 from baton.common.stage.pages import Pages
 from baton.common.stage.payloads import Payloads
 from baton.common.stage.prompt_logprobs import score_works
 from baton.common.stage.sampler import Sampler
-from baton.common.stage.tables import BlockTables
 from baton.common.stage.taps import TappedProgram
-from baton.common.stage.upload import upload
 from baton.common.transfer.groups import TensorGroup
 from baton.common.transfer.routes import Overlap
 from baton.kernels.interface import Batch

@@ -12,7 +12,8 @@ from functools import partial
 from typing import NamedTuple
 
 from baton.common import messages as m
-from baton.common.stage.model import Forward, Model, Payload
+from baton.common.payload import Payload
+from baton.common.stage.model import Forward, Model
 from baton.common.tokens import unpack
 from baton.common.transfer.routes import Overlap, overlap_for, routes
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from baton.common.messages import Shard, StageMessage
-from baton.common.stage.model import Payload
+from baton.common.payload import Payload
 
 Deliver = Callable[[StageMessage, Payload | None], None]
 """Hands a received message to its shard. Called on any thread, in the order of each sender."""

@@ -1,7 +1,7 @@
 """The two ends of a link between torch mailboxes. Each is a queue and a thread, so a stuck peer holds up nothing else.
 
     Outbound thread --Envelope, by the inner mailbox--> Inbound thread -> deliver
-                    ==payload, by the link's Wire==>
+                    ==payload, by the link's Communicator==>
 
 An error closes the link's group and loses the payloads queued behind it; the next payload builds a new group. A piece
 is lost with its payload. A relay arrives all the same, as a failed step. A message with no payload still arrives.
@@ -19,10 +19,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from baton.common.messages import Envelope, Relay, Shard, StageMessage, StepError, TensorMeta, Trial
+from baton.common.messages import Envelope, LinkTest, Relay, Shard, StageMessage, StepError, TensorMeta
+from baton.common.transfer.communicator import RECEIVER, SENDER, Communicator, GroupStore
 from baton.common.transfer.mailbox import Deliver, Mailbox
 from baton.common.transfer.nccl import DeviceLock, describe_failure
-from baton.common.transfer.wire import RECEIVER, SENDER, Switchboard, Wire
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ LOST = StepError("the activations were lost between two stages")
 Item = TypeVar("Item")
 
 
-def _without_payload(message: StageMessage, cause: str | None) -> Relay | Trial | None:
+def _without_payload(message: StageMessage, cause: str | None) -> Relay | LinkTest | None:
     """What stands in for a message whose payload is lost. A step must always come back; a piece has a deadline."""
     if isinstance(message, Relay):
         return msgspec.structs.replace(message, error=LOST)
-    if isinstance(message, Trial):
+    if isinstance(message, LinkTest):
         return msgspec.structs.replace(message, error=cause)
     return None
 
@@ -61,7 +61,7 @@ class LinkEnd(ABC, Generic[Item]):
         self.address = address
         self.error: str | None = None  # why it last broke
         self._settings = settings
-        self._wire: Wire | None = None
+        self._communicator: Communicator | None = None
         self._items: deque[Item] = deque()
         self._current: Item | None = None
         self._changed = threading.Condition()
@@ -105,9 +105,9 @@ class LinkEnd(ABC, Generic[Item]):
             log.exception("The link between %s and %s failed on a message", self._settings.name, self.peer)
         self._current = None
 
-    def _connect(self, tensor_meta: TensorMeta, rank: int) -> Wire:
-        if self._wire is None:
-            self._wire = Wire(
+    def _connect(self, tensor_meta: TensorMeta, rank: int) -> Communicator:
+        if self._communicator is None:
+            self._communicator = Communicator(
                 (tensor_meta.host, tensor_meta.port),
                 tensor_meta.group,
                 rank,
@@ -116,7 +116,7 @@ class LinkEnd(ABC, Generic[Item]):
                 lock=self._settings.lock,
                 timeout=self._settings.timeout,
             )
-        return self._wire
+        return self._communicator
 
     def _fail(self, error: Exception) -> None:
         self.error = describe_failure(error)
@@ -125,9 +125,9 @@ class LinkEnd(ABC, Generic[Item]):
         self._close_group()
 
     def _close_group(self) -> None:
-        wire, self._wire = self._wire, None
-        if wire is not None:
-            wire.close()
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            communicator.close()
 
     @abstractmethod
     def _handle(self, item: Item) -> None: ...
@@ -142,12 +142,12 @@ class Outgoing:
 
 
 class Outbound(LinkEnd[Outgoing]):
-    def __init__(self, settings: LinkSettings, to: Shard, inner: Mailbox, switchboard: Switchboard) -> None:
+    def __init__(self, settings: LinkSettings, to: Shard, inner: Mailbox, group_store: GroupStore) -> None:
         self.released = threading.Event()  # clear only while a transfer has hold of a payload
         self.released.set()
         self._to = to
         self._inner = inner
-        self._switchboard = switchboard
+        self._group_store = group_store
         self._failures = 0
         self._group_name: str | None = None
         self._closing = threading.Lock()  # the link does not close while this is held
@@ -162,9 +162,9 @@ class Outbound(LinkEnd[Outgoing]):
             super().close()
             if current := self._current:
                 current.payload = None
-        wire = self._wire
-        if wire is not None and not self.released.is_set():
-            wire.interrupt()
+        communicator = self._communicator
+        if communicator is not None and not self.released.is_set():
+            communicator.interrupt()
 
     def _handle(self, item: Outgoing) -> None:
         if item.payload is None:
@@ -192,21 +192,21 @@ class Outbound(LinkEnd[Outgoing]):
         """Tell the receiver what is coming. Returns None if the link has closed."""
         if self._group_name is None:
             self._group_name = uuid.uuid4().hex
-            self._switchboard.offer(self._group_name)
+            self._group_store.offer(self._group_name)
         with self._closing:
             if item.payload is None:
                 return None
             dtype = str(item.payload.dtype).removeprefix("torch.")
-            tensor_meta = TensorMeta(*self._switchboard.address, self._group_name, dtype, tuple(item.payload.shape))
+            tensor_meta = TensorMeta(*self._group_store.address, self._group_name, dtype, tuple(item.payload.shape))
         return tensor_meta if self._post(item.message, tensor_meta) else None
 
-    def _transfer(self, item: Outgoing, wire: Wire) -> None:
+    def _transfer(self, item: Outgoing, communicator: Communicator) -> None:
         with self._closing:
             payload, item.payload = item.payload, None
             if payload is None:
                 return
             self.released.clear()
-        wire.carry(payload.to(self._settings.device).contiguous())
+        communicator.carry(payload.to(self._settings.device).contiguous())
 
     def _post(self, message: StageMessage, tensor_meta: TensorMeta | None = None) -> bool:
         assert not isinstance(message, Envelope)
@@ -219,7 +219,7 @@ class Outbound(LinkEnd[Outgoing]):
     def _close_group(self) -> None:
         name, self._group_name = self._group_name, None
         if name is not None:
-            self._switchboard.withdraw(name)
+            self._group_store.withdraw(name)
         super()._close_group()
 
 
@@ -232,8 +232,8 @@ class Inbound(LinkEnd[Envelope]):
     def close(self) -> None:
         """Also ends a receive from a sender that is gone, whose kernel would otherwise spin until the timeout."""
         super().close()
-        if wire := self._wire:
-            wire.interrupt()
+        if communicator := self._communicator:
+            communicator.interrupt()
 
     def put(self, envelope: Envelope) -> None:
         self._put(envelope, has_payload=envelope.tensor_meta is not None)
@@ -250,7 +250,7 @@ class Inbound(LinkEnd[Envelope]):
         """Takes every announced payload, wanted or not: NCCL has no tags, so a skipped one would shift the rest."""
         if tensor_meta.group == self._failed_group:
             return None
-        if self._wire is not None and self._wire.group != tensor_meta.group:
+        if self._communicator is not None and self._communicator.group != tensor_meta.group:
             self._close_group()
         device = self._settings.device
         try:

@@ -1,6 +1,6 @@
 """A mailbox whose payloads travel by torch.distributed, while its messages go through an inner mailbox.
 
-A link starts with its trial. From then on every message for that peer takes it, to keep their order. If it breaks or is
+A link starts with its test. From then on every message for that peer takes it, to keep their order. If it breaks or is
 closed, the next payload builds it again. A link that is given up leaves its payloads to the inner mailbox as well.
 """
 
@@ -15,21 +15,21 @@ from queue import Empty, SimpleQueue
 
 import torch
 
-from baton.common.messages import Envelope, Shard, StageMessage, Trial, Verdict
-from baton.common.stage.model import Payload
+from baton.common.messages import Envelope, LinkTest, LinkTestResult, Shard, StageMessage
+from baton.common.payload import Payload
+from baton.common.transfer.communicator import GroupStore
 from baton.common.transfer.mailbox import RELEASE_SECONDS, Deliver, Mailbox
 from baton.common.transfer.nccl import device_lock
 from baton.common.transfer.torch_link import Inbound, LinkSettings, Outbound
-from baton.common.transfer.wire import Switchboard
 
 log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 2.0
-TRIAL_FLOATS = 1 << 20
+TEST_FLOATS = 1 << 20
 
 
-def _trial_payload(device: torch.device) -> torch.Tensor:
-    return torch.arange(TRIAL_FLOATS, dtype=torch.float32, device=device)
+def _test_payload(device: torch.device) -> torch.Tensor:
+    return torch.arange(TEST_FLOATS, dtype=torch.float32, device=device)
 
 
 def _await_ends(closed: Collection[Outbound | Inbound]) -> None:
@@ -39,7 +39,7 @@ def _await_ends(closed: Collection[Outbound | Inbound]) -> None:
 
 
 @dataclass(frozen=True)
-class _OpenTrial:
+class _OpenLinkTest:
     to: Shard
     number: int
     link: Outbound
@@ -60,15 +60,15 @@ class TorchMailbox:
         timeout: float,
     ) -> None:
         self._settings = LinkSettings(name, host, device, device_lock(device.index), timeout)
-        self._trial: _OpenTrial | None = None
-        self._trial_numbers = itertools.count()
-        self._verdicts: SimpleQueue[Verdict] = SimpleQueue()
+        self._test: _OpenLinkTest | None = None
+        self._test_numbers = itertools.count()
+        self._results: SimpleQueue[LinkTestResult] = SimpleQueue()
         self._given_up: set[Shard] = set()
         self._deliver = deliver
         self._lock = threading.Lock()
         self._outbound: dict[str, Outbound] = {}
         self._inbound: dict[str, Inbound] = {}
-        self._switchboard: Switchboard | None = Switchboard(host, timeout)  # None once closed
+        self._group_store: GroupStore | None = GroupStore(host, timeout)  # None once closed
         self._inner = inner_factory(self._receive)
         self.address = self._inner.address
 
@@ -77,42 +77,42 @@ class TorchMailbox:
         if payload is not None and payload.is_cuda:
             ready = torch.cuda.current_stream(payload.device).record_event()
         with self._lock:
-            if self._switchboard is None:
+            if self._group_store is None:
                 return
             link = self._outbound.get(to.name)
             if link is not None and link.address != to.address:
                 self._outbound.pop(to.name).close()
                 link = None
             if link is None and payload is not None and to not in self._given_up:
-                link = self._outbound[to.name] = Outbound(self._settings, to, self._inner, self._switchboard)
+                link = self._outbound[to.name] = Outbound(self._settings, to, self._inner, self._group_store)
             if link is not None:
                 link.put(message, payload, ready)
                 return
         self._inner.send(to, message, payload)
 
-    def try_link(self, to: Shard, seconds: float) -> Verdict | None:
+    def try_link(self, to: Shard, seconds: float) -> LinkTestResult | None:
         """Build the link and send a known payload over it. If this returns None after `seconds`, call it again."""
-        if self._trial is None or self._trial.to != to:
-            number = next(self._trial_numbers)
+        if self._test is None or self._test.to != to:
+            number = next(self._test_numbers)
             self._given_up.discard(to)
             self.close_link(to)
-            self.send(to, Trial(number), _trial_payload(self._settings.device))
+            self.send(to, LinkTest(number), _test_payload(self._settings.device))
             deadline = time.monotonic() + 2 * self._settings.timeout  # for the build, and for the transfer
-            self._trial = _OpenTrial(to, number, self._outbound[to.name], deadline)
-        verdict = self._await_verdict(self._trial, seconds)
-        if verdict is not None:
-            self._trial = None
-        return verdict
+            self._test = _OpenLinkTest(to, number, self._outbound[to.name], deadline)
+        result = self._await_result(self._test, seconds)
+        if result is not None:
+            self._test = None
+        return result
 
-    def _await_verdict(self, trial: _OpenTrial, seconds: float) -> Verdict | None:
+    def _await_result(self, test: _OpenLinkTest, seconds: float) -> LinkTestResult | None:
         try:
-            while (verdict := self._verdicts.get(timeout=seconds)).number != trial.number:
-                pass  # it answers a trial that was abandoned
+            while (result := self._results.get(timeout=seconds)).number != test.number:
+                pass  # it answers a test that was abandoned
         except Empty:
-            if trial.link.error is None and time.monotonic() < trial.deadline:
+            if test.link.error is None and time.monotonic() < test.deadline:
                 return None
-            verdict = Verdict(trial.number, "the receiver did not answer in time")
-        return Verdict(trial.number, trial.link.error or verdict.error)
+            result = LinkTestResult(test.number, "the receiver did not answer in time")
+        return LinkTestResult(test.number, test.link.error or result.error)
 
     def give_up_link(self, to: Shard) -> None:
         """From now on, this shard's payloads go through the inner mailbox."""
@@ -147,14 +147,14 @@ class TorchMailbox:
             log.warning("The closed link to %s still holds a payload", to.name)
 
     def _receive(self, message: StageMessage, payload: Payload | None) -> None:
-        if isinstance(message, Verdict):
-            self._verdicts.put(message)
+        if isinstance(message, LinkTestResult):
+            self._results.put(message)
             return
         if not isinstance(message, Envelope):
             self._deliver(message, payload)
             return
         with self._lock:
-            if self._switchboard is None:
+            if self._group_store is None:
                 return
             link = self._inbound.get(message.sender)
             if link is not None and link.address != message.address:
@@ -167,18 +167,18 @@ class TorchMailbox:
             link.put(message)
 
     def _arrive(self, sender: Shard, message: StageMessage, payload: Payload | None) -> None:
-        if not isinstance(message, Trial):
+        if not isinstance(message, LinkTest):
             self._deliver(message, payload)
         elif payload is None:
-            self._inner.send(sender, Verdict(message.number, message.error))
+            self._inner.send(sender, LinkTestResult(message.number, message.error))
         else:
-            intact = torch.equal(payload, _trial_payload(payload.device))
-            self._inner.send(sender, Verdict(message.number, None if intact else "its payload arrived damaged"))
+            intact = torch.equal(payload, _test_payload(payload.device))
+            self._inner.send(sender, LinkTestResult(message.number, None if intact else "its payload arrived damaged"))
 
     def close(self) -> None:
         with self._lock:
             links: list[Outbound | Inbound] = [*self._outbound.values(), *self._inbound.values()]
-            self._switchboard = None  # the store stops listening when its last link has ended
+            self._group_store = None  # the store stops listening when its last link has ended
             self._outbound.clear()
             self._inbound.clear()
         for link in links:

@@ -16,7 +16,7 @@ import zmq
 from zmq.utils import z85
 
 from baton.common.messages import Shard, StageMessage
-from baton.common.stage.model import Payload
+from baton.common.payload import Payload
 from baton.common.transfer.credentials import Credentials, endpoint
 from baton.common.transfer.mailbox import IDLE_SECONDS, RELEASE_SECONDS, Deliver
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from baton.common import messages as m
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
@@ -101,7 +101,7 @@ class Card:
         return [_score(runner, 0, len(PROMPT) - 1, chunk) for chunk in chunks]
 
     def _load(self, flags: dict[str, Any]) -> Runner:
-        snapshot = take_snapshot(str(self._folder))
+        checkpoint = pin_checkpoint(str(self._folder))
         settings: dict[str, Any] = {
             "device": self._device.type,
             "kernels": "triton" if self._cuda else "auto",
@@ -111,11 +111,13 @@ class Card:
             "max_running_requests": 2,
         }
         given = Options(**settings | flags)
-        options = resolve(given, snapshot.config, gpus=given.decode_tp)
-        plan = plan_pipeline(snapshot.config, options, "decode", SHARE_BYTES)
+        options = resolve(given, checkpoint.config, gpus=given.decode_tp)
+        plan = plan_pipeline(checkpoint.config, options, "decode", SHARE_BYTES)
         group = self._group if options.decode_tp > 1 else None
         sampler = partial(TokenSampler, {}, VOCABULARY)
-        return load_model(snapshot, options, plan, group.rank if group else 0, threads=1, sampler=sampler, group=group)
+        return load_model(
+            checkpoint, options, plan, group.rank if group else 0, threads=1, sampler=sampler, group=group
+        )
 
     # Tensor parallelism
 
@@ -145,11 +147,11 @@ class Card:
         if transport == "zmq":
             self._mailbox.give_up_link(to)
             return
-        verdict = None
-        while verdict is None:
-            verdict = self._mailbox.try_link(to, seconds=1)
-        if verdict.error:
-            raise ConnectionError(f"the link to {to.name} failed its trial: {verdict.error}")
+        result = None
+        while result is None:
+            result = self._mailbox.try_link(to, seconds=1)
+        if result.error:
+            raise ConnectionError(f"the link to {to.name} failed its test: {result.error}")
 
     def close_links(self) -> None:
         self._mailbox.keep_links([])

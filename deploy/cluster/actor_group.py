@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.common import messages as m
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.errors import UserError
 from baton.common.plan.memory import PipelinePlan
 from baton.common.release import PACKAGE, release
@@ -149,7 +149,9 @@ class ActorGroup:
                 return False
         return True
 
-    async def spawn(self, actor_class: type[StageActor], snapshot: "ray.ObjectRef[Snapshot]", timeout: float) -> None:
+    async def spawn(
+        self, actor_class: type[StageActor], checkpoint: "ray.ObjectRef[PinnedCheckpoint]", timeout: float
+    ) -> None:
         """Start a process for each shard, in the room that was found."""
         remote = ray.remote(actor_class)
         custom = {name: amount for name, amount in self._bundle.items() if name not in ("CPU", "GPU")}
@@ -165,7 +167,7 @@ class ActorGroup:
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
                 **self._mode.lifetime(f"{self.name}/{index}"),
             )
-            self._actors.append(options.remote(assignment, snapshot))
+            self._actors.append(options.remote(assignment, checkpoint))
         try:
             # If a host was lost just now, Ray waits for another without end.
             async with asyncio.timeout(timeout + _PROCESS_START_SECONDS):

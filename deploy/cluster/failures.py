@@ -10,7 +10,7 @@ from baton.common.messages import Role
 from baton.common.runtime.clock import running_time
 from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State
-from baton.router.membership import Listing
+from baton.router.membership import PipelineInfo
 
 log = logging.getLogger(__name__)
 
@@ -33,36 +33,36 @@ class ReplacementFailures:
         self._failing: dict[str, _Failing] = {}
         self._gave_up = asyncio.Event()
 
-    def note(self, listing: Listing, error: Exception) -> None:
+    def note(self, info: PipelineInfo, error: Exception) -> None:
         """The server gives up only here, so a replacement that is loading well is never cut short."""
         if isinstance(error, UserError):
-            problem = f"{listing.id} cannot be replaced: {error}"
+            problem = f"{info.id} cannot be replaced: {error}"
             log.error("%s", problem)
         else:
-            problem = f"{listing.id} cannot be replaced: {type(error).__name__} in the router; see its log."
+            problem = f"{info.id} cannot be replaced: {type(error).__name__} in the router; see its log."
             log.error("%s", problem, exc_info=error)
-        listing.problem = problem
+        info.problem = problem
         now, lacks_room = self._clock(), isinstance(error, NoRoomError)
-        if lacks_room and listing.id not in self._failing:
+        if lacks_room and info.id not in self._failing:
             return
-        failing = self._failing.setdefault(listing.id, _Failing(since=now, last_noted=now))
+        failing = self._failing.setdefault(info.id, _Failing(since=now, last_noted=now))
         if lacks_room:
             failing.since += now - failing.last_noted
         failing.last_noted, failing.lacks_room = now, lacks_room
-        if self._is_essential(listing.role) and self._all_have_failed_for_too_long(listing.role):
+        if self._is_essential(info.role) and self._all_have_failed_for_too_long(info.role):
             self.fatal = f"Giving up after --replacement-timeout ({self._timeout:g} s). {problem}"
             self._gave_up.set()
 
-    def found_room(self, listing: Listing) -> None:
+    def found_room(self, info: PipelineInfo) -> None:
         """If only room was lacking, nothing is wrong any more, however long the load takes."""
-        failing = self._failing.get(listing.id)
+        failing = self._failing.get(info.id)
         if failing is None or failing.lacks_room:
-            listing.problem = None
+            info.problem = None
 
-    def clear(self, listing: Listing) -> None:
+    def clear(self, info: PipelineInfo) -> None:
         """The pipeline is ready, or no longer wanted."""
-        listing.problem = None
-        self._failing.pop(listing.id, None)
+        info.problem = None
+        self._failing.pop(info.id, None)
 
     async def gave_up(self) -> str:
         while self.fatal is None:
@@ -75,5 +75,5 @@ class ReplacementFailures:
 
     def _all_have_failed_for_too_long(self, role: Role) -> bool:
         now = self._clock()
-        pipelines = [self._failing.get(each.id) for each in self._state.listings.values() if each.role == role]
+        pipelines = [self._failing.get(each.id) for each in self._state.pipeline_infos.values() if each.role == role]
         return all(failing and not failing.lacks_room and now - failing.since >= self._timeout for failing in pipelines)

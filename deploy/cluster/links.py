@@ -38,16 +38,16 @@ class LinkBuilder:
         if self._options.kv_transport != "torch":
             return
         self._waiting.add(group)
-        trials = asyncio.create_task(self._attach(group, groups))
-        # Nothing else watches it yet, and a stage that froze in its trial would keep the turn for ever.
+        tests = asyncio.create_task(self._attach(group, groups))
+        # Nothing else watches it yet, and a stage that froze in its test would keep the turn for ever.
         loss = asyncio.create_task(group.watch(self._options.watchdog_timeout))
         try:
-            await asyncio.wait([trials, loss], return_when=asyncio.FIRST_COMPLETED)
-            if not trials.done():
+            await asyncio.wait([tests, loss], return_when=asyncio.FIRST_COMPLETED)
+            if not tests.done():
                 raise UserError(f"{group.pipeline} was lost while its links were tried: {loss.result()}.")
-            trials.result()
+            tests.result()
         finally:
-            trials.cancel()
+            tests.cancel()
             loss.cancel()
             self._waiting.discard(group)
 
@@ -77,14 +77,14 @@ class LinkBuilder:
                 raise
 
     async def _try(self, source: ActorGroup, index: int, receiver: m.Shard, target: ActorGroup, groups: Groups) -> None:
-        verdict = None
-        while verdict is None:
+        result = None
+        while result is None:
             _require(groups, source, target)
-            verdict = await source.call(index, _try_link, receiver)
-        if verdict.error is None:
+            result = await source.call(index, _try_link, receiver)
+        if result.error is None:
             return
         _require(groups, source, target)
-        failure = f"The link from {source.pipeline}/{index} to {receiver.name} failed its trial ({verdict.error})"
+        failure = f"The link from {source.pipeline}/{index} to {receiver.name} failed its test ({result.error})"
         if not self._options.links_fall_back:
             raise UserError(f"{failure}; `baton check` looks for the cause, and --kv-transport zmq does without NCCL.")
         log.warning("%s, so it falls back to ZeroMQ, which is slower. `baton check` looks for the cause.", failure)
@@ -142,7 +142,7 @@ def _keep_links(actor: StageActor, peers: list[m.Shard]) -> None:
     _mailbox(actor).keep_links(peers)
 
 
-def _try_link(actor: StageActor, to: m.Shard) -> m.Verdict | None:
+def _try_link(actor: StageActor, to: m.Shard) -> m.LinkTestResult | None:
     return _mailbox(actor).try_link(to, _POLL_SECONDS)
 
 

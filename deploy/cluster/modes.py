@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import psutil
 from ray.util.placement_group import get_placement_group, placement_group_table, remove_placement_group
 
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.source import is_folder
 from baton.common.transfer.credentials import Credentials, between_hosts
 from baton.deploy.cluster.scratch import ScratchKeeper
@@ -48,9 +48,9 @@ class Mode:
     def name_for_stages(self, model: str) -> str:
         return model
 
-    def hold_weights(self, snapshot: Snapshot) -> AbstractContextManager[Snapshot]:
+    def hold_weights(self, checkpoint: PinnedCheckpoint) -> AbstractContextManager[PinnedCheckpoint]:
         """Meanwhile, stages can load them even if their files are deleted."""
-        return nullcontext(snapshot)
+        return nullcontext(checkpoint)
 
     def is_stopped(self, pid: int) -> bool:
         """Whether a stage's process is known to have been stopped by a signal."""
@@ -90,8 +90,8 @@ class Plain(Mode):
         """Ray's processes have another home."""
         return os.path.abspath(os.path.expanduser(model)) if is_folder(model) else model
 
-    def hold_weights(self, snapshot: Snapshot) -> AbstractContextManager[Snapshot]:
-        return snapshot.with_weights_held()
+    def hold_weights(self, checkpoint: PinnedCheckpoint) -> AbstractContextManager[PinnedCheckpoint]:
+        return checkpoint.with_weights_held()
 
     def is_stopped(self, pid: int) -> bool:
         with suppress(psutil.Error):

@@ -159,7 +159,7 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
         return _drafter(*state.spec.draft), _drafter(*config.draft)
     if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
-    options = resolve(config.options(), current.snapshot.config, gpus=state.spec.gpus)
+    options = resolve(config.options(), current.checkpoint.config, gpus=state.spec.gpus)
     scaled_to = {"prefill_replicas": len(state.listed("prefill")), "decode_replicas": len(state.listed("decode"))}
     given_first = sorted(ResolvedOptions.model_fields, key=lambda name: name not in config.model_fields_set)
     for name in given_first:

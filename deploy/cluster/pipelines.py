@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 import ray
 
 from baton.common import messages as m
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.errors import UserError
 from baton.common.plan.layout import shard_count
 from baton.common.runtime.actor import Assignment
@@ -27,7 +27,7 @@ from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.tasks import cancel, first_of, run_all
-from baton.router.membership import Listing
+from baton.router.membership import PipelineInfo
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +64,24 @@ class Pipelines:
         self._gpus_per_rank = _gpu_fraction(shard_count(options), spec.gpus) if options.device == "cuda" else 0
         self._keepers: dict[str, asyncio.Task[None]] = {}  # the task that watches and replaces each pipeline
         self._killings: set[asyncio.Task[None]] = set()
-        self._snapshots_in_ray: dict[str, ray.ObjectRef[Snapshot]] = {}  # by version
+        self._checkpoints_in_ray: dict[str, ray.ObjectRef[PinnedCheckpoint]] = {}  # by version
 
     async def adopt(self) -> None:
         """Take over from an earlier supervisor. What that was still loading is thrown away."""
         state = self._state
-        state.groups = {name: group for name, group in state.groups.items() if state.listings[name].layout}
+        state.groups = {name: group for name, group in state.groups.items() if state.pipeline_infos[name].layout}
         await asyncio.to_thread(self._spec.mode.remove_groups, keep={group.name for group in state.groups.values()})
-        for listing in list(state.listings.values()):
-            if listing.layout or listing.restarts:
-                self._keepers[listing.id] = asyncio.create_task(self._keep_alive(listing))
+        for info in list(state.pipeline_infos.values()):
+            if info.layout or info.restarts:
+                self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
             else:  # whoever asked for it asks again
-                del state.listings[listing.id]
+                del state.pipeline_infos[info.id]
         self._routers.publish()
 
     async def stop(self) -> None:
         await cancel(*self._keepers.values())
         for pipeline in list(self._state.groups):
-            await self._end_epoch(self._state.listings[pipeline])
+            await self._end_epoch(self._state.pipeline_infos[pipeline])
         await asyncio.gather(*self._killings)
         if self._scratch:
             self._scratch.close()
@@ -94,46 +94,46 @@ class Pipelines:
         version: str,
         progress: Callable[[str], None] = log.info,
         patience: float | None = None,
-    ) -> list[Listing]:
+    ) -> list[PipelineInfo]:
         """All of them, or none. `patience` is how long to wait for room, in place of --placement-timeout."""
         if any(counts.values()) and not self._spec.mode.hosts_may_join:
-            have = [(listing.role, listing.version) for listing in self._state.listings.values()]
+            have = [(info.role, info.version) for info in self._state.pipeline_infos.values()]
             self._check_this_machine(have + [(role, version) for role in Counter(counts).elements()])
         added = self._list(counts, version)
-        for listing in added:
-            self._begin_epoch(listing)
+        for info in added:
+            self._begin_epoch(info)
 
-        async def bring_up(listing: Listing) -> None:
-            await self._load(listing)
-            progress(f"{listing.id} is ready")
-            self._keepers[listing.id] = asyncio.create_task(self._keep_alive(listing))
+        async def bring_up(info: PipelineInfo) -> None:
+            await self._load(info)
+            progress(f"{info.id} is ready")
+            self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
 
         try:
             # All are placed before any is planned: a share depends on who else is on the device.
-            await run_all(self._place(listing, patience=patience) for listing in added)
+            await run_all(self._place(info, patience=patience) for info in added)
             if added:
-                processes = sum(len(self._state.groups[listing.id].hosts) for listing in added)
+                processes = sum(len(self._state.groups[info.id].hosts) for info in added)
                 progress(f"Loading {processes} stage processes")
             await run_all(map(bring_up, added))
         except BaseException:
-            for listing in added:
-                await self._remove(listing)
+            for info in added:
+                await self._remove(info)
             raise
         return added
 
     def add_as_lost(self, counts: Mapping[m.Role, int], version: str) -> None:
         """Returns at once. They are tried again and again, as any replacement is."""
-        for listing in self._list(counts, version):
-            listing.restarts, listing.loss = 1, "a rollout could not bring it back"
-            self._keepers[listing.id] = asyncio.create_task(self._keep_alive(listing))
+        for info in self._list(counts, version):
+            info.restarts, info.loss = 1, "a rollout could not bring it back"
+            self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
 
-    def _list(self, counts: Mapping[m.Role, int], version: str) -> list[Listing]:
-        listings, added = self._state.listings, []
+    def _list(self, counts: Mapping[m.Role, int], version: str) -> list[PipelineInfo]:
+        pipeline_infos, added = self._state.pipeline_infos, []
         for role, count in counts.items():
             names = (f"{role}-{number}" for number in itertools.count())
-            free = (name for name in names if name not in listings)
-            added += [Listing(name, role, version=version) for name in itertools.islice(free, count)]
-        listings.update((listing.id, listing) for listing in added)
+            free = (name for name in names if name not in pipeline_infos)
+            added += [PipelineInfo(name, role, version=version) for name in itertools.islice(free, count)]
+        pipeline_infos.update((info.id, info) for info in added)
         return added
 
     def _check_this_machine(self, pipelines: list[tuple[m.Role, str]]) -> None:
@@ -146,31 +146,31 @@ class Pipelines:
         if ranks > room:
             raise NoRoomError(f"That takes {ranks} stage processes, but this machine's GPUs were divided for {room}.")
 
-    async def retire(self, listing: Listing) -> None:
+    async def retire(self, info: PipelineInfo) -> None:
         """Give its requests, on every router, a while to finish. The routers then move those that have not."""
-        if listing.layout:
-            listing.state = "draining"
+        if info.layout:
+            info.state = "draining"
             self._routers.publish()
-            await self._routers.until_all(lambda router: listing.id not in router.busy, _DRAIN_SECONDS)
-        await self._remove(listing)
+            await self._routers.until_all(lambda router: info.id not in router.busy, _DRAIN_SECONDS)
+        await self._remove(info)
 
-    async def _remove(self, listing: Listing) -> None:
-        if keeper := self._keepers.pop(listing.id, None):
+    async def _remove(self, info: PipelineInfo) -> None:
+        if keeper := self._keepers.pop(info.id, None):
             await cancel(keeper)
-        self.failures.clear(listing)
-        del self._state.listings[listing.id]
-        await self._end_epoch(listing)
+        self.failures.clear(info)
+        del self._state.pipeline_infos[info.id]
+        await self._end_epoch(info)
 
     # Starting an epoch
 
-    def _begin_epoch(self, listing: Listing) -> None:
+    def _begin_epoch(self, info: PipelineInfo) -> None:
         """Starts that fail share one number, since no router has heard of them."""
-        self._state.epochs[listing.id] += 1
-        listing.epoch = self._state.epochs[listing.id]
+        self._state.epochs[info.id] += 1
+        info.epoch = self._state.epochs[info.id]
         self._routers.publish()
 
-    async def _place(self, listing: Listing, *, replacing: bool = False, patience: float | None = None) -> None:
-        state, spec, options, role = self._state, self._spec, self._options, listing.role
+    async def _place(self, info: PipelineInfo, *, replacing: bool = False, patience: float | None = None) -> None:
+        state, spec, options, role = self._state, self._spec, self._options, info.role
         if self._scratch:
             self._scratch.repair()
         bundle: dict[str, float] = {"CPU": spec.mode.cpus_per_rank}
@@ -182,49 +182,49 @@ class Pipelines:
             bundle[f"baton_{role}"] = 1
         assignments = [
             Assignment(
-                pipeline=listing.id,
+                pipeline=info.id,
                 index=index,
-                config=state.versions[listing.version].snapshot.config,
+                config=state.versions[info.version].checkpoint.config,
                 options=options,
                 credentials=spec.credentials,
                 log_level=spec.log_level,
             )
             for index in range(options.pp(role) * options.tp(role))
         ]
-        group = state.groups[listing.id] = ActorGroup(role, assignments, bundle, spec.mode, listing.version)
+        group = state.groups[info.id] = ActorGroup(role, assignments, bundle, spec.mode, info.version)
         timeout = spec.placement_timeout if patience is None else patience
         silent_wait = min(_SILENT_WAIT_SECONDS, timeout)
         if not await group.find_room(silent_wait):
             if replacing:
-                self._note_failure(listing, NoRoomError(group.shortage(silent_wait)))
+                self._note_failure(info, NoRoomError(group.shortage(silent_wait)))
             if not await group.find_room(timeout - silent_wait):
                 raise NoRoomError(group.shortage(timeout))
-        self.failures.found_room(listing)
+        self.failures.found_room(info)
         self._routers.publish()
-        await group.spawn(spec.actors[role], self._snapshot_in_ray(listing.version), spec.placement_timeout)
+        await group.spawn(spec.actors[role], self._checkpoint_in_ray(info.version), spec.placement_timeout)
 
-    def _snapshot_in_ray(self, version: str) -> "ray.ObjectRef[Snapshot]":
+    def _checkpoint_in_ray(self, version: str) -> "ray.ObjectRef[PinnedCheckpoint]":
         """One copy for all stages, since a tokenizer may take tens of megabytes."""
         versions = self._state.versions
-        self._snapshots_in_ray = {key: each for key, each in self._snapshots_in_ray.items() if key in versions}
-        if version not in self._snapshots_in_ray:
-            self._snapshots_in_ray[version] = ray.put(versions[version].snapshot)
-        return self._snapshots_in_ray[version]
+        self._checkpoints_in_ray = {key: each for key, each in self._checkpoints_in_ray.items() if key in versions}
+        if version not in self._checkpoints_in_ray:
+            self._checkpoints_in_ray[version] = ray.put(versions[version].checkpoint)
+        return self._checkpoints_in_ray[version]
 
-    async def _load(self, listing: Listing) -> None:
+    async def _load(self, info: PipelineInfo) -> None:
         state = self._state
-        group = state.groups[listing.id]
+        group = state.groups[info.id]
         plan = state.shares.plan(group, state.groups.values())
         pool_tokens = plan.tokens
         if state.started and pool_tokens < state.pool_tokens:
-            del state.shares.plans[listing.role]
+            del state.shares.plans[info.role]
             raise UserError(
-                f"{listing.id} would hold {pool_tokens} tokens, but requests of {state.pool_tokens} "
+                f"{info.id} would hold {pool_tokens} tokens, but requests of {state.pool_tokens} "
                 "have been promised room; start with a smaller --max-total-tokens."
             )
         state.pool_tokens = min(state.pool_tokens or pool_tokens, pool_tokens)
-        listing.blocks, listing.pool_tokens = plan.pages, plan.tokens
-        listing.stages = [
+        info.blocks, info.pool_tokens = plan.pages, plan.tokens
+        info.stages = [
             {
                 "pid": host.pid,
                 "host": host.address,
@@ -237,21 +237,21 @@ class Pipelines:
         ]
         self._routers.publish()
         cores = state.shares.cores(group, state.groups.values())
-        stores = [await self.stores.open(host.node, listing.version) for host in group.hosts]
-        layout, loaded, address = await group.start(plan, cores, stores, listing.epoch)
+        stores = [await self.stores.open(host.node, info.version) for host in group.hosts]
+        layout, loaded, address = await group.start(plan, cores, stores, info.epoch)
         for host, each in zip(group.hosts, loaded, strict=True):
-            if each.fingerprint != state.fingerprints.setdefault(listing.version, each.fingerprint):
-                raise UserError(f"{listing.id} on {host.address} has loaded another model than its peers.")
+            if each.fingerprint != state.fingerprints.setdefault(info.version, each.fingerprint):
+                raise UserError(f"{info.id} on {host.address} has loaded another model than its peers.")
         await self._links.attach(group, state.groups.values())
-        listing.kernels = "+".join(sorted({each.kernels for each in loaded}))
-        self._note_instruction_sets(listing, group.instruction_sets)
-        listing.state, listing.layout, listing.address, listing.problem = "ready", layout, address, None
+        info.kernels = "+".join(sorted({each.kernels for each in loaded}))
+        self._note_instruction_sets(info, group.instruction_sets)
+        info.state, info.layout, info.address, info.problem = "ready", layout, address, None
         self._routers.publish()
 
-    def _note_instruction_sets(self, listing: Listing, names: Iterable[str | None]) -> None:
+    def _note_instruction_sets(self, info: PipelineInfo, names: Iterable[str | None]) -> None:
         """Warns when hosts differ. Lost hosts count too, since the streams that began there go on elsewhere."""
         seen = self._state.instruction_sets
-        for stage, name in zip(listing.stages, names, strict=True):
+        for stage, name in zip(info.stages, names, strict=True):
             stage["instruction_set"] = name
             if name and name not in seen:
                 seen[name] = stage["host"]
@@ -263,64 +263,64 @@ class Pipelines:
 
     # Losing an epoch
 
-    async def _keep_alive(self, listing: Listing) -> None:
+    async def _keep_alive(self, info: PipelineInfo) -> None:
         while True:
-            if listing.layout:
-                listing.loss = await self._watch(listing)
-                log.error("%s epoch %d is lost and will be replaced: %s", listing.id, listing.epoch, listing.loss)
-                listing.restarts += 1
-                await self._end_epoch(listing)
-            if listing.state == "draining":
+            if info.layout:
+                info.loss = await self._watch(info)
+                log.error("%s epoch %d is lost and will be replaced: %s", info.id, info.epoch, info.loss)
+                info.restarts += 1
+                await self._end_epoch(info)
+            if info.state == "draining":
                 return
-            await self._replace(listing)
-            log.info("%s epoch %d is ready", listing.id, listing.epoch)
+            await self._replace(info)
+            log.info("%s epoch %d is ready", info.id, info.epoch)
 
-    async def _watch(self, listing: Listing) -> str:
+    async def _watch(self, info: PipelineInfo) -> str:
         """Returns once the pipeline is lost, with the reason."""
 
         async def hear_stream_failures() -> str:
-            identity = listing.id, listing.epoch
+            identity = info.id, info.epoch
             await self._routers.until(lambda: self._routers.stream_failure(identity))
             return str(self._routers.stream_failure(identity))
 
-        group = self._state.groups[listing.id]
+        group = self._state.groups[info.id]
         try:
             return await first_of(hear_stream_failures(), group.watch(self._options.watchdog_timeout))
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
-            log.exception("The supervisor failed to watch %s", listing.id)
+            log.exception("The supervisor failed to watch %s", info.id)
             return f"{type(error).__name__} in the supervisor"
 
-    async def _replace(self, listing: Listing) -> None:
-        """Tries until the pipeline is ready. Meanwhile, `listing.problem` says what is in the way."""
-        self._begin_epoch(listing)
+    async def _replace(self, info: PipelineInfo) -> None:
+        """Tries until the pipeline is ready. Meanwhile, `info.problem` says what is in the way."""
+        self._begin_epoch(info)
         pause = _FIRST_PAUSE_SECONDS
         while True:
             try:
-                await self._place(listing, replacing=True)
-                await self._load(listing)
+                await self._place(info, replacing=True)
+                await self._load(info)
             except Exception as error:
-                self._note_failure(listing, error)
-                await self._end_epoch(listing)
+                self._note_failure(info, error)
+                await self._end_epoch(info)
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             else:
-                self.failures.clear(listing)
+                self.failures.clear(info)
                 return
 
-    def _note_failure(self, listing: Listing, error: Exception) -> None:
-        self.failures.note(listing, error)
+    def _note_failure(self, info: PipelineInfo, error: Exception) -> None:
+        self.failures.note(info, error)
         self._routers.publish()
 
-    async def _end_epoch(self, listing: Listing) -> None:
+    async def _end_epoch(self, info: PipelineInfo) -> None:
         """End the present epoch, however far it got. Faults are only logged, so that its keeper lives on."""
-        group = self._state.groups.pop(listing.id, None)
-        listing.stages, listing.layout = [], None
-        if listing.state == "ready":
-            listing.state = "starting"
+        group = self._state.groups.pop(info.id, None)
+        info.stages, info.layout = [], None
+        if info.state == "ready":
+            info.state = "starting"
         self._routers.publish()
         if group:
             # Nothing else knows of the group now, so it must be killed even if this task is cancelled.
-            killing = asyncio.create_task(_kill(group, listing.id))
+            killing = asyncio.create_task(_kill(group, info.id))
             self._killings.add(killing)
             killing.add_done_callback(self._killings.discard)
             await asyncio.shield(killing)

@@ -24,7 +24,7 @@ def _pickled(value: object) -> bytes:
 class Registry:
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
-        self._saved_versions: set[str] = set()  # each is written once, since a snapshot may take tens of megabytes
+        self._saved_versions: set[str] = set()  # each is written once, since its pinned files may be tens of MB
 
     def found(self, state: State) -> None:
         """Of routers that do this at the same time, one wins."""

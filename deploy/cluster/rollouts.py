@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.errors import UserError
 from baton.deploy.cluster.pipelines import ROLES, Pipelines
 from baton.deploy.cluster.rollout import Abandon, Action, Done, Drain, Retire, Rollout, Serve, Start
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 5.0  # for Ray to find room, before an old pipeline is retired to make some
 
 
-def _read_checkpoints(serving: Snapshot, model: str, revision: str | None) -> tuple[Snapshot, bool]:
+def _read_checkpoints(serving: PinnedCheckpoint, model: str, revision: str | None) -> tuple[PinnedCheckpoint, bool]:
     """The new one, and whether the files of the serving one are intact."""
     from baton.common.checkpoints.successor import take_successor  # imports numpy, which a router does without
 
@@ -44,31 +44,31 @@ class Rollouts:
         """Returns the version that now serves, or raises UserError with the old one serving."""
         state = self._state
         model = state.spec.mode.name_for_stages(model)
-        snapshot, old_is_intact = await self._read(model, revision)
-        old, new = state.current_version, snapshot.fingerprint(state.options)
+        checkpoint, old_is_intact = await self._read(model, revision)
+        old, new = state.current_version, checkpoint.fingerprint(state.options)
         if new == old:
             state.models.add((model, revision))
             self._routers.publish()
             return old
         self._held_files[new] = ExitStack()
         with suppress(OSError):  # a file has gone, which the load will report
-            snapshot = self._held_files[new].enter_context(state.spec.mode.hold_weights(snapshot))
+            checkpoint = self._held_files[new].enter_context(state.spec.mode.hold_weights(checkpoint))
         log.info("Rolling out %s as version %s", model, new)
-        state.versions[new] = Version(model, revision, snapshot)
+        state.versions[new] = Version(model, revision, checkpoint)
         wanted = {role: len(state.listed(role)) for role in ROLES}
         state.rollout = Rollout(old, new, wanted, can_reread_old=old_is_intact and state.options.device == "cpu")
         if failure := await self.finish():
             raise UserError(f"The rollout failed, and the server stays on its old weights. {failure}")
         return new
 
-    async def _read(self, model: str, revision: str | None) -> tuple[Snapshot, bool]:
+    async def _read(self, model: str, revision: str | None) -> tuple[PinnedCheckpoint, bool]:
         """On a stage's host, which needs the files anyway, and in a process that no stream waits for."""
         nodes = [host.node for group in self._state.groups.values() for host in group.hosts]
         strategy = NodeAffinitySchedulingStrategy(nodes[0], soft=True) if nodes else None
         task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_read_checkpoints)
         try:
-            call = task.options(scheduling_strategy=strategy).remote(self._state.current.snapshot, model, revision)
-            result: tuple[Snapshot, bool] = await call
+            call = task.options(scheduling_strategy=strategy).remote(self._state.current.checkpoint, model, revision)
+            result: tuple[PinnedCheckpoint, bool] = await call
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if isinstance(cause, UserError):
@@ -82,8 +82,8 @@ class Rollouts:
         state, rollout = self._state, self._state.rollout
         assert rollout
         while True:
-            self._keep_weights_of(rollout.versions_to_keep(state.listings.values()))
-            action = rollout.next_action(state.listings.values(), state.serving)
+            self._keep_weights_of(rollout.versions_to_keep(state.pipeline_infos.values()))
+            action = rollout.next_action(state.pipeline_infos.values(), state.serving)
             if isinstance(action, Done):
                 break
             await self._take(action, rollout)
@@ -97,7 +97,7 @@ class Rollouts:
             self._held_files.pop(version).close()
         self._keep_weights_of({action.version})
         await self._routers.until_all(lambda _: True)
-        log.info("Version %s serves, on %s", action.version, ", ".join(state.listings))
+        log.info("Version %s serves, on %s", action.version, ", ".join(state.pipeline_infos))
         return rollout.failure
 
     def _keep_weights_of(self, versions: set[str]) -> None:
@@ -114,10 +114,10 @@ class Rollouts:
             case Serve():
                 state.serving = action.version
             case Retire():
-                listing = state.listings[action.pipeline]
-                log.info("Retiring %s to make room", listing.id)
-                rollout.expect_room_of(listing.role)
-                await pipelines.retire(listing)
+                info = state.pipeline_infos[action.pipeline]
+                log.info("Retiring %s to make room", info.id)
+                rollout.expect_room_of(info.role)
+                await pipelines.retire(info)
             case Drain():
                 rollout.expect_all_room()
                 await self._drain(action)
@@ -134,12 +134,12 @@ class Rollouts:
         log.info("Waiting for the last calls on version %s%s", drain.version, waiting)
         left, stuck = list(drain.pipelines), set[str]()
         while not await self._routers.until_all(lambda router: drain.version not in router.versions, timeout):
-            was_stuck, stuck = stuck, {name for name in left if state.listings[name].problem}
+            was_stuck, stuck = stuck, {name for name in left if state.pipeline_infos[name].problem}
             for name in sorted(stuck & was_stuck):
                 log.warning("Retiring %s before its last call, since it cannot be replaced", name)
                 left.remove(name)
-                await self._pipelines.retire(state.listings[name])
-        await run_all(self._pipelines.retire(state.listings[name]) for name in left)
+                await self._pipelines.retire(state.pipeline_infos[name])
+        await run_all(self._pipelines.retire(state.pipeline_infos[name]) for name in left)
 
     async def _start(self, start: Start, rollout: Rollout) -> None:
         patience = None if start.waits_for_room else _PATIENCE_SECONDS

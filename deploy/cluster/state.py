@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from baton.common import messages as m
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.options import ResolvedOptions
 from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import Credentials
@@ -15,7 +15,7 @@ from baton.deploy.cluster.actor_group import ActorGroup
 from baton.deploy.cluster.modes import Mode
 from baton.deploy.cluster.rollout import Rollout
 from baton.deploy.cluster.shares import Shares
-from baton.router.membership import Listing, Membership
+from baton.router.membership import Membership, PipelineInfo
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Version:
 
     model: str
     revision: str | None
-    snapshot: Snapshot
+    checkpoint: PinnedCheckpoint
 
 
 @dataclass
@@ -55,7 +55,7 @@ class State:
     started: bool = False  # it has had all its first pipelines
     revision: int = 0
 
-    listings: dict[str, Listing] = field(default_factory=dict)
+    pipeline_infos: dict[str, PipelineInfo] = field(default_factory=dict)
     groups: dict[str, ActorGroup] = field(default_factory=dict)  # of each pipeline's present epoch
     epochs: Counter[str] = field(default_factory=Counter)  # kept after a pipeline is gone, as its name may come back
     pool_tokens: int = 0
@@ -69,14 +69,14 @@ class State:
 
     @classmethod
     def first(cls, spec: ClusterSpec, version: Version) -> Self:
-        options, snapshot = spec.options, version.snapshot
-        fingerprint = snapshot.fingerprint(options)
+        options, checkpoint = spec.options, version.checkpoint
+        fingerprint = checkpoint.fingerprint(options)
         return cls(
             spec=spec,
             versions={fingerprint: version},
             serving=fingerprint,
             models={(version.model, version.revision)},
-            shares=Shares(snapshot.config, options, spec.scratch),
+            shares=Shares(checkpoint.config, options, spec.scratch),
             colocated=not options.prefill_replicas,
         )
 
@@ -95,14 +95,14 @@ class State:
     def current(self) -> Version:
         return self.versions[self.current_version]
 
-    def listed(self, role: m.Role) -> list[Listing]:
+    def listed(self, role: m.Role) -> list[PipelineInfo]:
         """Those that are meant to stay."""
-        return [each for each in self.listings.values() if each.role == role and each.state != "draining"]
+        return [each for each in self.pipeline_infos.values() if each.role == role and each.state != "draining"]
 
     def membership(self) -> Membership:
         return Membership(
             revision=self.revision,
-            listings={name: replace(listing) for name, listing in self.listings.items()},
+            pipeline_infos={name: replace(info) for name, info in self.pipeline_infos.items()},
             routers=dict(self.routers),
             colocated=self.colocated,
             pool_tokens=self.pool_tokens,

@@ -1,4 +1,8 @@
-"""Holds each host's stores of weights open, so that they outlive its stages. `checkpoints/store.py` fills them."""
+"""Holds each host's stores of weights open, so that they outlive its stages. `checkpoints/store.py` fills them.
+
+A CPU host that cannot hold both versions in a rollout drops the old copy if the old files are intact.
+Otherwise the rollout fails and goes back.
+"""
 
 import os
 from contextlib import suppress

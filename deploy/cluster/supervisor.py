@@ -49,7 +49,9 @@ class Supervisor:
         if state.epochs:
             log.warning("The last supervisor died, and this one takes over.")
         await self.pipelines.adopt()
-        await run_all([self.pipelines.retire(each) for each in state.listings.values() if each.state == "draining"])
+        await run_all(
+            [self.pipelines.retire(each) for each in state.pipeline_infos.values() if each.state == "draining"]
+        )
         if not state.started:
             missing = {role: state.options.replicas(role) - len(state.listed(role)) for role in ROLES}
             await self.pipelines.add(missing, state.current_version, self._progress)
@@ -97,7 +99,7 @@ class Supervisor:
                 raise UserError("This server started colocated, so its GPUs keep no room for KV in transit.")
             # Colocated mode has not checked the prefill flags.
             with_prefill = options.model_copy(update={"prefill_replicas": 1})
-            resolve(with_prefill, state.current.snapshot.config, gpus=state.spec.gpus)
+            resolve(with_prefill, state.current.checkpoint.config, gpus=state.spec.gpus)
         missing = {role: max(0, want[role] - len(have[role])) for role in ROLES}
         await self.pipelines.add(missing, state.current_version)
         state.colocated = not want["prefill"]
@@ -105,7 +107,7 @@ class Supervisor:
         surplus = []
         for role in ROLES:
             # Pipelines that are down serve nobody, so they are the first to go.
-            ready_first = sorted(have[role], key=lambda listing: listing.state != "ready")
+            ready_first = sorted(have[role], key=lambda info: info.state != "ready")
             surplus += ready_first[want[role] :]
         await run_all(map(self.pipelines.retire, surplus))
 

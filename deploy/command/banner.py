@@ -17,21 +17,21 @@ def show_ready(
 ) -> None:
     options = cluster.options
     table = Table("pipeline", "layers of each stage", "TP", "host", "kernels", "KV pool", box=None)
-    for listing in cluster.listings.values():
-        layers = [stage["layers"] for stage in listing.stages if stage["rank"] == 0]
+    for info in cluster.pipeline_infos.values():
+        layers = [stage["layers"] for stage in info.stages if stage["rank"] == 0]
         table.add_row(
-            listing.id,
+            info.id,
             " ".join(f"[{first},{end})" for first, end in layers),
-            str(options.tp(listing.role)),
-            " ".join(dict.fromkeys(stage["host"] for stage in listing.stages)),
-            listing.kernels,
-            f"{listing.pool_tokens:,} tokens",
+            str(options.tp(info.role)),
+            " ".join(dict.fromkeys(stage["host"] for stage in info.stages)),
+            info.kernels,
+            f"{info.pool_tokens:,} tokens",
         )
     console.print(table)
-    names = {stage["instruction_set"] for each in cluster.listings.values() for stage in each.stages} - {None}
+    names = {stage["instruction_set"] for each in cluster.pipeline_infos.values() for stage in each.stages} - {None}
     if names:
         console.print(f"The native kernels use {' and '.join(sorted(names))} instructions.")
-    if config.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.listings.values()):
+    if config.kernels == "auto" and any("reference" in str(each.kernels) for each in cluster.pipeline_infos.values()):
         console.print(f"The slower reference kernels run. {_why_reference(options.device)}")
     if options.device == "cuda" and options.prefill_replicas and options.kv_transport == "zmq":
         console.print("KV passes through host memory, which is slow. If GPUs are shared, try --prefill-replicas 0.")

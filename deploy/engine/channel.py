@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from baton.common.checkpoints.snapshot import Snapshot
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.messages import Role
 from baton.common.options import ResolvedOptions
@@ -27,8 +27,8 @@ class ClusterAccess:
     router: int  # its own number
     options: ResolvedOptions
     credentials: Credentials
-    snapshot: Snapshot
-    has_folder: bool  # this host has the snapshot's small files, in its folder
+    checkpoint: PinnedCheckpoint
+    has_folder: bool  # this host has the checkpoint's small files, in its folder
     tokenizer: Exported | None = None  # if another router has already built it
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from baton.common.checkpoints.snapshot import Snapshot, take_snapshot, with_tokenizer
+from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, with_tokenizer
 from baton.common.checkpoints.source import is_folder
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.options import ResolvedOptions
@@ -84,15 +84,15 @@ class Joining:
         return await self._named(name, scratch)
 
     def _plain(self) -> Joined:
-        snapshot = self.stack.enter_context(self._open_model(lambda read: read()).with_weights_held())
+        checkpoint = self.stack.enter_context(self._open_model(lambda read: read()).with_weights_held())
         gpus = 0 if self.config.device == "cpu" else local_gpus()
-        options = self._resolve(snapshot, gpus)
+        options = self._resolve(checkpoint, gpus)
         self.before_ray_starts()
         self.say("Starting Ray on this machine")
         scratch = self.stack.enter_context(local_ray(shard_count(options), gpus))
         from baton.deploy.cluster.modes import Plain
 
-        state = first_state(Plain(), self.config, self.actors, snapshot, options, scratch, gpus)
+        state = first_state(Plain(), self.config, self.actors, checkpoint, options, scratch, gpus)
         return _access(state, router=0, has_folder=not self.config.tokenizer), OwnSupervisor(state, self.say)
 
     def _on_ray(self, scratch: Path) -> Joined:
@@ -122,36 +122,42 @@ class Joining:
         from baton.deploy.cluster.workers import expected_gpus, on_a_worker
 
         config = self.config
-        snapshot = self._open_model(partial(on_a_worker, timeout=config.placement_timeout))
-        gpus = expected_gpus(config.options(), snapshot.config.layers, ray.cluster_resources())
-        return first_state(mode, config, self.actors, snapshot, self._resolve(snapshot, gpus), scratch, gpus)
+        checkpoint = self._open_model(partial(on_a_worker, timeout=config.placement_timeout))
+        gpus = expected_gpus(config.options(), checkpoint.config.layers, ray.cluster_resources())
+        return first_state(mode, config, self.actors, checkpoint, self._resolve(checkpoint, gpus), scratch, gpus)
 
-    def _open_model(self, download: Callable[[Callable[[], Snapshot]], Snapshot]) -> Snapshot:
+    def _open_model(self, download: Callable[[Callable[[], PinnedCheckpoint]], PinnedCheckpoint]) -> PinnedCheckpoint:
         """`download` runs the reading of a hub model, on a host that needs its weights."""
         config = self.config
         self.say(f"Opening {config.model}")
-        read = partial(take_snapshot, config.model, config.revision, *config.draft)
-        snapshot = read() if is_folder(config.model) else download(read)
+        read = partial(pin_checkpoint, config.model, config.revision, *config.draft)
+        checkpoint = read() if is_folder(config.model) else download(read)
         if config.tokenizer in (None, config.model):
-            return snapshot
-        return with_tokenizer(snapshot, str(config.tokenizer))
+            return checkpoint
+        return with_tokenizer(checkpoint, str(config.tokenizer))
 
-    def _resolve(self, snapshot: Snapshot, gpus: int) -> ResolvedOptions:
+    def _resolve(self, checkpoint: PinnedCheckpoint, gpus: int) -> ResolvedOptions:
         given = self.config.options()
-        options = resolve(given, snapshot.config, gpus=gpus)
+        options = resolve(given, checkpoint.config, gpus=gpus)
         if options.device == "cuda":
-            self.say(" ".join(explain_layout(given, options, snapshot.config.layers, gpus)))
+            self.say(" ".join(explain_layout(given, options, checkpoint.config.layers, gpus)))
         return options
 
 
 def _access(
     state: "State", router: int, *, has_folder: bool = False, tokenizer: Exported | None = None
 ) -> ClusterAccess:
-    return ClusterAccess(router, state.options, state.spec.credentials, state.current.snapshot, has_folder, tokenizer)
+    return ClusterAccess(router, state.options, state.spec.credentials, state.current.checkpoint, has_folder, tokenizer)
 
 
 def first_state(
-    mode: "Mode", config: Config, actors: Actors, snapshot: Snapshot, options: ResolvedOptions, scratch: Path, gpus: int
+    mode: "Mode",
+    config: Config,
+    actors: Actors,
+    checkpoint: PinnedCheckpoint,
+    options: ResolvedOptions,
+    scratch: Path,
+    gpus: int,
 ) -> "State":
     from baton.deploy.cluster.state import ClusterSpec, State, Version
 
@@ -167,4 +173,4 @@ def first_state(
         replacement_timeout=config.replacement_timeout,
         log_level=config.log_level,
     )
-    return State.first(spec, Version(config.model, config.revision, snapshot))
+    return State.first(spec, Version(config.model, config.revision, checkpoint))

@@ -14,7 +14,7 @@ from baton.router.generate.service import Service
 
 def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tuple[Service, Exported]:
     """Runs on a thread while stages start, so it must import nothing: two threads importing one package break it."""
-    snapshot = access.snapshot
+    checkpoint = access.checkpoint
     with _small_files(access) as folder:
         exported = access.tokenizer or export(folder)
         service = Service(
@@ -23,8 +23,8 @@ def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tup
             exported=exported,
             model=config.model,
             served_name=config.served_name,
-            vocab_size=snapshot.config.vocab_size,
-            eos_token_ids=snapshot.config.eos_token_ids,
+            vocab_size=checkpoint.config.vocab_size,
+            eos_token_ids=checkpoint.config.eos_token_ids,
             chat_template=config.chat_template,
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
@@ -43,11 +43,11 @@ def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tup
 def _small_files(access: ClusterAccess) -> Iterator[Path]:
     """A folder that holds them. A copy lasts only for the start, so a router that is killed leaves none behind."""
     if access.has_folder:
-        yield access.snapshot.folder
-        access.snapshot.check_unchanged()
+        yield access.checkpoint.folder
+        access.checkpoint.check_unchanged()
         return
     with tempfile.TemporaryDirectory(prefix="baton-router-") as folder:
-        for name, content in access.snapshot.files.items():
+        for name, content in access.checkpoint.files.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)
         yield Path(folder)

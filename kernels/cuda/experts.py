@@ -3,6 +3,8 @@
 
 A *choice* is one of a token's experts, numbered token * top_k + i. Each has a row in the experts' activations.
 A token's result does not depend on the other tokens, which the deterministic kernels rely on.
+
+The rows that pad a CUDA graph wake no expert.
 """
 
 from collections.abc import Iterable

@@ -220,7 +220,7 @@ class Metrics:
         yield from (up, blocks)
         yield GaugeMetricFamily("baton_chunks_open", "Chunks issued and not yet released.", state["chunks"]["open"])
         # Pipelines that were scaled away stay, so that sums over the cluster never fall.
-        counters = {name: totals.of(name) for name in sorted({*totals.pipelines(), *self._cluster.listings})}
+        counters = {name: totals.of(name) for name in sorted({*totals.pipelines(), *self._cluster.pipeline_infos})}
         for name, key, help_text in _PIPELINE_COUNTERS:
             family = CounterMetricFamily(name, help_text, labels=["pipeline"])
             for pipeline_id, counted in counters.items():
@@ -232,11 +232,11 @@ class Metrics:
         help_text = "Time since the router started in which the stage ran no step."
         family = CounterMetricFamily("baton_stage_idle_seconds", help_text, labels=["pipeline", "stage"])
         elapsed = self._clock() - self._started
-        for listing in self._cluster.listings.values():
-            for stage in range(self._cluster.options.pp(listing.role)):
-                key = listing.id, str(stage)
+        for info in self._cluster.pipeline_infos.values():
+            for stage in range(self._cluster.options.pp(info.role)):
+                key = info.id, str(stage)
                 # A step is reported only when it is over, and a counter must not fall when that news comes.
-                idle = elapsed - counters[listing.id][f"busy_seconds_{stage}"]
+                idle = elapsed - counters[info.id][f"busy_seconds_{stage}"]
                 self._idle[key] = max(self._idle.get(key, 0.0), idle)
                 family.add_metric(key, self._idle[key])
         return family

@@ -34,5 +34,5 @@ async def scale(cluster: Cluster, request: Request) -> dict[str, Any]:
     except UserError as error:
         log.warning("A change of scale was refused: %s", error)
         raise RequestError(str(error), status=409) from None
-    log.info("The pipelines are now %s", ", ".join(cluster.listings))
+    log.info("The pipelines are now %s", ", ".join(cluster.pipeline_infos))
     return await cluster.state()

@@ -31,11 +31,11 @@ def test_the_interpreted_kernels_match_transformers_through_the_whole_cluster(tm
 
 
 def test_the_deterministic_mode_keeps_its_bits_across_chunks_layouts_and_batch_mates(tmp_path, monkeypatch):
-    """The links of the second prefill stage fail their trials, so half of the KV goes by ZeroMQ."""
+    """The links of the second prefill stage fail their tests, so half of the KV goes by ZeroMQ."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     folder = write_checkpoint(tmp_path / "model", num_hidden_layers=2, **shape)
-    Rules(tmp_path).set("trial", "prefill-0/1")
+    Rules(tmp_path).set("test", "prefill-0/1")
     flags = ["--device", "cpu", "--kernels", "triton", "--dtype", "float32", "--enable-deterministic-inference"]
     flags += ["--chunked-prefill-size", 12, "--local-prefill-tokens", 0, "--page-size", 4, "--max-running-requests", 2]
     flags += ["--speculative-algorithm", "ngram"]
@@ -51,8 +51,8 @@ def test_the_deterministic_mode_keeps_its_bits_across_chunks_layouts_and_batch_m
             server.http.post("/flush_cache").raise_for_status()
 
         in_two_stages = answer()
-        assert "The link from prefill-0/1 to decode-0/0 failed its trial (planted), so it falls back" in server.log
-        assert server.log.count("failed its trial") == 1
+        assert "The link from prefill-0/1 to decode-0/0 failed its test (planted), so it falls back" in server.log
+        assert server.log.count("failed its test") == 1
         flush()
         server.http.post("/admin/scale", json={"prefill": 0}).raise_for_status()
         server.complete(prompt[:5], 1)  # its cached block moves the edges of the chunks

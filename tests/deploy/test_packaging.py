@@ -211,6 +211,7 @@ def test_the_import_rules_see_every_part_that_they_name(source, tmp_path):
         "deploy.cluster.shares": "baton.deploy.cluster.failures",
         "deploy.engine.driver": "ray",
         "common.stage.model": "zmq",
+        "common.speculation.lookup": "baton.common.stage.softmax",
         "common.models.config": "grpc",
         "common.models.rope": "baton.common.checkpoints.files",
         "decode.sampling.grammar": "llguidance",

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
+from baton.common.batching.graphs import DecodeGraphs
 from baton.common.checkpoints.formats.awq import Awq
 from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
-from baton.common.stage.graphs import DecodeGraphs
 from benchmarks.harness import synthetic
 
 PAGE, HIDDEN, VOCABULARY, BUCKETS, MAX_CONTEXT = 4, 64, 50, (1, 2, 4), 400

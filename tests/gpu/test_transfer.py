@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from baton.common.stage.payloads import ROW_WORDS, SLICE_ROWS, Payloads
+from baton.common.transfer.communicator import RECEIVER, SENDER, Communicator, GroupStore
 from baton.common.transfer.nccl import DeviceLock
 from baton.common.transfer.torch_mailbox import TorchMailbox
-from baton.common.transfer.wire import RECEIVER, SENDER, Switchboard, Wire
 from tests.support.post import Post, piece, shard
 
 pytestmark = pytest.mark.gpu
@@ -30,20 +30,22 @@ def activations_and_kv():
     return [torch.randn(3, 4096).bfloat16(), torch.randn(4, 2, 300, 8, 128).half(), torch.randn(1, 4096).bfloat16()]
 
 
-def test_a_wire_carries_activations_and_kv_in_order(pair):
-    switchboard, sent = Switchboard(HOST, 60), activations_and_kv()
-    switchboard.offer("group")
+def test_a_communicator_carries_activations_and_kv_in_order(pair):
+    group_store, sent = GroupStore(HOST, 60), activations_and_kv()
+    group_store.offer("group")
 
     def end(rank, tensors):
-        wire = Wire(switchboard.address, "group", rank, host=HOST, device=pair[rank], lock=DeviceLock(), timeout=60)
+        communicator = Communicator(
+            group_store.address, "group", rank, host=HOST, device=pair[rank], lock=DeviceLock(), timeout=60
+        )
         tensors = [tensor.to(pair[rank]) for tensor in tensors]
         for tensor in tensors:
-            wire.carry(tensor)
-        return wire, [tensor.cpu() for tensor in tensors]
+            communicator.carry(tensor)
+        return communicator, [tensor.cpu() for tensor in tensors]
 
     with ThreadPoolExecutor(2) as threads:
         ends = list(threads.map(end, (SENDER, RECEIVER), (sent, map(torch.zeros_like, sent))))
-        list(threads.map(Wire.close, [wire for wire, _ in ends]))
+        list(threads.map(Communicator.close, [communicator for communicator, _ in ends]))
     torch.testing.assert_close(ends[RECEIVER][1], sent, rtol=0, atol=0)
 
 

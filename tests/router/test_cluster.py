@@ -8,11 +8,11 @@ from baton.common import messages as m
 from baton.decode.scheduler import DecodeScheduler
 from baton.router.backend import Prompt
 from baton.router.cluster import Cluster
-from baton.router.membership import Listing, Membership
+from baton.router.membership import Membership, PipelineInfo
 from tests.support.schedulers import layout, limits, resolved
 
-DECODE = Listing("decode-0", "decode", 1, "ready", layout=layout("decode-0"))
-PREFILL = Listing("prefill-0", "prefill", 1, "ready", layout=layout("prefill-0"), address="prefill")
+DECODE = PipelineInfo("decode-0", "decode", 1, "ready", layout=layout("decode-0"))
+PREFILL = PipelineInfo("prefill-0", "prefill", 1, "ready", layout=layout("prefill-0"), address="prefill")
 
 
 class Stream:
@@ -44,8 +44,8 @@ class Stream:
         pass
 
 
-def follow(cluster, connect, *listings):
-    listed = {each.id: each for each in listings}
+def follow(cluster, connect, *pipeline_infos):
+    listed = {each.id: each for each in pipeline_infos}
     cluster.follow(Membership(cluster.revision + 1, listed, {}, False, 1024, "", None), connect)
     cluster.open = True
 

@@ -85,7 +85,7 @@ class Router:
     def is_at_rest(self, state):
         cluster = self.cluster
         up = {each.layout.identity for pipelines in cluster.dispatcher.pipelines.values() for each in pipelines}
-        listed = {(each.id, each.epoch) for each in state.listings.values()}
+        listed = {(each.id, each.epoch) for each in state.pipeline_infos.values()}
         return cluster.ready and up >= listed and all(all(client.ended) for client in self.clients)
 
 
@@ -134,8 +134,8 @@ class AsyncWorld(World):
             replacement_timeout=LONGEST_RUN,
             log_level="critical",
         )
-        snapshot = Fake(config=None, fingerprint=lambda _: self.version)
-        state = State.first(spec, Version("model", None, snapshot))
+        checkpoint = Fake(config=None, fingerprint=lambda _: self.version)
+        state = State.first(spec, Version("model", None, checkpoint))
         state.shares = remote.Shares()
         supervisor = Supervisor(state)
         supervisor.routers._clock = self.loop.time

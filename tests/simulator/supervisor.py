@@ -11,7 +11,7 @@ from tests.simulator.routers import Router
 
 
 @dataclass
-class Listing:
+class PipelineInfo:
     id: str
     role: str
     version: str
@@ -35,7 +35,7 @@ class Membership(NamedTuple):
 class Supervisor:
     def __init__(self, world, make_node):
         self.world, self._make_node = world, make_node
-        self.listings, self.routers = {}, []
+        self.pipeline_infos, self.routers = {}, []
         self.colocated = not world.scenario.replicas["prefill"]
         self.serving, self.trial_router = "v0", None
         self.away_until = 0.0  # while it is being restarted, the routers hear nothing
@@ -49,12 +49,12 @@ class Supervisor:
 
     @property
     def nodes(self):
-        return [listing.node for listing in self.listings.values() if listing.node]
+        return [info.node for info in self.pipeline_infos.values() if info.node]
 
     def _membership(self):
-        listings = self.listings.values()
-        listed = frozenset((listing.version, listing.role) for listing in listings)
-        accepting = {listing.node: listing.accepting for listing in listings if listing.node}
+        pipeline_infos = self.pipeline_infos.values()
+        listed = frozenset((info.version, info.role) for info in pipeline_infos)
+        accepting = {info.node: info.accepting for info in pipeline_infos if info.node}
         versions = Versions(self.serving, listed)
         return Membership(self._revision, accepting, self.colocated, versions, len(self.routers), self.trial_router)
 
@@ -83,24 +83,24 @@ class Supervisor:
         for role, count in counts.items():
             for _ in range(count):
                 name = f"{role}-{next(self._names)}"
-                self.listings[name] = Listing(name, role, version)
+                self.pipeline_infos[name] = PipelineInfo(name, role, version)
                 self._start(name, 1)
 
     def _start(self, name, epoch):
-        if listing := self.listings.get(name):
-            listing.node = self._make_node(self.world, listing.role, name, epoch, listing.version)
-            listing.accepting = True
+        if info := self.pipeline_infos.get(name):
+            info.node = self._make_node(self.world, info.role, name, epoch, info.version)
+            info.accepting = True
             self.publish()
 
     def drain(self, node):
-        self.listings[node.name].accepting = False
+        self.pipeline_infos[node.name].accepting = False
         self.publish()
 
     def replace(self, node, failure):
         if node in self.nodes:
             world = self.world
             node.end(failure)
-            self.listings[node.name].node = None
+            self.pipeline_infos[node.name].node = None
             self.publish()
             delay = world.scenario.restart_delay + world.rng.random() * 5
             world.at(world.now + delay, self._start, node.name, node.layout.epoch + 1)
@@ -115,9 +115,9 @@ class Supervisor:
         world, wanted = self.world, self.world.scenario.replicas
         rollout = Rollout(self.serving, new, wanted)
         room = sum(wanted.values()) * world.rng.choice((1, 2))
-        while not isinstance(step := rollout.next_action(self.listings.values(), self.serving), Done):
+        while not isinstance(step := rollout.next_action(self.pipeline_infos.values(), self.serving), Done):
             match step:
-                case Start() if len(self.listings) + sum(step.counts.values()) > room:
+                case Start() if len(self.pipeline_infos) + sum(step.counts.values()) > room:
                     rollout.found_no_room(step, "no room")
                 case Start():
                     yield from self._try_to_start(step, rollout)
@@ -125,11 +125,11 @@ class Supervisor:
                     self.serving = step.version
                     world.seen["calls wait for a rollout"] += not step.version
                 case Retire():
-                    listing = self.listings[step.pipeline]
-                    listing.accepting = False
+                    info = self.pipeline_infos[step.pipeline]
+                    info.accepting = False
                     yield from self._until_routers_know(lambda _: True)
                     self._remove(step.pipeline)
-                    rollout.expect_room_of(listing.role)
+                    rollout.expect_room_of(info.role)
                     world.seen["pipeline retired to make room"] += 1
                 case Drain():
                     yield from self._until_routers_know(lambda in_use: step.version not in in_use)
@@ -138,17 +138,17 @@ class Supervisor:
                 case Abandon():
                     self._add_pipelines(step.version, step.counts)
             self.publish()
-        assert {listing.version for listing in self.listings.values()} == {self.serving} == {step.version}
+        assert {info.version for info in self.pipeline_infos.values()} == {self.serving} == {step.version}
         world.seen["rollout went back"] += step.version != new
         world.seen["rollout beside the old" if room > sum(wanted.values()) else "rollout in place of the old"] += 1
 
     def _try_to_start(self, start, rollout):
         """Routers hear of the pipelines even if one of them then fails to load, and all are taken away."""
-        before = set(self.listings)
+        before = set(self.pipeline_infos)
         self._add_pipelines(start.version, start.counts)
         yield
         if self.world.rng.random() < 0.2:
-            self._remove(*sorted(self.listings.keys() - before))
+            self._remove(*sorted(self.pipeline_infos.keys() - before))
             rollout.failed("a load failed")
         else:
             rollout.started()
@@ -164,7 +164,7 @@ class Supervisor:
 
     def _remove(self, *names):
         for name in names:
-            if node := self.listings.pop(name).node:
+            if node := self.pipeline_infos.pop(name).node:
                 node.end(None)
 
     def assert_done(self):

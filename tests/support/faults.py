@@ -31,7 +31,7 @@ class Rules:
     fail     a step of more than `above` tokens runs, and then raises MemoryError
     slow     every step takes `seconds` more
     nan      the activations of NAN_TOKEN become NaN
-    trial    its links fail their trials
+    test    its links fail their tests
     leak     the next release is skipped
     refuse   a load fails, if the model's folder matches the pattern `folder`
     """
@@ -125,10 +125,10 @@ class FaultyMailbox:
         return getattr(self.mailbox, name)
 
     def try_link(self, to, seconds):
-        verdict = self.mailbox.try_link(to, seconds)
-        if verdict and self.rules.get("trial", self.name):
-            return m.Verdict(verdict.number, "planted")
-        return verdict
+        result = self.mailbox.try_link(to, seconds)
+        if result and self.rules.get("test", self.name):
+            return m.LinkTestResult(result.number, "planted")
+        return result
 
     def send(self, to, message, payload=None):
         rule = self.rules.get("hold", self.name) if isinstance(message, m.Piece) else None
@@ -148,7 +148,7 @@ def faulty(role):
     class Actor(role):
         def make_model(self, *arguments):
             self.rules, given = Rules(os.environ[FOLDER]), self.assignment
-            if (rule := self.rules.get("refuse", given.name)) and fnmatch(self.snapshot.folder.name, rule["folder"]):
+            if (rule := self.rules.get("refuse", given.name)) and fnmatch(self.checkpoint.folder.name, rule["folder"]):
                 raise UserError("Its load was told to fail.")
             return FaultyModel(super().make_model(*arguments), self.rules, given.name, self.plan.paging)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.messages import Extent, Layout, Open, Sampling, Shard, Work
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
@@ -43,21 +43,21 @@ def new_store():
 
 class LocalPipeline:
     def __init__(self, folder, role="decode", pp=1, tp=1, threads=1, draft=None, **flags):
-        snapshot = take_snapshot(str(folder), draft=draft and str(draft))
-        self.config = snapshot.config
+        checkpoint = pin_checkpoint(str(folder), draft=draft and str(draft))
+        self.config = checkpoint.config
         flags = {"kv_cache_dtype": "float32", "max_total_tokens": 4096, f"{role}_pp": pp, f"{role}_tp": tp} | flags
         flags.setdefault("speculative_algorithm", "auto" if draft else "none")
         self.options = resolve(Options(**flags), self.config, gpus=0)
         self.plan = plan_pipeline(self.config, self.options, role, 1 << 40)
         self.tp = tp
         self._meetings = [Rendezvous("127.0.0.1") for _ in range(pp)] if tp > 1 else []
-        sampler = partial(TokenSampler, snapshot.files, self.config.vocab_size)
+        sampler = partial(TokenSampler, checkpoint.files, self.config.vocab_size)
 
         def load(stage, rank):
             group = None
             if tp > 1:
                 group = join_group(self._meetings[stage].address, rank, tp, host="127.0.0.1", device="cpu", timeout=60)
-            arguments = snapshot, self.options, self.plan, stage * tp + rank
+            arguments = checkpoint, self.options, self.plan, stage * tp + rank
             return load_model(*arguments, threads=threads, sampler=sampler, group=group, store=store)
 
         with new_store() as store:

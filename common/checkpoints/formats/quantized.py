@@ -1,4 +1,7 @@
-"""What the quantized formats share."""
+"""What the quantized formats share.
+
+A checkpoint's scales for activations and KV are not used. The scales of a 4-bit format are kept in float16.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

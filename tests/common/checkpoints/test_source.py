@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from baton.common.checkpoints.config import read_config
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.checkpoints.source import locate
 from baton.common.checkpoints.successor import take_successor
 from baton.common.errors import UserError
@@ -93,7 +93,7 @@ def names(folder):
 def test_only_the_needed_files_are_downloaded_and_only_once(hub, published):
     folder = locate("owner/model", "v2")
     assert names(folder) == names(published)
-    take_snapshot(str(folder))
+    pin_checkpoint(str(folder))
     assert any(path.endswith("/v2") for path in hub.paths)
     hub.paths.clear()
     assert locate("owner/model", "v2") == folder
@@ -101,10 +101,10 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, published):
 
 
 def test_a_stage_on_another_host_gets_the_routers_commit_whatever_the_branch_names_now(hub, tmp_path, monkeypatch):
-    snapshot = take_snapshot("owner/model", "v2")
+    checkpoint = pin_checkpoint("owner/model", "v2")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another host"))
     hub.paths.clear()
-    there = snapshot.on_this_host()
+    there = checkpoint.on_this_host()
     assert hub.paths
     assert all(COMMIT in path for path in hub.paths)
     for stored in there.tensors.values():
@@ -113,7 +113,7 @@ def test_a_stage_on_another_host_gets_the_routers_commit_whatever_the_branch_nam
 
 
 def test_a_rollout_follows_a_branch_that_has_moved_and_refuses_another_model_before_its_weights(hub, monkeypatch):
-    serving = take_snapshot("owner/model")
+    serving = pin_checkpoint("owner/model")
     monkeypatch.setitem(globals(), "COMMIT", "2" * 40)
     assert take_successor(serving, "owner/model", None).folder.name == "2" * 40
 
@@ -126,7 +126,7 @@ def test_a_rollout_follows_a_branch_that_has_moved_and_refuses_another_model_bef
 
 
 def test_a_rollout_does_not_take_the_cache_for_the_latest_commit_while_the_hub_is_down(hub, monkeypatch):
-    serving = take_snapshot("owner/model")
+    serving = pin_checkpoint("owner/model")
     monkeypatch.setattr(Hub, "do_GET", lambda self: self.reply(503, b"{}", {}))
     with pytest.raises(UserError, match=r"which commit.*503.*127\.0\.0\.1"):
         take_successor(serving, "owner/model", None)
@@ -136,7 +136,7 @@ def test_a_rollout_does_not_take_the_cache_for_the_latest_commit_while_the_hub_i
 def test_a_repository_with_a_single_file_beside_its_shards_is_refused(hub):
     hub.files["model.safetensors"] = b"older or newer"
     with pytest.raises(UserError, match="two sets of weights"):
-        take_snapshot("owner/model")
+        pin_checkpoint("owner/model")
 
 
 def test_a_plan_fetches_no_weights_and_serving_later_does(hub, published):
@@ -200,10 +200,10 @@ def test_a_wrong_name_gets_one_sentence(hub, model, revision, cause):
 def test_what_the_launcher_calls_imports_neither_torch_nor_transformers(published):
     script = f"""
 import sys
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.options import Options
 from baton.deploy.command.plan import show_plan
-folder = take_snapshot({str(published)!r}).folder
+folder = pin_checkpoint({str(published)!r}).folder
 show_plan(str(folder), None, Options(), 24 << 30)
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """

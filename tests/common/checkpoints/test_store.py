@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from baton.common.checkpoints import store as module
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.checkpoints.store import load_through_store
 from baton.common.checkpoints.weights import load_weights
 from baton.common.errors import UserError
@@ -118,11 +118,11 @@ def test_an_arena_keeps_no_memory_once_its_weights_have_moved():
 
 @pytest.mark.parametrize("name", CPU_KERNELS)
 def test_any_split_of_a_stored_model_loads_without_its_files_and_adds_nothing(store, tiny_model, tmp_path, name):
-    snapshot = take_snapshot(str(shutil.copytree(tiny_model, tmp_path / "model")))
-    config, kernels = snapshot.config, kernels_for(name, snapshot.config)
+    checkpoint = pin_checkpoint(str(shutil.copytree(tiny_model, tmp_path / "model")))
+    config, kernels = checkpoint.config, kernels_for(name, checkpoint.config)
 
     def load_layers(*layers):
-        return load_weights(model_shard(config, layers), snapshot.tensors, kernels, "float32", store)
+        return load_weights(model_shard(config, layers), checkpoint.tensors, kernels, "float32", store)
 
     first = load_layers(0, 1)
     load_layers(1, config.layers)
@@ -137,9 +137,9 @@ def test_any_split_of_a_stored_model_loads_without_its_files_and_adds_nothing(st
 def test_two_models_of_one_shape_do_not_share_weights(store, tmp_path):
     rows = []
     for seed in (1, 2):
-        snapshot = take_snapshot(str(write_checkpoint(tmp_path / str(seed), seed=seed)))
-        kernels = kernels_for("reference", snapshot.config)
-        weights = load_weights(model_shard(snapshot.config, (0, 1)), snapshot.tensors, kernels, "float32", store)
+        checkpoint = pin_checkpoint(str(write_checkpoint(tmp_path / str(seed), seed=seed)))
+        kernels = kernels_for("reference", checkpoint.config)
+        weights = load_weights(model_shard(checkpoint.config, (0, 1)), checkpoint.tensors, kernels, "float32", store)
         rows.append(kernels.embed(weights.embedding, torch.arange(5)))
     assert not torch.equal(*rows)
 
@@ -147,22 +147,22 @@ def test_two_models_of_one_shape_do_not_share_weights(store, tmp_path):
 @pytest.mark.parametrize("layout", [{"prefill_pp": 3, "decode_pp": 2}, {"prefill_pp": 1, "decode_tp": 2}])
 @pytest.mark.parametrize("name", CPU_KERNELS)
 def test_the_plan_counts_what_the_store_holds(store, tiny_model, name, layout):
-    snapshot = take_snapshot(str(tiny_model))
-    config = snapshot.config
+    checkpoint = pin_checkpoint(str(tiny_model))
+    config = checkpoint.config
     options = resolve(Options(kernels=name, **layout), config, gpus=0)
     kernels = kernels_for(name, config, options.arithmetic)
     for role, index in all_shards(options):
         stage, rank = divmod(index, options.tp(role))
         layers = split_layers(config, options, role)[stage]
         shard = model_shard(config, layers, options.context_length, options.tp(role), rank)
-        load_weights(shard, snapshot.tensors, kernels, options.dtype, store)
+        load_weights(shard, checkpoint.tensors, kernels, options.dtype, store)
     with store.open("rb") as file:
         held = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
     assert stored_bytes(config, options, all_shards(options)) == pytest.approx(held, rel=0.03)
 
 
 def test_beside_a_gpu_only_a_host_with_memory_to_spare_keeps_a_copy(tiny_model):
-    config = take_snapshot(str(tiny_model)).config
+    config = pin_checkpoint(str(tiny_model)).config
     on_cpu, on_gpu = (resolve(Options(), config, gpus=gpus) for gpus in (0, 2))
     size = stored_bytes(config, on_gpu, all_shards(on_gpu))
     assert uses_store(config, on_cpu, size)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton.common.checkpoints.files import WEIGHTS
-from baton.common.checkpoints.snapshot import take_snapshot, with_tokenizer
+from baton.common.checkpoints.pinned import pin_checkpoint, with_tokenizer
 from baton.common.checkpoints.successor import take_successor
 from baton.common.errors import UserError
 from baton.common.options import Options
@@ -19,7 +19,7 @@ TENSOR = "model.layers.1.mlp.down_proj.weight"
 
 @pytest.fixture(scope="module")
 def serving(tiny_model):
-    return take_snapshot(str(tiny_model))
+    return pin_checkpoint(str(tiny_model))
 
 
 @pytest.fixture
@@ -37,8 +37,8 @@ def set_last_weight(folder, value, dtype=torch.bfloat16):
     save_file(tensors, folder / WEIGHTS)
 
 
-def version(snapshot):
-    return snapshot.fingerprint(resolve(Options(), snapshot.config, gpus=0))
+def version(checkpoint):
+    return checkpoint.fingerprint(resolve(Options(), checkpoint.config, gpus=0))
 
 
 def test_the_same_bytes_are_the_same_version_and_one_other_weight_is_another(serving, folder):
@@ -80,7 +80,7 @@ def test_other_sampling_defaults_are_refused_since_they_would_not_apply(serving,
 
 
 def test_shards_that_were_saved_beside_the_serving_file_are_refused(folder):
-    serving = take_snapshot(str(folder))
+    serving = pin_checkpoint(str(folder))
     write_checkpoint(folder, seed=1, max_shard_size="600KB")
     with pytest.raises(UserError, match=f"model-00001-of-.* and also {WEIGHTS}"):
         take_successor(serving, str(folder), None)
@@ -100,24 +100,24 @@ def test_weights_in_a_file_that_would_not_be_loaded_are_refused_if_they_are_newe
 
 def test_a_folder_whose_shards_are_saved_only_in_part_is_refused_until_it_is_whole(tmp_path):
     folder, trained = (write_checkpoint(tmp_path / str(seed), seed=seed, max_shard_size="800KB") for seed in (0, 1))
-    serving = take_snapshot(str(folder))
+    serving = pin_checkpoint(str(folder))
     first, last = sorted(trained.glob("*.safetensors"))
     shutil.copy(first, folder)
     with pytest.raises(UserError, match=f"new weights in {first.name}, but still the old {last.name}"):
         take_successor(serving, str(folder), None)
     shutil.copy(last, folder)
-    assert version(take_successor(serving, str(folder), None)) == version(take_snapshot(str(trained)))
+    assert version(take_successor(serving, str(folder), None)) == version(pin_checkpoint(str(trained)))
 
 
 def test_the_drafter_and_a_tokenizer_from_elsewhere_stay(tiny_model, folder):
-    serving = with_tokenizer(take_snapshot(str(tiny_model), draft=str(tiny_model)), str(tiny_model))
+    serving = with_tokenizer(pin_checkpoint(str(tiny_model), draft=str(tiny_model)), str(tiny_model))
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     new = take_successor(serving, str(folder), None)
     assert (new.draft, version(new)) == (serving.draft, version(serving))
 
 
 def test_a_drafter_whose_file_was_replaced_is_still_read_from_the_original(tiny_model, folder):
-    with take_snapshot(str(tiny_model), draft=str(folder)).with_weights_held() as serving:
+    with pin_checkpoint(str(tiny_model), draft=str(folder)).with_weights_held() as serving:
         original = serving.draft.tensors[TENSOR].content()
         (folder / WEIGHTS).unlink()
         (folder / WEIGHTS).write_bytes(b"another file")

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 import torch
 
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
@@ -208,7 +208,7 @@ def test_the_plan_counts_a_drafters_weights_and_kv_and_warm_up_runs_it(model, dr
 def test_a_head_that_does_not_fit_is_refused_in_one_sentence(model, oracle, tmp_path, changes, message):
     edit_config(random_head(oracle, tmp_path)[1], **changes)
     with pytest.raises(UserError, match=message):
-        take_snapshot(str(model), draft=str(tmp_path))
+        pin_checkpoint(str(model), draft=str(tmp_path))
 
 
 def test_a_head_whose_tokens_are_not_the_models_is_refused(model, oracle, tmp_path):
@@ -229,17 +229,17 @@ def test_a_draft_model_with_other_tokens_is_refused(model, tmp_path):
     tokenizer = other / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("<|endoftext|>", "<|end|>"))
     with pytest.raises(UserError, match="has another tokenizer"):
-        take_snapshot(str(model), draft=str(other))
+        pin_checkpoint(str(model), draft=str(other))
     tokenizer.unlink()
     with pytest.raises(UserError, match="has 400 tokens, but the model has 384"):
-        take_snapshot(str(model), draft=str(other))
+        pin_checkpoint(str(model), draft=str(other))
 
 
 def test_the_algorithm_follows_the_checkpoint_and_the_device(model, head, small):
-    plain, with_head, with_small = (take_snapshot(str(model), draft=each) for each in (None, str(head), str(small)))
+    plain, with_head, with_small = (pin_checkpoint(str(model), draft=each) for each in (None, str(head), str(small)))
 
-    def algorithm(snapshot, asked="auto", gpus=0):
-        return resolve(Options(speculative_algorithm=asked), snapshot.config, gpus=gpus).speculative_algorithm
+    def algorithm(checkpoint, asked="auto", gpus=0):
+        return resolve(Options(speculative_algorithm=asked), checkpoint.config, gpus=gpus).speculative_algorithm
 
     assert [algorithm(each) for each in (plain, with_head, with_small)] == ["ngram", "eagle3", "standalone"]
     assert [algorithm(each, gpus=1) for each in (plain, with_head)] == ["none", "eagle3"]

@@ -23,7 +23,7 @@ STAGE = """
 import gc, json, os, sys
 from pathlib import Path
 import baton.common.grammar.tiers, baton.common.stage.load, baton.decode.sampling.sampler
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline, share_bytes
 from baton.common.plan.resolve import resolve
@@ -52,10 +52,10 @@ def plan():
     return plan_pipeline(config, options, "decode", share_bytes(actor.host("127.0.0.1").device_bytes, options, 2))
 
 gc.disable()
-snapshot = take_snapshot(sys.argv[1])
-report, config = {}, snapshot.config
+checkpoint = pin_checkpoint(sys.argv[1])
+report, config = {}, checkpoint.config
 options = resolve(Options(kernels=sys.argv[2], decode_pp=2, max_running_requests=32), config, gpus=0)
-actor = Actor(Assignment("decode-0", 1, config, options, Credentials("secret"), "warning"), snapshot)
+actor = Actor(Assignment("decode-0", 1, config, options, Credentials("secret"), "warning"), checkpoint)
 # A share that holds less than the default pool, so that the pool's size does depend on the budget.
 both_shares = (2600 << 20) + 2 * baton.common.grammar.tiers.pool_bytes(config.vocab_size)
 options = options.model_copy(update={"mem_fraction_static": both_shares / actor.host("127.0.0.1").device_bytes})

@@ -41,7 +41,7 @@ def serve_as_peer():
     """Prints its addresses, and then the `request` of every message."""
     boxes = {each: open_mailbox(each, "peer", lambda got, _: print(got.request, flush=True)) for each in TRANSPORTS}
     addresses = {transport: box.address for transport, box in boxes.items()}
-    print(json.dumps(addresses | {"store": boxes["torch"]._switchboard.address}), flush=True)
+    print(json.dumps(addresses | {"store": boxes["torch"]._group_store.address}), flush=True)
     sys.stdin.read()
 
 

@@ -14,9 +14,9 @@ import torch
 
 from baton.common.messages import Prepared, Relay, Step
 from baton.common.transfer import torch_link
+from baton.common.transfer.communicator import Communicator
 from baton.common.transfer.torch_link import LOST
 from baton.common.transfer.torch_mailbox import TorchMailbox
-from baton.common.transfer.wire import Wire
 from tests.support.post import Post, piece, shard
 
 PATIENCE = 60
@@ -242,12 +242,12 @@ def test_no_two_threads_of_a_mailbox_are_inside_its_groups_at_once(start, monkey
 
         return run
 
-    def gloo(wire, *args, build=Wire._gloo):
-        group = watched(wire._lock, build)(wire, *args)
-        send, recv = watched(wire._lock, group.send), watched(wire._lock, group.recv)
+    def gloo(communicator, *args, build=Communicator._gloo):
+        group = watched(communicator._lock, build)(communicator, *args)
+        send, recv = watched(communicator._lock, group.send), watched(communicator._lock, group.recv)
         return SimpleNamespace(send=send, recv=recv, abort=group.abort)
 
-    monkeypatch.setattr(Wire, "_gloo", gloo)
+    monkeypatch.setattr(Communicator, "_gloo", gloo)
     peers = [start(name) for name in "abc"]
     for _, (sender, receiver) in itertools.product(range(3), itertools.permutations(peers, 2)):
         sender.send(receiver, piece(0), torch.ones(4))
@@ -257,9 +257,13 @@ def test_no_two_threads_of_a_mailbox_are_inside_its_groups_at_once(start, monkey
 
 @pytest.mark.parametrize(("interrupted", "error"), [(True, ConnectionAbortedError), (False, TimeoutError)])
 def test_the_wait_for_a_gpu_transfer_ends_on_an_interrupt_or_a_timeout(interrupted, error):
-    wire = Wire.__new__(Wire)  # with no NCCL behind it
-    wire._backend, wire._interrupted, wire._timeout = None, threading.Event(), timedelta(seconds=0.05)
+    communicator = Communicator.__new__(Communicator)  # with no NCCL behind it
+    communicator._backend, communicator._interrupted, communicator._timeout = (
+        None,
+        threading.Event(),
+        timedelta(seconds=0.05),
+    )
     if interrupted:
-        wire.interrupt()
+        communicator.interrupt()
     with pytest.raises(error):
-        wire._poll(SimpleNamespace(is_completed=lambda: False))
+        communicator._poll(SimpleNamespace(is_completed=lambda: False))

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.plan.resolve import resolve
 from baton.deploy.cluster.modes import Plain
 from baton.deploy.config import Config
@@ -10,9 +10,9 @@ from baton.deploy.engine.joining import first_state
 @pytest.fixture
 def state(tiny_model, tmp_path):
     """Of a colocated cluster that has no pipeline yet."""
-    config, snapshot = Config(model=str(tiny_model), prefill_replicas=0), take_snapshot(str(tiny_model))
+    config, checkpoint = Config(model=str(tiny_model), prefill_replicas=0), pin_checkpoint(str(tiny_model))
     return first_state(
-        Plain(), config, {"decode": None}, snapshot, resolve(config.options(), snapshot.config, gpus=0), tmp_path, 0
+        Plain(), config, {"decode": None}, checkpoint, resolve(config.options(), checkpoint.config, gpus=0), tmp_path, 0
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 from baton.common.errors import UserError
 from baton.deploy.cluster.failures import ReplacementFailures
 from baton.deploy.cluster.shares import NoRoomError
-from baton.router.membership import Listing
+from baton.router.membership import PipelineInfo
 
 TIMEOUT = 300
 FULL = UserError("The disk is full; free some space.")
@@ -14,15 +14,15 @@ FULL = UserError("The disk is full; free some space.")
 class World:
     def __init__(self, local_prefill_tokens=16):
         self.now = 0
-        self.listings = {name: Listing(name, name[:-2]) for name in ("prefill-0", "decode-0", "decode-1")}
-        cluster = Fake(listings=self.listings, options=Fake(local_prefill_tokens=local_prefill_tokens))
+        self.pipeline_infos = {name: PipelineInfo(name, name[:-2]) for name in ("prefill-0", "decode-0", "decode-1")}
+        cluster = Fake(pipeline_infos=self.pipeline_infos, options=Fake(local_prefill_tokens=local_prefill_tokens))
         self.failures = ReplacementFailures(cluster, TIMEOUT, lambda: self.now)
 
     def fail(self, now, *pipelines, error=FULL):
         """Returns the reason if the server has given up by then."""
         self.now = now
         for pipeline in pipelines:
-            self.failures.note(self.listings[pipeline], error)
+            self.failures.note(self.pipeline_infos[pipeline], error)
         return self.failures.fatal
 
 
@@ -46,7 +46,7 @@ def test_a_server_that_lacks_only_room_says_so_and_waits_for_ever():
     world = World()
     world.fail(0, "decode-0", "decode-1")
     assert not world.fail(1e6, "decode-0", "decode-1", error=NoRoomError("Ray found no room."))
-    assert world.listings["decode-0"].problem == "decode-0 cannot be replaced: Ray found no room."
+    assert world.pipeline_infos["decode-0"].problem == "decode-0 cannot be replaced: Ray found no room."
     assert not world.fail(1e6, "decode-0", "decode-1")
 
 
@@ -62,21 +62,23 @@ def test_finding_room_ends_a_lack_of_room_but_no_other_problem():
     world = World()
     world.fail(0, "decode-0", error=NoRoomError("Ray found no room."))
     world.fail(0, "decode-1")
-    for listing in world.listings.values():
-        world.failures.found_room(listing)
-    assert [name for name, listing in world.listings.items() if listing.problem] == ["decode-1"]
+    for info in world.pipeline_infos.values():
+        world.failures.found_room(info)
+    assert [name for name, info in world.pipeline_infos.items() if info.problem] == ["decode-1"]
 
 
 def test_a_pipeline_that_became_ready_has_no_problem_and_starts_its_count_again():
     world = World()
     world.fail(0, "decode-0", "decode-1")
-    world.failures.clear(world.listings["decode-0"])
-    assert world.listings["decode-0"].problem is None
+    world.failures.clear(world.pipeline_infos["decode-0"])
+    assert world.pipeline_infos["decode-0"].problem is None
     assert not world.fail(TIMEOUT, "decode-0", "decode-1")
 
 
 def test_a_fault_of_the_router_goes_to_the_log_and_not_to_clients(caplog):
     world = World()
     world.fail(0, "decode-0", error=KeyError("detail"))
-    assert world.listings["decode-0"].problem == "decode-0 cannot be replaced: KeyError in the router; see its log."
+    assert (
+        world.pipeline_infos["decode-0"].problem == "decode-0 cannot be replaced: KeyError in the router; see its log."
+    )
     assert "detail" in caplog.text

@@ -1,4 +1,4 @@
-"""Link trials between real mailboxes over gloo, with threads in place of Ray's actors."""
+"""Link tests between real mailboxes over gloo, with threads in place of Ray's actors."""
 
 import asyncio
 import copy
@@ -11,7 +11,7 @@ import torch
 from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.transfer import torch_mailbox
-from baton.common.transfer.wire import Wire
+from baton.common.transfer.communicator import Communicator
 from baton.deploy.cluster.links import LinkBuilder
 from tests.support.post import Post, piece
 
@@ -66,8 +66,12 @@ def attach(groups, *, falls_back):
 
 def test_every_link_is_built_in_turn_before_any_payload(groups, monkeypatch):
     prefill, decode = groups
-    built, build = [], Wire._gloo
-    monkeypatch.setattr(Wire, "_gloo", lambda wire, *args: built.append(wire.group) or build(wire, *args))
+    built, build = [], Communicator._gloo
+    monkeypatch.setattr(
+        Communicator,
+        "_gloo",
+        lambda communicator, *args: built.append(communicator.group) or build(communicator, *args),
+    )
     attach(groups, falls_back=False)
     assert built[::2] == built[1::2]  # both ends of one link, and only then the next
     built.clear()
@@ -83,24 +87,26 @@ def refuse_to_build(monkeypatch):
     def refuse(*_):
         raise RuntimeError("peer access is not supported")
 
-    monkeypatch.setattr(Wire, "_gloo", refuse)
+    monkeypatch.setattr(Communicator, "_gloo", refuse)
     return "peer access is not supported"
 
 
 def damage_payloads(monkeypatch):
-    carry = Wire.carry
-    monkeypatch.setattr(Wire, "carry", lambda wire, tensor: (carry(wire, tensor), tensor.zero_()))
+    carry = Communicator.carry
+    monkeypatch.setattr(
+        Communicator, "carry", lambda communicator, tensor: (carry(communicator, tensor), tensor.zero_())
+    )
     return "its payload arrived damaged"
 
 
 @pytest.mark.parametrize("fault", [refuse_to_build, damage_payloads])
-def test_a_failed_trial_ends_the_start_with_its_cause_if_torch_was_asked_for(groups, monkeypatch, fault):
+def test_a_failed_link_test_ends_the_start_with_its_cause_if_torch_was_asked_for(groups, monkeypatch, fault):
     cause = fault(monkeypatch)
-    with pytest.raises(UserError, match=rf"from prefill-0/0 to prefill-0/1 failed its trial \({cause}\)"):
+    with pytest.raises(UserError, match=rf"from prefill-0/0 to prefill-0/1 failed its test \({cause}\)"):
         attach(groups[:1], falls_back=False)
 
 
-def test_a_failed_trial_otherwise_falls_back_and_says_so(groups, monkeypatch, caplog):
+def test_a_failed_link_test_otherwise_falls_back_and_says_so(groups, monkeypatch, caplog):
     prefill = groups[0]
     with monkeypatch.context() as patch:
         refuse_to_build(patch)
@@ -111,7 +117,7 @@ def test_a_failed_trial_otherwise_falls_back_and_says_so(groups, monkeypatch, ca
     assert prefill.received.get(timeout=60) is payload  # gloo would have made a copy
 
 
-def test_a_peer_that_is_lost_during_a_trial_does_not_fail_the_start(groups):
+def test_a_peer_that_is_lost_during_a_link_test_does_not_fail_the_start(groups):
     prefill, decode = groups
     decode.boxes[0]._inner.awake.clear()
     living = list(groups)
@@ -141,7 +147,7 @@ def test_a_peer_whose_death_the_supervisor_has_yet_to_notice_does_not_fail_the_s
     assert calls
 
 
-def test_a_peer_that_was_killed_during_an_earlier_trial_is_not_called(groups):
+def test_a_peer_that_was_killed_during_an_earlier_link_test_is_not_called(groups):
     prefill, decode = groups
     killed = copy.copy(decode)
     killed.call = lambda *_: pytest.fail("it has no actors any more")
@@ -151,7 +157,7 @@ def test_a_peer_that_was_killed_during_an_earlier_trial_is_not_called(groups):
     assert "killed" not in living
 
 
-def test_a_stage_that_freezes_in_its_trial_fails_its_start_and_passes_the_turn_on(groups):
+def test_a_stage_that_freezes_in_its_link_test_fails_its_start_and_passes_the_turn_on(groups):
     prefill, decode = groups
 
     async def freeze(*_):

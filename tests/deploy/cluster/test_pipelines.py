@@ -10,7 +10,7 @@ from baton.common.errors import UserError
 from baton.common.runtime.actor import Host, Loaded
 from baton.deploy.cluster import pipelines as module
 from baton.deploy.cluster.router_table import RouterTable
-from baton.router.membership import Listing
+from baton.router.membership import PipelineInfo
 
 
 @pytest.fixture
@@ -19,13 +19,13 @@ def pipelines(state):
 
 
 @pytest.fixture
-def listing(state):
-    state.listings["decode-0"] = Listing("decode-0", "decode", version=state.serving)
-    return state.listings["decode-0"]
+def info(state):
+    state.pipeline_infos["decode-0"] = PipelineInfo("decode-0", "decode", version=state.serving)
+    return state.pipeline_infos["decode-0"]
 
 
 @pytest.fixture
-def load(state, pipelines, listing):
+def load(state, pipelines, info):
     """Loads an epoch of decode-0 on a host with that instruction set, and returns its stage as routers hear of it."""
 
     async def start(*_):
@@ -33,10 +33,10 @@ def load(state, pipelines, listing):
 
     def load(host, name):
         hosts = [Host(host, 1, 1, host, 8 << 30)]
-        group = Fake(role="decode", pipeline=listing.id, hosts=hosts, instruction_sets=[name], start=start)
-        group.version, state.groups[listing.id] = listing.version, group
-        asyncio.run(pipelines._load(listing))
-        return state.membership().listings[listing.id].stages[0]
+        group = Fake(role="decode", pipeline=info.id, hosts=hosts, instruction_sets=[name], start=start)
+        group.version, state.groups[info.id] = info.version, group
+        asyncio.run(pipelines._load(info))
+        return state.membership().pipeline_infos[info.id].stages[0]
 
     return load
 
@@ -53,12 +53,12 @@ def test_a_host_with_another_instruction_set_is_shown_and_warned_of_once(load, c
 
 
 @pytest.fixture
-def replace(pipelines, listing, monkeypatch):
+def replace(pipelines, info, monkeypatch):
     """Replaces decode-0 with no real wait. Returns each wait, with the problem that was shown meanwhile."""
     waits = []
 
     async def wait(seconds):
-        waits.append((seconds, listing.problem))
+        waits.append((seconds, info.problem))
 
     def replace(rooms, loads):
         """Whether each wait for room finds it, and what each load raises."""
@@ -73,8 +73,8 @@ def replace(pipelines, listing, monkeypatch):
         monkeypatch.setattr(module, "ActorGroup", lambda *_, **__: group)
         monkeypatch.setattr(module.asyncio, "sleep", wait)
         monkeypatch.setattr(pipelines, "_load", AsyncMock(side_effect=loads))
-        asyncio.run(pipelines._replace(listing))
-        assert (listing.epoch, listing.problem) == (1, None)
+        asyncio.run(pipelines._replace(info))
+        assert (info.epoch, info.problem) == (1, None)
         return waits
 
     return replace
@@ -93,20 +93,20 @@ def test_a_replacement_that_finds_no_room_says_so_long_before_its_timeout(replac
     ]
 
 
-def test_a_lost_pipeline_is_replaced_even_if_ending_its_epoch_fails(state, pipelines, listing, monkeypatch, caplog):
-    listing.layout = Fake()
-    state.groups[listing.id] = Fake(kill=Mock(side_effect=OSError("in kill")), watch=AsyncMock(return_value="It died."))
+def test_a_lost_pipeline_is_replaced_even_if_ending_its_epoch_fails(state, pipelines, info, monkeypatch, caplog):
+    info.layout = Fake()
+    state.groups[info.id] = Fake(kill=Mock(side_effect=OSError("in kill")), watch=AsyncMock(return_value="It died."))
     monkeypatch.setattr(pipelines, "_replace", AsyncMock(side_effect=asyncio.CancelledError))
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(pipelines._keep_alive(listing))
-    pipelines._replace.assert_awaited_once_with(listing)
-    assert (listing.restarts, listing.loss, "in kill" in caplog.text) == (1, "It died.", True)
+        asyncio.run(pipelines._keep_alive(info))
+    pipelines._replace.assert_awaited_once_with(info)
+    assert (info.restarts, info.loss, "in kill" in caplog.text) == (1, "It died.", True)
 
 
 def test_a_new_supervisor_keeps_the_ready_replaces_the_lost_and_drops_the_new(state, pipelines, monkeypatch):
-    ready, lost = Listing("ready", "decode", layout=Fake()), Listing("lost", "decode", restarts=1)
-    state.listings = {each.id: each for each in (ready, lost, Listing("new", "decode"))}
-    state.groups = {name: Fake(name=name, watch=lambda _: asyncio.Event().wait()) for name in state.listings}
+    ready, lost = PipelineInfo("ready", "decode", layout=Fake()), PipelineInfo("lost", "decode", restarts=1)
+    state.pipeline_infos = {each.id: each for each in (ready, lost, PipelineInfo("new", "decode"))}
+    state.groups = {name: Fake(name=name, watch=lambda _: asyncio.Event().wait()) for name in state.pipeline_infos}
     monkeypatch.setattr(pipelines, "_replace", AsyncMock(side_effect=asyncio.CancelledError))
 
     async def adopt():
@@ -115,4 +115,4 @@ def test_a_new_supervisor_keeps_the_ready_replaces_the_lost_and_drops_the_new(st
 
     asyncio.run(adopt())
     pipelines._replace.assert_awaited_once_with(lost)
-    assert (list(state.listings), list(state.groups)) == (["ready", "lost"], ["ready"])
+    assert (list(state.pipeline_infos), list(state.groups)) == (["ready", "lost"], ["ready"])

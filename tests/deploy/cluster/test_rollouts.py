@@ -14,7 +14,7 @@ from baton.deploy.cluster.rollouts import Rollouts
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import Version
-from baton.router.membership import Listing, RouterInfo
+from baton.router.membership import PipelineInfo, RouterInfo
 
 
 class World:
@@ -27,17 +27,17 @@ class World:
         self.routers = RouterTable(state, lambda state: self.saved.append(pickle.dumps(state)))
 
     async def add(self, counts, version, patience):
-        listings = self.state.listings
-        if len(listings) + sum(counts.values()) > self.room:
+        pipeline_infos = self.state.pipeline_infos
+        if len(pipeline_infos) + sum(counts.values()) > self.room:
             raise NoRoomError("No room.")
         if version == "new" and not self.new_loads:
             raise UserError("It does not load.")
         for role in Counter(counts).elements():
-            name = next(name for name in "abcd" if name not in listings)
-            listings[name] = Listing(name, role, state="ready", version=version)
+            name = next(name for name in "abcd" if name not in pipeline_infos)
+            pipeline_infos[name] = PipelineInfo(name, role, state="ready", version=version)
 
-    async def retire(self, listing):
-        del self.state.listings[listing.id]
+    async def retire(self, info):
+        del self.state.pipeline_infos[info.id]
         self.routers.publish()
 
     async def finish(self):
@@ -53,23 +53,23 @@ class World:
 @pytest.fixture(autouse=True)
 def rollout_of_two_pipelines(state):
     state.spec = replace(state.spec, options=state.options.model_copy(update={"watchdog_timeout": 0.01}))
-    state.listings = {name: Listing(name, "decode", state="ready", version=state.serving) for name in "ab"}
-    state.versions["new"] = Version("new-model", None, state.current.snapshot)
+    state.pipeline_infos = {name: PipelineInfo(name, "decode", state="ready", version=state.serving) for name in "ab"}
+    state.versions["new"] = Version("new-model", None, state.current.checkpoint)
     state.rollout = Rollout(state.serving, "new", {"decode": 2})
 
 
 def test_an_old_pipeline_that_cannot_be_replaced_holds_up_neither_its_calls_nor_the_rollout(state):
     world, seen = World(state), []
-    state.listings["a"].problem = "It cannot be replaced: its host is gone."
+    state.pipeline_infos["a"].problem = "It cannot be replaced: its host is gone."
 
     def has_old_call():
-        seen.append("".join(state.listings))
-        return "a" in state.listings
+        seen.append("".join(state.pipeline_infos))
+        return "a" in state.pipeline_infos
 
     world.has_old_call = has_old_call
     assert asyncio.run(world.finish()) is None
     assert "bcd" in seen, "a sound pipeline stays until the last call has ended"
-    assert list(state.listings) == ["c", "d"]
+    assert list(state.pipeline_infos) == ["c", "d"]
 
 
 @pytest.mark.parametrize("room", [2, 3, 4])
@@ -82,5 +82,5 @@ def test_from_any_saved_state_the_next_supervisor_ends_on_the_same_version(state
     assert unfinished
     for saved in unfinished:
         asyncio.run(World(saved, room, new_loads).finish())
-        assert [saved.serving, *(each.version for each in saved.listings.values())] == [ending] * 3
+        assert [saved.serving, *(each.version for each in saved.pipeline_infos.values())] == [ending] * 3
         assert (("new-model", None) in saved.models) == new_loads, "a router may join only with a model that served"

@@ -13,7 +13,7 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton.common.checkpoints.snapshot import take_snapshot
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.errors import UserError
 from baton.deploy.command import front as front_module
 from baton.deploy.command.cli import parse_serve_args
@@ -43,8 +43,10 @@ def certificate(folder, name, *protection):
 
 def make_service(model, *flags):
     config = parse_serve_args([str(model), *flags])
-    snapshot = take_snapshot(config.model)
-    access = ClusterAccess(0, resolved(), None, snapshot, has_folder=True, tokenizer=fake.export_once(snapshot.folder))
+    checkpoint = pin_checkpoint(config.model)
+    access = ClusterAccess(
+        0, resolved(), None, checkpoint, has_folder=True, tokenizer=fake.export_once(checkpoint.folder)
+    )
     service, _ = request_path.make_service(config, fake.FakeBackend(), access)
     return config, service
 

@@ -112,8 +112,8 @@ def test_if_the_ray_driver_is_killed_each_request_gets_its_ending_and_no_process
             await engine.start()
             processes = check()
             (driver,) = [process for process in processes if "baton.deploy.engine.driver_main" in process.cmdline()]
-            (listing,) = engine.cluster.listings.values()
-            psutil.Process(listing.stages[0]["pid"]).suspend()
+            (info,) = engine.cluster.pipeline_infos.values()
+            psutil.Process(info.stages[0]["pid"]).suspend()
             async with submitted(engine, 8) as generation:
                 driver.kill()
                 with pytest.raises(RequestError):

@@ -5,7 +5,7 @@ from baton.router.backend import Prompt
 from baton.router.cluster import Cluster
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
-from baton.router.membership import Listing
+from baton.router.membership import PipelineInfo
 from baton.router.ops.requests import Requests
 from tests.support.schedulers import resolved
 
@@ -31,14 +31,14 @@ class Story:
     def up(self, name):
         role = name.partition("-")[0]
         pipeline = self.cluster.live[name] = Pipeline(role, m.Layout(name, 1, 1, ()), Prefixes(0))
-        self.cluster.listings[name] = Listing(name, role, 1, "ready", blocks=100)
+        self.cluster.pipeline_infos[name] = PipelineInfo(name, role, 1, "ready", blocks=100)
         self.dispatcher.pipeline_up(pipeline)
         self.flush(0)
         self.status(name)
 
     def down(self, time, name):
         self.dispatcher.pipeline_down(self.cluster.live.pop(name), EPOCH + time, "it died")
-        self.cluster.listings[name].state = "starting"
+        self.cluster.pipeline_infos[name].state = "starting"
 
     def status(self, name, held=0, cached=0, **counters):
         blocks = m.Blocks(100, 100 - held - cached, cached, held)

@@ -109,7 +109,7 @@ def test_counters_outlive_an_epoch_and_a_pipeline(story):
     story.status("prefill-0", prompt_tokens_computed=16)
     story.down(1, "prefill-0")
     assert story.scrape()["baton_pipeline_up", "prefill-0", "prefill"] == 0
-    del story.cluster.listings["prefill-0"]
+    del story.cluster.pipeline_infos["prefill-0"]
     seen = story.scrape()
     assert seen["baton_computed_prompt_tokens_total", "prefill-0"] == 16
     assert seen["baton_retries_total", "prefill-0"] == 1

@@ -92,7 +92,7 @@ def test_the_page_shows_a_pipelines_problem_and_the_role_that_requests_wait_for(
     story.arrive(0)
     story.wait(0, "decode-0", "prefill")
     story.down(1, "prefill-0")
-    front.cluster.listings["prefill-0"].problem = MARKUP
+    front.cluster.pipeline_infos["prefill-0"].problem = MARKUP
     story.status("decode-0", draft_tokens=40, accepted_draft_tokens=30)
     page.enter(front.key)
     page.shows("#pipelines", "75% of 40 drafted tokens accepted")

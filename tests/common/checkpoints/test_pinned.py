@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from baton.common.checkpoints import files
-from baton.common.checkpoints import snapshot as module
+from baton.common.checkpoints import pinned as module
 from baton.common.checkpoints.files import WEIGHTS
-from baton.common.checkpoints.snapshot import take_snapshot, with_tokenizer
+from baton.common.checkpoints.pinned import pin_checkpoint, with_tokenizer
 from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
@@ -24,8 +24,8 @@ def folder(tiny_model, tmp_path, monkeypatch):
 
 
 def fingerprint(folder):
-    snapshot = take_snapshot(str(folder))
-    return snapshot.fingerprint(resolve(Options(), snapshot.config, gpus=0))
+    checkpoint = pin_checkpoint(str(folder))
+    return checkpoint.fingerprint(resolve(Options(), checkpoint.config, gpus=0))
 
 
 def read(stored, start=0, length=None):
@@ -41,7 +41,7 @@ def flip_a_bit(path, position):
 
 
 def test_any_stretch_of_a_tensor_reads_as_it_is_on_disk(folder):
-    stored = take_snapshot(str(folder)).tensors[UP]
+    stored = pin_checkpoint(str(folder)).tensors[UP]
     whole = stored.path.read_bytes()[stored.offset : stored.offset + stored.nbytes]
     rng = random.Random(0)
     edges = [0, 1, SPAN - 1, SPAN, SPAN + 1, stored.nbytes - 1, stored.nbytes, *rng.sample(range(stored.nbytes), 8)]
@@ -53,7 +53,7 @@ def test_any_stretch_of_a_tensor_reads_as_it_is_on_disk(folder):
 def test_one_flipped_bit_in_any_tensor_changes_the_fingerprint_and_is_never_loaded(folder):
     before = fingerprint(folder)
     rng = random.Random(0)
-    for stored in take_snapshot(str(folder)).tensors.values():
+    for stored in pin_checkpoint(str(folder)).tensors.values():
         position = rng.choice([0, stored.nbytes - 1, rng.randrange(stored.nbytes)])
         flip_a_bit(stored.path, stored.offset + position)
         assert fingerprint(folder) != before
@@ -63,21 +63,21 @@ def test_one_flipped_bit_in_any_tensor_changes_the_fingerprint_and_is_never_load
     assert fingerprint(folder) == before
 
 
-def test_the_tokenizer_the_templates_and_the_configs_are_in_the_snapshot_and_its_fingerprint(folder):
-    snapshot = take_snapshot(str(folder))
-    assert snapshot.files == {path.name: path.read_bytes() for path in folder.iterdir() if path.name != WEIGHTS}
+def test_the_tokenizer_the_templates_and_the_configs_are_in_the_checkpoint_and_its_fingerprint(folder):
+    checkpoint = pin_checkpoint(str(folder))
+    assert checkpoint.files == {path.name: path.read_bytes() for path in folder.iterdir() if path.name != WEIGHTS}
     seen = {fingerprint(folder)}
-    for name, content in snapshot.files.items():
+    for name, content in checkpoint.files.items():
         (folder / name).write_bytes(content + b" ")
         seen.add(fingerprint(folder))
-    assert len(seen) == 1 + len(snapshot.files)
+    assert len(seen) == 1 + len(checkpoint.files)
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"), [(os.unlink, "No such file"), (lambda path: os.truncate(path, 9), "differs")]
 )
 def test_a_file_that_is_gone_or_cut_short_is_named(folder, damage, cause):
-    stored = take_snapshot(str(folder)).tensors[UP]
+    stored = pin_checkpoint(str(folder)).tensors[UP]
     damage(stored.path)
     with pytest.raises(UserError, match=f"{WEIGHTS}.*{cause}"):
         read(stored)
@@ -86,16 +86,16 @@ def test_a_file_that_is_gone_or_cut_short_is_named(folder, damage, cause):
 def test_a_link_to_the_folder_is_followed_once(folder, tmp_path):
     link = tmp_path / "current"
     link.symlink_to(folder)
-    snapshot = take_snapshot(str(link))
-    original = read(snapshot.tensors[UP])
+    checkpoint = pin_checkpoint(str(link))
+    original = read(checkpoint.tensors[UP])
     link.unlink()
     link.symlink_to(tmp_path / "next")
-    assert read(snapshot.on_this_host().tensors[UP]) == original
+    assert read(checkpoint.on_this_host().tensors[UP]) == original
 
 
 def test_held_weights_outlive_their_deletion_and_replacement(folder):
-    with take_snapshot(str(folder)).with_weights_held() as snapshot:
-        stored = snapshot.tensors[UP]
+    with pin_checkpoint(str(folder)).with_weights_held() as checkpoint:
+        stored = checkpoint.tensors[UP]
         original = read(stored)
         stored.path.unlink()
         assert read(stored) == original
@@ -104,8 +104,8 @@ def test_held_weights_outlive_their_deletion_and_replacement(folder):
 
 
 def test_held_weights_that_were_overwritten_are_refused_until_a_copy_of_the_original_is_back(folder, tiny_model):
-    with take_snapshot(str(folder)).with_weights_held() as snapshot:
-        stored = snapshot.tensors[UP]
+    with pin_checkpoint(str(folder)).with_weights_held() as checkpoint:
+        stored = checkpoint.tensors[UP]
         original = read(stored)
         flip_a_bit(stored.path, stored.offset)
         with pytest.raises(UserError, match=f"{stored.path} differs"):
@@ -126,13 +126,13 @@ def test_a_folder_that_changes_during_the_start_is_refused(folder, monkeypatch, 
 
     monkeypatch.setattr(module, "checked_tensors", check_and_then_change)
     with pytest.raises(UserError, match="changed while Baton was reading it"):
-        take_snapshot(str(folder))
+        pin_checkpoint(str(folder))
 
 
 def test_the_fingerprint_follows_the_context_length_only_where_that_changes_the_keys(tmp_path):
-    snapshot = take_snapshot(str(WRITERS["phi4-mini"](tmp_path)))
+    checkpoint = pin_checkpoint(str(WRITERS["phi4-mini"](tmp_path)))
     shorter, original, longer = (
-        snapshot.fingerprint(resolve(Options(context_length=length), snapshot.config, gpus=0))
+        checkpoint.fingerprint(resolve(Options(context_length=length), checkpoint.config, gpus=0))
         for length in (63, 64, 65)
     )
     assert shorter == original != longer
@@ -142,11 +142,11 @@ def test_another_tokenizer_replaces_all_of_the_models_own_and_none_of_its_config
     (folder / "chat_template.jinja").write_text("the model's")
     other = tmp_path / "other"
     other.mkdir()
-    snapshot = take_snapshot(str(folder))
+    checkpoint = pin_checkpoint(str(folder))
     with pytest.raises(UserError, match=r"holds tokenizer\.json"):
-        with_tokenizer(snapshot, str(other))
+        with_tokenizer(checkpoint, str(other))
     for name in ("tokenizer.json", "config.json"):
         (other / name).write_text("theirs")
-    held = with_tokenizer(snapshot, str(other)).files
-    assert (held["tokenizer.json"], held["config.json"]) == (b"theirs", snapshot.files["config.json"])
+    held = with_tokenizer(checkpoint, str(other)).files
+    assert (held["tokenizer.json"], held["config.json"]) == (b"theirs", checkpoint.files["config.json"])
     assert "chat_template.jinja" not in held

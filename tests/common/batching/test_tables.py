@@ -4,10 +4,10 @@ import tracemalloc
 import pytest
 import torch
 
+from baton.common.batching.batch import build_batches
+from baton.common.batching.tables import BlockTables
 from baton.common.messages import Extent, Work
 from baton.common.retention import Group, Keeps, Paging, Retention
-from baton.common.stage.batch import build_batches
-from baton.common.stage.tables import BlockTables
 from benchmarks.harness.checkpoints import random_prompt
 from tests.support.pipelines import CPU_KERNELS, LocalPipeline
 

@@ -1,6 +1,6 @@
 """A model as the router found it at start. Every stage, however late it starts, loads exactly this or nothing.
 
-The small files travel in the snapshot. The weights stay on disk, and the snapshot holds a digest of each span of them,
+The small files travel with it. The weights stay on disk, and it holds a digest of each span of them,
 against which `Stored.read_into` checks every byte that a stage reads.
 """
 
@@ -29,14 +29,14 @@ _OTHER_VOCABULARIES = ["tekken.json", "tiktoken.model", "tokenizer.model.*"]  # 
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PinnedCheckpoint:
     folder: Path  # with no symbolic link in it
     hub_id: str | None  # if other hosts are to download it. The folder's name is then the commit.
     config: ModelConfig
     files: Mapping[str, bytes]  # configs, tokenizer and chat templates, by their names in the folder
     tensors: Mapping[str, Stored]
     stamps: Mapping[Path, tuple[int, int]]  # each file's size and time of change, from before anything was read
-    draft: "Snapshot | None" = None  # of the draft model or EAGLE-3 head
+    draft: "PinnedCheckpoint | None" = None  # of the draft model or EAGLE-3 head
     has_own_tokenizer: bool = True  # and not that of --tokenizer
 
     def fingerprint(self, options: ResolvedOptions) -> str:
@@ -56,7 +56,7 @@ class Snapshot:
         return digest.hexdigest()
 
     def check_unchanged(self) -> None:
-        """For those who read the folder during start-up: what they read belongs to this snapshot."""
+        """For those who read the folder during start-up: what they read belongs to this checkpoint."""
         if _stamps(self.folder) != self.stamps:
             raise UserError(f"{self.folder} changed while Baton was reading it; start again once it is complete.")
 
@@ -83,21 +83,21 @@ class Snapshot:
             yield replace(self, hub_id=None, tensors=tensors, draft=draft)
 
 
-def take_snapshot(
+def pin_checkpoint(
     model: str, revision: str | None = None, draft: str | None = None, draft_revision: str | None = None
-) -> Snapshot:
+) -> PinnedCheckpoint:
     """Finds the model and its drafter, checks them, and reads every byte of them."""
-    snapshot = _read(model, locate(model, revision), read_config)
+    checkpoint = _read(model, locate(model, revision), read_config)
     if draft is None:
-        return snapshot
+        return checkpoint
     folder = locate(draft, draft_revision, is_draft=True)
-    of_draft = _read(draft, folder, partial(read_draft_config, snapshot.config))
-    config = replace(snapshot.config, draft=of_draft.config)
-    check_vocabulary(config, snapshot.files, of_draft.files)
-    return replace(snapshot, config=config, draft=of_draft)
+    of_draft = _read(draft, folder, partial(read_draft_config, checkpoint.config))
+    config = replace(checkpoint.config, draft=of_draft.config)
+    check_vocabulary(config, checkpoint.files, of_draft.files)
+    return replace(checkpoint, config=config, draft=of_draft)
 
 
-def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) -> Snapshot:
+def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) -> PinnedCheckpoint:
     folder = folder.resolve()
     try:
         stamps = _stamps(folder)
@@ -108,7 +108,7 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
             digested = dict(zip(tensors, readers.map(Stored.with_digests, tensors.values()), strict=True))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    snapshot = Snapshot(
+    checkpoint = PinnedCheckpoint(
         folder=folder,
         hub_id=None if is_folder(model) else model,
         config=config,
@@ -116,20 +116,20 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
         tensors=digested,
         stamps=stamps,
     )
-    snapshot.check_unchanged()
-    return snapshot
+    checkpoint.check_unchanged()
+    return checkpoint
 
 
-def with_tokenizer(snapshot: Snapshot, name: str) -> Snapshot:
+def with_tokenizer(checkpoint: PinnedCheckpoint, name: str) -> PinnedCheckpoint:
     """The same model, with the tokenizer and chat templates of another folder or hub id."""
     folder = locate_tokenizer(name)
     try:
         theirs = {str(path.relative_to(folder)): path.read_bytes() for path in _small_files(folder)}
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
-    files = {file: content for file, content in snapshot.files.items() if file in CONFIG_FILES}
+    files = {file: content for file, content in checkpoint.files.items() if file in CONFIG_FILES}
     files |= {file: content for file, content in theirs.items() if file not in CONFIG_FILES}
-    return replace(snapshot, files=files, has_own_tokenizer=False)
+    return replace(checkpoint, files=files, has_own_tokenizer=False)
 
 
 def _small_files(folder: Path) -> list[Path]:

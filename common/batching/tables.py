@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from baton.common.batching.upload import upload
 from baton.common.messages import Extent, Work
 from baton.common.retention import Keeps, Paging
-from baton.common.stage.upload import upload
 
 
 def first_tables(paging: Paging) -> list[int]:

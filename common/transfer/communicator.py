@@ -1,6 +1,6 @@
 """A two-rank torch.distributed group that carries tensors one way: NCCL between GPUs, gloo between CPUs.
 
-Each wire has its own thread, and `DeviceLock` keeps those threads and the step loop from calling NCCL at once.
+Each communicator has its own thread, and `DeviceLock` keeps those threads and the step loop from calling NCCL at once.
 
 NCCL also asks that all devices launch the kernels of their communicators in one order. Independent links cannot, so
 they rely on their kernels running side by side: each takes few multiprocessors, is launched only when its tensor is
@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 SENDER, RECEIVER = 0, 1
 _TAG, _UNUSED_TAG = 0, 1
 NCCL_BLOCKS = 8
-"""The most streaming multiprocessors that one wire takes from compute."""
+"""The most streaming multiprocessors that one communicator takes from compute."""
 EAGER_SECONDS = 0.002
 """How long a wait on a GPU polls closely. After that it sleeps for a millisecond at a time, as torch's own does."""
 
 
-class Switchboard:
-    """The store at which a mailbox's outgoing wires meet their receivers. It listens on one interface."""
+class GroupStore:
+    """The store at which a mailbox's outgoing communicators meet their receivers. It listens on one interface."""
 
     def __init__(self, host: str, timeout: float) -> None:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -62,12 +62,12 @@ def _offer_key(group: str) -> str:
     return f"{group}/offered"
 
 
-class Wire:
+class Communicator:
     """One end of a group. After any error it is good only for `close`."""
 
     def __init__(
         self,
-        switchboard: tuple[str, int],
+        group_store: tuple[str, int],
         group: str,
         rank: int,
         *,
@@ -84,7 +84,7 @@ class Wire:
         self._timeout = timedelta(seconds=timeout)
         self._interrupted = threading.Event()
         # A connection of its own: a blocked read holds up every other user of a store client.
-        store = TCPStore(*switchboard, is_master=False, timeout=self._timeout, wait_for_workers=False)
+        store = TCPStore(*group_store, is_master=False, timeout=self._timeout, wait_for_workers=False)
         if not store.check([_offer_key(group)]):
             raise ConnectionError("the sender has given this group up")
         prefixed = PrefixStore(group, store)
@@ -164,5 +164,5 @@ class Wire:
             self._backend.abort()
         except RuntimeError as error:
             log.warning("A transfer group did not close cleanly: %s", error)
-        # Not left to the collector: a traceback may still refer to this wire, and the peer must see it go.
+        # Not left to the collector: a traceback may still refer to this communicator, and the peer must see it go.
         self._backend = None

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from baton.common.batching.tables import BlockTables
+from baton.common.batching.upload import upload
 from baton.common.messages import Work
-from baton.common.stage.tables import BlockTables
-from baton.common.stage.upload import upload
 from baton.kernels.interface import Batch
 
 
