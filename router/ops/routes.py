@@ -56,7 +56,7 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: May
         order: Order = "newest", limit: Annotated[int, Query(ge=1, le=MOST_LISTED)] = 50
     ) -> Response:
         """Running and recent requests."""
-        return json_response({"requests": await routers.info(order, limit)})
+        return json_response({"requests": await routers.listing(order, limit)})
 
     @app.get("/admin/requests/{request_id}")
     async def show_request(request_id: str, index: Annotated[int, Query(ge=0)] = 0) -> Response:
