@@ -59,8 +59,9 @@ TINY = Sizes(synthetic.config(2, 1, 32, 64, 64, vocab_size=99), chunk=4, streams
 class Bench:
     def __init__(self, sizes: Sizes, device: torch.device, *, deterministic: bool = False) -> None:
         self.sizes, self.device = sizes, device
+        head_sizes = {sizes.config.head_size}
         self.kernels = select_kernels(
-            "triton", device, torch.bfloat16, sizes.config.head_size, threads=1, share=None, deterministic=deterministic
+            "triton", device, torch.bfloat16, head_sizes, threads=1, share=None, deterministic=deterministic
         )
 
     def seconds(self, run: Callable[[], object], *, graph: bool = False) -> float:

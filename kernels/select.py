@@ -1,6 +1,7 @@
 """Chooses a kernel set. Only the chosen one is imported."""
 
 import os
+from collections.abc import Set
 from importlib.util import find_spec
 
 import torch
@@ -22,7 +23,7 @@ def select_kernels(
     name: str,
     device: torch.device,
     dtype: torch.dtype,
-    head_size: int,
+    head_sizes: Set[int],
     *,
     threads: int,
     share: CoreShare | None,
@@ -38,8 +39,7 @@ def select_kernels(
         dtype = torch.float32
     if name != "reference":
         try:
-            if head_size not in HEAD_SIZES:
-                raise KernelsUnavailableError(f"the model's head size, {head_size}, is not a multiple of 16 up to 256")
+            _check_head_sizes(head_sizes)
             if name == "native":
                 return _native(threads, share, arithmetic)
             return _triton(device, dtype, deterministic)
@@ -47,6 +47,13 @@ def select_kernels(
             if not fall_back:
                 raise
     return ReferenceKernels(device, dtype)
+
+
+def _check_head_sizes(sizes: Set[int]) -> None:
+    for size in sorted(sizes):
+        if size not in HEAD_SIZES:
+            rule = f"a multiple of {HEAD_SIZES.step} up to {HEAD_SIZES[-1]}"
+            raise KernelsUnavailableError(f"the model's head size, {size}, is not {rule}")
 
 
 def _native(threads: int, share: CoreShare | None, arithmetic: Arithmetic) -> KernelSet:

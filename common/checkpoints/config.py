@@ -127,8 +127,6 @@ def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelCon
         format=read_format(published.quantization_config or published.compression_config, folder),
     )
     config = _as_stored(config, folder)
-    if config.heads % config.kv_heads:
-        raise UserError(f"The model's {config.kv_heads} KV heads do not divide its {config.heads} attention heads.")
     if obstacle := tp_obstacle(config, 1):
         raise UserError(f"The model's config cannot be used: even one rank {obstacle}.")
     return config

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from baton.common.messages import Range
-from baton.common.models.dimensions import Dimensions
 from baton.common.models.format import Part
 from baton.common.models.layer import Layer
 from baton.kernels.gate import Gate
@@ -24,19 +23,25 @@ def self_attention(
     qk_norm: bool = False,
     rotate: bool = True,
     scale: float | None = None,
+    kv_heads: int | None = None,
+    head_size: int | None = None,
 ) -> Value:
-    """`qkv` names three matrices, or the one that holds them all. The default `scale` is 1 / sqrt(head size)."""
-    config, size = layer.config, layer.config.head_size
+    """`qkv` names three matrices, or the one that holds them all. The default `scale` is 1 / sqrt(head size).
+
+    `kv_heads` and `head_size` are for a layer whose heads differ from the config's.
+    """
+    config = layer.config
+    kv = layer.keep_kv(config.windows[layer.index], heads=kv_heads, head_size=head_size)
+    size = kv.head_size
     width = config.heads // layer.tp * size
     own_queries = (layer.rank * width, (layer.rank + 1) * width)
-    first, last = kv_heads_of(config, layer.tp, layer.rank)
+    first, last = kv_heads_of(kv.heads, layer.tp, layer.rank)
     own_keys = (first * size, last * size)
-    widths = (config.heads * size, config.kv_heads * size, config.kv_heads * size)
+    widths = (config.heads * size, kv.heads * size, kv.heads * size)
 
     parts = side_by_side(layer, qkv, widths, (own_queries, own_keys, own_keys), inputs=x.width)
     x = layer.linear(x, parts, bias=qkv_bias)
     norms = ("self_attn.q_norm", "self_attn.k_norm") if qk_norm else ()
-    kv = layer.keep_kv(config.windows[layer.index])
     queries = layer.rope_write(x, kv, config.ropes[layer.index] if rotate else None, *norms)
     x = layer.attention(queries, kv, scale=size**-0.5 if scale is None else scale)
     return _project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
@@ -61,10 +66,10 @@ def gated_mlp(
     return _project_back(layer, x, "mlp.down_proj", width, own, bias=bias)
 
 
-def kv_heads_of(config: Dimensions, tp: int, rank: int) -> Range:
+def kv_heads_of(kv_heads: int, tp: int, rank: int) -> Range:
     """With more ranks than KV heads, neighbouring ranks hold the same head."""
-    first = rank * config.kv_heads // tp
-    return first, first + max(config.kv_heads // tp, 1)
+    first = rank * kv_heads // tp
+    return first, first + max(kv_heads // tp, 1)
 
 
 def mlp_share(layer: Layer, width: int) -> Range:

@@ -5,7 +5,7 @@ work from this one record.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from baton.common.errors import UserError
 from baton.common.messages import Range
@@ -22,6 +22,14 @@ from baton.kernels.operations import RESIDUAL, Operation, Value
 P = TypeVar("P", bound=Parameter)
 
 
+class AttentionHeads(NamedTuple):
+    """One rank's share of an `Attention` operation, which sizes its scratch and decides which kernels can run it."""
+
+    queries: int
+    kv: int
+    size: int
+
+
 class Layer:
     """Weights are named as in the checkpoint, from the layer on: "mlp.up_proj"."""
 
@@ -34,6 +42,8 @@ class Layer:
         self.operations: list[Operation] = []
         self.states: list[State] = []
         self.parameters: dict[str, Parameter] = {}
+        self.attention_heads: list[AttentionHeads] = []
+        self.attention_cost = 0  # the multiply-adds of one token for each token that it attends to
         # Operations add to these two. Norms may work in float32, and a sum over ranks holds every rank's part.
         self.row_floats = 4 * config.hidden_size
         self.row_activations = (2 + tp) * config.hidden_size
@@ -42,10 +52,13 @@ class Layer:
 
     # State
 
-    def keep_kv(self, window: int) -> State:
-        """Keys and values, of the last `window` tokens, or with 0 of all."""
+    def keep_kv(self, window: int, *, heads: int | None = None, head_size: int | None = None) -> State:
+        """Keys and values, of the last `window` tokens, or with 0 of all. By default their shape is the config's."""
+        heads, head_size = heads or self.config.kv_heads, head_size or self.config.head_size
+        if self.config.heads % heads:
+            raise UserError(f"The model's {heads} KV heads do not divide its {self.config.heads} attention heads.")
         retention = Retention(Keeps.WINDOW, window) if 0 < window < self._context else Retention()
-        return self._keep(State(f"{self.prefix}kv", self.index, retention, self.config.kv_heads, self.config.head_size))
+        return self._keep(State(f"{self.prefix}kv", self.index, retention, heads, head_size))
 
     def keep_snapshot(self, name: str, *, heads: int, head_size: int, rows: int) -> State:
         return self._keep(State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows))
@@ -72,7 +85,7 @@ class Layer:
         self, qkv: Value, kv: State, rope: Rope | None, q_norm: str | None = None, k_norm: str | None = None
     ) -> Value:
         """Normalise and rotate each head of the queries and keys, store the keys and values, and give the queries."""
-        size = self.config.head_size
+        size = kv.head_size
         short = short_context(self.config.ropes, self._context)
         table = self.declare(RopeTable(repr(rope), rope, size, self._context, short)).name if rope else None
         q_norm, k_norm = (self._norm(name, size).name if name else None for name in (q_norm, k_norm))
@@ -81,6 +94,9 @@ class Layer:
         return self.record(operations.RopeWrite((qkv,), queries, kv.name, table, q_norm, k_norm, self.config.eps))
 
     def attention(self, queries: Value, kv: State, *, scale: float) -> Value:
+        heads = AttentionHeads(queries.width // kv.head_size, kv.heads_on_a_rank(self.tp), kv.head_size)
+        self.attention_heads.append(heads)
+        self.attention_cost += 2 * queries.width
         return self.record(
             operations.Attention((queries,), self.value(queries.width), kv.name, kv.retention.window, scale)
         )

@@ -86,6 +86,18 @@ def model_states(config: ModelConfig, context: int) -> list[State]:
     return states
 
 
+def kv_states(config: ModelConfig) -> list[State]:
+    """What the model's own layers keep for each token."""
+    layers = record_layers(config, config.context_length, 1, 0)
+    return [state for layer in layers for state in layer.states if not state.is_snapshot]
+
+
+def head_sizes(config: ModelConfig) -> set[int]:
+    """Those of the model's `Attention` operations."""
+    layers = record_layers(config, config.context_length, 1, 0)
+    return {heads.size for layer in layers for heads in layer.attention_heads}
+
+
 def _table(config: ModelConfig, module: str, rows: int) -> Matrix:
     shape = rows, config.hidden_size
     return Matrix(module, (Part(module, shape, (0, shape[0]), (0, shape[1])),), Dense())
@@ -95,8 +107,9 @@ def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
     """Why `tp` ranks cannot share the model's layers, as the rest of a sentence that starts with the flag."""
     if config.heads % tp:
         return f"does not divide the model's {config.heads} attention heads"
-    if config.kv_heads % tp and tp % config.kv_heads:
-        return f"neither divides nor is a multiple of the model's {config.kv_heads} KV heads"
+    for state in kv_states(config):
+        if state.heads % tp and tp % state.heads:
+            return f"neither divides nor is a multiple of the model's {state.heads} KV heads"
     for rank in range(tp):
         for layer in record_layers(config, config.context_length, tp, rank):
             if uneven := [state.heads for state in layer.states if state.is_snapshot and state.heads % tp]:

@@ -30,6 +30,9 @@ class State:
         """Of a snapshot."""
         return self.settled_rows + tentative_tokens
 
+    def heads_on_a_rank(self, tp: int) -> int:
+        return max(self.heads // tp, 1)
+
     def head_bytes(self, kv_itemsize: int) -> int:
         """Of one head in one row."""
         return self.head_size * (4 if self.is_snapshot else 2 * kv_itemsize)

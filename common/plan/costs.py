@@ -8,10 +8,10 @@ from functools import cached_property
 
 from baton.common.grammar.tiers import pool_bytes
 from baton.common.messages import Range, Role
-from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
-from baton.common.models.shard import ModelShard, draft_shard, model_shard
+from baton.common.models.layer import AttentionHeads
+from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_bytes, staging_bytes
 from baton.common.plan.packing import packed_dtype
@@ -103,15 +103,17 @@ class Costs:
 
     def _attention(self, pool_tokens: int) -> int:
         """No request is longer than the pool, which may be far shorter than the model's context."""
-        heads, size = self.config.heads // self._tp, self.config.head_size
+        context = min(self._context, pool_tokens)
+        return max((self._attention_scratch(heads, context) for heads in self._attention_heads), default=0)
+
+    def _attention_scratch(self, heads: AttentionHeads, context: int) -> int:
         if self._deterministic:
             sequences = self._sampled or self.options.max_running_requests
-            return span_scratch_bytes(sequences, heads, size, min(self._context, pool_tokens))
+            return span_scratch_bytes(sequences, heads.queries, heads.size, context)
         if self._triton:
-            return attention_scratch_bytes(sampled_rows(self.options), heads, self._kv_heads, size)
+            return attention_scratch_bytes(sampled_rows(self.options), heads.queries, heads.kv, heads.size)
         # The reference's need, which is the larger on CPU: one context gathered and widened, and a slice of scores.
-        context = min(self._context, pool_tokens)
-        return 16 * context * self._kv_heads * size + 12 * max(KERNEL_SLICE, heads * context)
+        return 16 * context * heads.kv * heads.size + 12 * max(KERNEL_SLICE, heads.queries * context)
 
     def matmul(self) -> int:
         """Room to widen or dequantize weights."""
@@ -185,7 +187,7 @@ class Costs:
     def _waiting(self, pool_tokens: int) -> int:
         options, role = self.options, self.role
         # Where the other role has more ranks than there are KV heads, a head is sent to each rank that repeats it.
-        repeats = max(max(options.prefill_tp, options.decode_tp) // max(self._tp, self.config.kv_heads), 1)
+        repeats = max(max(options.prefill_tp, options.decode_tp) // max(self._tp, self._fewest_kv_heads), 1)
         chunks = repeats * sending_bytes(self.paging, options, role)
         chunks += staging_bytes(self.paging, options, role, pool_tokens)
         steps = options.pp(role) + 1 if options.pp(role) > 1 else 0
@@ -219,6 +221,14 @@ class Costs:
         return model_shard(self.config, self.layers, self._context, self._tp, self.rank)
 
     @cached_property
+    def _attention_heads(self) -> set[AttentionHeads]:
+        return {heads for layer in self._shard.layers for heads in layer.attention_heads}
+
+    @cached_property
+    def _fewest_kv_heads(self) -> int:
+        return min((state.heads for state in kv_states(self.config)), default=self.config.heads)
+
+    @cached_property
     def _weight_bytes(self) -> int:
         dtype = packed_dtype(self.options)
         return sum(parameter.nbytes(dtype) for parameter in self._shard.parameters.values())
@@ -247,11 +257,6 @@ class Costs:
     @property
     def _tp(self) -> int:
         return 1 if self.is_draft else self.options.tp(self.role)
-
-    @property
-    def _kv_heads(self) -> int:
-        first, last = kv_heads_of(self.config, self._tp, self.rank)
-        return last - first
 
     @property
     def _has_head(self) -> bool:

@@ -17,7 +17,7 @@ from baton.common.errors import UserError
 from baton.common.messages import Range, Role
 from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
-from baton.common.models.shard import model_shard
+from baton.common.models.shard import kv_states, model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import MIB, Costs
 from baton.common.plan.pages import ShardPages, lay_out, query_heads
@@ -42,7 +42,7 @@ class ShardPlan:
     stage: int
     rank: int
     layers: Range
-    heads: Range  # of keys and values
+    heads: Range  # of keys and values, in the layers that have the most
     queries: Range  # the query heads
     pages: ShardPages
     weight_bytes: int  # that it uses
@@ -166,7 +166,7 @@ def split_layers(config: ModelConfig, options: ResolvedOptions, role: Role) -> l
 def _attention_knee(config: ModelConfig) -> float:
     layers = model_shard(config, (0, config.layers)).layers
     weights = sum(count * math.prod(matrix.shape) for layer in layers for matrix, count in layer.matrices())
-    return weights / config.layers / (2 * config.heads * config.head_size)
+    return weights / max(sum(layer.attention_cost for layer in layers), 1)
 
 
 def short_pool_cure(options: ResolvedOptions) -> str:
@@ -200,11 +200,12 @@ def _room(with_pages: Callable[[int], ShardPlan], share: int, most: int) -> int:
 def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None, pages: int) -> ShardPlan:
     tokens, tp = costs.paging.pool_tokens(pages), costs.options.tp(costs.role)
     on_gpu = costs.options.device == "cuda"
+    kv_heads = max((state.heads for state in kv_states(costs.config)), default=1)
     return ShardPlan(
         stage=stage,
         rank=costs.rank,
         layers=costs.layers,
-        heads=kv_heads_of(costs.config, tp, costs.rank),
+        heads=kv_heads_of(kv_heads, tp, costs.rank),
         queries=query_heads(costs.config, tp, costs.rank),
         pages=costs.pages,
         weight_bytes=costs.weights(),

@@ -8,7 +8,7 @@ from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
 from baton.common.models.dtypes import DTYPE_BYTES
-from baton.common.models.shard import model_shard, tp_obstacle
+from baton.common.models.shard import head_sizes, kv_states, model_shard, tp_obstacle
 from baton.common.options import KernelSet, Options, ResolvedOptions
 from baton.common.plan.layout import choose_layout, roles, shard_count
 from baton.kernels.cpu.arithmetic import native_is_built
@@ -93,7 +93,7 @@ def _kernels(options: Options, config: ModelConfig, *, cuda: bool) -> KernelSet:
     """A set that is insisted on is left for the stages to refuse, since only they know their hosts."""
     if options.kernels != "auto":
         return options.kernels
-    can_run = config.head_size in HEAD_SIZES and (cuda or native_is_built())
+    can_run = head_sizes(config).issubset(HEAD_SIZES) and (cuda or native_is_built())
     if can_run or options.enable_deterministic_inference:
         return "triton" if cuda else "native"
     return "reference"
@@ -126,8 +126,9 @@ def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_l
     if asked not in ("auto", found):
         what = "an EAGLE-3 head" if config.taps else "a draft model"
         raise UserError(f"--speculative-draft-model-path names {what}, so --speculative-algorithm cannot be {asked}.")
-    if kernels != "reference" and config.draft.head_size not in HEAD_SIZES:
-        raise UserError(f"The drafter's head size, {config.draft.head_size}, runs only with --kernels reference.")
+    unusual = head_sizes(config.draft).difference(HEAD_SIZES)
+    if unusual and kernels != "reference":
+        raise UserError(f"The drafter's head size, {min(unusual)}, runs only with --kernels reference.")
     return found
 
 
@@ -161,8 +162,8 @@ def _check_deterministic(options: ResolvedOptions) -> None:
 
 
 def _gpu_chunk(options: ResolvedOptions, config: ModelConfig) -> int:
-    kv_heads = max(config.kv_heads // min(options.tp(role) for role in roles(options)), 1)
-    token_bytes = 2 * config.layers * kv_heads * config.head_size * DTYPE_BYTES[options.kv_cache_dtype]
+    tp, itemsize = min(options.tp(role) for role in roles(options)), DTYPE_BYTES[options.kv_cache_dtype]
+    token_bytes = sum(state.heads_on_a_rank(tp) * state.head_bytes(itemsize) for state in kv_states(config))
     chunk = GPU_CHUNK
     while options.prefill_replicas and chunk > CPU_CHUNK and chunk * token_bytes > GPU_CHUNK_KV_BYTES:
         chunk //= 2

@@ -9,7 +9,7 @@ import torch
 from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.weights import load_weights, torch_dtype
 from baton.common.errors import UserError
-from baton.common.models.shard import draft_shard, model_shard
+from baton.common.models.shard import draft_shard, head_sizes, model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.memory import PipelinePlan
 from baton.common.stage.runner import Runner, gpu_shortage_explained
@@ -43,7 +43,7 @@ def load_model(
             options.kernels,
             device,
             dtype,
-            config.head_size,
+            head_sizes(config),
             threads=threads,
             share=share,
             arithmetic=options.arithmetic,

@@ -81,7 +81,7 @@ def test_padding_writes_no_kv():
 @pytest.mark.parametrize(("built", "head_size", "reason"), [(False, 64, "compiler"), (True, 40, "head size, 40")])
 def test_the_reference_takes_over_only_where_that_is_allowed(monkeypatch, built, head_size, reason):
     monkeypatch.setattr(native, "available", lambda: built)
-    arguments = torch.device("cpu"), torch.bfloat16, head_size
+    arguments = torch.device("cpu"), torch.bfloat16, {32, head_size}
     chosen = select.select_kernels("native", *arguments, threads=1, share=None, fall_back=True)
     assert (chosen.name, chosen.dtype) == ("reference", torch.float32)
     with pytest.raises(select.KernelsUnavailableError, match=reason):

@@ -44,7 +44,7 @@ def never():
 
 
 def kernels_for(name, config, arithmetic="float32"):
-    return select_kernels(name, CPU, torch.float32, config.head_size, threads=1, share=None, arithmetic=arithmetic)
+    return select_kernels(name, CPU, torch.float32, {config.head_size}, threads=1, share=None, arithmetic=arithmetic)
 
 
 def mapping_of(tensor):
