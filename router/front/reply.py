@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 BODY_LEASE = "baton.body_lease"  # the key under which a request's scope holds the lease on its body
 PING_SECONDS = 10.0  # of silence in a stream. Agents give up after 300, and many proxies after 60.
+# Not a comment: SGLang's benchmark would parse that as JSON, and vLLM's would lose the rest of the stream after it.
+_EMPTY_EVENT = b"\n\n"
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
@@ -55,7 +57,7 @@ class Writer(Protocol):
 
 @runtime_checkable
 class PingingWriter(Protocol):
-    """The writer of an API whose clients need an event as a sign of life. The others get a comment."""
+    """The writer of an API whose clients need an event as a sign of life. The others get blank lines."""
 
     def pings(self) -> Iterable[object]: ...
 
@@ -216,7 +218,7 @@ async def _ping_while_silent(writer: Writer, body: _Body) -> None:
             for event in writer.pings():
                 body.add_event(event)
         else:
-            body.add(b": ping\n\n")
+            body.add(_EMPTY_EVENT)
         await body.flush()
 
 

@@ -109,7 +109,7 @@ def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     *frames, done, rest = response.content.decode().split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    frames = [frame for frame in frames if frame != ": ping"]
+    frames = [frame for frame in frames if frame]
     assert all(frame.startswith("data: ") and len(frame.splitlines()) == 1 for frame in frames)
     return [json.loads(frame.removeprefix("data: ")) for frame in frames]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -14,9 +15,9 @@ from tests.router.front.fake import named_events_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ROUTES = {
-    "/v1/completions": ({"prompt": "Hello"}, ": ping"),
-    "/v1/chat/completions": ({"messages": HELLO}, ": ping"),
-    "/generate": ({"text": "Hello"}, ": ping"),
+    "/v1/completions": ({"prompt": "Hello"}, ""),
+    "/v1/chat/completions": ({"messages": HELLO}, ""),
+    "/generate": ({"text": "Hello"}, ""),
     "/v1/messages": ({"messages": HELLO}, "event: ping"),
     "/v1/responses": ({"input": "Hello"}, "event: response.in_progress"),
 }
@@ -54,6 +55,24 @@ def test_a_silent_stream_gets_its_apis_ping_before_the_first_token_and_after_it(
         slow(EOS)
         last = [line for line in lines if line][-1]
     assert re.search(r"\[DONE\]|message_stop|response\.completed", last)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/generate"])
+def test_a_ping_is_nothing_to_a_benchmark_that_takes_every_line_with_text_for_data(front, slow, path):
+    with front.http.stream("POST", path, json=ROUTES[path][0] | {"stream": True}, timeout=10) as response:
+        reads = response.iter_bytes()
+        waiting = next(reads) + next(reads)
+        slow(*front.ids("Z"), EOS)
+        *frames, done, _ = (waiting + b"".join(reads)).split(b"\n\n")
+    assert waiting.isspace() and done == b"data: [DONE]"
+    assert [frame[:7] for frame in frames if frame] == [b"data: {"] * 2
+
+
+def test_openais_sdk_reads_a_chat_between_pings(front, slow):
+    chunks = front.openai.chat.completions.create(model="tiny", messages=HELLO, stream=True, timeout=10)
+    time.sleep(5 * reply.PING_SECONDS)
+    slow(*front.ids("Z"), EOS)
+    assert [chunk.choices[0].delta.content for chunk in chunks] == ["Z", ""]
 
 
 @pytest.mark.parametrize("path", ROUTES)
