@@ -77,7 +77,7 @@ def test_messages_with_and_without_payloads_keep_their_order(start):
     a, b = start("a"), start("b")
     shapes = [None, (2, 2, 700, 4, 64), None, None, (0, 8), (1,), (5, 3), None, ()] * 3
     dtypes = [torch.bfloat16, torch.float16, torch.float32, torch.uint8]
-    sent = [None if shape is None else torch.randn(shape).to(dtypes[i % 5]) for i, shape in enumerate(shapes)]
+    sent = [None if shape is None else torch.randn(shape).to(dtypes[i % len(dtypes)]) for i, shape in enumerate(shapes)]
     sent.append(torch.randn(4, 6).t())
     for number, payload in enumerate(sent):
         a.send(b, piece(number), payload)

@@ -84,6 +84,10 @@ def test_only_the_page_and_the_metrics_are_open(front):
         assert {stranger.get(f"/static/{name}").status_code for name in ("page.py", "..%2Fcluster.py", "")} == {404}
 
 
+def test_an_idle_server_lists_no_requests(front):
+    assert front.http.get("/admin/requests").json() == {"requests": []}
+
+
 def test_bad_queries_are_named(front):
     for path, status, words in (
         ("/admin/requests?limit=0", 400, "limit"),
