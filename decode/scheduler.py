@@ -152,7 +152,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         start = sequence.rows_end
         self._events.append(m.Granted(sequence.request, sequence.attempt, start, remote, start - sequence.cursor))
         if remote:
-            self._expect_kv(sequence, end=sequence.prompt_end)
+            self._receiving.expect(sequence, end=sequence.prompt_end)
         elif sequence.receiver:
             sequence.receiver.expect_no_more()  # the chunks that are being written still commit
             self._receive(sequence)

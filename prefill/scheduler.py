@@ -58,7 +58,7 @@ class PrefillScheduler(Scheduler[Sequence]):
         if not self._take_blocks(sequence, self._cache.look_up(sequence), sequence.prompt_end, spare):
             return "prefill"
         if sequence.done < sender.last_point:
-            self._expect_kv(sequence, end=sender.last_point)
+            self._receiving.expect(sequence, end=sender.last_point)
         if self._paging.has_points:
             self._choose_points(sequence, sender)
         self._events.append(

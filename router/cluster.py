@@ -200,6 +200,7 @@ class Cluster:
             "problem": info.problem,
             "stages": info.stages,
             "blocks": msgspec.structs.asdict(blocks),
+            "pool_tokens": info.pool_tokens,
             "kernels": info.kernels,
             "kv_bytes_sent": {self.options.kv_transport: int(counters["kv_bytes_sent"])},
             "prompt_tokens_computed": int(counters["prompt_tokens_computed"]),

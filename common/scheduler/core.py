@@ -3,8 +3,8 @@
 `sequence.py` draws the phases. Three rules keep the promises:
 
 - No token runs twice. `_issue` moves a sequence's cursor as it plans the work, before any stage has run it.
-- No chunk commits twice. Within an attempt, `ledger.py` sees to that. Taking a chunk moves the sequence's
-  positions too, and the next attempt expects only what lies beyond them.
+- No chunk commits twice. Within an attempt, `ledger.py` sees to that. Across attempts, `receiving.py` does:
+  taking a chunk moves the sequence's positions, and the next attempt expects only what lies beyond them.
 - No block leaks. Every sequence leaves through `_drop`, and `_release_if_unreferenced` returns its blocks once no
   step in flight uses them. A step drops its references whether it succeeds or fails.
 
@@ -25,11 +25,12 @@ from baton.common.scheduler.donor import Donor
 from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.flow import FlowControl
 from baton.common.scheduler.inflight import InflightStep, PendingCopy
-from baton.common.scheduler.ledger import Chunk, KvReceiver, KvSender
+from baton.common.scheduler.ledger import Chunk, KvSender
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.links import Link, Mail
 from baton.common.scheduler.pool import AuditError, BlockPool
 from baton.common.scheduler.queues import OldestFirst, RunQueues
+from baton.common.scheduler.receiving import Receiving
 from baton.common.scheduler.sequence import Phase, S
 from baton.common.scheduler.tables import Start
 
@@ -47,6 +48,7 @@ class Scheduler(ABC, Generic[S]):
         self.counters: Counter[str] = Counter()
         self._paging = limits.paging
         self._cache = PrefixCache(self.pool, limits)
+        self._receiving: Receiving[S] = Receiving(layout, limits.paging, self._cache, self.counters)
         self._events: list[m.Event] = []
 
         self._sequences: dict[int, S] = {}  # by request; all that are not closed
@@ -323,59 +325,25 @@ class Scheduler(ABC, Generic[S]):
 
     # Receiving KV
 
-    def _expect_kv(self, sequence: S, end: int) -> None:
-        """What it lacks to go on from `end` will come from another pipeline. Chunks that are being written commit."""
-        rows = sequence.rows_end, end
-        points = (sequence.cursor, end) if self._paging.has_points else (end, end)
-        sequence.phase = Phase.RECEIVING
-        sequence.receiver = KvReceiver(sequence.attempt, rows, points, self.layout.shards)
-
     def _take_piece(self, arrival: m.Arrived) -> None:
-        ticket, piece = arrival.ticket, arrival.piece
-        has_loan = self.flow.lender.note_arrival(ticket, piece)
-        sequence = self._sequences.get(piece.request)
-        receiver = sequence.receiver if sequence and has_loan else None
-        if not sequence or not receiver or not receiver.wants(ticket, piece):
-            self.counters["pieces_dropped"] += 1
-            self._bookkeeping.discards.append(ticket)
-        elif arrival.state == "empty":
-            # The sender's step failed, which ends the attempt. Its staged pieces would hold up the whole link.
-            self.counters["pieces_dropped"] += 1
-            self._bookkeeping.discards += [ticket, *receiver.abandon()]
-        elif arrival.state == "corrupt":
-            self.counters["pieces_corrupt"] += 1
-            self._bookkeeping.discards.append(ticket)
-            detail = f"a piece from {piece.source} was corrupt"
-            self._on_transfer_failed(sequence, m.Closed(sequence.request, sequence.attempt, "transfer", detail))
-        else:
-            receiver.accept(ticket, piece)
+        has_loan = self.flow.lender.note_arrival(arrival.ticket, arrival.piece)
+        sequence = self._sequences.get(arrival.piece.request) if has_loan else None
+        if failure := self._receiving.take_piece(self._bookkeeping, sequence, arrival):
+            self._fail_transfers([failure])
+        elif sequence:
             self._receive(sequence)
             self._may_admit |= self._donor.is_stalled
 
     def _receive(self, sequence: S) -> None:
-        """Write the chunks that are whole and next in order, and go on once all have committed. Always safe to call."""
-        if sequence.phase is not Phase.RECEIVING or not (receiver := sequence.receiver):
+        """Write the chunks that are ready, and go on once all have committed. Always safe to call."""
+        if sequence.phase is not Phase.RECEIVING or not sequence.receiver:
             return
-        tables = sequence.tables
-        while chunk := receiver.take_rows(tables.rows_reach):  # only a donor can lack the room for one
-            sequence.stored = chunk.end
-            if not self._paging.has_points:
-                sequence.cursor = chunk.end
-            self._write(sequence, chunk, tables.chunk(chunk.start, chunk.end))
-        if sequence.cursor == sequence.done and (chunk := receiver.take_point()):  # its windows have room for one
-            sequence.cursor = chunk.end
-            tables.make_room_for_point(chunk.start, chunk.end)
-            self._write(sequence, chunk, tables.point(chunk.start, chunk.end))
-            self._cache.save_at(self._bookkeeping, sequence, chunk.end, self._spare_pages)
-        if receiver.has_taken_all and not sequence.unreturned:
+        self._receiving.write_chunks(self._bookkeeping, sequence, self._spare_pages)
+        if sequence.receiver.has_taken_all and not sequence.unreturned:
             sequence.receiver = None
             sequence.phase = Phase.RUNNING
             self._on_received(sequence)
             self._wake(sequence)
-
-    def _write(self, sequence: S, chunk: Chunk, extents: tuple[m.Extent, ...]) -> None:
-        self._bookkeeping.reference(sequence)
-        self._bookkeeping.writes.append((sequence, chunk, m.Write(chunk.tickets, extents)))
 
     # Sending KV
 

@@ -1,6 +1,6 @@
 """Where flow control meets the sequences: what to borrow for, and who is affected when a link blocks or fails."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
@@ -171,7 +171,7 @@ class FlowControl(Generic[S]):
         the sequences behind it ask for that step too.
         """
         limits, paging = self._limits, self._limits.paging
-        demand: Counter[Link] = Counter()
+        demand: defaultdict[Link, int] = defaultdict(int)
         room = limits.chunk_tokens
         for sequence in runnable:
             if not (room and sequence.sender):

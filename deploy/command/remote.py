@@ -65,15 +65,16 @@ class Server:
 
 def show_state(state: dict[str, Any]) -> None:
     table = Table("pipeline", "state", "epoch", "kernels", box=None, pad_edge=False)
-    page_size = state["page_size"]
-    for heading in ("held", "cached", "free"):
+    states = "held", "cached", "free"
+    for heading in states:
         table.add_column(f"{heading}\ntokens", justify="right")
     table.add_column("stages", overflow="fold")
     for pipeline in state["pipelines"]:
         # A pipeline that is starting has no pool yet.
-        blocks = pipeline.get("blocks") or {}
+        blocks = pipeline["blocks"]
         cells = [pipeline.get(name) for name in ("id", "state", "epoch", "kernels")]
-        cells += [f"{blocks[name] * page_size:,}" if blocks else None for name in ("held", "cached", "free")]
+        tokens = pipeline.get("pool_tokens")
+        cells += [f"{blocks[name] * tokens // blocks['total']:,}" if tokens else None for name in states]
         stages = "\n".join(_stage(stage) for stage in pipeline.get("stages") or [])
         table.add_row(*("-" if cell is None else str(cell) for cell in cells), stages)
     console = Console(markup=False, highlight=False, emoji=False)

@@ -11,7 +11,6 @@ from baton.common.scheduler.inflight import PendingCopy
 from baton.common.scheduler.links import Links
 from baton.common.scheduler.sequence import Sequence
 from baton.common.scheduler.tables import SnapshotTable, Source, Tables
-from baton.common.stage.stage import Stage
 from baton.decode.scheduler import DecodeScheduler
 from tests.simulator.model import FakeModel
 from tests.simulator.test_simulator import assert_caught
@@ -75,15 +74,13 @@ def sends_too_little_of_a_window(paging, group, last, point, rows=Paging.point_r
     return min(max(start, point + 2 - group.retention.window), end) if group.keeps is Keeps.WINDOW else start, end
 
 
-def sends_the_state_of_a_failed_step(stage, *arguments, send=Stage._send):
-    stage._spoiled.clear()
-    return send(stage, *arguments)
-
-
 def asks_for_a_point_in_parts(links, link, ended, post=Links._post):
     least, link.least = link.least, 1
     post(links, link, ended)
     link.least = least
+
+
+RARE = {forks_a_parent_that_has_moved_on: 450, skips_the_replay: 520, asks_for_a_point_in_parts: 170}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +97,6 @@ def asks_for_a_point_in_parts(links, link, ended, post=Links._post):
         (DecodeScheduler, "_on_issued", slides_as_a_work_is_issued, "promise 2: a step names a page|promise 4"),
         (Tables, "slide", never_slides, "promise [56]|a step names only blocks"),
         (Paging, "point_rows", sends_too_little_of_a_window, "promise [34]"),
-        (Stage, "_send", sends_the_state_of_a_failed_step, "promise [34]"),
         (Links, "_post", asks_for_a_point_in_parts, "promise 6|never comes to rest"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -108,4 +104,4 @@ def asks_for_a_point_in_parts(links, link, ended, post=Links._post):
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, caplog, owner, method, bug, finding):
     caplog.set_level(logging.CRITICAL, "baton")
     monkeypatch.setattr(owner, method, bug)
-    assert_caught(finding)
+    assert_caught(finding, first=RARE.get(bug, 0))

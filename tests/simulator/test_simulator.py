@@ -78,7 +78,7 @@ def test_a_draft_that_returns_after_its_request_was_opened_anew_counts_for_nothi
 
 
 def test_a_prompt_that_owes_only_a_resume_point_is_known_to_wait_for_its_link():
-    assert world.simulate(987)["tokens replayed"]
+    assert world.simulate(987)["recovery: resume points committed"]
 
 
 def test_a_seed_replays_exactly():
@@ -205,7 +205,7 @@ class ServesInOrderOfArrival(DecodeScheduler):
 )
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, role, scheduler, finding):
     monkeypatch.setitem(world.SCHEDULERS, role, scheduler)
-    assert_caught(finding)
+    assert_caught(finding, EVERY_TOKEN)
 
 
 def keeps_a_dead_routers_requests(switchboard, stream):
@@ -232,7 +232,7 @@ def takes_any_version(fleet, role, version):
 )
 def test_a_planted_bug_between_routers_or_versions_is_caught(monkeypatch, owner, method, bug, finding):
     monkeypatch.setattr(owner, method, bug)
-    assert_caught(finding)
+    assert_caught(finding, EVERY_TOKEN)
 
 
 def ignores_the_answer(pipeline, answer):
@@ -252,14 +252,14 @@ def takes_any_attempt_for_the_present_one(pipeline, answer):
 )
 def test_a_roll_call_that_finds_too_little_or_too_much_is_caught(monkeypatch, bug, finding):
     monkeypatch.setattr(roll_call, "lost_requests", bug)
-    assert_caught(finding)
+    assert_caught(finding, EVERY_TOKEN)
 
 
-def assert_caught(finding, first=0):
+def assert_caught(finding, retentions=None, first=0):
     """`first` only saves time, for a bug that few seeds show."""
     with pytest.raises(AssertionError, match=finding) as caught:
         for seed in range(first, first + len(SEEDS)):
-            world.simulate(seed)
+            world.simulate(seed, retentions)
     assert f"--first {seed} " in caught.value.__notes__[0]
     with pytest.raises(AssertionError, match=finding):
-        world.simulate(seed)
+        world.simulate(seed, retentions)

@@ -25,6 +25,7 @@ STATE = {
                 {"pid": 12, "host": "b", "layers": [15, 30]},
             ],
             "blocks": {"total": 512, "free": 493, "cached": 12, "held": 7},
+            "pool_tokens": 8192,
             "kernels": "native",
         },
         {"id": "decode-0", "role": "decode", "epoch": 1, "state": "starting", "stages": [], "blocks": None},
