@@ -22,6 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton.common.checkpoints.formats.awq import Awq
+from baton.common.checkpoints.weights import torch_dtype
 from baton.common.messages import FEED, Extent, Open, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
@@ -123,7 +124,7 @@ class Bench:
         sampler = TokenSampler({}, config.vocab_size, self.device, planned_rows=Options().max_running_requests)
         runner = Runner(config, options, plan, plan.shards[0], kernels, weights, "", sampler, None)
         runner.warm_up()
-        runner.pages.memory.view(kernels.dtype).normal_()
+        runner.pages.memory.view(torch_dtype(options.kv_cache_dtype)).normal_()
         self.begin(runner, Sampling(1 << 20, temperature=0))
         return runner
 

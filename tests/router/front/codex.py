@@ -1,6 +1,6 @@
 """Has Codex finish a tool loop, wait out a long prefill and recover from a full context, against Baton's HTTP front.
 
-    python -m benchmarks.clients.codex PATH_TO_CODEX [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python -m tests.router.front.codex PATH_TO_CODEX [--model HuggingFaceTB/SmolLM2-135M-Instruct]
 
 The model's output is scripted. With --model, Codex asks a real server one question instead; its weights must be
 downloaded already. Everything runs in a network namespace that has loopback only, with Codex's telemetry and update
