@@ -14,9 +14,12 @@ import msgspec
 from baton.router.parsing.call_json import Brackets, mended
 from baton.router.parsing.signature import Signature
 
-_ARGUMENTS_KEYS = frozenset(("arguments", "parameters", "args", "params", "input"))
+_ARGUMENTS_KEYS = frozenset(("arguments", "parameters"))
+_OTHER_ARGUMENTS_KEYS = frozenset(("args", "params", "input"))  # slips, unless the function has such a parameter
 _LONGEST_GAP = 64  # characters after the last bracket in which more arguments are looked for
 _GAP = re.compile(r"(?P<brackets>(?:\s*[]}])*)\s*(?P<comma>,\s*)?")
+_KEY = re.compile(r"""(?P<brace>\{\s*)?(?P<key>(?P<quote>["']?)[\w.-]+(?P=quote))\s*:""")
+_START_OF_A_KEY = re.compile(r"""(?:\{\s*)?["']?[\w.-]*["']?\s*""")
 
 
 class ToolCall(NamedTuple):
@@ -48,7 +51,6 @@ class JsonBody:
         self._length = 0
         self._after: str | None = None  # the text after the last bracket
         self._spare = 0  # characters of closing brackets that close nothing
-        self._closed_early = False
 
     def length(self, text: str, final: bool) -> int | None:
         if self._after is None:
@@ -62,10 +64,8 @@ class JsonBody:
         gap = _GAP.match(self._after)
         assert gap
         following = self._after[gap.end() :]
-        if not following and not final and gap.end() < _LONGEST_GAP:
+        if _START_OF_A_KEY.fullmatch(following) and not final and len(self._after) < _LONGEST_GAP:
             return None
-        # A bracket too many, or a quote that is not escaped, leaves the other arguments outside.
-        self._closed_early = following.startswith(('"', "'")) and (bool(gap["comma"]) or not gap[0])
         self._spare = len(gap["brackets"])
         return self._length + self._spare
 
@@ -75,15 +75,32 @@ class JsonBody:
             return []
         try:
             listed = as_json if as_json.startswith("[") else f"[{as_json}]"
-            return [_call(_text(each)) for each in msgspec.json.decode(listed, type=list[msgspec.Raw])]
+            return [_call(_text(each), functions) for each in msgspec.json.decode(listed, type=list[msgspec.Raw])]
         except (msgspec.DecodeError, ValueError, RecursionError):
             return []
 
     def _json(self, written: str) -> str | None:
-        return None if self._closed_early else mended(written[: len(written) - self._spare])
+        if _leaves_arguments_outside(written, self._after or ""):
+            return None
+        return mended(written[: len(written) - self._spare])
 
 
-def _call(written: str) -> ToolCall:
+def _leaves_arguments_outside(written: str, after: str) -> bool:
+    """As a bracket too many does, or a quote that is not escaped."""
+    gap = _GAP.match(after)
+    assert gap
+    following = after[gap.end() :]
+    if following.startswith(('"', "'")) and (gap["comma"] or not gap[0]):
+        return True
+    found = _KEY.match(following)
+    if not found:
+        return False
+    if found["brace"]:  # the next call has the keys of this one
+        return found["key"][1:-1] != "name" and found["key"] not in written
+    return bool(found["quote"] or gap["comma"]) or found["key"] in _ARGUMENTS_KEYS
+
+
+def _call(written: str, functions: Mapping[str, Signature]) -> ToolCall:
     fields = msgspec.json.decode(written, type=dict[str, msgspec.Raw])
     if len(json.loads(written, object_pairs_hook=list, parse_int=str)) != len(fields):
         raise ValueError("A key is repeated")
@@ -95,7 +112,8 @@ def _call(written: str) -> ToolCall:
     if len(fields) > 1 and _text(fields.get("id", b"")).startswith('"'):  # as Mistral's histories have it
         del fields["id"]
     key, value = fields.popitem()
-    if fields or key not in _ARGUMENTS_KEYS:
+    parameters = functions[name].named if name in functions else {}
+    if fields or key not in _ARGUMENTS_KEYS | _OTHER_ARGUMENTS_KEYS.difference(parameters):
         raise ValueError("Another key may hold arguments")
     arguments = _text(value)
     if arguments.startswith('"'):  # as OpenAI's API has them

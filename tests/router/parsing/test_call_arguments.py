@@ -145,6 +145,12 @@ OTHER_SLIPS = [
     ('"book", "arguments"', '"book", "arguments": {}, "parameters"'),
     (', "port": ', '}, "port": '),
     (', "port": ', '}}, "port": '),
+    (', "port": ', '}}\n"port": '),
+    (', "port": ', "}}, port: "),
+    ('"book", "arguments": ', '"book"}'),
+    ('"book", "arguments": ', '"book"}\n"arguments": '),
+    ('"book", "arguments": ', '"book"} arguments: '),
+    ('"book", "parameters": ', '"book"}\n{"parameters": '),
     (', "port": ', '}, "arguments": {"port": '),
     ("[ARGS]", "[ARGS][TOOL_CALLS]other[ARGS]"),
 ]
@@ -164,6 +170,18 @@ def test_after_a_slip_a_call_has_all_its_arguments_or_is_content(family, slips):
             slipped = text[:start] + wrong + text[start + len(right) :]
             found = exactly(read(family.call_format, slipped)[1])
             assert found == exactly(calls) or (slips is OTHER_SLIPS and set(found) <= set(exactly(calls))), slipped
+
+
+@pytest.mark.parametrize("key", ["args", "params", "input"])
+def test_a_parameter_beside_the_name_is_not_taken_for_all_the_arguments(key):
+    schema = {"properties": {key: {"type": "object"}}}
+    text = f'<tool_call>{{"name": "book", "{key}": {{"port": "Cork"}}}}</tool_call>'
+    assert read(HERMES, text, schema) == (text, [])
+
+
+@pytest.mark.parametrize("after", ["Note: it sails at six.", '"Bon voyage," I say.', "{Done}"])
+def test_prose_after_a_call_is_not_taken_for_its_arguments(after):
+    assert read(HERMES, f'<tool_call>{{"name": "book", "arguments": {{}}}}\n{after}') == (after, ["{}"])
 
 
 @pytest.mark.parametrize(
