@@ -1,6 +1,5 @@
 """What Anthropic's messages and OpenAI's responses have in common: a reply is a sequence of blocks."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from uuid import uuid4
 
 from baton.router.backend import Prompt
-from baton.router.front.body import parse
+from baton.router.front.body import parse, without_half_surrogates
 from baton.router.front.fragments import Growing
 from baton.router.front.openai import OpenAIRequest
 from baton.router.front.unsupported import UNSUPPORTED, Neutral
@@ -37,8 +36,6 @@ _ONLY_IN_CHAT = (
 NOT_IN_BLOCKS = UNSUPPORTED | dict.fromkeys(_ONLY_IN_CHAT, (0,))
 """With the fields of chat completions for which these routes have no place."""
 
-_WHOLE_OR_HALF = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # of JSON's escapes
-
 
 class BlocksRequest(OpenAIRequest, kw_only=True):
     enable_thinking: bool | None = None
@@ -46,11 +43,10 @@ class BlocksRequest(OpenAIRequest, kw_only=True):
 
 
 def parse_history(body: bytes, kind: type[T], unsupported: Neutral) -> T:
-    """An agent in JavaScript may cut a tool's output inside a surrogate pair, and then sends that half for good."""
     try:
         return parse(body, kind, unsupported)
     except NotJsonError:
-        return parse(_WHOLE_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", body), kind, unsupported)
+        return parse(without_half_surrogates(body), kind, unsupported)
 
 
 def generate(

@@ -13,12 +13,18 @@ from baton.router.intake.json_input import JsonReader
 T = TypeVar("T")
 
 _FAULT_AND_PATH = re.compile(r"(.*) - at `(?:key` in `)?\$\.?(.*)`", re.DOTALL)  # in msgspec's errors
+_WHOLE_OR_HALF = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)  # of JSON's escapes
 
 
 def parse(raw: bytes, kind: type[T], unsupported: Neutral = UNSUPPORTED, *, has_token_ids: bool = False) -> T:
     most_values = limits.JSON_VALUES_WITH_TOKEN_IDS if has_token_ids else limits.JSON_VALUES
     fields = JsonReader("The request body", most_values=most_values).load(raw)
     return convert(fields, kind, unsupported)
+
+
+def without_half_surrogates(raw: bytes) -> bytes:
+    """An agent in JavaScript may cut a tool's output inside a surrogate pair, and then sends that half for good."""
+    return _WHOLE_OR_HALF.sub(lambda found: found[1] or rb"\ufffd", raw)
 
 
 def convert(fields: object, kind: type[T], unsupported: Neutral = UNSUPPORTED) -> T:

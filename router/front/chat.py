@@ -8,7 +8,7 @@ from uuid import uuid4
 from msgspec import Meta, Struct
 
 from baton.router.backend import Prompt
-from baton.router.front.body import parse
+from baton.router.front.body import parse, without_half_surrogates
 from baton.router.front.fragments import Fields, Growing, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
 from baton.router.front.unsupported import IN_CONVERSATIONS, OF_OTHER_APIS, UNSUPPORTED, unless_empty
@@ -18,6 +18,7 @@ from baton.router.generate.service import Service
 from baton.router.grammars import grammar
 from baton.router.intake import limits
 from baton.router.intake.errors import RequestError
+from baton.router.intake.json_input import NotJsonError
 from baton.router.intake.params import Alternatives, GenerationRequest, ThinkingTokens
 from baton.router.parsing.tool_calls import CallPart, Parts, Reader, Thought
 from baton.router.parsing.tools import Function, Tool
@@ -56,6 +57,13 @@ class ChatReasoning(Struct):
     exclude: bool | None = None
 
 
+class ChatThinking(Struct):
+    """Anthropic's field, which DeepSeek's, Kimi's and GLM's chat completions have too."""
+
+    type: str
+    budget_tokens: ThinkingTokens | None = None
+
+
 class ChatRequest(ChoicesRequest, kw_only=True):
     messages: Messages
     logprobs: bool = False
@@ -68,6 +76,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     thinking_token_budget: ThinkingTokens | None = None
     include_reasoning: bool = True
     reasoning: ChatReasoning | bool | None = None
+    thinking: ChatThinking | bool | None = None
     separate_reasoning: bool | None = None  # by default, if the server has --reasoning-parser
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
@@ -76,9 +85,15 @@ class ChatRequest(ChoicesRequest, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.reasoning is None:
-            return
-        wanted = ChatReasoning(enabled=self.reasoning) if isinstance(self.reasoning, bool) else self.reasoning
+        for asked in (self.thinking, self.reasoning):
+            if isinstance(asked, bool):
+                self.enable_thinking = asked
+            elif isinstance(asked, ChatThinking):
+                self._reason(ChatReasoning(enabled=asked.type != "disabled", max_tokens=asked.budget_tokens))
+            elif asked:
+                self._reason(asked)
+
+    def _reason(self, wanted: ChatReasoning) -> None:
         self.reasoning_effort = wanted.effort or self.reasoning_effort
         if wanted.enabled is not None:
             self.enable_thinking = wanted.enabled
@@ -115,10 +130,22 @@ class ChatRequest(ChoicesRequest, kw_only=True):
 
 
 NOT_IN_CHAT = UNSUPPORTED | OF_OTHER_APIS | IN_CONVERSATIONS | unless_empty("echo reasoning_effort")
+del NOT_IN_CHAT["thinking"]  # or true would be dropped as its neutral value
+
+
+def _parse(body: bytes) -> ChatRequest:
+    """Before the first reply, the client can still mend broken text. After it, the text is history."""
+    try:
+        return parse(body, ChatRequest, NOT_IN_CHAT)
+    except NotJsonError:
+        request = parse(without_half_surrogates(body), ChatRequest, NOT_IN_CHAT)
+        if not any(message.role == "assistant" for message in request.messages):
+            raise
+        return request
 
 
 def prepare(service: Service, body: bytes) -> "ChatWriter":
-    request = parse(body, ChatRequest, NOT_IN_CHAT)
+    request = _parse(body)
     service.check_model(request.model)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from baton.router.front.body import parse
-from baton.router.front.chat import NOT_IN_CHAT, AllowedChoice, ChatReasoning, ChatRequest, NamedChoice
+from baton.router.front.chat import NOT_IN_CHAT, AllowedChoice, ChatReasoning, ChatRequest, ChatThinking, NamedChoice
 from baton.router.front.fragments import encode
 from baton.router.front.unsupported import IN_CONVERSATIONS, without_fields_of
 from baton.router.generate.service import Service
@@ -24,6 +24,7 @@ class TokenizeRequest(Struct, kw_only=True):
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     reasoning: ChatReasoning | bool | None = None
+    thinking: ChatThinking | bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool | None = None  # by default, to a prompt but not to messages

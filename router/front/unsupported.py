@@ -66,10 +66,22 @@ _ANYWHERE = _SAMPLING | _GRAMMARS | _PROMPTS | _THINKING | _REPLIES
 
 UNSUPPORTED: Neutral = _ANYWHERE | {"structured_outputs": _ANYWHERE}
 
-OF_OTHER_APIS = unless_empty(
-    "max_new_tokens sampling_seed sampling_params input_ids max_output_tokens stop_sequences system instructions "
-    "n_predict"
-) | unless_zero("min_new_tokens return_logprob")
+_OTHER_SPELLINGS = {
+    "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "stop_sequences": "stop",
+}
+"""A client that is made for several servers sends one value under each server's name for it."""
+
+OF_OTHER_APIS = (
+    unless_empty("max_new_tokens max_output_tokens sampling_seed stop_sequences sampling_params input_ids")
+    | unless_empty("system instructions")
+    | unless_zero("min_new_tokens return_logprob")
+    | {"n_predict": (-1,)}
+)
 """Sent to one of OpenAI's routes, these have a clear meaning and no effect."""
 
 WITHOUT_TEMPLATE: Neutral = {
@@ -79,11 +91,7 @@ WITHOUT_TEMPLATE: Neutral = {
 }
 """What chat's fields may be on a route that renders no template."""
 
-_DEFERRED = unless_zero("defer_loading")
-IN_CONVERSATIONS: Neutral = {
-    "messages": unless_zero("audio tools prefix partial"),
-    "tools": _DEFERRED | {"function": _DEFERRED},
-}
+IN_CONVERSATIONS: Neutral = {"messages": unless_zero("audio tools prefix partial")}
 
 
 def supported(fields: dict[str, Any], table: Neutral, own: tuple[str, ...] = (), within: str = "") -> dict[str, Any]:
@@ -94,7 +102,7 @@ def supported(fields: dict[str, Any], table: Neutral, own: tuple[str, ...] = (),
         if isinstance(neutral, dict):
             value = _inner_supported(value, neutral, f"{within}{name}.")
         elif neutral is not None:
-            if _changes_nothing(value, neutral):
+            if _changes_nothing(value, neutral) or _repeats_another(name, fields, own):
                 continue
             if name not in own:
                 raise RequestError(f"{within}{name} is not supported.", name, code="unsupported_parameter")
@@ -117,6 +125,11 @@ def _changes_nothing(value: object, neutral: tuple[object, ...]) -> bool:
     if value is False:
         return not any(each is True for each in neutral)
     return value in _EMPTY or value in neutral
+
+
+def _repeats_another(name: str, fields: dict[str, Any], own: tuple[str, ...]) -> bool:
+    usual = _OTHER_SPELLINGS.get(name, "")
+    return usual in own and fields.get(usual) == fields[name]
 
 
 def without_fields_of(table: Neutral, kind: type[msgspec.Struct]) -> Neutral:

@@ -139,13 +139,34 @@ def test_each_field_is_honoured_or_refused_by_name_or_cannot_change_the_answer(f
         ({"messages": [HI, {"role": "assistant", "audio": {"id": "a"}}]}, "messages.audio"),
         ({"messages": [HI, {"role": "assistant", "content": "Well", "prefix": True}]}, "messages.prefix"),
         ({"messages": [{"role": "system", "content": "", "tools": TOOLS}, HI]}, "messages.tools"),
-        ({"tools": [{"function": {"name": "ls", "defer_loading": True}}]}, "tools.function.defer_loading"),
     ],
 )
 def test_a_nested_field_is_refused_by_its_path(front, fields, named):
     for route in (CHAT, "/tokenize"):
         response = front.http.post(route, json=ASKS[CHAT] | fields)
         assert (response.status_code, response.json()["error"]["message"]) == (400, f"{named} is not supported.")
+
+
+def test_a_deferred_tool_is_shown_as_on_the_agents_routes(front):
+    deferred = [tool | {"defer_loading": True} for tool in TOOLS]
+    assert outcome(front, CHAT, {"tools": deferred}) == outcome(front, CHAT, {})
+
+
+@pytest.mark.parametrize(
+    ("thinking", "thinks"), [(True, True), (False, False), ({"type": "enabled"}, True), ({"type": "disabled"}, False)]
+)
+def test_chat_honours_thinking_as_other_servers_spell_it(front, thinking, thinks):
+    tokens, *_ = outcome(front, CHAT, {"thinking": thinking})
+    assert tokens == outcome(front, CHAT, {"enable_thinking": thinks})[0] != outcome(front, CHAT, {})[0]
+    assert front.post("/tokenize", **ASKS[CHAT], thinking=thinking)["tokens"] == tokens
+
+
+@pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
+def test_one_value_may_come_under_several_servers_names(route, front):
+    usual = {"max_tokens": 5, "stop": ["x"], "seed": 3}
+    others = {"max_new_tokens": 5, "n_predict": 5, "stop_sequences": ["x"], "sampling_seed": 3}
+    assert outcome(front, route, usual | others) == outcome(front, route, usual)
+    assert outcome(front, route, usual | others | {"n_predict": 6}) == "n_predict is not supported."
 
 
 def test_a_message_may_be_sent_back_as_the_sdk_dumps_it(front):

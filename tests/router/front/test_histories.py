@@ -256,6 +256,13 @@ def test_half_of_a_surrogate_pair_is_read_as_a_replacement_character(front, path
     assert front.prompt == "<user>\ufffd 😀 \\ud83d \ufffd<assistant>"
 
 
+def test_a_chat_goes_on_after_a_tools_output_was_cut_inside_a_surrogate_pair(front):
+    calls = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "cat"}}]}
+    messages = [HELLO, calls, {"role": "tool", "tool_call_id": "a", "content": "cut \ud83d"}]
+    assert front.http.post(CHAT, content=json.dumps({"messages": messages})).status_code == 200
+    assert "cut \ufffd" in front.prompt
+
+
 def test_a_chat_leaves_out_the_images_of_tools_and_of_earlier_messages(front):
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     shown = {"role": "user", "content": image}

@@ -72,6 +72,7 @@ def test_usage_counts_the_tokens_between_the_markers(thinker, opened):
         (CHAT, {"thinking_token_budget": 0, "separate_reasoning": False}, 0),
         (CHAT, {"thinking_token_budget": 5, "response_format": {"type": "json_object"}}, 5),
         (CHAT, {"reasoning": {"max_tokens": 6}}, 6),
+        (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 4}}, 4),
         ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 7}}, 7),
         ("/v1/responses", {"input": "Hi", "thinking_token_budget": 8}, 8),
     ],
