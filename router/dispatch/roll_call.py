@@ -5,6 +5,9 @@ No fault that Baton knows of loses a request, so this is the net under the bugs 
 A stream is ordered both ways, and a pipeline sends an event for each sequence that it drops unasked. So the commands
 of an attempt arrive before the roll call that names it, and the event that ends it arrives before the answer. An
 attempt that is missing in the answer, and is still the present one, is therefore lost. No clock is involved.
+
+It compares only who has which attempt. So it does not notice one lost message about an attempt that both sides know,
+such as a `Granted` or a `Supply`.
 """
 
 from baton.common import messages as m
