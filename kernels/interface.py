@@ -221,20 +221,35 @@ class Kernels(ABC):
         q_norm: Tensor | None = None,
         k_norm: Tensor | None = None,
         eps: float = 0.0,
+        *,
+        v_norm: Tensor | None = None,
+        keys_as_values: bool = False,
+        whole_head: bool = False,
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values in the pool's layer, return the queries.
 
-        `qkv` holds the query heads, then the key heads, then the value heads. `table` is float32 [positions, width]:
-        a position's cosines, then its sines. The two halves of a head's first `width` features rotate together.
+        `qkv` holds the query heads, then the key heads, then the value heads. With `keys_as_values` it has none of the
+        last, and the values are the keys as they are given. `v_norm` normalises the values.
+
+        `table` is float32 [positions, width]: a position's cosines, then its sines. The two halves of a head's first
+        `width` features rotate together, or with `whole_head`, the first `width / 2` of each half of the head.
         """
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float | None = None
+        self,
+        queries: Tensor,
+        window: int,
+        pool: Pool,
+        index: int,
+        batch: Batch,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention of [tokens, heads * head_size] queries, with every key and value read from the pool.
 
         A query sees `window` positions, its own included, or all if that is 0. `scale` is 1 / sqrt(head_size) if None.
+        `sinks` is float32 [heads]: one more score in each head's softmax, which is not scaled and has no value.
         """
 
     @abstractmethod

@@ -84,23 +84,38 @@ class RopeWrite(Stateful):
     q_norm: str | None
     k_norm: str | None
     eps: float
+    v_norm: str | None = None
+    keys_as_values: bool = False
+    whole_head: bool = False
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
-        table, q_norm, k_norm = (operands.weights[name] if name else None for name in self.weights)
-        return operands.kernels.rope_write(inputs[0], table, *operands.kv(self.state), q_norm, k_norm, self.eps)
+        table, q_norm, k_norm, v_norm = (operands.weights[name] if name else None for name in self.weights)
+        return operands.kernels.rope_write(
+            inputs[0],
+            table,
+            *operands.kv(self.state),
+            q_norm,
+            k_norm,
+            self.eps,
+            v_norm=v_norm,
+            keys_as_values=self.keys_as_values,
+            whole_head=self.whole_head,
+        )
 
     @property
     def weights(self) -> tuple[str | None, ...]:
-        return self.table, self.q_norm, self.k_norm
+        return self.table, self.q_norm, self.k_norm, self.v_norm
 
 
 @dataclass(frozen=True)
 class Attention(Stateful):
     window: int
     scale: float
+    sinks: str | None = None
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
-        return operands.kernels.attention(inputs[0], self.window, *operands.kv(self.state), self.scale)
+        sinks = operands.weights[self.sinks] if self.sinks else None
+        return operands.kernels.attention(inputs[0], self.window, *operands.kv(self.state), self.scale, sinks)
 
 
 @dataclass(frozen=True)
@@ -137,6 +152,16 @@ class Scale(Operation):
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         return inputs[0].mul_(self.factor)
+
+
+@dataclass(frozen=True)
+class LearnedScale(Operation):
+    """In place, by a weight of one number."""
+
+    weight: str
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return inputs[0].mul_(operands.weights[self.weight])
 
 
 @dataclass(frozen=True)

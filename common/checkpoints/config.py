@@ -159,7 +159,9 @@ def _ropes(published: _Published, family: Family, head_size: int) -> tuple[Rope,
     def read(given: dict[str, Any], theta: object) -> Rope:
         defaults = {"rope_theta": theta, "partial_rotary_factor": published.partial_rotary_factor}
         rope = read_rope(given, defaults, published.max_position_embeddings, head_size)
-        if rope.partial_rotary_factor != 1 and not family.partial_rotation:
+        if rope.spans_whole_head and not family.proportional_rope:
+            raise UserError(f"The model's config asks for proportional RoPE, which {family.architecture} lacks.")
+        if rope.partial_rotary_factor != 1 and not (family.partial_rotation or rope.spans_whole_head):
             raise UserError(f"The model's config sets a partial_rotary_factor, which {family.architecture} lacks.")
         return rope
 

@@ -21,6 +21,9 @@ def self_attention(
     qkv_bias: bool = False,
     out_bias: bool = False,
     qk_norm: bool = False,
+    v_norm: bool = False,
+    keys_as_values: bool = False,
+    sinks: bool = False,
     rotate: bool = True,
     scale: float | None = None,
     kv_heads: int | None = None,
@@ -38,12 +41,15 @@ def self_attention(
     first, last = kv_heads_of(kv.heads, layer.tp, layer.rank)
     own_keys = (first * size, last * size)
     widths = (config.heads * size, kv.heads * size, kv.heads * size)
+    own = (own_queries, own_keys) if keys_as_values else (own_queries, own_keys, own_keys)
 
-    parts = side_by_side(layer, qkv, widths, (own_queries, own_keys, own_keys), inputs=x.width)
+    parts = side_by_side(layer, qkv, widths[: len(own)], own, inputs=x.width)
     x = layer.linear(x, parts, bias=qkv_bias)
     norms = ("self_attn.q_norm", "self_attn.k_norm") if qk_norm else ()
-    queries = layer.rope_write(x, kv, config.ropes[layer.index] if rotate else None, *norms)
-    x = layer.attention(queries, kv, scale=size**-0.5 if scale is None else scale)
+    rope = config.ropes[layer.index] if rotate else None
+    queries = layer.rope_write(x, kv, rope, *norms, v_norm=v_norm, keys_as_values=keys_as_values)
+    scale = size**-0.5 if scale is None else scale
+    x = layer.attention(queries, kv, scale=scale, sinks="self_attn.sinks" if sinks else None)
     return _project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
 
 

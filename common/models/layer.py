@@ -11,7 +11,7 @@ from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.format import Part
-from baton.common.models.parameters import Matrix, Norm, Parameter, RopeTable, Taps
+from baton.common.models.parameters import Matrix, Norm, Ones, Parameter, RopeTable, Taps, Vector
 from baton.common.models.rope import Rope, short_context
 from baton.common.models.state import State
 from baton.common.retention import Keeps, Retention
@@ -82,24 +82,47 @@ class Layer:
         return self.record(operations.Matmul((x,), self.value(width), matrix.name))
 
     def rope_write(
-        self, qkv: Value, kv: State, rope: Rope | None, q_norm: str | None = None, k_norm: str | None = None
+        self,
+        qkv: Value,
+        kv: State,
+        rope: Rope | None,
+        q_norm: str | None = None,
+        k_norm: str | None = None,
+        *,
+        v_norm: bool = False,
+        keys_as_values: bool = False,
     ) -> Value:
-        """Normalise and rotate each head of the queries and keys, store the keys and values, and give the queries."""
-        size = kv.head_size
-        short = short_context(self.config.ropes, self._context)
-        table = self.declare(RopeTable(repr(rope), rope, size, self._context, short)).name if rope else None
-        q_norm, k_norm = (self._norm(name, size).name if name else None for name in (q_norm, k_norm))
-        queries = self.value(self.config.heads // self.tp * size)
-        self.row_floats += 3 * qkv.width
-        return self.record(operations.RopeWrite((qkv,), queries, kv.name, table, q_norm, k_norm, self.config.eps))
+        """Normalise and rotate each head of the queries and keys, store the keys and values, and give the queries.
 
-    def attention(self, queries: Value, kv: State, *, scale: float) -> Value:
+        The norm of the values has no weight. With `keys_as_values`, `qkv` holds only queries and keys.
+        """
+        size = kv.head_size
+        q_norm, k_norm = (self._norm(name, size).name if name else None for name in (q_norm, k_norm))
+        self.row_floats += 3 * qkv.width
+        operation = operations.RopeWrite(
+            (qkv,),
+            self.value(self.config.heads // self.tp * size),
+            kv.name,
+            self._rope_table(rope, size).name if rope else None,
+            q_norm,
+            k_norm,
+            self.config.eps,
+            v_norm=self.declare(Ones(f"{size} ones", size)).name if v_norm else None,
+            keys_as_values=keys_as_values,
+            whole_head=rope is not None and rope.spans_whole_head,
+        )
+        return self.record(operation)
+
+    def attention(self, queries: Value, kv: State, *, scale: float, sinks: str | None = None) -> Value:
+        """`sinks` names a tensor with one more score for each head."""
         heads = AttentionHeads(queries.width // kv.head_size, kv.heads_on_a_rank(self.tp), kv.head_size)
         self.attention_heads.append(heads)
         self.attention_cost += 2 * queries.width
-        return self.record(
-            operations.Attention((queries,), self.value(queries.width), kv.name, kv.retention.window, scale)
-        )
+        if sinks:
+            own = self.rank * heads.queries, (self.rank + 1) * heads.queries
+            sinks = self.declare(Vector(self.prefix + sinks, self.config.heads, own)).name
+        result = self.value(queries.width)
+        return self.record(operations.Attention((queries,), result, kv.name, kv.retention.window, scale, sinks))
 
     def short_conv(self, x: Value, name: str, *, channels: int, own: Range, length: int, bias: bool) -> Value:
         """`x` is this rank's `own` channels of the two gates and the signal."""
@@ -120,6 +143,11 @@ class Layer:
     def scale(self, x: Value, factor: float) -> Value:
         """In place."""
         return x if factor == 1 else self.record(operations.Scale((x,), x, factor))
+
+    def learned_scale(self, x: Value, name: str) -> Value:
+        """In place, by the tensor of one number that has this name."""
+        factor = self.declare(Vector(self.prefix + name, 1, (0, 1)))
+        return self.record(operations.LearnedScale((x,), x, factor.name))
 
     def all_reduce(self, partial: Value) -> Value:
         """In place: the sum over the TP ranks."""
@@ -154,6 +182,11 @@ class Layer:
 
     def _norm(self, name: str, length: int) -> Norm:
         return self.declare(Norm(self.prefix + name, length, self._norm_offset))
+
+    def _rope_table(self, rope: Rope, head_size: int) -> RopeTable:
+        rope.check_fits(head_size)
+        short = short_context(self.config.ropes, self._context)
+        return self.declare(RopeTable(f"{rope!r} of {head_size}", rope, head_size, self._context, short))
 
     # Cost
 

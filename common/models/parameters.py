@@ -59,6 +59,41 @@ class Norm(Parameter):
 
 
 @dataclass(frozen=True)
+class Ones(Parameter):
+    """The weight of a norm that has learned none."""
+
+    length: int
+
+    def tensors(self) -> Iterator[Expected]:
+        return iter(())
+
+    def nbytes(self, dtype: str) -> int:
+        return 4 * self.length
+
+    def load(self, reader: Reader, kernels: Kernels) -> Tensor:
+        import torch
+
+        return torch.ones(self.length, device=kernels.device)
+
+
+@dataclass(frozen=True)
+class Vector(Parameter):
+    """A rank's part of the stored tensor of this name, in float32."""
+
+    length: int
+    own: Range
+
+    def tensors(self) -> Iterator[Expected]:
+        yield Expected(self.name, (self.length,), FLOATS)
+
+    def nbytes(self, dtype: str) -> int:
+        return 4 * (self.own[1] - self.own[0])
+
+    def load(self, reader: Reader, kernels: Kernels) -> Tensor:
+        return reader.vector(self.name, self.length)[slice(*self.own)].to(kernels.device, copy=True)
+
+
+@dataclass(frozen=True)
 class Taps(Parameter):
     """The weights of a convolution of each channel by itself, as float32 [length + 1, channels], with the bias last."""
 

@@ -9,7 +9,7 @@ import msgspec
 from baton.common.errors import UserError
 from baton.common.models.fields import Count, Factor, convert
 
-RopeType = Literal["default", "linear", "llama3", "yarn", "longrope"]
+RopeType = Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"]
 
 
 class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +34,24 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def rotary_size(self, head_size: int) -> int:
         """The features of a head that rotate."""
-        return int(head_size * self.partial_rotary_factor)
+        size = int(head_size * self.partial_rotary_factor)
+        return size // 2 * 2 if self.spans_whole_head else size
+
+    @property
+    def spans_whole_head(self) -> bool:
+        """Whether the pairs and frequencies are those of a whole head's rotation, of which only the fastest turn."""
+        return self.rope_type == "proportional"
+
+    def check_fits(self, head_size: int) -> None:
+        size = self.rotary_size(head_size)
+        if size % 2 or not size or (self.spans_whole_head and head_size % 2):
+            raise UserError(
+                f"RoPE needs a positive even number of features, but gets {size} of the head size {head_size}."
+            )
+        if self.rope_type == "longrope" and not len(self.short_factor) == len(self.long_factor) == size // 2:
+            raise UserError(
+                f"The model's longrope scaling needs {size // 2} numbers in short_factor and in long_factor."
+            )
 
     def uses_long_factors(self, context: int) -> bool:
         """Whether a sequence of that length does, for all its positions."""
@@ -71,23 +88,17 @@ def read_rope(given: Mapping[str, Any], defaults: Mapping[str, Any], max_positio
     if kind == "default" and fields.get("factor", 1) != 1:
         raise UserError("The model's RoPE scaling has a factor, but no rope_type that says how to apply it.")
     if kind not in get_args(RopeType):
-        raise UserError(
-            f"RoPE scaling of type {kind!r} is not supported; Baton knows linear, llama3, yarn and longrope."
-        )
+        raise UserError(f"RoPE scaling of type {kind!r} is not supported; Baton knows {', '.join(get_args(RopeType))}.")
     fields.setdefault("original_max_position_embeddings", max_positions)
     rope = convert(fields, Rope, "RoPE configuration")
     if kind in ("yarn", "longrope") and "factor" not in fields:
         rope = msgspec.structs.replace(rope, factor=max_positions / rope.original_max_position_embeddings)
-    elif kind != "default" and "factor" not in fields:
+    elif kind in ("linear", "llama3") and "factor" not in fields:
         raise UserError(f"The model's {kind} RoPE scaling has no factor.")
     if rope.high_freq_factor <= rope.low_freq_factor:
         raise UserError("The model's RoPE scaling needs a high_freq_factor above its low_freq_factor.")
 
-    size = rope.rotary_size(head_size)
-    if size % 2 or not size:
-        raise UserError(f"RoPE needs a positive even number of features, but gets {size} of the head size {head_size}.")
-    if kind == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == size // 2:
-        raise UserError(f"The model's longrope scaling needs {size // 2} numbers in short_factor and in long_factor.")
+    rope.check_fits(head_size)
     if kind == "longrope" and rope.original_max_position_embeddings < 2:
         raise UserError("The model's longrope scaling needs an original_max_position_embeddings above 1.")
     return rope

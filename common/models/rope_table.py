@@ -16,7 +16,8 @@ def rope_table(rope: Rope, head_size: int, positions: int, short_positions: int 
     if short_positions:
         return torch.cat([rope_table(rope, head_size, positions), rope_table(rope, head_size, short_positions)])
     size = rope.rotary_size(head_size)
-    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
+    spanned = head_size if rope.spans_whole_head else size
+    plain: Tensor = 1.0 / rope.rope_theta ** (torch.arange(0, size, 2, dtype=torch.float32) / spanned)
     if rope.rope_type == "longrope":
         frequencies = plain / torch.tensor(rope.long_factor if rope.uses_long_factors(positions) else rope.short_factor)
     else:
@@ -31,7 +32,7 @@ def _interpolation(rope: Rope, frequencies: Tensor) -> Tensor:
     pairs = len(frequencies)
     trained = rope.original_max_position_embeddings
     match rope.rope_type:
-        case "linear":
+        case "linear" | "proportional":
             return torch.ones(pairs)
         case "llama3":
             turns = frequencies * (trained / math.tau)

@@ -17,6 +17,7 @@ from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
+from baton.common.models.logits import adjust_logits
 from baton.common.models.shard import OF_DRAFT
 from baton.common.speculation.drafter import Guess, Progress
 from baton.kernels.interface import Linear, Place
@@ -109,7 +110,7 @@ class DraftModel:
         assert self.weights.norm is not None and self.weights.head is not None
         normalised = self._kernels.rms_norm(results, self.weights.norm, self._config.eps)
         logits = self._kernels.linear(normalised, self.weights.head)[:, : self._vocab_size].float()
-        return logits.mul_(self._config.family.logit_scale())
+        return adjust_logits(logits, self._config.family)
 
     # Its passes
 

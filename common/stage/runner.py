@@ -22,6 +22,7 @@ from baton.common.errors import UserError
 from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
+from baton.common.models.logits import adjust_logits
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
@@ -310,7 +311,7 @@ class Runner:
         assert self.weights.norm is not None and self.weights.head is not None
         normalised = self._kernels.rms_norm(hidden, self.weights.norm, self._config.eps)
         logits = self._kernels.linear(normalised, self.weights.head).float()
-        return _scaled(logits, self._config.family.logit_scale())
+        return adjust_logits(logits, self._config.family)
 
     def _score(self, works: Sequence[Work], hidden: Tensor) -> tuple[Logprobs, ...]:
         if not len(hidden):

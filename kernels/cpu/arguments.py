@@ -1,5 +1,6 @@
 """Tensors as the extension takes them: addresses and sizes, once their dtypes and shapes are known to be right."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ INT16, INT12 = 7, 8
 INTEGER_FORMATS = {torch.float16: INT16, torch.bfloat16: INT12}
 """What int16 arithmetic packs each type as."""
 
-HEAD_SIZES = range(16, 257, 16)
+HEAD_SIZES = range(16, 513, 16)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def packed(weight: Linear, isa: str) -> PackedLinear:
 
 def check_pool_shape(page_size: int, kv_heads: int, head_size: int) -> None:
     if head_size not in HEAD_SIZES:
-        raise ValueError(f"The native kernels take head sizes that are multiples of 16 up to 256, not {head_size}.")
+        raise ValueError(f"The native kernels take head sizes that are multiples of 16 up to 512, not {head_size}.")
     if page_size < 1 or kv_heads < 1:
         raise ValueError("A pool needs at least one slot in a page and one KV head.")
 
@@ -140,9 +141,22 @@ def query_heads(features: int, pool: Pool) -> int:
     return heads
 
 
+def kv_features(pool: Pool, *, keys_as_values: bool) -> int:
+    """Those that follow the queries in the input of `rope_write`."""
+    return (1 if keys_as_values else 2) * pool.kv_heads * pool.head_size
+
+
 def rope_fields(
-    table: Tensor | None, q_norm: Tensor | None, k_norm: Tensor | None, eps: float, head_size: int
+    table: Tensor | None,
+    norms: Sequence[Tensor | None],
+    eps: float,
+    head_size: int,
+    *,
+    keys_as_values: bool,
+    whole_head: bool,
 ) -> Fields:
+    """`norms` are those of the queries, the keys and the values."""
+    q_norm, k_norm, v_norm = norms
     positions, width = (0, 0) if table is None else matrix_shape("the RoPE table", table)
     if width % 2 or width > head_size:
         raise ValueError(f"A RoPE table of width {width} does not fit heads of size {head_size}.")
@@ -150,13 +164,17 @@ def rope_fields(
         address("the RoPE table", table, torch.float32, positions, width),
         positions,
         width,
+        (head_size if whole_head else width) // 2,
         address("the query norm", q_norm, torch.float32, head_size),
         address("the key norm", k_norm, torch.float32, head_size),
+        address("the value norm", v_norm, torch.float32, head_size),
         eps,
+        keys_as_values,
     )
 
 
-def attention_fields(features: int, window: int, scale: float, pool: Pool) -> Fields:
+def attention_fields(features: int, window: int, scale: float, sinks: Tensor | None, pool: Pool) -> Fields:
     if window < 0:
         raise ValueError("A window cannot be negative.")
-    return query_heads(features, pool), window, 1 / scale
+    heads = query_heads(features, pool)
+    return heads, window, 1 / scale, address("the sinks", sinks, torch.float32, heads)

@@ -155,16 +155,23 @@ class NativeKernels(KernelSet):
         q_norm: Tensor | None = None,
         k_norm: Tensor | None = None,
         eps: float = 0.0,
+        *,
+        v_norm: Tensor | None = None,
+        keys_as_values: bool = False,
+        whole_head: bool = False,
     ) -> Tensor:
         rows, features = matrix_shape("qkv", qkv)
         pool_fields = arguments.pool_fields(pool)
-        heads = arguments.query_heads(features - 2 * pool.kv_heads * pool.head_size, pool)
+        heads = arguments.query_heads(features - arguments.kv_features(pool, keys_as_values=keys_as_values), pool)
+        rope = arguments.rope_fields(
+            table, (q_norm, k_norm, v_norm), eps, pool.head_size, keys_as_values=keys_as_values, whole_head=whole_head
+        )
         queries = _floats(rows, heads * pool.head_size)
         _native.rope_write(
             self._engine,
             address("qkv", qkv, torch.float32, rows, features),
             heads,
-            arguments.rope_fields(table, q_norm, k_norm, eps, pool.head_size),
+            rope,
             pool_fields,
             index,
             arguments.batch_fields(batch, rows),
@@ -173,11 +180,19 @@ class NativeKernels(KernelSet):
         return queries
 
     def attention(
-        self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float | None = None
+        self,
+        queries: Tensor,
+        window: int,
+        pool: Pool,
+        index: int,
+        batch: Batch,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         rows, features = matrix_shape("queries", queries)
         pool_fields = arguments.pool_fields(pool)
-        shape = arguments.attention_fields(features, window, pool.head_size**-0.5 if scale is None else scale, pool)
+        scale = pool.head_size**-0.5 if scale is None else scale
+        shape = arguments.attention_fields(features, window, scale, sinks, pool)
         source = address("queries", queries, torch.float32, rows, features)
         out = _floats(rows, features)
         batch_fields = arguments.batch_fields(batch, rows)

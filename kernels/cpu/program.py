@@ -17,6 +17,7 @@ from baton.kernels.operations import (
     Add,
     Attention,
     Experts,
+    LearnedScale,
     Matmul,
     RmsNorm,
     RopeWrite,
@@ -95,17 +96,20 @@ class NativeProgram(Program):
                         f"Expected a weight of {x.width} to {width}, not {matrix.inputs} to {matrix.results}."
                     )
                 return Code.MATMUL, (matrix.fields, bool(sums))
-            case RopeWrite(inputs=(qkv,)):
+            case RopeWrite(inputs=(qkv,), keys_as_values=keys_as_values, whole_head=whole_head):
                 pool, kv = self._kv(operation.state)
                 heads = arguments.query_heads(width, pool)
-                if qkv.width != (heads + 2 * pool.kv_heads) * pool.head_size:
+                if qkv.width != width + arguments.kv_features(pool, keys_as_values=keys_as_values):
                     raise ValueError("The pool was made for other heads than the layer's.")
-                table, q_norm, k_norm = (self._weights[name] if name else None for name in operation.weights)
-                rope = arguments.rope_fields(table, q_norm, k_norm, operation.eps, pool.head_size)
+                table, *norms = (self._weights[name] if name else None for name in operation.weights)
+                rope = arguments.rope_fields(
+                    table, norms, operation.eps, pool.head_size, keys_as_values=keys_as_values, whole_head=whole_head
+                )
                 return Code.ROPE_WRITE, (rope, heads, kv)
             case Attention(inputs=(queries,)) if queries.width == width:
                 pool, kv = self._kv(operation.state)
-                shape = arguments.attention_fields(width, operation.window, operation.scale, pool)
+                sinks = self._weights[operation.sinks] if operation.sinks else None
+                shape = arguments.attention_fields(width, operation.window, operation.scale, sinks, pool)
                 return Code.ATTENTION, (shape, kv, instruction.last_stateful)
             case ShortConv(inputs=(x,)) if x.width == 3 * width:
                 place = self._places[operation.state]
@@ -116,6 +120,8 @@ class NativeProgram(Program):
                 return Code.ADD, (width,)
             case Scale(inputs=(x,)) if x == operation.output:
                 return Code.SCALE, (width, operation.factor)
+            case LearnedScale(inputs=(x,)) if x == operation.output:
+                return Code.SCALE, (width, self._weights[operation.weight].item())
             case Experts(inputs=(x,)) if x.width == width:
                 weights = self._weights[operation.weights]
                 mixture = experts.mixture_fields(weights, self._isa, width, operation.top_k, operation.normalize)

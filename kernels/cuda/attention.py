@@ -69,6 +69,21 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def sink_score(sinks):
+    """In base 2, and finite like any peak."""
+    return tl.maximum(tl.load(sinks) * 1.4426950408889634, -1e30)
+
+
+@triton.jit
+def initial_softmax(sinks, heads, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """A sink is a score with no value, which the softmax has met before the first key."""
+    weighted, peak, total = empty_softmax(ROWS, WIDTH)
+    if sinks is not None:
+        peak, total = sink_score(sinks + heads), total + 1
+    return weighted, peak, total
+
+
+@triton.jit
 def find_sequence(query_starts, sequences, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """Sequence i owns the tiles from query_starts[i] * GROUP // ROWS + i on, which always leaves it enough."""
     sequence = -1
@@ -82,7 +97,7 @@ def find_sequence(query_starts, sequences, tile, GROUP: tl.constexpr, ROWS: tl.c
 @triton.jit(do_not_specialize=BATCH)
 def chunk_attention(
     queries, result, keys, values, query_starts, context_lengths, tables, table_rows, table_stride,
-    sequences, window, scale,
+    sequences, window, scale, sinks,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
@@ -114,7 +129,7 @@ def chunk_attention(
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     keys += kv_head * SIZE
     values += kv_head * SIZE
-    state = empty_softmax(ROWS, WIDTH)
+    state = initial_softmax(sinks, kv_head * GROUP + rows % GROUP, ROWS, WIDTH)
     for start in range(inner, outer, KEYS):
         state = fold(state, q, own, keys, values, table, start, oldest, end, window, scale,
                      PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, False, MANTISSA)  # fmt: skip
@@ -172,7 +187,7 @@ def split_attention(
 
 @triton.jit(do_not_specialize=BATCH)
 def merge_splits(
-    partials, lses, result, query_starts, context_lengths, window, splits, min_keys,
+    partials, lses, result, query_starts, context_lengths, window, splits, min_keys, sinks,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     sequence, head = tl.program_id(0), tl.program_id(1)
@@ -185,6 +200,8 @@ def merge_splits(
     features = tl.arange(0, WIDTH)
     weighted = tl.zeros((WIDTH,), tl.float32)
     peak, total = -1e30, 0.0
+    if sinks is not None:
+        peak, total = sink_score(sinks + head), 1.0
     for base in range(0, used, PARTS):
         split = base + tl.arange(0, PARTS)
         parts = (sequence.to(tl.int64) * HEADS + head) * splits + split
@@ -200,12 +217,25 @@ def merge_splits(
     tl.store(result + at, weighted / tl.where(total == 0, 1.0, total), mask=features < SIZE)
 
 
-def keys_per_tile(queries: Tensor, keys: Tensor, width: int) -> int:
-    """Tiles shrink as a head's bytes grow, to stay within the 99 KiB of the smallest cards."""
-    return min((16 << 10) // (width * max(queries.itemsize, keys.itemsize)), 64)
+def key_tiling(queries: Tensor, keys: Tensor, width: int) -> tuple[int, int]:
+    """The keys in a tile, and the stages that load them.
+
+    Tiles shrink as a head's bytes grow, to stay within the 99 KiB of the smallest cards. A product needs 16 keys,
+    and where even those are too many, none are loaded ahead.
+    """
+    fitting = (16 << 10) // (width * max(queries.itemsize, keys.itemsize))
+    return (min(fitting, 64), STAGES) if fitting >= 16 else (16, 1)
 
 
-def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float) -> Tensor:
+def rows_per_tile(queries: Tensor, width: int, most: int) -> int:
+    if queries.itemsize == 4 or width > 256:  # float32 has no tensor cores, and wide rows fill the registers
+        return 16
+    return most if width <= 128 else 32
+
+
+def attend(
+    queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float, sinks: Tensor | None
+) -> Tensor:
     tokens, sequences = len(queries), len(batch.context_lengths)
     size, heads = pool.head_size, queries.shape[1] // pool.head_size
     group, width = heads // pool.kv_heads, triton.next_power_of_2(size)
@@ -217,16 +247,14 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
     shape = {"KV_HEADS": pool.kv_heads, "GROUP": group, "PAGE": pool.page_size, "SIZE": size, "WIDTH": width}
     shape["PAGE_STRIDE"] = pool.keys.stride(1)
     mantissa = MANTISSA_BITS.get(pool.keys.dtype)
-    tile_keys = keys_per_tile(queries, keys, width)
+    tile_keys, stages = key_tiling(queries, keys, width)
 
     if batch.max_query > 1:
-        rows = 128 if width <= 128 else 32
-        if queries.itemsize == 4:
-            rows = 16  # float32 has no tensor cores
+        rows = rows_per_tile(queries, width, most=128)
         chunk_attention[pool.kv_heads, tokens * group // rows + sequences](
-            queries, result, keys, values, *spans, *tables, sequences, window, scale,
+            queries, result, keys, values, *spans, *tables, sequences, window, scale, sinks,
             **shape, ROWS=rows, KEYS=tile_keys, MANTISSA=mantissa,
-            num_warps=8 if width == 128 else 4, num_stages=STAGES,
+            num_warps=8 if width == 128 else 4, num_stages=stages,
         )  # fmt: skip
     if batch.max_query == 1 or tokens < sequences * batch.max_query:
         splits, min_keys = decode_splits(sequences, pool.kv_heads, min(batch.max_context, window))
@@ -235,10 +263,10 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
         split_attention[sequences * pool.kv_heads, splits](
             queries, partials, lses, keys, values, *spans, *tables, window, splits, min_keys, scale,
             **shape, ROWS=max(triton.next_power_of_2(group), 16), KEYS=tile_keys, MANTISSA=mantissa,
-            num_warps=4, num_stages=STAGES,
+            num_warps=4, num_stages=stages,
         )  # fmt: skip
         merge_splits[sequences, heads](
-            partials, lses, result, *spans, window, splits, min_keys,
+            partials, lses, result, *spans, window, splits, min_keys, sinks,
             HEADS=heads, SIZE=size, WIDTH=width, KEYS=tile_keys, PARTS=16, num_warps=2, num_stages=1,
         )  # fmt: skip
     return result

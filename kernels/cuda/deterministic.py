@@ -26,7 +26,14 @@ class DeterministicKernels(TritonKernels):
         return matmul.multiply(x, *arguments)
 
     def attention(
-        self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float | None = None
+        self,
+        queries: Tensor,
+        window: int,
+        pool: Pool,
+        index: int,
+        batch: Batch,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         scale = pool.head_size**-0.5 if scale is None else scale
-        return span_attention.attend(queries, window, pool, index, batch, scale)
+        return span_attention.attend(queries, window, pool, index, batch, scale, sinks)

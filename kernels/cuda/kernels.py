@@ -132,24 +132,36 @@ class TritonKernels(KernelSet):
         q_norm: Tensor | None = None,
         k_norm: Tensor | None = None,
         eps: float = 0.0,
+        *,
+        v_norm: Tensor | None = None,
+        keys_as_values: bool = False,
+        whole_head: bool = False,
     ) -> Tensor:
         kv_heads, size = pool.kv_heads, pool.head_size
-        heads = qkv.shape[1] // size - 2 * kv_heads
+        heads = qkv.shape[1] // size - (kv_heads if keys_as_values else 2 * kv_heads)
         queries = qkv.new_empty(len(qkv), heads * size)
-        rows.rope_write[len(qkv), triton.cdiv(heads + 2 * kv_heads, 16)](
+        tile = 16 if size <= 256 else 8  # heads, which must fit in the registers
+        rows.rope_write[len(qkv), triton.cdiv(heads + 2 * kv_heads, tile)](
             qkv, queries, fp8.as_stored(pool.keys[index]), fp8.as_stored(pool.values[index]), q_norm, k_norm,
-            table, batch.positions, batch.slots, eps,
+            v_norm, table, batch.positions, batch.slots, eps,
             HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=size if table is None else table.shape[1],
-            PAGE=pool.page_size, PAGE_STRIDE=pool.keys.stride(1),
-            HALF=triton.next_power_of_2(size // 2), TILE=16, MANTISSA=fp8.MANTISSA_BITS.get(pool.keys.dtype),
+            WHOLE_HEAD=whole_head, KEYS_AS_VALUES=keys_as_values, PAGE=pool.page_size, PAGE_STRIDE=pool.keys.stride(1),
+            HALF=triton.next_power_of_2(size // 2), TILE=tile, MANTISSA=fp8.MANTISSA_BITS.get(pool.keys.dtype),
         )  # fmt: skip
         return queries
 
     def attention(
-        self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float | None = None
+        self,
+        queries: Tensor,
+        window: int,
+        pool: Pool,
+        index: int,
+        batch: Batch,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         scale = pool.head_size**-0.5 if scale is None else scale
-        return attention.attend(queries, window, pool, index, batch, scale)
+        return attention.attend(queries, window, pool, index, batch, scale, sinks)
 
     def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
         return convolution.short_conv(x, taps, place, batch)

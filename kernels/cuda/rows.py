@@ -50,19 +50,20 @@ def _store_pairs(head, pairs, low, high, mask):
 
 @triton.jit(do_not_specialize=["positions", "slots"])
 def rope_write(
-    qkv, queries, keys, values, q_norm, k_norm, rope, positions, slots, eps,
+    qkv, queries, keys, values, q_norm, k_norm, v_norm, rope, positions, slots, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr,
+    WHOLE_HEAD: tl.constexpr, KEYS_AS_VALUES: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
     """Each program takes TILE heads of one token, whether they are queries, keys or values.
 
-    A lane holds a pair of features. The features from ROTARY on are paired too, and turn by an angle of 0.
+    A lane holds a pair of features. Those that do not rotate are paired too, and turn by an angle of 0.
     """
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]
     lanes = tl.arange(0, HALF)[None, :]
     in_head, turns = lanes < SIZE // 2, lanes < ROTARY // 2
-    if ROTARY == SIZE:
+    if WHOLE_HEAD or ROTARY == SIZE:
         pairs = lanes, lanes + SIZE // 2
     else:
         pairs = lanes + tl.where(turns, 0, ROTARY // 2), lanes + tl.where(turns, ROTARY // 2, SIZE // 2)
@@ -70,13 +71,18 @@ def rope_write(
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     is_key = (heads >= HEADS) & (heads < HEADS + KV_HEADS)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
+    if KEYS_AS_VALUES:
+        source = qkv + (token * (HEADS + KV_HEADS) + tl.where(is_value, heads - KV_HEADS, heads)) * SIZE
+    else:
+        source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * SIZE
     low = tl.load(source + pairs[0], mask=real, other=0.0).to(tl.float32)
     high = tl.load(source + pairs[1], mask=real, other=0.0).to(tl.float32)
     if q_norm is not None:
         low, high = _norm_heads(low, high, is_query, q_norm, pairs, in_head, eps, SIZE)
     if k_norm is not None:
         low, high = _norm_heads(low, high, is_key, k_norm, pairs, in_head, eps, SIZE)
+    if v_norm is not None:
+        low, high = _norm_heads(low, high, is_value, v_norm, pairs, in_head, eps, SIZE)
     turned_low, turned_high = low, high
     if rope is not None:
         angles = rope + tl.load(positions + token).to(tl.int64) * ROTARY + lanes

@@ -2,7 +2,7 @@
 
 import math
 
-HEAD_SIZES = range(16, 257, 16)
+HEAD_SIZES = range(16, 513, 16)
 """The native kernels take the same. The reference takes any."""
 
 PROGRAMS = 512

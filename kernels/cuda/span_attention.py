@@ -14,7 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.attention import BATCH, STAGES, empty_softmax, find_sequence, fold, keys_per_tile
+from baton.kernels.cuda.attention import (
+    BATCH,
+    empty_softmax,
+    find_sequence,
+    fold,
+    initial_softmax,
+    key_tiling,
+    rows_per_tile,
+)
 from baton.kernels.cuda.fp8 import MANTISSA_BITS, as_stored
 from baton.kernels.cuda.scratch import SPAN_UNIT, decode_splits, span_count
 from baton.kernels.interface import Batch, Pool
@@ -43,7 +51,7 @@ def _normalised(state):
 @triton.jit(do_not_specialize=[*BATCH, "spans", "lone"])
 def span_attention(
     queries, result, partials, peaks, totals, keys, values, query_starts, context_lengths, tables, table_rows,
-    table_stride, sequences, window, spans, lone, scale,
+    table_stride, sequences, window, spans, lone, scale, sinks,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
@@ -76,7 +84,7 @@ def span_attention(
     keys += kv_head * SIZE
     values += kv_head * SIZE
 
-    merged = empty_softmax(ROWS, WIDTH)
+    merged = initial_softmax(sinks, heads, ROWS, WIDTH)
     for span in range(tl.program_id(2), spans, tl.num_programs(2)):
         low, high = _span(span, begin, end, UNIT)
         if low < high:
@@ -97,7 +105,7 @@ def span_attention(
 
 @triton.jit(do_not_specialize=[*BATCH, "spans"])
 def merge_spans(
-    partials, peaks, totals, result, query_starts, context_lengths, window, spans,
+    partials, peaks, totals, result, query_starts, context_lengths, window, spans, sinks,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     UNIT: tl.constexpr,
 ):  # fmt: skip
@@ -111,7 +119,7 @@ def merge_spans(
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     features = tl.arange(0, WIDTH)[None, :]
     real = (heads < HEADS)[:, None] & (features < SIZE)
-    merged = empty_softmax(ROWS, WIDTH)
+    merged = initial_softmax(sinks, tl.minimum(heads, HEADS - 1), ROWS, WIDTH)
     for span in range(spans):
         low, high = _span(span, begin, context, UNIT)
         if low < high:
@@ -122,7 +130,9 @@ def merge_spans(
     tl.store(result + (first.to(tl.int64) * HEADS + heads)[:, None] * SIZE + features, _normalised(merged), mask=real)
 
 
-def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float) -> Tensor:
+def attend(
+    queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float, sinks: Tensor | None
+) -> Tensor:
     tokens, sequences = len(queries), len(batch.context_lengths)
     size, heads = pool.head_size, queries.shape[1] // pool.head_size
     group, width = heads // pool.kv_heads, triton.next_power_of_2(size)
@@ -132,17 +142,16 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
     partials = queries.new_empty((sequences, heads, spans, size), dtype=torch.float32)
     peaks, totals = (partials.new_empty(sequences, heads, spans) for _ in range(2))
     lengths = batch.query_starts, batch.context_lengths
-    rows = 64 if width <= 128 else 32
-    if queries.itemsize == 4:
-        rows = 16  # float32 has no tensor cores
-    shape = {"SIZE": size, "WIDTH": width, "KEYS": keys_per_tile(queries, keys, width), "UNIT": SPAN_UNIT}
+    rows = rows_per_tile(queries, width, most=64)
+    tile_keys, stages = key_tiling(queries, keys, width)
+    shape = {"SIZE": size, "WIDTH": width, "KEYS": tile_keys, "UNIT": SPAN_UNIT}
 
     def launch(tiles: int, splits: int, *, lone: int) -> None:
         span_attention[pool.kv_heads, tiles, splits](
             queries, result, partials, peaks, totals, keys, values, *lengths, batch.block_tables, batch.table_rows,
-            batch.block_tables.stride(0), sequences, window, spans, lone, scale * math.log2(math.e),
+            batch.block_tables.stride(0), sequences, window, spans, lone, scale * math.log2(math.e), sinks,
             **shape, KV_HEADS=pool.kv_heads, GROUP=group, PAGE=pool.page_size, PAGE_STRIDE=keys.stride(0), ROWS=rows,
-            MANTISSA=MANTISSA_BITS.get(pool.keys.dtype), num_warps=4, num_stages=STAGES,
+            MANTISSA=MANTISSA_BITS.get(pool.keys.dtype), num_warps=4, num_stages=stages,
         )  # fmt: skip
 
     if batch.max_query > 1:
@@ -151,6 +160,7 @@ def attend(queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, s
         splits, _ = decode_splits(sequences, pool.kv_heads, batch.max_context)
         launch(sequences * triton.cdiv(group, rows), min(splits, spans), lone=1)
         merge_spans[sequences, triton.cdiv(heads, 4)](
-            partials, peaks, totals, result, *lengths, window, spans, **shape, HEADS=heads, ROWS=4, num_stages=1
-        )
+            partials, peaks, totals, result, *lengths, window, spans, sinks,
+            **shape, HEADS=heads, ROWS=4, num_stages=1,
+        )  # fmt: skip
     return result

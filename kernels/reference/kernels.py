@@ -34,10 +34,15 @@ def _normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).mul_(weight).to(x.dtype)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+def _rotate(x: Tensor, angles: Tensor, *, whole_head: bool = False) -> Tensor:
     cos, sin = angles.unsqueeze(1).chunk(2, -1)
-    low, high = x[..., : angles.shape[1]].chunk(2, -1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., angles.shape[1] :]], -1).to(x.dtype)
+    pairs = cos.shape[-1]
+    distance = x.shape[-1] // 2 if whole_head else pairs
+    low, high = x[..., :pairs], x[..., distance : distance + pairs]
+    rotated = x.clone()
+    rotated[..., :pairs] = low * cos - high * sin
+    rotated[..., distance : distance + pairs] = high * cos + low * sin
+    return rotated
 
 
 def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -46,7 +51,7 @@ def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-limit, limit) if dtype.itemsize == 1 else x).to(dtype)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: float, sinks: Tensor | None) -> Tensor:
     """Queries [rows, kv_heads, group, size] stand at the last positions of float32 keys [kv_heads, context, size]."""
     rows, kv_heads, group, size = queries.shape
     positions = torch.arange(keys.shape[1], device=keys.device)
@@ -56,7 +61,11 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int, scale: f
         unseen |= positions <= own - window
     scores = queries.float().permute(1, 2, 0, 3).flatten(1, 2) @ keys.mT
     scores.mul_(scale).view(kv_heads, group, rows, -1).masked_fill_(unseen, -torch.inf)
-    return (scores.softmax(-1) @ values).view(kv_heads, group, rows, size).permute(2, 0, 1, 3)
+    result = (scores.softmax(-1) @ values).view(kv_heads, group, rows, size).permute(2, 0, 1, 3)
+    if sinks is not None:
+        of_keys = scores.logsumexp(-1).view(kv_heads, group, rows).permute(2, 0, 1)
+        result *= (of_keys - sinks.view(kv_heads, group)).sigmoid()[..., None]  # the share that a sink leaves them
+    return result
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[int, int, int, int]]:
@@ -143,17 +152,25 @@ class ReferenceKernels(KernelSet):
         q_norm: Tensor | None = None,
         k_norm: Tensor | None = None,
         eps: float = 0.0,
+        *,
+        v_norm: Tensor | None = None,
+        keys_as_values: bool = False,
+        whole_head: bool = False,
     ) -> Tensor:
         heads = torch.unflatten(qkv, 1, (-1, pool.head_size))
+        if keys_as_values:
+            heads = torch.cat([heads, heads[:, -pool.kv_heads :]], 1)
         counts = [heads.shape[1] - 2 * pool.kv_heads, pool.kv_heads, pool.kv_heads]
         queries, keys, values = torch.split(heads, counts, 1)
         if q_norm is not None:
             queries = _normalise(queries, q_norm, eps)
         if k_norm is not None:
             keys = _normalise(keys, k_norm, eps)
+        if v_norm is not None:
+            values = _normalise(values, v_norm, eps)
         if table is not None:
             angles = table[batch.positions]
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+            queries, keys = (_rotate(x, angles, whole_head=whole_head) for x in (queries, keys))
         real = batch.slots >= 0
         pages, offsets = _split(batch.slots[real], pool)
         for store, rows in ((pool.keys, keys), (pool.values, values)):
@@ -161,7 +178,14 @@ class ReferenceKernels(KernelSet):
         return queries.flatten(1).contiguous()
 
     def attention(
-        self, queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float | None = None
+        self,
+        queries: Tensor,
+        window: int,
+        pool: Pool,
+        index: int,
+        batch: Batch,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         scale = pool.head_size**-0.5 if scale is None else scale
         grouped = torch.unflatten(queries, 1, (pool.kv_heads, -1, pool.head_size))
@@ -179,7 +203,7 @@ class ReferenceKernels(KernelSet):
             for start in range(first, last, rows):
                 end = min(start + rows, last)
                 seen = context - earliest - (last - end)
-                result[start:end] = _attend(grouped[start:end], keys[:, :seen], values[:, :seen], window, scale)
+                result[start:end] = _attend(grouped[start:end], keys[:, :seen], values[:, :seen], window, scale, sinks)
         return result.flatten(1)
 
     def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:

@@ -46,7 +46,7 @@ def test_it_matches_float64_with_nan_in_every_unused_slot(isa, heads, kv_heads, 
         torch.testing.assert_close(result, exact_attention(queries, kv, window), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("size", [16, 64, 256])
+@pytest.mark.parametrize("size", [16, 64, 256, 512])
 def test_no_score_overflows_when_a_query_is_parallel_to_a_key(isa, size):
     """The last key then takes all the weight. If its score wrapped around, it would take none."""
     for length in torch.linspace(1, 2, 24):  # some come just below the limit on a key's norm

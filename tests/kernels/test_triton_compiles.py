@@ -60,6 +60,14 @@ def test_attention_on_wider_heads_or_a_float32_pool_fits_in_shared_memory(report
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_heads_of_512_with_sinks_fit_in_shared_memory_and_use_tensor_cores(reports, capability):
+    kernels = reports[capability]["heads of 512"]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    fast = {k["name"] for k in kernels if k["tensor_cores"] and k["prefetches"]}
+    assert fast == {"chunk_attention", "split_attention", "span_attention"}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_experts_fit_in_shared_memory_use_tensor_cores_and_compile_once(reports, capability):
     kernels = reports[capability]["experts"]
     assert {"choose_experts", "group_by_expert", "multiply_experts", "sum_experts"} <= {k["name"] for k in kernels}

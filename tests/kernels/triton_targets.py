@@ -88,6 +88,18 @@ def deterministic(drain):
         yield drain()
 
 
+def heads_of_512():
+    """With all that Gemma 4 and gpt-oss add."""
+    batch, norm = synthetic.batch([(2, 2), (1, 1)], [[0], [0]], 16, "cpu"), torch.ones(512)
+    form = {"v_norm": norm, "keys_as_values": True, "whole_head": True}
+    for kind, dtype in itertools.product((TritonKernels, DeterministicKernels), (torch.bfloat16, torch.float32)):
+        kernels = kind("cpu", dtype)
+        pool = kernels.new_pool(1, 1, 16, 2, 512, dtype)
+        qk = torch.empty(3, 18 * 512, dtype=dtype)
+        queries = kernels.rope_write(qk, torch.ones(2, 128), pool, 0, batch, norm, norm, 1e-6, **form)
+        kernels.attention(queries, 0, pool, 0, batch, 1.0, torch.ones(16))
+
+
 def main(capability):
     compiled, run = {}, triton.JITFunction.run
 
@@ -131,6 +143,8 @@ def main(capability):
         pool = kernels.new_pool(1, 1, 16, 2, size, kv_dtype)
         kernels.attention(torch.empty(3, 8 * size, dtype=kernels.dtype), 0, pool, 0, batch)
     report["wide"] = drain()
+    heads_of_512()
+    report["heads of 512"] = drain()
     ring = SnapshotPlace(0, torch.empty(2, 4096), torch.zeros(3, 2, dtype=torch.int32))
     kernels.short_conv(torch.empty(3, 3 * 2048, dtype=kernels.dtype), torch.empty(4, 2048), ring, batch)
     report["convolution"] = drain()

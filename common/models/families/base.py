@@ -21,6 +21,8 @@ class Family(msgspec.Struct, frozen=True):
     """When the config's `sliding_window` applies."""
     partial_rotation: ClassVar[bool] = False
     """Whether transformers honours a `partial_rotary_factor` for this family."""
+    proportional_rope: ClassVar[bool] = False
+    """Whether it may have the RoPE of that type."""
     norm_offset: ClassVar[float] = 0.0
     """Added to every norm's stored weight."""
     fits_float16: ClassVar[bool] = True
@@ -44,6 +46,10 @@ class Family(msgspec.Struct, frozen=True):
 
     def logit_scale(self) -> float:
         return 1.0
+
+    def logit_cap(self) -> float | None:
+        """The bound that the logits approach softly, after their scale."""
+        return None
 
     def logit_count(self, vocab_size: int) -> int:
         return vocab_size

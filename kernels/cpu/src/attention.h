@@ -11,6 +11,16 @@ struct AttentionTask {
     Index position;  // of that token
 };
 
+// A sink is a score with no value, which the softmax has met before the first key.
+INLINE Softmax initial_softmax(const float* sinks, Index head) {
+    Softmax softmax{{}, -3e38f};
+    if (sinks) {
+        softmax.peak = std::max(sinks[head] * LOG2_E, softmax.peak);
+        softmax.total.sums[0][0] = 1;
+    }
+    return softmax;
+}
+
 template <class Queries>
 void attend(const AttentionTask& task, const AttentionTask& next, const float* all_queries, const AttentionShape& shape,
             const Pool& pool, Index layer, const Batch& batch, void* spare, float* out) {
@@ -28,11 +38,11 @@ void attend(const AttentionTask& task, const AttentionTask& next, const float* a
     Softmax softmax[TASK_QUERIES];
     Index firsts[TASK_QUERIES] = {}, ends[TASK_QUERIES] = {}, places[TASK_QUERIES];
     for (Index q = 0; q < count; ++q) {
-        const Index token = (task.first + q) / group;
-        places[q] = (token * heads + task.kv_head * group + (task.first + q) % group) * size;
+        const Index token = (task.first + q) / group, head = task.kv_head * group + (task.first + q) % group;
+        places[q] = (token * heads + head) * size;
         ends[q] = task.position + token + 1;
         firsts[q] = window ? std::max<Index>(0, ends[q] - window) : 0;
-        softmax[q] = {{}, -3e38f};
+        softmax[q] = initial_softmax(shape.sinks, head);
         for (Index d = 0; d < size; d += 16) {
             __builtin_prefetch(all_queries + task.row * heads * size + places[q] + d);
             __builtin_prefetch(out + task.out_row * heads * size + places[q] + d, 1, 2);

@@ -4,11 +4,13 @@
 // even features hold the key's, and the odd ones the value's. If either vector is not finite, the key's scale is NaN.
 //
 // No sum can overflow. A score is bounded as a block of integers.h is, with the key's norm as an input's and the
-// query's as a weight's. Those 16 features may be rounded by up to 1, so rounding adds at most 8.8 to the norm of 256
+// query's as a weight's. Those 16 features may be rounded by up to 1, so rounding adds at most 11.9 to the norm of 512
 // features. An output sums at most one span of values, within VALUE_PEAK, times shares that sum to SHARES before rounding.
 
 constexpr float KEY_NORM = INPUT_NORM, QUERY_NORM = WEIGHT_NORM, VALUE_PEAK = 16384, SHARES = 130000;
-static_assert(MAX_HEAD_SIZE <= 256);
+constexpr double HEAD_SLACK = 13;  // for that rounding, and 1 for the float32 in which a norm is measured
+static_assert(16 + (MAX_HEAD_SIZE - 16) / 4. <= (HEAD_SLACK - 1) * (HEAD_SLACK - 1));
+static_assert((KEY_NORM + HEAD_SLACK) * (QUERY_NORM + HEAD_SLACK) <= INT32_MAX);
 
 constexpr int NAN_EXPONENT = 255;
 

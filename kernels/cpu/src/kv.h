@@ -72,15 +72,15 @@ void rotate(const float* head, Index size, const float* norm, const Rope& rope, 
         normalise(head, size, norm, rope.eps, normalised);
         head = normalised;
     }
+    if (rope.width < size) std::memcpy(out, head, size * sizeof(float));
     const Index half = rope.width / 2;
     for (Index i = 0; i < half; i += LANES) {
         const Index count = half - i;
-        const Vec low = load(head + i, count), high = load(head + half + i, count);
+        const Vec low = load(head + i, count), high = load(head + rope.distance + i, count);
         const Vec cosine = load(angles + i, count), sine = load(angles + half + i, count);
         store(out + i, low * cosine - high * sine, count);
-        store(out + half + i, high * cosine + low * sine, count);
+        store(out + rope.distance + i, high * cosine + low * sine, count);
     }
-    if (rope.width < size) std::memcpy(out + rope.width, head + rope.width, (size - rope.width) * sizeof(float));
 }
 
 template <class T> void write_kv(const Pool& pool, Index layer, Index slot, Index head, const float* key, const float* value) {
@@ -93,20 +93,24 @@ template <class T> void write_kv(const Pool& pool, Index layer, Index slot, Inde
 
 void rope_write(Team& team, const float* qkv, Index heads, const Rope& rope, const Pool& pool, Index layer,
                 const Batch& batch, float* queries) {
-    const Index size = pool.head_size;
+    const Index size = pool.head_size, first_value = rope.keys_as_values ? heads : heads + pool.heads;
     const Index run = batch.tokens > 4 * batch.sequences ? 16 : 2;  // a prompt's neighbours write to the same lines
     team.run(ceil_div(batch.tokens, run), [&](Index task) {
         for (Index row = task * run; row < std::min(batch.tokens, (task + 1) * run); ++row) {
-            const float* from = qkv + row * (heads + 2 * pool.heads) * size;
+            const float* from = qkv + row * (first_value + pool.heads) * size;
             const float* angles = rope.table + batch.positions[row] * rope.width;
             for (Index head = 0; head < heads; ++head)
                 rotate(from + head * size, size, rope.q_norm, rope, angles, queries + (row * heads + head) * size);
             for (Index head = 0; batch.slots[row] >= 0 && head < pool.heads; ++head) {
-                float key[MAX_HEAD_SIZE];
+                float key[MAX_HEAD_SIZE], normalised[MAX_HEAD_SIZE];
                 rotate(from + (heads + head) * size, size, rope.k_norm, rope, angles, key);
+                const float* value = from + (first_value + head) * size;
+                if (rope.v_norm) {
+                    normalise(value, size, rope.v_norm, rope.eps, normalised);
+                    value = normalised;
+                }
                 with_kv_element(pool.format, [&](auto element) {
-                    write_kv<decltype(element)>(pool, layer, batch.slots[row], head, key,
-                                                from + (heads + pool.heads + head) * size);
+                    write_kv<decltype(element)>(pool, layer, batch.slots[row], head, key, value);
                 });
             }
         }

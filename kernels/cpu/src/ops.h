@@ -6,7 +6,7 @@
 
 namespace baton {
 
-constexpr Index MAX_HEAD_SIZE = 256;
+constexpr Index MAX_HEAD_SIZE = 512;
 constexpr Index ANY_POSITION = Index(1) << 31;
 
 struct Pool {
@@ -47,13 +47,15 @@ struct Convolution {
     FIELDS(taps, length, ring)
 };
 
-// What happens to each head of the queries and keys before attention.
+// What happens to each head of the queries, keys and values before attention.
 struct Rope {
     const float* table;  // [positions, width]: a position's cosines, then its sines. Null: no rotation.
-    Index positions, width;  // the features from `width` on are not rotated
-    const float *q_norm, *k_norm;
+    Index positions, width;
+    Index distance;  // each of the first width / 2 features rotates with the one this much further on
+    const float *q_norm, *k_norm, *v_norm;
     float eps;
-    FIELDS(table, positions, width, q_norm, k_norm, eps)
+    bool keys_as_values;  // the input has no values of its own
+    FIELDS(table, positions, width, distance, q_norm, k_norm, v_norm, eps, keys_as_values)
 
     Index reach() const { return width ? positions : ANY_POSITION; }
 };
@@ -61,7 +63,8 @@ struct Rope {
 struct AttentionShape {
     Index heads, window;
     float divisor;  // of the scores
-    FIELDS(heads, window, divisor)
+    const float* sinks;  // for each head, or null
+    FIELDS(heads, window, divisor, sinks)
 };
 
 // `rows` rows of x, times a matrix.
