@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.gate import Gate
+from baton.kernels.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,13 @@ class Linear:
     """A weight and its bias in the form that one kernel set wants. Each set has its own subclass."""
 
     inputs: int
-    outputs: int  # with a gate: the gate's and up's together
+    outputs: int  # with a paired gate: the gate's and up's together
     nbytes: int
     gate: Gate
 
     @property
     def results(self) -> int:
-        return self.outputs // 2 if self.gate else self.outputs
+        return self.outputs // 2 if self.gate.paired else self.outputs
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class Mixture:
     """A router and its experts in the form that one kernel set wants. Each set has its own subclass."""
 
     router: Linear
+    correction: Tensor | None  # float32 [experts], which `Routing` adds to the ranks
+    scales: Tensor | None  # and multiplies the weights by
 
 
 @dataclass(frozen=True)
@@ -162,8 +165,15 @@ class Kernels(ABC):
         """Take a CPU weight to the device, keeping its width."""
 
     @abstractmethod
-    def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
-        """One matrix of each kind for each of the router's outputs. They are alike in format, and have no bias."""
+    def pack_experts(
+        self,
+        router: Linear,
+        gate_up: Iterable[Linear],
+        down: Iterable[Linear],
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Mixture:
+        """One matrix of each kind for each of the router's outputs, alike in format. The vectors are on the device."""
 
     def new_pages(self, count: int, nbytes: int) -> Tensor:
         """Uninitialised uint8 [count, nbytes]."""
@@ -198,13 +208,23 @@ class Kernels(ABC):
         """Of any format, and through the weight's gate if it has one."""
 
     @abstractmethod
-    def experts(self, x: Tensor, weights: Mixture, top_k: int, normalize: bool, slots: Tensor | None = None) -> Tensor:
-        """Each row through the `top_k` experts with the largest logits, of which the lower number wins a tie.
+    def experts(
+        self,
+        x: Tensor,
+        weights: Mixture,
+        routing: Routing,
+        slots: Tensor | None = None,
+        router_input: Tensor | None = None,
+    ) -> Tensor:
+        """Each row through the experts that it is routed to, by that row of `router_input`, which is `x` if None.
 
-        The results are weighted by the softmax over all the logits, or with `normalize` over the chosen ones, and are
-        summed in order of expert number. An expert that no row chose is not read. `slots` are the batch's, if `x` has
-        all its rows: a set may give zeros for padding.
+        The weighted results are summed in order of expert number. An expert that no row chose is not read. `slots` are
+        the batch's, if `x` has all its rows: a set may give zeros for padding.
         """
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Multiply `x` in place by the sigmoid of `gates`, each of which covers an equal run of its row."""
 
     @abstractmethod
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:

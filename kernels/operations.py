@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from baton.kernels.operands import Operands
+    from baton.kernels.routing import Routing
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +67,23 @@ class Matmul(Operation):
 
 @dataclass(frozen=True)
 class Experts(Operation):
+    """Takes the router's input, then the experts'."""
+
     weights: str
-    top_k: int
-    normalize: bool
+    routing: Routing
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
-        x, slots = inputs[0], operands.batches[-1].slots
+        (router_input, x), slots = inputs, operands.batches[-1].slots
         known = slots if len(slots) == len(x) else None  # a last layer may have only the kept rows
-        return operands.kernels.experts(x, operands.weights[self.weights], self.top_k, self.normalize, known)
+        return operands.kernels.experts(x, operands.weights[self.weights], self.routing, known, router_input)
+
+
+@dataclass(frozen=True)
+class SigmoidGate(Operation):
+    """Multiplies the first input by the sigmoid of the second, in place."""
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return operands.kernels.sigmoid_gate(*inputs)
 
 
 @dataclass(frozen=True)

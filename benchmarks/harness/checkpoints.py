@@ -73,6 +73,9 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
             # transformers' own scale leaves attention nearly uniform, which would hide a wrong position or key.
             gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head", "embed_tokens")) else 0.7
             parameter.data = noise * gain / parameter.shape[-1] ** 0.5
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     _tokenizer().save_pretrained(folder)
     return Path(folder)

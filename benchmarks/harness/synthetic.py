@@ -116,13 +116,23 @@ def fp8(inputs, outputs, group, device="cpu"):
 
 
 class RandomExperts:
-    """`matrix(inputs, outputs)` makes each of an expert's two. The default is float32."""
+    """`matrix(inputs, outputs)` makes each of an expert's two. The default is float32.
 
-    def __init__(self, count, width, inner, matrix=None):
+    With `extras`, the experts have biases and scales, and the router has a correction.
+    """
+
+    def __init__(self, count, width, inner, matrix=None, *, gate=Gate.SILU, extras=False, router_width=None):
         matrix = matrix or partial(dense, dtype=torch.float32)
-        self.router = dense(width, count, torch.float32)
-        self.gate_up = [matrix(width, 2 * inner) for _ in range(count)]
+        outputs = 2 * inner if gate.paired else inner
+        self.gate = gate
+        self.router = dense(router_width or width, count, torch.float32)
+        self.gate_up = [matrix(width, outputs) for _ in range(count)]
         self.down = [matrix(inner, width) for _ in range(count)]
+        self.gate_up_bias = self.down_bias = [None] * count
+        self.correction = self.scales = None
+        if extras:
+            self.gate_up_bias, self.down_bias = torch.randn(count, outputs), torch.randn(count, width)
+            self.correction, self.scales = torch.randn(count) / 4 - 1, torch.rand(count) + 0.5
 
     def tie(self, winners):
         """Give all the experts the same logit, and fill all but the first few with NaN."""
@@ -131,8 +141,10 @@ class RandomExperts:
             matrix.fill_(torch.nan)
 
     def pack(self, kernels):
-        gate_up = (kernels.pack(matrix, gate=Gate.SILU) for matrix in self.gate_up)
-        return kernels.pack_experts(kernels.pack(self.router), gate_up, map(kernels.pack, self.down))
+        gate_up = map(partial(kernels.pack, gate=self.gate), self.gate_up, self.gate_up_bias)
+        down = map(kernels.pack, self.down, self.down_bias)
+        vectors = (None if each is None else each.to(kernels.device) for each in (self.correction, self.scales))
+        return kernels.pack_experts(kernels.pack(self.router), gate_up, down, *vectors)
 
 
 def scattered_blocks(contexts, page_size):

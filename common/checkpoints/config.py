@@ -10,6 +10,7 @@ import msgspec
 from baton.common.checkpoints.files import ADAPTER, EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, read_json, read_tensors
 from baton.common.checkpoints.formats import read_format
 from baton.common.checkpoints.generation import GENERATION_CONFIG
+from baton.common.checkpoints.unstack import unstack
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import FLOATS
@@ -137,8 +138,9 @@ def text_tensors(folder: Path, family: Family) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for stored_name, stored in read_tensors(folder).items():
         name = family.tensor_name(stored_name)
-        if name is not None and tensors.setdefault(name, stored) is not stored:
-            raise UserError(f"The checkpoint in {folder} holds the tensor {name} under two names.")
+        for own_name, own in unstack(name, stored, family.stacks) if name else ():
+            if tensors.setdefault(own_name, own) is not own:
+                raise UserError(f"The checkpoint in {folder} holds the tensor {own_name} under two names.")
     return tensors
 
 

@@ -8,6 +8,7 @@ from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
 from baton.common.models.shard import model_shard
+from baton.common.models.stacks import names_in_stack, of_first_expert
 
 ROPE_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 """Llama 2 checkpoints and their fine-tunes may carry these, which follow from the config."""
@@ -19,9 +20,10 @@ def check_index(folder: Path, config: ModelConfig) -> None:
         return
     weight_map = read_json(folder / INDEX)["weight_map"]
     listed = {config.format.tensor_name(name) for name in map(config.family.tensor_name, weight_map) if name}
+    stacked = {first for name in listed for first in names_in_stack(name, config.family.stacks)}
     for layer in model_shard(config, (0, config.layers)).layers:
         expected = {each.name for parameter in layer.parameters.values() for each in parameter.tensors()}
-        if missing := expected - listed:
+        if missing := [name for name in expected - listed if of_first_expert(name) not in stacked]:
             raise UserError(f"{folder / INDEX} lacks the tensor {min(missing)}, which the model's config calls for.")
 
 

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from baton.common.messages import Range
-from baton.common.models.format import Part
+from baton.common.models.format import Format, Part
 from baton.common.models.layer import Layer
+from baton.common.models.parameters import Matrix
 from baton.kernels.gate import Gate
 from baton.kernels.operations import Value
 
@@ -62,14 +65,50 @@ def short_convolution(layer: Layer, x: Value, *, length: int, bias: bool) -> Val
     return _project_back(layer, x, "conv.out_proj", channels, own, bias=bias)
 
 
+@dataclass(frozen=True)
+class Mlp:
+    """An MLP as a checkpoint stores it. `gate_up` names the gate's matrix and up's, or the one that holds all."""
+
+    gate_up: str | tuple[str, ...]
+    down: str
+    width: int
+    gate: Gate = Gate.SILU
+    bias: bool = False
+    interleaved: bool = False  # whether the outputs of that one matrix alternate between the gate's and up's
+    format: Format | None = None  # where it is not the config's
+
+    @classmethod
+    def under(cls, module: str, width: int, *, gate: Gate = Gate.SILU, bias: bool = False) -> Self:
+        """With Llama's names."""
+        up = f"{module}.up_proj"
+        return cls((f"{module}.gate_proj", up) if gate.paired else up, f"{module}.down_proj", width, gate, bias)
+
+    def matrices(self, layer: Layer, features: int) -> tuple[Matrix, Matrix]:
+        """This rank's share of both. The ranks' results are summed, so only one of them has the last bias."""
+        start, end = own = mlp_share(layer, self.width)
+        if self.interleaved:
+            parts = side_by_side(layer, self.gate_up, [2 * self.width], [(2 * start, 2 * end)], features)
+        else:
+            halves = 2 if self.gate.paired else 1
+            parts = side_by_side(layer, self.gate_up, [self.width] * halves, [own] * halves, features)
+        gate_up = replace(layer.matrix(parts, bias=self.bias, gate=self.gate), interleaved=self.interleaved)
+        part = layer.part(self.down, (features, self.width), inputs=own)
+        down = layer.matrix([part], bias=self.bias and layer.rank == 0)
+        if self.format:
+            return replace(gate_up, format=self.format), replace(down, format=self.format)
+        return gate_up, down
+
+
+def mlp(layer: Layer, x: Value, stored: Mlp) -> Value:
+    gate_up, down = stored.matrices(layer, x.width)
+    return layer.all_reduce(layer.multiply(layer.multiply(x, gate_up), down))
+
+
 def gated_mlp(
-    layer: Layer, x: Value, *, gate_up: str | Sequence[str] = GATE_UP, gate: Gate = Gate.SILU, bias: bool = False
+    layer: Layer, x: Value, *, gate_up: str | tuple[str, str] = GATE_UP, gate: Gate = Gate.SILU, bias: bool = False
 ) -> Value:
-    """`gate_up` names two matrices, or the one that holds both."""
-    width = layer.config.intermediate_size
-    own = mlp_share(layer, width)
-    x = layer.linear(x, side_by_side(layer, gate_up, (width, width), (own, own)), bias=bias, gate=gate)
-    return _project_back(layer, x, "mlp.down_proj", width, own, bias=bias)
+    """Llama's."""
+    return mlp(layer, x, Mlp(gate_up, "mlp.down_proj", layer.config.intermediate_size, gate, bias))
 
 
 def kv_heads_of(kv_heads: int, tp: int, rank: int) -> Range:

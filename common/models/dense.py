@@ -29,3 +29,25 @@ class Dense(Format):
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
         return reader.join(parts, "weight", reader.dtype)
+
+
+@dataclass(frozen=True)
+class Float32(Dense):
+    """Kept in float32, whatever the checkpoint stores and the other matrices use."""
+
+    def nbytes(self, outputs: int, inputs: int, dtype: str) -> int:
+        return super().nbytes(outputs, inputs, "float32")
+
+    def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
+        return reader.join(parts, "weight", "float32")
+
+
+@dataclass(frozen=True)
+class Transposed(Dense):
+    """Stored as [inputs, outputs]."""
+
+    def tensors(self, part: Part) -> Iterator[Expected]:
+        yield Expected(f"{part.module}.weight", part.stored_shape[::-1], FLOATS)
+
+    def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
+        return reader.join(parts, "weight", reader.dtype, transposed=True).T

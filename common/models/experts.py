@@ -1,4 +1,4 @@
-"""A mixture of experts: gated MLPs, of which a router chooses a few for each token. Every TP rank has part of each.
+"""A mixture of experts: MLPs, of which a router chooses a few for each token. Every TP rank has part of each.
 
 A quantized expert is cut between groups, so the ranks may hold unequal parts.
 """
@@ -12,66 +12,108 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from baton.common.errors import UserError
-from baton.common.models.blocks import mlp_share, side_by_side
-from baton.common.models.dense import Dense
+from baton.common.models.blocks import Mlp
+from baton.common.models.dense import Dense, Float32
 from baton.common.models.dimensions import Dimensions
-from baton.common.models.format import Expected, Part, Reader
+from baton.common.models.dtypes import FLOATS
+from baton.common.models.format import Expected, Reader
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Parameter
+from baton.common.models.stacks import of_expert
 from baton.kernels import operations
-from baton.kernels.gate import Gate
 from baton.kernels.operations import Value
+from baton.kernels.routing import MAX_EXPERTS, Routing
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from baton.kernels.interface import Kernels, Mixture
 
-ExpertCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
+ExpertCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_EXPERTS)]
 
 
 @dataclass(frozen=True)
-class ExpertNames:
-    """Either the names of expert 0, which hold ".experts.0.", or those of tensors that stack all the experts."""
+class Router:
+    module: str
+    count: int  # of the experts
+    routing: Routing
+    bias: bool = False
+    correction: str | None = None  # this and `scales` name tensors with a number for each expert, as `Routing` says
+    scales: str | None = None
 
-    router: str
-    gate_up: str | tuple[str, str]
-    down: str
-    stacked: bool = False
+
+@dataclass(frozen=True)
+class Latent:
+    """The projections into and out of a narrower space that the routed experts work in."""
+
+    into: str
+    back: str
+    width: int
+    bias: bool = False
 
 
-def routed_experts(
-    layer: Layer, x: Value, names: ExpertNames, *, count: int, top_k: int, width: int, normalize: bool = True
+def mixture(
+    layer: Layer,
+    x: Value,
+    router: Router,
+    first_expert: Mlp,
+    *,
+    shared: Mlp | None = None,
+    shared_gate: str | None = None,
+    latent: Latent | None = None,
+    router_input: Value | None = None,
 ) -> Value:
-    """`width` is one expert's. With `normalize`, the weights of a token's `top_k` experts add up to 1."""
-    if top_k > count:
-        raise UserError(f"The model's config sends each token to {top_k} experts, but it has only {count}.")
-    hidden = layer.config.hidden_size
-    own = mlp_share(layer, width)
-    router = layer.part(names.router, (count, hidden))
-    gate_up = layer.matrix(side_by_side(layer, names.gate_up, (width, width), (own, own)), gate=Gate.SILU)
-    down = layer.matrix([layer.part(names.down, (hidden, width), inputs=own)])
-    if names.stacked:  # quantizers convert only linear modules, and a stack is none
-        gate_up, down = replace(gate_up, format=Dense()), replace(down, format=Dense())
-    weights = Experts(router.module, Matrix(router.module, (router,), Dense()), gate_up, down, top_k, names.stacked)
-    if layer.tp == 1 and not names.stacked:  # every config is first recorded for one rank
+    """`first_expert` has ".experts.0." in its names. Every token also passes through the `shared` expert.
+
+    `shared_gate` names a matrix of one output, by whose sigmoid the shared expert's result is multiplied.
+    """
+    router_input = router_input or x
+    if latent:
+        # Every rank holds both projections whole. The second is linear, so it may take a partial sum.
+        narrow = layer.linear(x, [layer.part(latent.into, (latent.width, x.width))], bias=latent.bias)
+        narrow = _routed(layer, router_input, narrow, router, first_expert)
+        back = layer.part(latent.back, (x.width, latent.width))
+        total = layer.linear(narrow, [back], bias=latent.bias and layer.rank == 0)
+    else:
+        total = _routed(layer, router_input, x, router, first_expert)
+    if shared:
+        gate_up, down = shared.matrices(layer, x.width)
+        result = layer.multiply(layer.multiply(x, gate_up), down)
+        if shared_gate:
+            gate = layer.part(shared_gate, (1, x.width))
+            layer.sigmoid_gate(result, layer.multiply(x, Matrix(gate.module, (gate,), Dense())))
+        layer.add(total, result)
+    return layer.all_reduce(total)
+
+
+def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_expert: Mlp) -> Value:
+    """This rank's part of the sum."""
+    routing = router.routing
+    if obstacle := routing.obstacle(router.count):
+        raise UserError(f"The model's config {obstacle}.")
+    part = layer.part(router.module, (router.count, router_input.width))
+    matrix = Matrix(part.module, (part,), Float32() if routing.float32 else Dense(), router.bias)
+    gate_up, down = first_expert.matrices(layer, x.width)
+    correction, scales = (name and layer.prefix + name for name in (router.correction, router.scales))
+    weights = Experts(part.module, matrix, gate_up, down, routing.top_k, correction, scales)
+    if layer.tp == 1 and not first_expert.format:  # every config is first recorded for one rank
         _check_formats(weights, layer.config)
 
     # A token has a row in each of its experts, and no kernel set pads a group. So no routing needs more than this.
-    layer.row_activations += top_k * (2 * hidden + 3 * down.shape[1])
-    layer.row_floats += 4 * count + 8 * top_k
-    operation = operations.Experts((x,), layer.value(hidden), layer.declare(weights).name, top_k, normalize)
-    return layer.all_reduce(layer.record(operation))
+    layer.row_activations += routing.top_k * (2 * x.width + 3 * down.shape[1])
+    layer.row_floats += 4 * router.count + 8 * routing.top_k
+    if routing.float32:  # its input is widened, and it keeps its scores apart from its ranks
+        layer.row_floats += router_input.width + 3 * router.count
+    name = layer.declare(weights).name
+    return layer.record(operations.Experts((router_input, x), layer.value(x.width), name, routing))
 
 
 def _check_formats(weights: Experts, config: Dimensions) -> None:
     for first in (weights.gate_up, weights.down):
         for expert in range(weights.count):
-            for module in (_module_of(expert, part) for part in first.parts):
+            for module in (of_expert(part.module, expert) for part in first.parts):
                 if config.format.of_module(module) != first.format:
                     raise UserError(f"The config quantizes {module} unlike {first.name}; Baton needs them alike.")
-
-
-def _module_of(expert: int, first: Part) -> str:
-    return first.module.replace(".experts.0.", f".experts.{expert}.")
 
 
 @dataclass(frozen=True)
@@ -82,7 +124,8 @@ class Experts(Parameter):
     gate_up: Matrix
     down: Matrix
     top_k: int
-    stacked: bool
+    correction: str | None
+    scales: str | None
 
     @property
     def count(self) -> int:
@@ -90,33 +133,35 @@ class Experts(Parameter):
 
     def tensors(self) -> Iterator[Expected]:
         yield from self.router.tensors()
+        yield from (Expected(name, (self.count,), FLOATS) for name in self._vectors)
         for first in (self.gate_up, self.down):
-            if self.stacked:
-                yield from (each._replace(shape=(self.count, *each.shape)) for each in first.tensors())
-            else:
-                yield from (each for matrix in self._of_each_expert(first) for each in matrix.tensors())
+            yield from (each for matrix in self._of_each_expert(first) for each in matrix.tensors())
 
     def nbytes(self, dtype: str) -> int:
-        return self.router.nbytes(dtype) + self.count * (self.gate_up.nbytes(dtype) + self.down.nbytes(dtype))
+        each = self.gate_up.nbytes(dtype) + self.down.nbytes(dtype) + 4 * len(self._vectors)
+        return self.router.nbytes(dtype) + self.count * each
 
     def load(self, reader: Reader, kernels: Kernels) -> Mixture:
+        def vector(name: str | None) -> Tensor | None:
+            return reader.vector(name, self.count).to(kernels.device) if name else None
+
         return kernels.pack_experts(
             self.router.load(reader, kernels),
             (matrix.load(reader, kernels) for matrix in self._of_each_expert(self.gate_up)),
             (matrix.load(reader, kernels) for matrix in self._of_each_expert(self.down)),
+            vector(self.correction),
+            vector(self.scales),
         )
 
     def matrices(self, rows: int = 1) -> Iterator[tuple[Matrix, float]]:
         active = self.count * (1 - (1 - self.top_k / self.count) ** rows)  # if the router favours none
         yield from ((self.router, 1.0), (self.gate_up, active), (self.down, active))
 
+    @property
+    def _vectors(self) -> list[str]:
+        return [name for name in (self.correction, self.scales) if name]
+
     def _of_each_expert(self, first: Matrix) -> Iterator[Matrix]:
         for expert in range(self.count):
-            yield replace(first, parts=tuple(self._part_of(expert, part) for part in first.parts))
-
-    def _part_of(self, expert: int, first: Part) -> Part:
-        if not self.stacked:
-            return replace(first, module=_module_of(expert, first))
-        outputs, inputs = first.stored_shape  # a stack is read as one tall matrix
-        start, end = (expert * outputs + edge for edge in first.outputs)
-        return replace(first, stored_shape=(self.count * outputs, inputs), outputs=(start, end))
+            parts = tuple(replace(part, module=of_expert(part.module, expert)) for part in first.parts)
+            yield replace(first, parts=parts)

@@ -74,10 +74,13 @@ class Layer:
         return self.record(operations.RmsNorm((x,), self.value(x.width), weight.name, self.config.eps))
 
     def linear(self, x: Value, parts: Sequence[Part], *, bias: bool = False, gate: Gate = Gate.NONE) -> Value:
-        matrix = self.declare(self.matrix(parts, bias=bias, gate=gate))
-        width = matrix.shape[0]
+        return self.multiply(x, self.matrix(parts, bias=bias, gate=gate))
+
+    def multiply(self, x: Value, matrix: Matrix) -> Value:
+        width, gate = self.declare(matrix).shape[0], matrix.gate
         if gate:
             self.row_activations += 2 * width
+        if gate.paired:
             width //= 2
         return self.record(operations.Matmul((x,), self.value(width), matrix.name))
 
@@ -148,6 +151,11 @@ class Layer:
         """In place, by the tensor of one number that has this name."""
         factor = self.declare(Vector(self.prefix + name, 1, (0, 1)))
         return self.record(operations.LearnedScale((x,), x, factor.name))
+
+    def sigmoid_gate(self, x: Value, gates: Value) -> Value:
+        """In place: times the sigmoid of `gates`, each of which covers an equal run of `x`."""
+        self.row_floats += 2 * gates.width
+        return self.record(operations.SigmoidGate((x, gates), x))
 
     def all_reduce(self, partial: Value) -> Value:
         """In place: the sum over the TP ranks."""

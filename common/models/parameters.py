@@ -17,7 +17,7 @@ from baton.kernels.gate import Gate
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.kernels.interface import Kernels, Linear
+    from baton.kernels.interface import Kernels, Linear, Weight
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ class Matrix(Parameter):
     format: Format
     bias: bool = False
     gate: Gate = Gate.NONE
+    interleaved: bool = False  # whether the stored outputs alternate between the gate's and up's
 
     @cached_property
     def shape(self) -> tuple[int, int]:
@@ -145,10 +146,20 @@ class Matrix(Parameter):
 
     def load(self, reader: Reader, kernels: Kernels) -> Linear:
         bias = reader.bias(self.parts) if self.bias else None
-        return kernels.pack(self.format.read(reader, self.parts), bias, gate=self.gate)
+        weight = self.format.read(reader, self.parts)
+        if self.interleaved:
+            weight, bias = _uninterleave(weight), None if bias is None else _uninterleave(bias)
+        return kernels.pack(weight, bias, gate=self.gate)
 
     def matrices(self, rows: int = 1) -> Iterator[tuple[Matrix, float]]:
         yield self, 1.0
+
+
+def _uninterleave(outputs: Weight) -> Tensor:
+    import torch
+
+    assert isinstance(outputs, torch.Tensor), "no quantized format is interleaved"
+    return torch.cat([outputs[0::2], outputs[1::2]])
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+from torch import Tensor
+
 from baton.kernels.cpu import arguments
-from baton.kernels.cpu.arguments import Fields, PackedLinear
+from baton.kernels.cpu.arguments import Fields, PackedLinear, address
 from baton.kernels.interface import Linear, Mixture
+from baton.kernels.routing import MAX_EXPERTS, Routing
 
 
 @dataclass(frozen=True)
@@ -18,24 +22,38 @@ class PackedMixture(Mixture):
     @cached_property
     def fields(self) -> Fields:
         gate_up, down = (tuple(matrix.fields for matrix in matrices) for matrices in (self.gate_up, self.down))
-        return self.router.fields, gate_up, down
+        correction = address("the router's correction", self.correction, torch.float32, self.router.outputs)
+        scales = address("the experts' scales", self.scales, torch.float32, self.router.outputs)
+        return self.router.fields, gate_up, down, correction, scales
 
 
-def pack(router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear], isa: str) -> PackedMixture:
+def pack(
+    router: Linear,
+    gate_up: Iterable[Linear],
+    down: Iterable[Linear],
+    correction: Tensor | None,
+    scales: Tensor | None,
+    isa: str,
+) -> PackedMixture:
     router = arguments.packed(router, isa)
     ups, downs = ([arguments.packed(matrix, isa) for matrix in matrices] for matrices in (gate_up, down))
-    if router.gate or not len(ups) == len(downs) == router.outputs:
-        raise ValueError("Expected a router without a gate, and two matrices for each of its outputs.")
-    width, inner = router.inputs, downs[0].inputs
+    if router.gate or not len(ups) == len(downs) == router.outputs <= MAX_EXPERTS:
+        raise ValueError(
+            f"Expected a router without a gate, and two matrices for each of at most {MAX_EXPERTS} outputs."
+        )
+    width, inner = ups[0].inputs, downs[0].inputs
     for matrices, shape in ((ups, (width, inner)), (downs, (inner, width))):
         if {(matrix.inputs, matrix.results) for matrix in matrices} != {shape}:
             raise ValueError(f"Expected every expert to take {width} features to {inner}, and back.")
-    return PackedMixture(router, tuple(ups), tuple(downs))
+    return PackedMixture(router, correction, scales, tuple(ups), tuple(downs))
 
 
-def mixture_fields(weights: Mixture, isa: str, width: int, top_k: int, normalize: bool) -> Fields:
-    if not isinstance(weights, PackedMixture) or arguments.packed(weights.router, isa).inputs != width:
+def mixture_fields(weights: Mixture, isa: str, routing: Routing, router_width: int, width: int) -> Fields:
+    if not isinstance(weights, PackedMixture) or weights.gate_up[0].inputs != width:
         raise ValueError(f"Expected experts for {width} features, packed by the native kernels.")
-    if not 1 <= top_k <= weights.router.outputs:
-        raise ValueError(f"Cannot choose {top_k} of {weights.router.outputs} experts.")
-    return *weights.fields, top_k, normalize
+    if arguments.packed(weights.router, isa).inputs != router_width:
+        raise ValueError(f"Expected a router for {router_width} features.")
+    if obstacle := routing.obstacle(weights.router.outputs):
+        raise ValueError(f"Cannot choose experts: the mixture {obstacle}.")
+    rule = routing.top_k, routing.normalize, routing.scores, routing.groups, routing.top_groups, routing.scale
+    return *weights.fields, rule

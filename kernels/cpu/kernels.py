@@ -15,6 +15,7 @@ from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Linear, Mixture, Place, Pool, Quantized, SnapshotPlace, Source, Weight
 from baton.kernels.operands import Reduce
 from baton.kernels.program import KernelSet, Layers, Program
+from baton.kernels.routing import Routing
 
 try:
     import baton.kernels.cpu._native as _native
@@ -75,7 +76,7 @@ class NativeKernels(KernelSet):
         else:
             source = Source(arguments.packed_format(weight.dtype, self.arithmetic), weight.contiguous())
             outputs, inputs = matrix_shape("a weight", weight)
-        if not inputs or not outputs or (gate and outputs % 2):
+        if not inputs or not outputs or (gate.paired and outputs % 2):
             raise ValueError(f"Cannot pack a weight of {inputs} to {outputs} with the gate {gate.name}.")
         if bias is not None:
             bias = bias.float().contiguous()
@@ -92,8 +93,15 @@ class NativeKernels(KernelSet):
         dense = isinstance(weight, Tensor)
         return PackedLinear(inputs, outputs, nbytes, gate, self.isa, dense, layout, bias_offset, memory)
 
-    def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
-        return experts.pack(router, gate_up, down, self.isa)
+    def pack_experts(
+        self,
+        router: Linear,
+        gate_up: Iterable[Linear],
+        down: Iterable[Linear],
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Mixture:
+        return experts.pack(router, gate_up, down, correction, scales, self.isa)
 
     def new_pages(self, count: int, nbytes: int) -> Tensor:
         return mapped_bytes(count * nbytes).view(count, nbytes)
@@ -120,13 +128,31 @@ class NativeKernels(KernelSet):
         _native.matmul(self._engine, source, rows, weight.fields, out.data_ptr())
         return out
 
-    def experts(self, x: Tensor, weights: Mixture, top_k: int, normalize: bool, slots: Tensor | None = None) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        weights: Mixture,
+        routing: Routing,
+        slots: Tensor | None = None,
+        router_input: Tensor | None = None,
+    ) -> Tensor:
         rows, width = matrix_shape("activations", x)
-        mixture = experts.mixture_fields(weights, self.isa, width, top_k, normalize)
+        router_input = x if router_input is None else router_input
+        mixture = experts.mixture_fields(weights, self.isa, routing, router_input.shape[-1], width)
+        routed = address("the router's input", router_input, torch.float32, rows, weights.router.inputs)
         source = address("activations", x, torch.float32, rows, width)
         out = _floats(rows, width)
-        _native.experts(self._engine, source, rows, mixture, out.data_ptr())
+        _native.experts(self._engine, routed, source, rows, mixture, out.data_ptr())
         return out
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        (rows, width), (_, gate_width) = matrix_shape("activations", x), matrix_shape("gates", gates)
+        if not 0 < gate_width <= width or width % gate_width:
+            raise ValueError(f"{gate_width} gates cannot share {width} features.")
+        target = address("activations", x, torch.float32, rows, width)
+        source = address("gates", gates, torch.float32, rows, gate_width)
+        _native.sigmoid_gate(self._engine, target, source, rows, width, gate_width)
+        return x
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:
         rows, size = matrix_shape("activations", hidden)

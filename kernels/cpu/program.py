@@ -23,6 +23,7 @@ from baton.kernels.operations import (
     RopeWrite,
     Scale,
     ShortConv,
+    SigmoidGate,
     Value,
 )
 from baton.kernels.program import Instruction, Layers, Program, schedule
@@ -40,6 +41,7 @@ class Code(IntEnum):
     SCALE = 6
     EXPERTS = 7
     SHORT_CONV = 8
+    SIGMOID_GATE = 9
 
 
 class NativeProgram(Program):
@@ -54,7 +56,7 @@ class NativeProgram(Program):
         for instruction in _fuse_adds_into_matmuls(schedule(layers)):
             operation = instruction.operation
             source, target = buffers.of(operation.inputs[-1]), buffers.of(operation.output)
-            encoded.append((source, target, self._encode(instruction)))
+            encoded.append((source, target, self._encode(instruction, buffers)))
             if instruction.last_stateful:
                 whole = {self._hidden, *instruction.live}
                 if isinstance(operation, Attention):  # which computes only the kept rows itself
@@ -82,7 +84,7 @@ class NativeProgram(Program):
             raise ValueError(f"The pool has no layer for {state}.")
         return place.pool, (arguments.pool_fields(place.pool), place.index, place.table)
 
-    def _encode(self, instruction: Instruction) -> tuple[Code, Fields]:
+    def _encode(self, instruction: Instruction, buffers: "_Buffers") -> tuple[Code, Fields]:
         operation = instruction.operation
         width = operation.output.width
         match operation:
@@ -122,10 +124,12 @@ class NativeProgram(Program):
                 return Code.SCALE, (width, operation.factor)
             case LearnedScale(inputs=(x,)) if x == operation.output:
                 return Code.SCALE, (width, self._weights[operation.weight].item())
-            case Experts(inputs=(x,)) if x.width == width:
+            case Experts(inputs=(router_input, x)) if x.width == width:
                 weights = self._weights[operation.weights]
-                mixture = experts.mixture_fields(weights, self._isa, width, operation.top_k, operation.normalize)
-                return Code.EXPERTS, (mixture,)
+                mixture = experts.mixture_fields(weights, self._isa, operation.routing, router_input.width, width)
+                return Code.EXPERTS, (mixture, buffers.of(router_input))
+            case SigmoidGate(inputs=(x, gates)) if x == operation.output and width % gates.width == 0:
+                return Code.SIGMOID_GATE, (width, gates.width)
         raise ValueError(f"The native kernels cannot record {operation}.")
 
 

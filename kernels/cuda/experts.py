@@ -7,7 +7,6 @@ A token's result does not depend on the other tokens, which the deterministic ke
 The rows that pad a CUDA graph wake no expert.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from torch import Tensor
 from baton.kernels.cuda.matmul import depth_of, multiply_tile
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Mixture, Tiles
+from baton.kernels.routing import Routing, Scores
 
 FEW_ROWS = 16
 """Up to this many rows for the average expert, a step is bound by reading weights, and takes the smaller tile."""
@@ -29,6 +29,7 @@ class Stack:
     """One matrix of every expert. Each tensor of `tiles` has the experts as its first axis."""
 
     tiles: Tiles
+    bias: Tensor | None  # [experts, outputs]
     outputs: int
     gate: Gate
 
@@ -39,34 +40,73 @@ class StackedMixture(Mixture):
     down: Stack
 
 
-class Routing(NamedTuple):
+class Choices(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]: rising, or -1 for padding
     weights: Tensor  # float32 [tokens, top_k]
     members: Tensor  # int32 [experts, tokens]: each row starts with that expert's choices
     sizes: Tensor  # int32 [experts]: how many those are
 
 
+@triton.jit
+def _best(ranks, free, lanes, LANES: tl.constexpr):
+    """The highest rank among the free lanes, and the first of them that has it."""
+    highest = tl.max(tl.where(free, ranks, -float("inf")))
+    return highest, tl.min(tl.where(free & (ranks == highest), lanes, LANES))
+
+
+@triton.jit
+def _in_best_groups(
+    ranks, lanes, LANES: tl.constexpr, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+):
+    groups = lanes // SIZE
+    group_ranks = tl.zeros_like(ranks)  # each lane holds its group's
+    for group in range(GROUPS):
+        first, lane = _best(ranks, groups == group, lanes, LANES)
+        second = tl.max(tl.where((groups == group) & (lanes != lane), ranks, -float("inf")))
+        group_ranks = tl.where(groups == group, first + second, group_ranks)
+    group_ranks = tl.where(group_ranks == group_ranks, group_ranks, -float("inf"))
+    real = groups < GROUPS
+    free = real
+    for _ in tl.static_range(TOP_GROUPS):
+        free &= groups != _best(group_ranks, free, lanes, LANES)[1] // SIZE
+    return real ^ free
+
+
 @triton.jit(do_not_specialize=["slots"])
 def choose_experts(
-    logits, slots, experts, weights,
-    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr,
+    logits, correction, scales, slots, experts, weights,
+    EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SOFTMAX: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
     """Each program routes one token. It finds distinct experts whatever the logits hold, NaN included."""
     token = tl.program_id(0)
     lanes = tl.arange(0, LANES)
     real = lanes < EXPERTS
     logit = tl.load(logits + token * EXPERTS + lanes, mask=real, other=-float("inf")).to(tl.float32)
-    ranked = tl.where(logit == logit, logit, -float("inf"))
-    free = real
+    ranks = logit if SOFTMAX else tl.sigmoid(logit)
+    if correction is not None:
+        ranks += tl.load(correction + lanes, mask=real, other=0.0)
+    ranks = tl.where(ranks == ranks, ranks, -float("inf"))
+    candidates = real
+    if TOP_GROUPS < GROUPS:
+        candidates = _in_best_groups(ranks, lanes, LANES, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+    free = candidates
     for _ in tl.static_range(TOP_K):
-        largest = tl.max(tl.where(free, ranked, -float("inf")))
-        free &= lanes != tl.min(tl.where(free & (ranked == largest), lanes, LANES))
-    chosen = real ^ free
-    odds = tl.exp(logit - tl.max(ranked))
-    total = tl.sum(tl.where(chosen, odds, 0.0) if NORMALIZE else odds)
+        free &= lanes != _best(ranks, free, lanes, LANES)[1]
+    chosen = candidates ^ free
+
+    if SOFTMAX:
+        weight = tl.exp(logit - tl.max(ranks))
+        weight /= tl.sum(tl.where(chosen, weight, 0.0) if NORMALIZE else weight)
+    else:
+        weight = tl.sigmoid(logit)
+        if NORMALIZE:
+            weight /= tl.sum(tl.where(chosen, weight, 0.0)) + 1e-20
+    if scales is not None:
+        weight *= tl.load(scales + lanes, mask=real, other=0.0)
     choice = token * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
     tl.store(experts + choice, tl.where(tl.load(slots + token) >= 0, lanes, -1), mask=chosen)
-    tl.store(weights + choice, odds / total, mask=chosen)
+    tl.store(weights + choice, weight * SCALE, mask=chosen)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -84,7 +124,7 @@ def group_by_expert(experts, members, sizes, tokens, TOP_K: tl.constexpr, WIDTH:
 
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_experts(
-    x, values, zeros, scales, members, sizes, result, tokens,
+    x, values, zeros, scales, bias, members, sizes, result, tokens,
     LOAD: tl.constexpr, VALUES: tl.constexpr, ZEROS: tl.constexpr, SCALES: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, SHARERS: tl.constexpr,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -110,6 +150,8 @@ def multiply_experts(
             LOAD, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, STAGES,
         )  # fmt: skip
         columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[:, None]
+        if bias is not None:
+            total += tl.load(bias + expert * OUTPUTS + columns, mask=columns < OUTPUTS, other=0.0).to(tl.float32)
         tl.store(result + choices * OUTPUTS + columns, total, mask=real & (columns < OUTPUTS))
 
 
@@ -126,37 +168,29 @@ def sum_experts(results, experts, weights, out, FEATURES: tl.constexpr, TOP_K: t
     tl.store(out + token * FEATURES + features, total, mask=features < FEATURES)
 
 
-def stack(matrices: Iterable[Tiles], count: int) -> Tiles:
-    """Copies them one at a time, so that the device never holds a layer twice."""
-    stacks: dict[str, Tensor] = {}
-    for expert, tiles in zip(range(count), matrices, strict=True):
-        for name in ("values", "zeros", "scales"):
-            if (tensor := getattr(tiles, name)) is not None:
-                if not expert:
-                    stacks[name] = tensor.new_empty(count, *tensor.shape)
-                stacks[name][expert] = tensor
-    return Tiles(tiles.load, stacks["values"], stacks.get("zeros"), stacks.get("scales"), tiles.group)
-
-
-def route(logits: Tensor, slots: Tensor, top_k: int, normalize: bool) -> Routing:
-    tokens, count = logits.shape
-    routing = Routing(
+def route(
+    logits: Tensor, slots: Tensor, routing: Routing, correction: Tensor | None = None, scales: Tensor | None = None
+) -> Choices:
+    (tokens, count), top_k = logits.shape, routing.top_k
+    routed = Choices(
         experts=logits.new_empty((tokens, top_k), dtype=torch.int32),
         weights=logits.new_empty((tokens, top_k), dtype=torch.float32),
         members=logits.new_empty((count, tokens), dtype=torch.int32),
         sizes=logits.new_empty(count, dtype=torch.int32),
     )
     choose_experts[(tokens,)](
-        logits, slots, routing.experts, routing.weights,
-        EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, NORMALIZE=normalize, num_warps=1,
+        logits, correction, scales, slots, routed.experts, routed.weights,
+        EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, NORMALIZE=routing.normalize,
+        SOFTMAX=routing.scores == Scores.SOFTMAX, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
+        SCALE=routing.scale, num_warps=1,
     )  # fmt: skip
-    group_by_expert[(count,)](routing.experts, routing.members, routing.sizes, tokens, TOP_K=top_k, WIDTH=1024)
-    return routing
+    group_by_expert[(count,)](routed.experts, routed.members, routed.sizes, tokens, TOP_K=top_k, WIDTH=1024)
+    return routed
 
 
-def multiply(x: Tensor, weights: Stack, routing: Routing) -> Tensor:
+def multiply(x: Tensor, weights: Stack, routed: Choices) -> Tensor:
     """A row for each choice, from a row for each token or each choice. Padding's rows are left unwritten."""
-    (count, tokens), choices = routing.members.shape, routing.experts.numel()
+    (count, tokens), choices = routed.members.shape, routed.experts.numel()
     tiles = weights.tiles
     rows, columns, stages = (FEW_ROWS, 64, 5) if choices <= FEW_ROWS * count else (64, 128, 3)
     tensors = tiles.values, tiles.zeros, tiles.scales
@@ -164,7 +198,7 @@ def multiply(x: Tensor, weights: Stack, routing: Routing) -> Tensor:
     result = x.new_empty(choices, weights.outputs)
     most_tiles = min(choices // rows + count, choices)  # each expert may end in a tile of one row
     multiply_experts[most_tiles, triton.cdiv(weights.outputs, columns)](
-        x, *tensors, routing.members, routing.sizes, result, tokens,
+        x, *tensors, weights.bias, routed.members, routed.sizes, result, tokens,
         LOAD=tiles.load, VALUES=values, ZEROS=zeros, SCALES=scales,
         INPUTS=x.shape[1], OUTPUTS=weights.outputs, GROUP=tiles.group, SHARERS=choices // len(x),
         EXPERTS=count, LANES=triton.next_power_of_2(count), ROWS=rows, DEPTH=depth_of(x, tiles), COLUMNS=columns,
@@ -173,10 +207,10 @@ def multiply(x: Tensor, weights: Stack, routing: Routing) -> Tensor:
     return result
 
 
-def combine(results: Tensor, routing: Routing) -> Tensor:
-    (tokens, top_k), features = routing.experts.shape, results.shape[1]
+def combine(results: Tensor, routed: Choices) -> Tensor:
+    (tokens, top_k), features = routed.experts.shape, results.shape[1]
     out = results.new_empty(tokens, features)
     sum_experts[tokens, triton.cdiv(features, 1024)](
-        results, routing.experts, routing.weights, out, FEATURES=features, TOP_K=top_k, WIDTH=1024
+        results, routed.experts, routed.weights, out, FEATURES=features, TOP_K=top_k, WIDTH=1024
     )
     return out

@@ -6,7 +6,6 @@ A kernel is compiled once for a model: no size that changes from step to step is
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 import triton
@@ -14,9 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.cuda import attention, convolution, experts, fp8, matmul, quantized, rows
+from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, SnapshotPlace, Tiles, Weight
 from baton.kernels.program import KernelSet
+from baton.kernels.routing import Routing
 
 # Fused multiply-add is Triton's default up to 3.9, which warns that this will change.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -41,23 +42,20 @@ class DeviceLinear(Linear):
         return weight.triton_tiles() if isinstance(weight, Quantized) else Tiles(matmul.load_dense_tile, weight)
 
 
-def apply_gate(gate_up: Tensor, gate: Gate) -> Tensor:
-    count, features = len(gate_up), gate_up.shape[1] // 2
-    result = gate_up.new_empty(count, features)
-    grid = count, triton.cdiv(features, 1024)
-    rows.gated[grid](gate_up, result, FEATURES=features, WIDTH=1024, GELU=gate == Gate.GELU_TANH)
-    return result
-
-
-def _tiles(matrix: Linear) -> Tiles:
-    assert isinstance(matrix, DeviceLinear) and matrix.bias is None
-    return matrix.tiles
-
-
 def _stack(matrices: Iterable[Linear], count: int) -> experts.Stack:
-    rest = iter(matrices)
-    first = next(rest)
-    return experts.Stack(experts.stack(map(_tiles, chain([first], rest)), count), first.outputs, first.gate)
+    """Copies them one at a time, so that the device never holds a layer twice."""
+    stacks: dict[str, Tensor] = {}
+    for expert, matrix in zip(range(count), matrices, strict=True):
+        assert isinstance(matrix, DeviceLinear)
+        tiles = matrix.tiles
+        tensors = {"values": tiles.values, "zeros": tiles.zeros, "scales": tiles.scales, "bias": matrix.bias}
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                if not expert:
+                    stacks[name] = tensor.new_empty(count, *tensor.shape)
+                stacks[name][expert] = tensor
+    stacked = Tiles(tiles.load, stacks["values"], stacks.get("zeros"), stacks.get("scales"), tiles.group)
+    return experts.Stack(stacked, stacks.get("bias"), matrix.outputs, matrix.gate)
 
 
 class TritonKernels(KernelSet):
@@ -82,8 +80,16 @@ class TritonKernels(KernelSet):
             nbytes += bias.nbytes
         return DeviceLinear(inputs, outputs, nbytes, gate, weight, bias)
 
-    def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
-        return experts.StackedMixture(router, _stack(gate_up, router.outputs), _stack(down, router.outputs))
+    def pack_experts(
+        self,
+        router: Linear,
+        gate_up: Iterable[Linear],
+        down: Iterable[Linear],
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Mixture:
+        count = router.outputs
+        return experts.StackedMixture(router, correction, scales, _stack(gate_up, count), _stack(down, count))
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, DeviceLinear) and isinstance(table.weight, Tensor)
@@ -91,28 +97,39 @@ class TritonKernels(KernelSet):
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, DeviceLinear)
-        y = self._multiply(x, weight)
-        return apply_gate(y, weight.gate) if weight.gate else y
+        return apply_gate(self._multiply(x, weight), weight.gate)
 
     def _multiply(self, x: Tensor, weight: DeviceLinear) -> Tensor:
         stored = weight.weight
         if isinstance(stored, Quantized):
             return quantized.multiply(x, weight.tiles, weight.outputs, weight.bias)
-        if stored.dtype == self.dtype:
+        if stored.dtype == x.dtype:
             return functional.linear(x, stored, weight.bias)
         y = x.new_empty(len(x), weight.outputs)
         width = max(WIDEN_ELEMENTS // weight.inputs, 1)
         for start in range(0, weight.outputs, width):
-            torch.mm(x, stored[start : start + width].to(self.dtype).T, out=y[:, start : start + width])
+            torch.mm(x, stored[start : start + width].to(x.dtype).T, out=y[:, start : start + width])
         return y if weight.bias is None else y.add_(weight.bias)
 
-    def experts(self, x: Tensor, weights: Mixture, top_k: int, normalize: bool, slots: Tensor | None = None) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        weights: Mixture,
+        routing: Routing,
+        slots: Tensor | None = None,
+        router_input: Tensor | None = None,
+    ) -> Tensor:
         assert isinstance(weights, experts.StackedMixture)
         if slots is None:
             slots = x.new_zeros(len(x), dtype=torch.int32)
-        routing = experts.route(self.linear(x, weights.router), slots, top_k, normalize)
-        inner = apply_gate(experts.multiply(x, weights.gate_up, routing), weights.gate_up.gate)
-        return experts.combine(experts.multiply(inner, weights.down, routing), routing)
+        router_input = x if router_input is None else router_input
+        logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
+        choices = experts.route(logits, slots, routing, weights.correction, weights.scales)
+        inner = apply_gate(experts.multiply(x, weights.gate_up, choices), weights.gate_up.gate)
+        return experts.combine(experts.multiply(inner, weights.down, choices), choices)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return sigmoid_gate(x, gates)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:
         count, features = hidden.shape

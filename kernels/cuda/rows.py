@@ -23,18 +23,6 @@ def rms_norm(hidden, delta, weight, result, eps, FEATURES: tl.constexpr, WIDTH: 
 
 
 @triton.jit
-def gated(gate_up, result, FEATURES: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr):
-    """Both functions are x times a sigmoid: of x itself for SiLU, and of a cubic for GELU's tanh form."""
-    row = tl.program_id(0).to(tl.int64)
-    features = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    real = features < FEATURES
-    gate = tl.load(gate_up + row * 2 * FEATURES + features, mask=real).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * FEATURES + features, mask=real).to(tl.float32)
-    argument = gate * (1.59576912 + 0.0713548163 * (gate * gate)) if GELU else gate
-    tl.store(result + row * FEATURES + features, gate * tl.sigmoid(argument) * up, mask=real)
-
-
-@triton.jit
 def _norm_heads(low, high, chosen, weight, pairs, real, eps, SIZE: tl.constexpr):
     inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
     low_gain = tl.load(weight + pairs[0], mask=real, other=0.0)

@@ -12,6 +12,8 @@ from torch.nn import functional
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Linear, Mixture, Pool, SnapshotPlace, Weight
 from baton.kernels.program import KernelSet
+from baton.kernels.reference import experts
+from baton.kernels.routing import Routing
 
 SLICE = 1 << 21
 """The most elements of a weight that are widened, or attention scores that are held, at a time."""
@@ -99,8 +101,15 @@ class ReferenceKernels(KernelSet):
             nbytes += bias.nbytes
         return PlainLinear(inputs, outputs, nbytes, gate, weight, bias)
 
-    def pack_experts(self, router: Linear, gate_up: Iterable[Linear], down: Iterable[Linear]) -> Mixture:
-        return PlainMixture(router, tuple(gate_up), tuple(down))
+    def pack_experts(
+        self,
+        router: Linear,
+        gate_up: Iterable[Linear],
+        down: Iterable[Linear],
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Mixture:
+        return PlainMixture(router, correction, scales, tuple(gate_up), tuple(down))
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, PlainLinear) and isinstance(table.weight, Tensor)
@@ -108,36 +117,42 @@ class ReferenceKernels(KernelSet):
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, PlainLinear)
-        y = self._multiply(x, weight)
-        if not weight.gate:
-            return y
-        gate, up = y.chunk(2, -1)
-        gate = functional.silu(gate) if weight.gate == Gate.SILU else functional.gelu(gate, approximate="tanh")
-        return gate.mul_(up)
+        return experts.apply_gate(self._multiply(x, weight), weight.gate)
 
     def _multiply(self, x: Tensor, weight: PlainLinear) -> Tensor:
         stored = weight.weight
-        if isinstance(stored, Tensor) and stored.dtype == self.dtype:
+        if isinstance(stored, Tensor) and stored.dtype == x.dtype:
             return functional.linear(x, stored, weight.bias)
         y = x.new_empty(len(x), weight.outputs)
         width = max(SLICE // weight.inputs // 8, 1) * 8
         for start in range(0, weight.outputs, width):
             end = start + width
             part = stored[start:end] if isinstance(stored, Tensor) else stored.dequantize(start, end)
-            y[:, start:end] = functional.linear(x, part.to(self.dtype))
+            y[:, start:end] = functional.linear(x, part.to(x.dtype))
         return y if weight.bias is None else y.add_(weight.bias)
 
-    def experts(self, x: Tensor, weights: Mixture, top_k: int, normalize: bool, slots: Tensor | None = None) -> Tensor:
+    def experts(
+        self,
+        x: Tensor,
+        weights: Mixture,
+        routing: Routing,
+        slots: Tensor | None = None,
+        router_input: Tensor | None = None,
+    ) -> Tensor:
         assert isinstance(weights, PlainMixture)
-        logits, ranked = self.linear(x, weights.router).float().sort(dim=-1, descending=True, stable=True)
-        chosen = ranked[:, :top_k]
-        shares = (logits[:, :top_k] if normalize else logits).softmax(-1)
+        router_input = x if router_input is None else router_input
+        logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
+        chosen, shares = experts.route(logits.float(), weights, routing)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in sorted(set(chosen.flatten().tolist())):
             rows, places = torch.where(chosen == expert)
             result = self.linear(self.linear(x[rows], weights.gate_up[expert]), weights.down[expert])
             total.index_add_(0, rows, result.float().mul_(shares[rows, places, None]))
         return total.to(x.dtype)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        torch.unflatten(x, 1, (gates.shape[1], -1)).mul_(gates.float().sigmoid()[..., None])
+        return x
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:
         return _normalise(hidden if delta is None else hidden.add_(delta), weight, eps)

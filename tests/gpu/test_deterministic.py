@@ -8,6 +8,7 @@ import torch
 
 from baton.common.messages import Open, Sampling
 from baton.decode.sampling.sampler import TokenSampler
+from baton.kernels.routing import Routing
 from benchmarks.harness import synthetic
 from tests.gpu.test_kernels import ATTENTION, check_attention, close, random, reference
 
@@ -83,7 +84,7 @@ def test_experts_give_a_token_the_same_bits_in_any_batch(kernels, name):
     experts, width, tokens = on_a_gpu(kernels, (16, 1024, 400), (2, 64, 17))
     mixture = synthetic.RandomExperts(experts, width, width // 2, matrix_maker(kernels, name)).pack(kernels)
     x = random(kernels, tokens, width)
-    assert torch.equal(kernels.experts(x[5:7], mixture, 2, True), kernels.experts(x, mixture, 2, True)[5:7])
+    assert torch.equal(kernels.experts(x[5:7], mixture, Routing(2)), kernels.experts(x, mixture, Routing(2))[5:7])
 
 
 def test_a_norm_has_the_same_bits_whether_or_not_a_stage_ends_before_it(kernels):

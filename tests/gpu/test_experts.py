@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 
+from baton.kernels.gate import Gate
+from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 from benchmarks.harness.synthetic import RandomExperts
 from tests.gpu.test_kernels import close, random, reference
@@ -34,7 +36,7 @@ def exact_inputs(kernels, mixture, tokens):
 
 def expected_of(kernels, mixture, x, top_k, normalize):
     plain = reference(kernels)
-    return plain.experts(x.float(), mixture.pack(plain), top_k, normalize)
+    return plain.experts(x.float(), mixture.pack(plain), Routing(top_k, normalize))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -44,15 +46,47 @@ def test_experts_match_the_reference(kernels, case):
     mixture = RandomExperts(count, width, inner, matrix)
     x = exact_inputs(kernels, mixture, tokens)
     close(
-        kernels.experts(x, mixture.pack(kernels), top_k, normalize), expected_of(kernels, mixture, x, top_k, normalize)
+        kernels.experts(x, mixture.pack(kernels), Routing(top_k, normalize)),
+        expected_of(kernels, mixture, x, top_k, normalize),
     )
+
+
+@pytest.mark.parametrize(
+    ("gate", "routing"),
+    [
+        (Gate.CLAMPED_SILU, Routing(3, scores=Scores.SIGMOID, groups=3, top_groups=2, scale=2.5)),
+        (Gate.RELU_SQUARED, Routing(2, normalize=False, scores=Scores.SIGMOID)),
+    ],
+    ids=["grouped", "unnormalized"],
+)
+def test_a_float32_router_with_its_own_input_matches_the_reference(kernels, gate, routing):
+    matrix = partial(synthetic.dense, dtype=kernels.dtype)
+    mixture, plain = RandomExperts(9, 32, 24, matrix, gate=gate, extras=True, router_width=48), reference(kernels)
+    x, router_input = random(kernels, 5, 32), random(kernels, 5, 48)
+    expected = plain.experts(x.float(), mixture.pack(plain), routing, router_input=router_input.float())
+    close(kernels.experts(x, mixture.pack(kernels), routing, router_input=router_input), expected)
+
+
+def test_a_float32_router_tells_apart_logits_that_16_bits_would_tie(kernels):
+    mixture = RandomExperts(2, 32, 32, partial(synthetic.dense, dtype=kernels.dtype))
+    mixture.router[0], mixture.router[1] = 1 / 32, 1.0001 / 32
+    mixture.down[0].fill_(torch.nan)
+    x = torch.ones(1, 32, dtype=kernels.dtype, device=kernels.device)
+    assert kernels.experts(x, mixture.pack(kernels), Routing(1, scores=Scores.SIGMOID)).isfinite().all()
+
+
+@pytest.mark.parametrize("gate_width", [1, 1100])
+def test_a_sigmoid_gate_matches_the_reference(kernels, gate_width):
+    x, gates = random(kernels, 3, 1100), random(kernels, 3, gate_width)
+    expected = reference(kernels).sigmoid_gate(x.float().clone(), gates.float())
+    close(kernels.sigmoid_gate(x, gates), expected)
 
 
 def test_all_tokens_may_choose_the_same_experts_and_a_tie_goes_to_the_lower_number(kernels):
     mixture = RandomExperts(6, 32, 32, partial(synthetic.dense, dtype=kernels.dtype))
     mixture.tie(winners=2)
     x = random(kernels, 17, 32)
-    close(kernels.experts(x, mixture.pack(kernels), 2, True), expected_of(kernels, mixture, x, 2, True))
+    close(kernels.experts(x, mixture.pack(kernels), Routing(2)), expected_of(kernels, mixture, x, 2, True))
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
@@ -62,7 +96,7 @@ def test_padding_wakes_no_expert_and_any_logits_choose_distinct_ones(kernels):
     nan, inf = torch.nan, torch.inf
     rows = [[0, 0, 0, 9, 9], [nan] * 5, [-inf] * 5, [nan, 1, inf, 0, 0]]
     logits = torch.tensor(rows, dtype=kernels.dtype, device=kernels.device)
-    routing = route(logits, torch.tensor([-1, 0, 1, 2], dtype=torch.int32, device=kernels.device), 2, True)
+    routing = route(logits, torch.tensor([-1, 0, 1, 2], dtype=torch.int32, device=kernels.device), Routing(2))
     assert routing.experts.tolist() == [[-1, -1], [0, 1], [0, 1], [1, 2]]
     assert routing.sizes.tolist() == [2, 3, 1, 0, 0]
 

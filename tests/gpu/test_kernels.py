@@ -126,9 +126,11 @@ def test_rms_norm_adds_the_residual_in_place(kernels, features):
     assert torch.equal(hidden, total)
 
 
-@pytest.mark.parametrize("gate", [Gate.SILU, Gate.GELU_TANH])
+@pytest.mark.parametrize("gate", [gate for gate in Gate if gate])
 def test_a_gate_matches_the_reference(kernels, gate):
     x, weight = random(kernels, 3, 32), synthetic.dense(32, 2 * 1100, kernels.dtype)
+    if gate == Gate.CLAMPED_SILU:
+        weight *= 8  # beyond its limit
     plain = reference(kernels)
     expected = plain.linear(x.float(), plain.pack(weight, gate=gate))
     close(kernels.linear(x, kernels.pack(weight, gate=gate)), expected)

@@ -14,6 +14,7 @@ import torch
 from baton.common.models.families.llama import Llama
 from baton.kernels.cpu.kernels import NativeKernels, isas
 from baton.kernels.gate import Gate
+from baton.kernels.routing import Routing
 from benchmarks.harness import synthetic
 from tests.support.native import (
     DTYPES,
@@ -44,7 +45,8 @@ def products(kernels):
         yield kernels.embed(kernels.pack(table), torch.arange(88))
     yield kernels.rms_norm(x, torch.randn(288), 1e-5)
     experts = synthetic.RandomExperts(5, 288, 20, lambda *shape: synthetic.dense(*shape, torch.bfloat16))
-    yield kernels.experts(torch.randn(9, 288), experts.pack(kernels), 2, True)
+    yield kernels.experts(torch.randn(9, 288), experts.pack(kernels), Routing(2))
+    yield from (kernels.sigmoid_gate(x.clone(), torch.randn(19, gates)) for gates in (24, 288))
 
 
 def layers(kernels):

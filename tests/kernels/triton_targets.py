@@ -20,7 +20,9 @@ from baton.common.checkpoints.weights import torch_dtype
 from baton.common.models.families.qwen import Qwen3
 from baton.kernels.cuda.deterministic import DeterministicKernels
 from baton.kernels.cuda.kernels import TritonKernels
+from baton.kernels.gate import Gate
 from baton.kernels.interface import SnapshotPlace
+from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 
 ONE_SHAPE = Scope(targets=Modules(("down_proj",)))  # each shape of quantized matrix is compiled apart
@@ -67,10 +69,17 @@ def experts(drain):
     matrices = [partial(synthetic.dense, dtype=kernels.dtype)]
     matrices += [partial(quantized, group=128) for quantized in (synthetic.awq, synthetic.fp8)]
     mixtures = [synthetic.RandomExperts(6, 256, 384, matrix).pack(kernels) for matrix in matrices]
+    gates = Gate.CLAMPED_SILU, Gate.RELU_SQUARED
+    biased = partial(synthetic.RandomExperts, 6, 256, 384, matrices[0], extras=True)
+    grouped = [biased(gate=gate).pack(kernels) for gate in gates]
+    routing = Routing(2, scores=Scores.SIGMOID, groups=3, top_groups=2, scale=2.5)
     for counts in ([2, 200], [1, 16, 49]):
+        for mixture, count in itertools.product(grouped, counts):
+            x = torch.empty(count, 256, dtype=kernels.dtype)
+            kernels.sigmoid_gate(kernels.experts(x, mixture, routing), x.new_empty(count, 1))
         for mixture, count in itertools.product(mixtures, counts):
             slots = torch.zeros(2 * count, dtype=torch.int32)[count:]
-            kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, 2, True, slots)
+            kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots)
         yield drain()
 
 

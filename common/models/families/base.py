@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from baton.common.models.layer import Layer
+from baton.common.models.stacks import STACKS, Stacks
 from baton.kernels.operations import Value
 
 
@@ -27,6 +28,8 @@ class Family(msgspec.Struct, frozen=True):
     """Added to every norm's stored weight."""
     fits_float16: ClassVar[bool] = True
     """Whether its activations stay within float16's range."""
+    stacks: ClassVar[Stacks] = STACKS
+    """The tensors that hold all the experts of a layer, if its checkpoints have any."""
 
     def forward(self, layer: Layer, hidden: Value) -> None:
         """Record one layer, which adds to `hidden` in place."""

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from baton.common.models.blocks import self_attention
-from baton.common.models.experts import ExpertCount, ExpertNames, routed_experts
+from baton.common.models.blocks import Mlp, self_attention
+from baton.common.models.experts import ExpertCount, Router, mixture
 from baton.common.models.families.base import Family
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
+from baton.kernels.routing import Routing
 
-NAMES = ExpertNames(
-    router="block_sparse_moe.gate",
-    gate_up=("block_sparse_moe.experts.0.w1", "block_sparse_moe.experts.0.w3"),
-    down="block_sparse_moe.experts.0.w2",
-)
+
+def first_expert(width: int) -> Mlp:
+    module = "block_sparse_moe.experts.0"
+    return Mlp((f"{module}.w1", f"{module}.w3"), f"{module}.w2", width)
 
 
 class Mixtral(Family, frozen=True):
@@ -27,9 +27,8 @@ class Mixtral(Family, frozen=True):
         x = layer.rms_norm(hidden, "input_layernorm")
         layer.add(hidden, self_attention(layer, x))
         x = layer.rms_norm(hidden, "post_attention_layernorm")
-        width = layer.config.intermediate_size
-        x = routed_experts(layer, x, NAMES, count=self.num_local_experts, top_k=self.num_experts_per_tok, width=width)
-        layer.add(hidden, x)
+        router = Router("block_sparse_moe.gate", self.num_local_experts, Routing(self.num_experts_per_tok))
+        layer.add(hidden, mixture(layer, x, router, first_expert(layer.config.intermediate_size)))
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:

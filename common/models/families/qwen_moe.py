@@ -2,18 +2,13 @@
 
 from typing import Any
 
-from baton.common.models.blocks import gated_mlp, self_attention
-from baton.common.models.experts import ExpertCount, ExpertNames, routed_experts
+from baton.common.models.blocks import Mlp, gated_mlp, self_attention
+from baton.common.models.experts import ExpertCount, Router, mixture
 from baton.common.models.families.base import Family
 from baton.common.models.fields import Count
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
-
-NAMES = ExpertNames(
-    router="mlp.gate",
-    gate_up=("mlp.experts.0.gate_proj", "mlp.experts.0.up_proj"),
-    down="mlp.experts.0.down_proj",
-)
+from baton.kernels.routing import Routing
 
 
 class Qwen3Moe(Family, frozen=True):
@@ -37,8 +32,8 @@ class Qwen3Moe(Family, frozen=True):
         if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
             x = gated_mlp(layer, x)
         else:
-            count, top_k, width = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
-            x = routed_experts(layer, x, NAMES, count=count, top_k=top_k, width=width, normalize=self.norm_topk_prob)
+            router = Router("mlp.gate", self.num_experts, Routing(self.num_experts_per_tok, self.norm_topk_prob))
+            x = mixture(layer, x, router, Mlp.under("mlp.experts.0", self.moe_intermediate_size))
         layer.add(hidden, x)
 
     @classmethod

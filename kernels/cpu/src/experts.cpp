@@ -19,23 +19,62 @@ template <class Body> void each_token(Team& team, Index count, Body body) {
     });
 }
 
-// Leaves one token's choices in order of expert. They are distinct experts whatever the logits hold, NaN included.
-void choose(const float* logits, Index experts, Index top_k, bool normalize, Choice* choices) {
-    // An insertion sort from the largest logit down, in which an expert passes only those that it beats.
-    for (Index expert = 0; expert < experts; ++expert) {
-        Index place = std::min(expert, top_k);
-        for (; place > 0 && logits[expert] > logits[choices[place - 1].expert]; --place)
-            if (place < top_k) choices[place] = choices[place - 1];
-        if (place < top_k) choices[place].expert = expert;
+// Leaves the best `wanted` candidates at the front, from the best down. One passes only those that it beats, so the
+// earlier wins a tie, and they stay distinct whatever the ranks hold, NaN included.
+void move_best_to_front(Index* candidates, Index count, Index wanted, const float* ranks) {
+    for (Index i = 0; i < count; ++i) {
+        const Index candidate = candidates[i];
+        Index place = std::min(i, wanted);
+        for (; place > 0 && ranks[candidate] > ranks[candidates[place - 1]]; --place)
+            if (place < wanted) candidates[place] = candidates[place - 1];
+        if (place < wanted) candidates[place] = candidate;
     }
-    const double largest = logits[choices[0].expert];
-    std::sort(choices, choices + top_k, [](const Choice& a, const Choice& b) { return a.expert < b.expert; });
+}
 
-    // In double, so that the last bit of the C library's exp is rounded away.
-    auto odds = [&](Index expert) { return std::exp(logits[expert] - largest); };
-    double total = 0;
-    for (Index i = 0; i < (normalize ? top_k : experts); ++i) total += odds(normalize ? choices[i].expert : i);
-    for (Index i = 0; i < top_k; ++i) choices[i].weight = float(odds(choices[i].expert) / total);
+// Narrows a list of all the experts to those of the best groups, in order, and returns how many they are.
+Index keep_best_groups(Index* candidates, Index experts, const Routing& routing, const float* ranks) {
+    const Index size = experts / routing.groups;
+    Index groups[MAX_EXPERTS];
+    float group_ranks[MAX_EXPERTS];
+    for (Index group = 0; group < routing.groups; ++group) {
+        Index* members = candidates + group * size;
+        move_best_to_front(members, size, 2, ranks);
+        groups[group] = group;
+        group_ranks[group] = ranks[members[0]] + ranks[members[1]];
+    }
+    move_best_to_front(groups, routing.groups, routing.top_groups, group_ranks);
+    std::sort(groups, groups + routing.top_groups);
+    for (Index i = 0; i < routing.top_groups; ++i) std::iota(candidates + i * size, candidates + (i + 1) * size, groups[i] * size);
+    return routing.top_groups * size;
+}
+
+// Leaves one token's choices in order of expert. In double, so that the last bit of the C library's exp is rounded away.
+void choose(const Mixture& mixture, const float* logits, Choice* choices) {
+    const Routing& routing = mixture.routing;
+    const Index experts = mixture.router.outputs, top_k = routing.top_k;
+    const bool softmax = routing.scores == Routing::SOFTMAX;
+    auto sigmoid = [&](Index expert) { return 1 / (1 + std::exp(-double(logits[expert]))); };
+
+    float ranks[MAX_EXPERTS];
+    for (Index i = 0; i < experts; ++i) ranks[i] = softmax ? logits[i] : float(sigmoid(i));
+    for (Index i = 0; mixture.correction && i < experts; ++i) ranks[i] += mixture.correction[i];
+    Index chosen[MAX_EXPERTS], candidates = experts;
+    std::iota(chosen, chosen + experts, 0);
+    if (routing.top_groups < routing.groups) candidates = keep_best_groups(chosen, experts, routing, ranks);
+    move_best_to_front(chosen, candidates, top_k, ranks);
+    const double largest = logits[chosen[0]];
+    std::sort(chosen, chosen + top_k);
+
+    auto score = [&](Index expert) { return softmax ? std::exp(logits[expert] - largest) : sigmoid(expert); };
+    double total = softmax ? 0 : 1e-20;
+    if (routing.normalize) for (Index i = 0; i < top_k; ++i) total += score(chosen[i]);
+    else if (softmax) for (Index i = 0; i < experts; ++i) total += score(i);
+    else total = 1;
+    for (Index i = 0; i < top_k; ++i) {
+        const double scale = mixture.scales ? routing.scale * mixture.scales[chosen[i]] : routing.scale;
+        choices[i].expert = chosen[i];
+        choices[i].weight = float(score(chosen[i]) / total * scale);
+    }
 }
 
 // Gives each choice its row. Expert e then owns the rows from starts[e] to starts[e + 1].
@@ -61,16 +100,16 @@ void multiply(Engine& engine, const std::vector<Matrix>& matrices, const std::ve
 
 }  // namespace
 
-void Mixture::run(Engine& engine, const float* x, Index rows, float* out) const {
-    const Index experts = router.outputs, width = router.inputs, inner_width = down[0].inputs;
+void Mixture::run(Engine& engine, const float* router_input, const float* x, Index rows, float* out) const {
+    const Index experts = router.outputs, top_k = routing.top_k, width = gate_up[0].inputs, inner_width = down[0].inputs;
     std::vector<Choice> choices(rows * top_k);
     float* grouped = engine.expert_rows.take(rows * (top_k * (width + inner_width) + experts));
     float* inner = grouped + rows * top_k * width;
     float* logits = inner + rows * top_k * inner_width;
 
-    engine.ops.matmul(engine.team, {{x, rows, &router, logits}}, false);
+    engine.ops.matmul(engine.team, {{router_input, rows, &router, logits}}, false);
     each_token(engine.team, rows, [&](Index token) {
-        choose(logits + token * experts, experts, top_k, normalize, &choices[token * top_k]);
+        choose(*this, logits + token * experts, &choices[token * top_k]);
     });
     const std::vector<Index> starts = group_by_expert(choices, experts);
     each_token(engine.team, rows, [&](Index token) {

@@ -5,14 +5,28 @@
 
 namespace baton {
 
+constexpr Index MAX_EXPERTS = 1024;
+
+// `Routing` in ../../routing.py.
+struct Routing {
+    enum Scores : int { SOFTMAX, SIGMOID };
+
+    Index top_k;
+    bool normalize;
+    int scores;
+    Index groups, top_groups;
+    double scale;
+    FIELDS(top_k, normalize, scores, groups, top_groups, scale)
+};
+
 struct Mixture {
     Matrix router;
     std::vector<Matrix> gate_up, down;  // one of each for each of the router's outputs
-    Index top_k;
-    bool normalize;
-    FIELDS(router, gate_up, down, top_k, normalize)
+    const float *correction, *scales;  // likewise, or null
+    Routing routing;
+    FIELDS(router, gate_up, down, correction, scales, routing)
 
-    void run(Engine&, const float* x, Index rows, float* out) const;
+    void run(Engine&, const float* router_input, const float* x, Index rows, float* out) const;
 };
 
 }  // namespace baton

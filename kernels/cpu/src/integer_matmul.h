@@ -52,7 +52,7 @@ struct RowGroup {
 template <bool VNNI> void multiply_group(const RowGroup& group, Index panel, bool add) {
     const Matrix& m = *group.product.matrix;
     const Index rows = group.product.rows, tiles = ceil_div(rows, INTEGER_ROWS), height = rows / tiles, taller = rows % tiles;
-    const Index quad_bytes = m.quad_vectors() * sizeof(Vec), results = m.results(), columns = (m.gate ? 1 : 2) * LANES;
+    const Index quad_bytes = m.quad_vectors() * sizeof(Vec), results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
     const Index passes = tiles + (m.format == INT12), pace = ceil_div(quad_bytes, passes);
     const char* block = m.data + panel * m.panel_bytes(LANES);
     Vec totals[GROUP_ROWS][2];

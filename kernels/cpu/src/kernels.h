@@ -5,6 +5,7 @@ namespace {
 #include "panels.h"
 #include "integers.h"
 #include "pack.h"
+#include "gates.h"
 #include "matmul.h"
 #include "integer_matmul.h"
 #include "integer_kv.h"
@@ -22,7 +23,7 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 
 // VNNI multiplies and adds integers in one instruction.
 template <bool VNNI> constexpr Ops table(const char* name) {
-    return {name, LANES, pack, embed, matmul<VNNI>, rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
+    return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
 }
 }  // namespace
 

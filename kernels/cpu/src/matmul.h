@@ -40,22 +40,17 @@ void stage_row(const float* x, Index inputs, Index rows, float* to) {
     }
 }
 
-// Both functions are x times a sigmoid: of x itself for SiLU, and of a cubic for GELU's tanh form.
-INLINE Vec activate(int gate, Vec x) {
-    const Vec argument = gate == GELU_TANH ? x * (1.59576912f + 0.0713548163f * (x * x)) : x;
-    return x / (1.f + power_of_two(smaller(splat(127.f), argument * -LOG2_E)));
-}
-
 void finish_tile(const Matrix m, Index panel, const Vec (*sums)[2], Index rows, float* out, bool add) {
-    const Index results = m.results(), column = panel * (m.gate ? 1 : 2) * LANES, count = results - column;
+    const Index results = m.results(), column = panel * (m.paired() ? 1 : 2) * LANES, count = results - column;
     auto put = [&](float* to, Vec v, Index lanes) INLINED { store(to, add ? load(to, lanes) + v : v, lanes); };
     for (Index row = 0; row < rows; ++row) {
         Vec halves[2];
         UNROLLED for (int half = 0; half < 2; ++half)
             halves[half] = m.bias ? sums[row][half] + load(m.bias + (panel * 2 + half) * LANES) : sums[row][half];
         float* to = out + row * results + column;
-        put(to, m.gate ? activate(m.gate, halves[0]) * halves[1] : halves[0], count);
-        if (!m.gate && count > LANES) put(to + LANES, halves[1], count - LANES);
+        if (m.gate == RELU_SQUARED) halves[0] = relu_squared(halves[0]), halves[1] = relu_squared(halves[1]);
+        put(to, m.paired() ? gated(m.gate, halves[0], halves[1]) : halves[0], count);
+        if (!m.paired() && count > LANES) put(to + LANES, halves[1], count - LANES);
     }
 }
 
@@ -99,7 +94,7 @@ INLINE void multiply_block(const Product& product, const Tiling& tiling, Index b
                            float* wide_panel, bool add) {
     const Matrix& m = *product.matrix;
     const Index bytes = m.panel_bytes(LANES), width = ceil_div(m.inputs, LANES) * LANES;
-    const Index results = m.results(), columns = (m.gate ? 1 : 2) * LANES;
+    const Index results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
     const Index first_tile = tiling.tiles * block / tiling.blocks;
     const Index sharers = tiling.tiles * (block + 1) / tiling.blocks - first_tile;
     const char* weights = m.data + panel * bytes;

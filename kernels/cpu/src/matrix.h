@@ -11,7 +11,7 @@ enum Format : int { FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, AWQ_FL
 constexpr Index BLOCK = 128;  // the inputs whose integers share a scale
 // What INT12's nibbles stand for, as signed bytes: 0 to 6, and 8 to 14.
 constexpr int64_t POWERS = 0x0040201008040201, NEGATIVE_POWERS = 0x00c0e0f0f8fcfeff;
-enum Gate : int { NO_GATE, SILU, GELU_TANH };
+enum Gate : int { NO_GATE, SILU, GELU_TANH, CLAMPED_SILU, RELU_SQUARED };  // `Gate` in ../../gate.py
 struct Float16 { uint16_t bits; };
 struct Bfloat16 { uint16_t bits; };
 template <int MANTISSA_BITS> struct Float8 { uint8_t bits; };
@@ -31,7 +31,7 @@ template <class Body> void with_kv_element(int format, Body body) {
 }
 
 // A packed weight is a row of panels. A panel holds two vectors of outputs for every input, in order of input.
-// In a gated weight these are a vector of the gate and the matching vector of up.
+// In a paired weight these are a vector of the gate and the matching vector of up.
 struct Matrix {
     char* data;
     const float* bias;  // in panel order, or null
@@ -46,8 +46,9 @@ struct Matrix {
     Index quads() const { return ceil_div(inputs, 4); }  // inputs are taken in fours, padded with zeros
     Index blocks() const { return ceil_div(inputs, BLOCK); }
     Index quad_vectors() const { return format == INT12 ? 3 : 4; }  // of integers
-    Index results() const { return gate ? outputs / 2 : outputs; }
-    Index panels(Index lanes) const { return ceil_div(results(), gate ? lanes : 2 * lanes); }
+    bool paired() const { return gate != NO_GATE && gate != RELU_SQUARED; }
+    Index results() const { return paired() ? outputs / 2 : outputs; }
+    Index panels(Index lanes) const { return ceil_div(results(), paired() ? lanes : 2 * lanes); }
     Index panel_bytes(Index lanes) const {
         if (integer()) return (blocks() + quads() * quad_vectors()) * lanes * 4;
         if (awq()) return (quads() + inputs / group + ceil_div(inputs / group, 4)) * lanes * 4;
@@ -56,8 +57,8 @@ struct Matrix {
     }
     // The output that a lane of a panel's first or second vector computes; -1 for padding.
     Index column(Index lanes, Index panel, Index half, Index lane) const {
-        Index result = gate ? panel * lanes + lane : (panel * 2 + half) * lanes + lane;
-        return result >= results() ? -1 : gate ? half * results() + result : result;
+        Index result = paired() ? panel * lanes + lane : (panel * 2 + half) * lanes + lane;
+        return result >= results() ? -1 : paired() ? half * results() + result : result;
     }
 };
 

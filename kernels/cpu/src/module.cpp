@@ -105,9 +105,14 @@ void matmul(Engine* e, const float* x, Index rows, Matrix matrix, float* out) {
     e->ops.matmul(e->team, {{x, rows, &matrix, out}}, false);
 }
 
-void experts(Engine* e, const float* x, Index rows, Mixture mixture, float* out) {
+void experts(Engine* e, const float* router_input, const float* x, Index rows, Mixture mixture, float* out) {
     Call call(e->team, Call::OPERATION);
-    mixture.run(*e, x, rows, out);
+    mixture.run(*e, router_input, x, rows, out);
+}
+
+void sigmoid_gate(Engine* e, float* x, const float* gates, Index rows, Index width, Index gate_width) {
+    Call call(e->team, Call::OPERATION);
+    e->ops.sigmoid_gate(e->team, x, gates, rows, width, gate_width);
 }
 
 void rms_norm(Engine* e, float* hidden, const float* delta, Index rows, Index size, const float* weight, float eps,
@@ -219,6 +224,7 @@ PyMethodDef methods[] = {
     {"embed", bound<embed>, METH_VARARGS, nullptr},
     {"matmul", bound<matmul>, METH_VARARGS, nullptr},
     {"experts", bound<experts>, METH_VARARGS, nullptr},
+    {"sigmoid_gate", bound<sigmoid_gate>, METH_VARARGS, nullptr},
     {"rms_norm", bound<rms_norm>, METH_VARARGS, nullptr},
     {"rope_write", bound<rope_write>, METH_VARARGS, nullptr},
     {"attention", bound<attention>, METH_VARARGS, nullptr},

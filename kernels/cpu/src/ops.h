@@ -97,6 +97,7 @@ struct Ops {
     void (*embed)(const Matrix&, const int64_t* tokens, Index count, float* out);
     // The matrices have one shape and format. The team divides all the products at once, however small each is.
     void (*matmul)(Team&, const std::vector<Product>&, bool accumulate);
+    void (*sigmoid_gate)(Team&, float* x, const float* gates, Index rows, Index width, Index gate_width);
     void (*rms_norm)(Team&, float* hidden, const float* delta, Index rows, Index size, const float* weight, float eps,
                      float* out);
     void (*rope_write)(Team&, const float* qkv, Index heads, const Rope&, const Pool&, Index layer, const Batch&,

@@ -70,7 +70,11 @@ void Scale::run(Operands& operands, float* x, float* out) const {
 }
 
 void Experts::run(Operands& operands, float* x, float* out) const {
-    mixture.run(operands.engine, x, operands.rows, out);
+    mixture.run(operands.engine, operands.buffers[router_input], x, operands.rows, out);
+}
+
+void SigmoidGate::run(Operands& operands, float* gates, float* x) const {
+    operands.ops.sigmoid_gate(operands.team, x, gates, operands.rows, width, gate_width);
 }
 
 void Program::run(Engine& engine, float* hidden, const std::vector<Batch>& batches, Rows keep) const {
@@ -85,11 +89,12 @@ void Program::run(Engine& engine, float* hidden, const std::vector<Batch>& batch
     for (size_t i = 1; i < widths.size(); ++i)
         starts[i + 1] = starts[i] + ceil_div(batch.tokens * widths[i], Scratch::LINE) * Scratch::LINE;
     float* scratch = engine.activations.take(starts.back());
-    auto buffer = [&](Index i) { return i == 0 ? hidden : scratch + starts[i]; };
+    std::vector<float*> buffers{hidden};
+    for (size_t i = 1; i < widths.size(); ++i) buffers.push_back(scratch + starts[i]);
 
-    Operands operands{engine, engine.ops, engine.team, batches, keep, batch.tokens};
+    Operands operands{engine, engine.ops, engine.team, batches, buffers, keep, batch.tokens};
     for (const Instruction& each : instructions)
-        std::visit([&](const auto& operation) { operation.run(operands, buffer(each.source), buffer(each.target)); }, each.operation);
+        std::visit([&](const auto& operation) { operation.run(operands, buffers[each.source], buffers[each.target]); }, each.operation);
 }
 
 }  // namespace baton

@@ -13,6 +13,7 @@ struct Operands {
     const Ops& ops;
     Team& team;
     const std::vector<Batch>& batches;  // one for each table of pages
+    const std::vector<float*>& buffers;
     Rows keep;
     Index rows;
 };
@@ -23,7 +24,7 @@ struct KvPlace {
     FIELDS(pool, layer, table)
 };
 
-// Each operation reads one buffer and writes another, which may be the same.
+// Each operation reads one buffer and writes another, which may be the same. Its fields name any others that it reads.
 struct RmsNorm {
     const float* weight;
     Index width;
@@ -77,8 +78,15 @@ struct Scale {
 
 struct Experts {
     Mixture mixture;
-    FIELDS(mixture)
+    Index router_input;
+    FIELDS(mixture, router_input)
     void run(Operands&, float* x, float* out) const;
+};
+
+struct SigmoidGate {
+    Index width, gate_width;
+    FIELDS(width, gate_width)
+    void run(Operands&, float* gates, float* x) const;
 };
 
 struct ShortConv {
@@ -88,7 +96,7 @@ struct ShortConv {
     void run(Operands&, float* x, float* out) const;
 };
 
-using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv>;
+using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv, SigmoidGate>;
 
 struct Instruction {
     Index source, target;  // buffers

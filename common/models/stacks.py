@@ -1,0 +1,37 @@
+"""Tensors that stack all the experts of a layer. The rest of Baton sees each expert's own tensors in their place."""
+
+import re
+from collections.abc import Mapping
+
+Stacks = Mapping[str, tuple[str, ...]]
+"""By how a stack's name ends: expert 0's tensors, which lie one after the other and are equally large."""
+
+STACKS: Stacks = {
+    "experts.gate_up_proj": ("experts.0.gate_proj.weight", "experts.0.up_proj.weight"),
+    "experts.up_proj": ("experts.0.up_proj.weight",),
+    "experts.down_proj": ("experts.0.down_proj.weight",),
+}
+"""As transformers keeps experts in memory, and may save them."""
+
+FUSED_STACKS: Stacks = {
+    "experts.gate_up_proj": ("experts.0.gate_up_proj.weight",),
+    "experts.gate_up_proj_bias": ("experts.0.gate_up_proj.bias",),
+    "experts.down_proj": ("experts.0.down_proj.weight",),
+    "experts.down_proj_bias": ("experts.0.down_proj.bias",),
+}
+"""Where the gate's outputs and up's do not lie apart."""
+
+
+def of_expert(first: str, expert: int) -> str:
+    """From a name of expert 0's."""
+    return first.replace(".experts.0.", f".experts.{expert}.")
+
+
+def of_first_expert(name: str) -> str:
+    return re.sub(r"\.experts\.\d+\.", ".experts.0.", name)
+
+
+def names_in_stack(name: str, stacks: Stacks) -> list[str]:
+    """Expert 0's tensors in the tensor of that name; none if it is no stack."""
+    ending = next((each for each in stacks if name.endswith(each)), None)
+    return [name.removesuffix(ending) + first for first in stacks[ending]] if ending else []
