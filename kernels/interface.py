@@ -231,6 +231,17 @@ class Kernels(ABC):
         """Add `delta` to `hidden` in place, then return the normalised sum."""
 
     @abstractmethod
+    def joint_squares(self, qkv: Tensor, norms: tuple[Tensor, Tensor], ranks: int) -> Tensor:
+        """Float32 [tokens, 2]: the mean squares of the queries and of the keys, each divided by `ranks`.
+
+        They lie at the start of `qkv`, and are as wide as the weights of their `norms`.
+        """
+
+    @abstractmethod
+    def joint_norm(self, qkv: Tensor, norms: tuple[Tensor, Tensor], squares: Tensor, eps: float) -> Tensor:
+        """In place: an RMSNorm of all the queries, and one of all the keys, whose mean `squares` are given."""
+
+    @abstractmethod
     def rope_write(
         self,
         qkv: Tensor,

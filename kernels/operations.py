@@ -87,6 +87,30 @@ class SigmoidGate(Operation):
 
 
 @dataclass(frozen=True)
+class JointSquares(Operation):
+    """The first half of a norm over heads that lie on several ranks. The ranks' results are then summed."""
+
+    norms: tuple[str, str]
+    ranks: int
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        q_norm, k_norm = (operands.weights[name] for name in self.norms)
+        return operands.kernels.joint_squares(inputs[0], (q_norm, k_norm), self.ranks)
+
+
+@dataclass(frozen=True)
+class NormJointly(Operation):
+    """The second half. Takes queries, keys and values side by side, which it changes in place, and that sum."""
+
+    norms: tuple[str, str]
+    eps: float
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        q_norm, k_norm = (operands.weights[name] for name in self.norms)
+        return operands.kernels.joint_norm(inputs[0], (q_norm, k_norm), inputs[1], self.eps)
+
+
+@dataclass(frozen=True)
 class RopeWrite(Stateful):
     """Takes queries, keys and values side by side, stores the keys and values, and gives the queries."""
 

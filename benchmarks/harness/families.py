@@ -32,6 +32,15 @@ GRANITE = {
     "logits_scaling": 0.6,
 }
 LFM2 = {"intermediate_size": 200, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.25}
+GLM_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 
 
@@ -80,6 +89,13 @@ WRITERS = {
     "qwen3-moe": _writer("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[1], norm_topk_prob=True, attention_bias=True),
     "qwen3-moe-alternating": _writer(
         "qwen3_moe", **QWEN_EXPERTS, decoder_sparse_step=2, use_sliding_window=True, sliding_window=24
+    ),
+    "qwen2-moe": _writer(
+        "qwen2_moe", **QWEN_EXPERTS, **WINDOWED, mlp_only_layers=[1], shared_expert_intermediate_size=96
+    ),
+    "glm4-moe": _writer("glm4_moe", **GLM_EXPERTS, use_qk_norm=True, attention_bias=True),
+    "minimax-m2": _writer(
+        "minimax_m2", num_local_experts=6, num_experts_per_tok=2, intermediate_size=64, rotary_dim=16
     ),
     "granite-moe": _writer(
         "granitemoe",

@@ -15,7 +15,7 @@ from torch.nn import functional
 from benchmarks.harness.checkpoints import edit_config
 
 IN_ORDER, AWQ_ORDER = (0, 1, 2, 3, 4, 5, 6, 7), (0, 2, 4, 6, 1, 3, 5, 7)
-ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer")
+ROUTERS = ("mlp.gate", "block_sparse_moe.gate", "router.layer", "mlp.shared_expert_gate")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Self
 from baton.common.messages import Range
 from baton.common.models.format import Format, Part
 from baton.common.models.layer import Layer
-from baton.common.models.parameters import Matrix
+from baton.common.models.parameters import Matrix, Vector
 from baton.kernels.gate import Gate
 from baton.kernels.operations import Value
 
@@ -24,6 +24,7 @@ def self_attention(
     qkv_bias: bool = False,
     out_bias: bool = False,
     qk_norm: bool = False,
+    joint_qk_norm: bool = False,
     v_norm: bool = False,
     keys_as_values: bool = False,
     sinks: bool = False,
@@ -34,7 +35,8 @@ def self_attention(
 ) -> Value:
     """`qkv` names three matrices, or the one that holds them all. The default `scale` is 1 / sqrt(head size).
 
-    `kv_heads` and `head_size` are for a layer whose heads differ from the config's.
+    `kv_heads` and `head_size` are for a layer whose heads differ from the config's. `qk_norm` normalises each head by
+    itself, and `joint_qk_norm` all of them together.
     """
     config = layer.config
     kv = layer.keep_kv(config.windows[layer.index], heads=kv_heads, head_size=head_size)
@@ -48,6 +50,9 @@ def self_attention(
 
     parts = side_by_side(layer, qkv, widths[: len(own)], own, inputs=x.width)
     x = layer.linear(x, parts, bias=qkv_bias)
+    if joint_qk_norm:
+        q_norm = Vector(f"{layer.prefix}self_attn.q_norm.weight", widths[0], own_queries)
+        layer.joint_norm(x, q_norm, Vector(f"{layer.prefix}self_attn.k_norm.weight", widths[1], own_keys))
     norms = ("self_attn.q_norm", "self_attn.k_norm") if qk_norm else ()
     rope = config.ropes[layer.index] if rotate else None
     queries = layer.rope_write(x, kv, rope, *norms, v_norm=v_norm, keys_as_values=keys_as_values)

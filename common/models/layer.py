@@ -84,6 +84,12 @@ class Layer:
             width //= 2
         return self.record(operations.Matmul((x,), self.value(width), matrix.name))
 
+    def joint_norm(self, qkv: Value, q_norm: Vector, k_norm: Vector) -> Value:
+        """In place: a norm over all the heads of the queries together, on every rank, and another over the keys."""
+        norms = self.declare(q_norm).name, self.declare(k_norm).name
+        squares = self.all_reduce(self.record(operations.JointSquares((qkv,), self.value(2), norms, self.tp)))
+        return self.record(operations.NormJointly((qkv, squares), qkv, norms, self.config.eps))
+
     def rope_write(
         self,
         qkv: Value,

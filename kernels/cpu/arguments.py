@@ -1,6 +1,6 @@
 """Tensors as the extension takes them: addresses and sizes, once their dtypes and shapes are known to be right."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -171,6 +171,18 @@ def rope_fields(
         eps,
         keys_as_values,
     )
+
+
+def joint_norm_fields(norms: Iterable[Tensor], width: int) -> Fields:
+    q_norm, k_norm = norms
+    queries, keys = q_norm.numel(), k_norm.numel()
+    if not 0 < queries + keys <= width:
+        raise ValueError(f"Rows of {width} features do not hold {queries} of queries and {keys} of keys.")
+    weights = (
+        address("the query norm", q_norm, torch.float32, queries),
+        address("the key norm", k_norm, torch.float32, keys),
+    )
+    return *weights, queries, keys, width
 
 
 def attention_fields(features: int, window: int, scale: float, sinks: Tensor | None, pool: Pool) -> Fields:

@@ -171,6 +171,19 @@ class NativeKernels(KernelSet):
         )
         return out
 
+    def joint_squares(self, qkv: Tensor, norms: tuple[Tensor, Tensor], ranks: int) -> Tensor:
+        rows, width = matrix_shape("qkv", qkv)
+        source, norm = address("qkv", qkv, torch.float32, rows, width), arguments.joint_norm_fields(norms, width)
+        squares = _floats(rows, 2)
+        _native.joint_squares(self._engine, source, rows, norm, ranks, squares.data_ptr())
+        return squares
+
+    def joint_norm(self, qkv: Tensor, norms: tuple[Tensor, Tensor], squares: Tensor, eps: float) -> Tensor:
+        rows, width = matrix_shape("qkv", qkv)
+        target, norm = address("qkv", qkv, torch.float32, rows, width), arguments.joint_norm_fields(norms, width)
+        _native.joint_norm(self._engine, target, rows, norm, address("squares", squares, torch.float32, rows, 2), eps)
+        return qkv
+
     def rope_write(
         self,
         qkv: Tensor,

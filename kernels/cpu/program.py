@@ -17,8 +17,10 @@ from baton.kernels.operations import (
     Add,
     Attention,
     Experts,
+    JointSquares,
     LearnedScale,
     Matmul,
+    NormJointly,
     RmsNorm,
     RopeWrite,
     Scale,
@@ -42,6 +44,8 @@ class Code(IntEnum):
     EXPERTS = 7
     SHORT_CONV = 8
     SIGMOID_GATE = 9
+    JOINT_SQUARES = 10
+    NORM_JOINTLY = 11
 
 
 class NativeProgram(Program):
@@ -98,6 +102,12 @@ class NativeProgram(Program):
                         f"Expected a weight of {x.width} to {width}, not {matrix.inputs} to {matrix.results}."
                     )
                 return Code.MATMUL, (matrix.fields, bool(sums))
+            case JointSquares(inputs=(qkv,)) if width == 2:
+                norm = arguments.joint_norm_fields((self._weights[name] for name in operation.norms), qkv.width)
+                return Code.JOINT_SQUARES, (norm, operation.ranks)
+            case NormJointly(inputs=(qkv, squares)) if qkv == operation.output and squares.width == 2:
+                norm = arguments.joint_norm_fields((self._weights[name] for name in operation.norms), width)
+                return Code.NORM_JOINTLY, (norm, operation.eps)
             case RopeWrite(inputs=(qkv,), keys_as_values=keys_as_values, whole_head=whole_head):
                 pool, kv = self._kv(operation.state)
                 heads = arguments.query_heads(width, pool)
@@ -162,7 +172,8 @@ def _fuse_adds_into_matmuls(instructions: list[Instruction]) -> list[Instruction
             matmul = fused[-1].operation
             total, delta = add.inputs
             only_added = matmul.output == delta and delta not in instruction.live
-            if isinstance(matmul, Matmul) and only_added and total not in matmul.inputs:
+            is_plain = isinstance(matmul, Matmul) and len(matmul.inputs) == 1  # and not accumulating already
+            if is_plain and only_added and total not in matmul.inputs:
                 fused[-1] = replace(
                     instruction, operation=replace(matmul, inputs=(total, *matmul.inputs), output=total)
                 )

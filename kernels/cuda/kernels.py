@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from baton.kernels.cuda import attention, convolution, experts, fp8, matmul, quantized, rows
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
+from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, SnapshotPlace, Tiles, Weight
 from baton.kernels.program import KernelSet
@@ -138,6 +139,12 @@ class TritonKernels(KernelSet):
             hidden, delta, weight, result, eps, FEATURES=features, WIDTH=width, num_warps=min(max(width // 512, 1), 16)
         )
         return result
+
+    def joint_squares(self, qkv: Tensor, norms: tuple[Tensor, Tensor], ranks: int) -> Tensor:
+        return joint_squares(qkv, norms, ranks)
+
+    def joint_norm(self, qkv: Tensor, norms: tuple[Tensor, Tensor], squares: Tensor, eps: float) -> Tensor:
+        return joint_norm(qkv, norms, squares, eps)
 
     def rope_write(
         self,

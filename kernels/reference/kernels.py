@@ -36,6 +36,11 @@ def _normalise(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).mul_(weight).to(x.dtype)
 
 
+def _queries_and_keys(qkv: Tensor, norms: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    queries, keys = map(len, norms)
+    return qkv[:, :queries], qkv[:, queries : queries + keys]
+
+
 def _rotate(x: Tensor, angles: Tensor, *, whole_head: bool = False) -> Tensor:
     cos, sin = angles.unsqueeze(1).chunk(2, -1)
     pairs = cos.shape[-1]
@@ -156,6 +161,14 @@ class ReferenceKernels(KernelSet):
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Tensor:
         return _normalise(hidden if delta is None else hidden.add_(delta), weight, eps)
+
+    def joint_squares(self, qkv: Tensor, norms: tuple[Tensor, Tensor], ranks: int) -> Tensor:
+        return torch.stack([part.float().square().mean(-1) for part in _queries_and_keys(qkv, norms)], 1) / ranks
+
+    def joint_norm(self, qkv: Tensor, norms: tuple[Tensor, Tensor], squares: Tensor, eps: float) -> Tensor:
+        for part, weight, mean in zip(_queries_and_keys(qkv, norms), norms, squares.T, strict=True):
+            part.copy_(part.float() * torch.rsqrt(mean[:, None] + eps) * weight)
+        return qkv
 
     def rope_write(
         self,

@@ -33,6 +33,7 @@ def answer_of(reply):
     [
         ("lfm2", "--prefill-pp 2 --decode-pp 1"),
         pytest.param("lfm2", "--prefill-pp 1 --decode-pp 3 --kv-transport torch", marks=pytest.mark.slow),
+        pytest.param("glm4-moe", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("gemma3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
     ],
 )

@@ -15,7 +15,10 @@ from tests.support.generating import Generator, ask
 from tests.support.native import needs_native
 from tests.support.pipelines import LocalPipeline
 
-pytestmark = [needs_native, pytest.mark.parametrize("family", ["lfm2", "gemma3", "mistral"])]
+pytestmark = [
+    needs_native,
+    pytest.mark.parametrize("family", ["lfm2", "gemma3", "mistral", pytest.param("qwen2-moe", marks=pytest.mark.slow)]),
+]
 
 PROMPT = random_prompt(70)
 WORDS = Source("regex", "([a-z]{1,5} ){6}").encode()

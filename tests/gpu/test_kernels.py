@@ -126,6 +126,15 @@ def test_rms_norm_adds_the_residual_in_place(kernels, features):
     assert torch.equal(hidden, total)
 
 
+def test_a_joint_norm_matches_the_reference(kernels):
+    qkv, plain = random(kernels, 3, 1200) * 100, reference(kernels)
+    norms = torch.rand(1100, device=kernels.device), torch.rand(40, device=kernels.device)
+    squares = plain.joint_squares(qkv.float(), norms, 2)
+    torch.testing.assert_close(kernels.joint_squares(qkv, norms, 2), squares)
+    expected = plain.joint_norm(qkv.float().clone(), norms, squares, 1e-5)
+    close(kernels.joint_norm(qkv, norms, squares, 1e-5), expected)
+
+
 @pytest.mark.parametrize("gate", [gate for gate in Gate if gate])
 def test_a_gate_matches_the_reference(kernels, gate):
     x, weight = random(kernels, 3, 32), synthetic.dense(32, 2 * 1100, kernels.dtype)

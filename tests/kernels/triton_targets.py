@@ -72,11 +72,13 @@ def experts(drain):
     gates = Gate.CLAMPED_SILU, Gate.RELU_SQUARED
     biased = partial(synthetic.RandomExperts, 6, 256, 384, matrices[0], extras=True)
     grouped = [biased(gate=gate).pack(kernels) for gate in gates]
+    norms = torch.empty(128), torch.empty(64)
     routing = Routing(2, scores=Scores.SIGMOID, groups=3, top_groups=2, scale=2.5)
     for counts in ([2, 200], [1, 16, 49]):
         for mixture, count in itertools.product(grouped, counts):
             x = torch.empty(count, 256, dtype=kernels.dtype)
             kernels.sigmoid_gate(kernels.experts(x, mixture, routing), x.new_empty(count, 1))
+            kernels.joint_norm(x, norms, kernels.joint_squares(x, norms, 2), 1e-6)
         for mixture, count in itertools.product(mixtures, counts):
             slots = torch.zeros(2 * count, dtype=torch.int32)[count:]
             kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots)

@@ -2,14 +2,16 @@
 
 from baton.common.models.families.base import Family
 from baton.common.models.families.gemma import Gemma3, Gemma3Text
+from baton.common.models.families.glm_moe import Glm4Moe
 from baton.common.models.families.granite import Granite
 from baton.common.models.families.granite_moe import GraniteMoe
 from baton.common.models.families.lfm2 import Lfm2
 from baton.common.models.families.llama import Llama, Mistral
+from baton.common.models.families.minimax import MiniMaxM2
 from baton.common.models.families.mixtral import Mixtral
 from baton.common.models.families.phi import Phi3
 from baton.common.models.families.qwen import Qwen2, Qwen3
-from baton.common.models.families.qwen_moe import Qwen3Moe
+from baton.common.models.families.qwen_moe import Qwen2Moe, Qwen3Moe
 from baton.common.models.families.smollm import SmolLm3
 
 FAMILIES: dict[str, type[Family]] = {
@@ -24,7 +26,10 @@ FAMILIES: dict[str, type[Family]] = {
     "smollm3": SmolLm3,
     "lfm2": Lfm2,
     "mixtral": Mixtral,
+    "qwen2_moe": Qwen2Moe,
     "qwen3_moe": Qwen3Moe,
     "granitemoe": GraniteMoe,
+    "glm4_moe": Glm4Moe,
+    "minimax_m2": MiniMaxM2,
 }
 """By the config's `model_type`."""

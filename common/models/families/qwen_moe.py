@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3 with experts in some layers or in all."""
+"""Qwen2-MoE and Qwen3-MoE, which have experts in some layers or in all. The first also has a shared expert."""
 
 from typing import Any
 
@@ -11,12 +11,11 @@ from baton.kernels.operations import Value
 from baton.kernels.routing import Routing
 
 
-class Qwen3Moe(Family, frozen=True):
-    architecture = "Qwen3MoeForCausalLM"
-    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096}
+class QwenMoe(Family, frozen=True):
+    """The keys that both read. The defaults are Qwen3-MoE's."""
+
     window = "with use_sliding_window"
 
-    attention_bias: bool = False
     num_experts: ExpertCount = 128
     num_experts_per_tok: ExpertCount = 8
     moe_intermediate_size: Count = 768
@@ -24,17 +23,53 @@ class Qwen3Moe(Family, frozen=True):
     decoder_sparse_step: Count = 1
     mlp_only_layers: tuple[int, ...] = ()
 
+    def feed_forward(self, layer: Layer, x: Value, shared_width: int = 0) -> Value:
+        if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
+            return gated_mlp(layer, x)
+        router = Router("mlp.gate", self.num_experts, Routing(self.num_experts_per_tok, self.norm_topk_prob))
+        expert = Mlp.under("mlp.experts.0", self.moe_intermediate_size)
+        shared = Mlp.under("mlp.shared_expert", shared_width) if shared_width else None
+        return mixture(layer, x, router, expert, shared=shared, shared_gate="mlp.shared_expert_gate")
+
+
+class Qwen2Moe(QwenMoe, frozen=True):
+    architecture = "Qwen2MoeForCausalLM"
+    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 16, "sliding_window": 4096}
+
+    qkv_bias: bool = True
+    max_window_layers: int = 28
+    num_experts: ExpertCount = 60
+    num_experts_per_tok: ExpertCount = 4
+    moe_intermediate_size: Count = 1408
+    shared_expert_intermediate_size: Count = 5632
+
+    def forward(self, layer: Layer, hidden: Value) -> None:
+        x = layer.rms_norm(hidden, "input_layernorm")
+        layer.add(hidden, self_attention(layer, x, qkv_bias=self.qkv_bias))
+        x = layer.rms_norm(hidden, "post_attention_layernorm")
+        layer.add(hidden, self.feed_forward(layer, x, self.shared_expert_intermediate_size))
+
+    def slides(self, index: int) -> bool:
+        return index % 2 == 0 and index < self.max_window_layers
+
+    @classmethod
+    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """transformers saves 0 for no window."""
+        return raw | {"sliding_window": None} if raw.get("sliding_window") == 0 else raw
+
+
+class Qwen3Moe(QwenMoe, frozen=True):
+    architecture = "Qwen3MoeForCausalLM"
+    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096}
+
+    attention_bias: bool = False
+
     def forward(self, layer: Layer, hidden: Value) -> None:
         bias = self.attention_bias
         x = layer.rms_norm(hidden, "input_layernorm")
         layer.add(hidden, self_attention(layer, x, qkv_bias=bias, out_bias=bias, qk_norm=True))
         x = layer.rms_norm(hidden, "post_attention_layernorm")
-        if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
-            x = gated_mlp(layer, x)
-        else:
-            router = Router("mlp.gate", self.num_experts, Routing(self.num_experts_per_tok, self.norm_topk_prob))
-            x = mixture(layer, x, router, Mlp.under("mlp.experts.0", self.moe_intermediate_size))
-        layer.add(hidden, x)
+        layer.add(hidden, self.feed_forward(layer, x))
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:

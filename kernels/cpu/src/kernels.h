@@ -6,6 +6,7 @@ namespace {
 #include "integers.h"
 #include "pack.h"
 #include "gates.h"
+#include "joint_norm.h"
 #include "matmul.h"
 #include "integer_matmul.h"
 #include "integer_kv.h"
@@ -23,7 +24,8 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 
 // VNNI multiplies and adds integers in one instruction.
 template <bool VNNI> constexpr Ops table(const char* name) {
-    return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
+    return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, joint_squares, joint_norm,
+            rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
 }
 }  // namespace
 

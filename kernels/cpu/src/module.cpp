@@ -115,6 +115,16 @@ void sigmoid_gate(Engine* e, float* x, const float* gates, Index rows, Index wid
     e->ops.sigmoid_gate(e->team, x, gates, rows, width, gate_width);
 }
 
+void joint_squares(Engine* e, const float* qkv, Index rows, JointNorm norm, Index ranks, float* squares) {
+    Call call(e->team, Call::OPERATION);
+    e->ops.joint_squares(e->team, qkv, rows, norm, ranks, squares);
+}
+
+void joint_norm(Engine* e, float* qkv, Index rows, JointNorm norm, const float* squares, float eps) {
+    Call call(e->team, Call::OPERATION);
+    e->ops.joint_norm(e->team, qkv, rows, norm, squares, eps);
+}
+
 void rms_norm(Engine* e, float* hidden, const float* delta, Index rows, Index size, const float* weight, float eps,
               float* out) {
     Call call(e->team, Call::OPERATION);
@@ -225,6 +235,8 @@ PyMethodDef methods[] = {
     {"matmul", bound<matmul>, METH_VARARGS, nullptr},
     {"experts", bound<experts>, METH_VARARGS, nullptr},
     {"sigmoid_gate", bound<sigmoid_gate>, METH_VARARGS, nullptr},
+    {"joint_squares", bound<joint_squares>, METH_VARARGS, nullptr},
+    {"joint_norm", bound<joint_norm>, METH_VARARGS, nullptr},
     {"rms_norm", bound<rms_norm>, METH_VARARGS, nullptr},
     {"rope_write", bound<rope_write>, METH_VARARGS, nullptr},
     {"attention", bound<attention>, METH_VARARGS, nullptr},

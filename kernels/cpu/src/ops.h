@@ -60,6 +60,13 @@ struct Rope {
     Index reach() const { return width ? positions : ANY_POSITION; }
 };
 
+// Rows of `width` floats, which start with the queries and then the keys.
+struct JointNorm {
+    const float *q_norm, *k_norm;
+    Index queries, keys, width;
+    FIELDS(q_norm, k_norm, queries, keys, width)
+};
+
 struct AttentionShape {
     Index heads, window;
     float divisor;  // of the scores
@@ -98,6 +105,8 @@ struct Ops {
     // The matrices have one shape and format. The team divides all the products at once, however small each is.
     void (*matmul)(Team&, const std::vector<Product>&, bool accumulate);
     void (*sigmoid_gate)(Team&, float* x, const float* gates, Index rows, Index width, Index gate_width);
+    void (*joint_squares)(Team&, const float* qkv, Index rows, const JointNorm&, Index ranks, float* squares);
+    void (*joint_norm)(Team&, float* qkv, Index rows, const JointNorm&, const float* squares, float eps);
     void (*rms_norm)(Team&, float* hidden, const float* delta, Index rows, Index size, const float* weight, float eps,
                      float* out);
     void (*rope_write)(Team&, const float* qkv, Index heads, const Rope&, const Pool&, Index layer, const Batch&,

@@ -73,6 +73,14 @@ void Experts::run(Operands& operands, float* x, float* out) const {
     mixture.run(operands.engine, operands.buffers[router_input], x, operands.rows, out);
 }
 
+void JointSquares::run(Operands& operands, float* qkv, float* squares) const {
+    operands.ops.joint_squares(operands.team, qkv, operands.rows, norm, ranks, squares);
+}
+
+void NormJointly::run(Operands& operands, float* squares, float* qkv) const {
+    operands.ops.joint_norm(operands.team, qkv, operands.rows, norm, squares, eps);
+}
+
 void SigmoidGate::run(Operands& operands, float* gates, float* x) const {
     operands.ops.sigmoid_gate(operands.team, x, gates, operands.rows, width, gate_width);
 }

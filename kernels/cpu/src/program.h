@@ -89,6 +89,20 @@ struct SigmoidGate {
     void run(Operands&, float* gates, float* x) const;
 };
 
+struct JointSquares {
+    JointNorm norm;
+    Index ranks;
+    FIELDS(norm, ranks)
+    void run(Operands&, float* qkv, float* squares) const;
+};
+
+struct NormJointly {
+    JointNorm norm;
+    float eps;
+    FIELDS(norm, eps)
+    void run(Operands&, float* squares, float* qkv) const;
+};
+
 struct ShortConv {
     Convolution convolution;
     Index table;
@@ -96,7 +110,8 @@ struct ShortConv {
     void run(Operands&, float* x, float* out) const;
 };
 
-using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv, SigmoidGate>;
+using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv, SigmoidGate,
+                               JointSquares, NormJointly>;
 
 struct Instruction {
     Index source, target;  // buffers
