@@ -107,7 +107,8 @@ class Paging:
     def pages_while_generating(self, tokens: int) -> int:
         pages = 0
         for group in self.groups:
-            rows = self.blocks_for(tokens) - self.first_block(group, tokens - 1)
+            edge = (tokens - 1) // self.page_size * self.page_size
+            rows = self.blocks_for(tokens) - self.first_block(group, edge)
             pages += group.pages * (1 if group.keeps is Keeps.SNAPSHOT else rows)
         return pages
 
@@ -139,6 +140,10 @@ class Paging:
     def row_bytes(self) -> int:
         """Of a token's rows in all groups, which is what a prompt that is shorter than its windows sends."""
         return max(sum(group.nbytes for group in self.groups if group.keeps is not Keeps.SNAPSHOT), 1)
+
+    def chunk_bytes(self, tokens: int) -> int:
+        """With the rows of its windows, which a short prompt sends as it goes."""
+        return min(tokens * self.row_bytes, tokens * self.token_bytes + self.largest_point)
 
     def point_rows(self, group: Group, last: int, point: int) -> tuple[int, int]:
         """The rows of a window that a receiver lacks for one resume point, if it has the `last`."""

@@ -19,7 +19,9 @@ def _busy_chunks(options: ResolvedOptions) -> int:
 
 def sending_bytes(paging: Paging, options: ResolvedOptions, role: Role) -> int:
     """A link takes at most half, so one that is stuck leaves enough for the others."""
-    return _budget(paging, options, 2 * _busy_chunks(options) if role == "prefill" else _FETCH_CHUNKS)
+    if role == "decode":
+        return _least_budget(paging, options, _FETCH_CHUNKS)
+    return _budget(paging, options, 2 * _busy_chunks(options))
 
 
 def staging_bytes(paging: Paging, options: ResolvedOptions, role: Role, pool_tokens: int) -> int:
@@ -28,14 +30,16 @@ def staging_bytes(paging: Paging, options: ResolvedOptions, role: Role, pool_tok
     So the default keeps as many as eight busy, if that is cheap in bytes or beside the pool. Those at start always are.
     """
     if role == "prefill":
-        return _budget(paging, options, _FETCH_CHUNKS)
+        return _least_budget(paging, options, _FETCH_CHUNKS)
     if options.kv_staging_chunks:
         return _budget(paging, options, options.kv_staging_chunks)
-    tokens_per_sender = _busy_chunks(options) * options.chunked_prefill_size
-    cheap_senders = _CHEAP_STAGING_BYTES // (tokens_per_sender * paging.token_bytes)
-    affordable_senders = int((pool_tokens - options.context_length) * _FRACTION_OF_SPARE_POOL) // tokens_per_sender
-    senders = min(max(options.prefill_replicas, cheap_senders, affordable_senders, _LEAST_SENDERS), _MOST_SENDERS)
-    return _budget(paging, options, senders * _busy_chunks(options))
+    senders_at_start = min(max(options.prefill_replicas, _LEAST_SENDERS), _MOST_SENDERS)
+    least = _least_budget(paging, options, senders_at_start * _busy_chunks(options))
+    pool_token_bytes = paging.token_bytes if paging.keeps_every_token else paging.row_bytes
+    affordable = int((pool_tokens - options.context_length) * _FRACTION_OF_SPARE_POOL) * pool_token_bytes
+    bytes_per_sender = _busy_chunks(options) * paging.chunk_bytes(options.chunked_prefill_size)
+    senders = min(max(_CHEAP_STAGING_BYTES, affordable) // bytes_per_sender, _MOST_SENDERS)
+    return max(least, _budget(paging, options, senders * _busy_chunks(options)))
 
 
 def tokens_between_points(paging: Paging, options: ResolvedOptions) -> int:
@@ -46,5 +50,10 @@ def tokens_between_points(paging: Paging, options: ResolvedOptions) -> int:
 
 
 def _budget(paging: Paging, options: ResolvedOptions, chunks: int) -> int:
-    """Each half of it has room for a resume point beside its chunks."""
+    """For that many chunks, even of short prompts, which bring their windows with them."""
+    return max(chunks * paging.chunk_bytes(options.chunked_prefill_size), _least_budget(paging, options, chunks))
+
+
+def _least_budget(paging: Paging, options: ResolvedOptions, chunks: int) -> int:
+    """For chunks of long prompts. Each half of it has room for a resume point beside them."""
     return chunks * options.chunked_prefill_size * paging.token_bytes + 2 * paging.largest_point

@@ -42,9 +42,7 @@ class Limits:
 
     @property
     def chunk_bytes(self) -> int:
-        """With the rows of its windows, which a short prompt sends as it goes."""
-        paging = self.paging
-        return min(self.chunk_tokens * paging.row_bytes, self.chunk_tokens * paging.token_bytes + paging.largest_point)
+        return self.paging.chunk_bytes(self.chunk_tokens)
 
     def rope_offset(self, tokens: int) -> int:
         """For all the works of a sequence that begins its stay with that many tokens."""

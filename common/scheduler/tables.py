@@ -118,7 +118,7 @@ class WindowTable(Table):
             number -= 1
         return edge
 
-    def leap(self, last: int, point: int) -> None:
+    def leap(self, last: int, point: int, reserved: int) -> None:
         """Make room for the rows of the next resume point. Those of the `last` stay until that one has committed."""
         page, first = self._paging.page_size, self._paging.first_block(self.group, point)
         if first * page > last:
@@ -126,21 +126,26 @@ class WindowTable(Table):
             if last % page:
                 self._left_behind.append((None, self.blocks.pop(0)))
             self.first = first
+            # The room for a second window may now reach beyond the `reserved` tokens, where nothing would use it.
+            self.shrink(max(self.end - self._paging.blocks_for(reserved), 0))
 
     def slide(self, position: int, reserved: int, keys: Keys, wanted: Sequence[int] | None) -> bool:
         """Exchange the blocks that no token from `position` on reads, as far as there are `reserved` tokens ahead.
 
+        It keeps the window of the last block edge, where the next turn will resume if the answer ends in this block.
         The cache gets only those that a `wanted` resume point reads, or with None all. A long prompt would otherwise
         flush it. Returns whether any block has left.
         """
-        self._leave(self._paging.first_block(self.group, position))
+        self._leave(self._first_at(position // self._paging.page_size))
+        if not self._left_behind:
+            return False
         left, self._left_behind = self._left_behind, []
         for number, block in left:
             if number is not None and number < len(keys) and self._is_wanted(number, wanted):
                 self._pool.publish(block, self.index, keys[number])
         self._pool.release([block for _, block in left])
         self.grow(min(len(left), self.missing(reserved), self._pool.available // self.group.pages))
-        return bool(left)
+        return True
 
     def refresh(self, point: int, keys: Keys) -> None:
         edge = point // self._paging.page_size
@@ -324,7 +329,7 @@ class Tables:
 
     def make_room_for_point(self, last: int, point: int) -> None:
         for table in self._windows:
-            table.leap(last, point)
+            table.leap(last, point, self._reserved)
 
     # Copies. Each holds one end of itself in `_in_copies`, until `end_copy`.
 

@@ -76,7 +76,7 @@ class Placement:
         linked = [each for each in candidates if (each, request.decode) not in self._cut_until]
         prefill = attempt.prefill = self._choose(request, linked or candidates)
         cached = prefill.prefixes.tokens_known(request.prefix_keys)
-        attempt.prefill_load = len(request.tokens) - max(attempt.start, cached)
+        attempt.prefill_load = len(request.tokens) - max(attempt.resume, cached)
         prefill.load += attempt.prefill_load
         prefill.prefixes.add(request.prefix_keys)
         return prefill

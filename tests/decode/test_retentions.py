@@ -87,7 +87,7 @@ def test_chunks_stages_and_cache_hits_change_no_bit(case, family, chunk, pp):
 
 def test_rejected_drafts_and_preemption_change_no_bit(case, family):
     folder, expected = case(family)
-    run = generator(folder, 4, pp=2, speculative_algorithm="ngram", max_total_tokens=112)
+    run = generator(folder, 4, pp=2, speculative_algorithm="ngram", max_total_tokens=144)
     run.pipeline.stages[-1][0].speculator.drafter = HalfRight(expected)
     assert run.generate(*ASKS) == expected
     assert 20 < run.counters["accepted_draft_tokens"] < run.counters["draft_tokens"] - 20

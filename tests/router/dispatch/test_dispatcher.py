@@ -316,3 +316,12 @@ def test_waiting_is_charged_to_the_role_that_causes_it():
     assert router.dispatcher.backlog() == {"prefill": Backlog(2, 30), "decode": Backlog(1, 40)}
     router.grant()
     assert router.dispatcher.backlog() == {"prefill": Backlog(0, 0), "decode": Backlog(0, 0)}
+
+
+def test_tokens_that_prefill_must_replay_count_as_its_load():
+    router = Router(colocated=False)
+    prefill = router.start("prefill-0")
+    router.submit("a", prompt=range(1000))
+    (opened,) = router.take_commands()[router.pipelines[0]]
+    router.report(router.pipelines[0], m.Granted(opened.request, opened.attempt, 960, True, replay=900))
+    assert prefill.load == 1000 - 60
