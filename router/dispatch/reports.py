@@ -45,6 +45,7 @@ class ReportHandler:
             case m.Committed():
                 self._on_commit(request, event, now)
             case m.Resumable():
+                request.trace.commit_point(now, decode.id, event.position)
                 self._on_resumable(request, event.attempt, event.position, now)
             case m.Granted() if is_present:
                 self._on_grant(request, event, now)
@@ -77,6 +78,7 @@ class ReportHandler:
                 if event.resumable and event.end == attempt.resume:
                     self._waits.begin(request, "prefill", now)
             case m.Resumable():
+                request.trace.mark(now, "resumable", prefill.id, end=event.position)
                 self._waits.end(request)
                 self._waits.begin(request, "prefill", now)
             case m.Waiting():

@@ -40,6 +40,11 @@ class Trace:
             self.mark(began, "computed", chunk.source, stage=stage, until=ended, start=chunk.start, end=chunk.end)
         self.mark(time, "committed", pipeline, start=chunk.start, end=chunk.end)
 
+    def commit_point(self, time: float, pipeline: str, position: int) -> None:
+        """Only a point that follows its rows is marked. The wait for any other is computing, and no transfer."""
+        if self.chunks and self.chunks[-1][1] == position:
+            self.mark(time, "resumable", pipeline, end=position)
+
 
 class TraceLog:
     """For each API call, the trace of each prompt's first choice."""

@@ -29,7 +29,7 @@ Mark = dict[str, Any]
 
 # Where claims overlap, the first of these wins: a transfer that hides behind computing has cost nothing.
 _PRECEDENCE: tuple[Phase, ...] = ("retry", "preemption", "decode", "prefill", "transfer", "queue")
-_COMMITS = ("committed", "fetched")
+_COMMITS = ("committed", "fetched", "resumable")
 
 
 class Span(NamedTuple):

@@ -50,7 +50,10 @@ export function showTimeline(request) {
   drawEvents();
 }
 
-const tokenRange = (mark) => `tokens ${count(mark.start)}–${count(mark.end - 1)}`;
+function tokenRange(mark) {
+  if (mark.start === undefined) return `the resume point at token ${count(mark.end)}`;
+  return `tokens ${count(mark.start)}–${count(mark.end - 1)}`;
+}
 
 function describe(mark) {
   switch (mark.event) {
@@ -60,6 +63,7 @@ function describe(mark) {
     case "reading": return "began to read the prompt";
     case "computed": return `chunk ${mark.chunk}: stage ${mark.stage} computed ${tokenRange(mark)}`;
     case "transfer": return `chunk ${mark.chunk}: transfer of ${tokenRange(mark)}`;
+    case "resumable":
     case "committed": return `chunk ${mark.chunk}: committed ${tokenRange(mark)}`;
     case "fetched": return `chunk ${mark.chunk}: committed ${tokenRange(mark)}, fetched from decode`;
     case "closed":
@@ -121,7 +125,7 @@ function drawLanes() {
   for (const mark of marksOf("transfer")) {
     addChunk(mark, { lane: `transfer to ${mark.pipeline}`, className: "chunk transfer" });
   }
-  for (const mark of marksOf("committed", "fetched")) {
+  for (const mark of marksOf("committed", "fetched", "resumable")) {
     addChunk(mark, { lane: `${mark.pipeline} commits`, className: "commit", label: "" });
   }
   for (const mark of marksOf("lost", "closed")) {

@@ -25,6 +25,16 @@ def test_overlapping_stages_count_once_and_a_hidden_transfer_not_at_all(story):
     assert transfers == [(3, 3.25), (4, 4.5)]
 
 
+def test_the_wait_for_a_resume_point_is_transfer(story):
+    story.grant(1)
+    story.wait(1, "prefill-0", None)
+    story.tell(2, "decode-0", m.Committed, 0, 32, "prefill-0", (), ((EPOCH + 1, EPOCH + 2),), False)
+    story.tell(9, "decode-0", m.Resumable, 32)
+    story.token(10, "length")
+    assert story.phases() == {"queue": 1, "prefill": 2, "transfer": 7}
+    assert story.detail()["verdict"].startswith("Mostly transfer")
+
+
 def test_a_long_answer_still_says_where_the_first_token_went(story):
     story.read_prompt()
     story.token(20, "stop")
