@@ -48,9 +48,10 @@ NOINLINE void value_tile(const Row* weights, const Span<T>& span, Index first, I
     UNROLLED for (int q = 0; q < QUERIES; ++q)
         UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = load(outputs[q] + at + v * LANES);
     for (Index t = first; t < end;) {
-        const Index strip = t / LANES, offset = t % LANES * size + at;
-        const T *row = span.values(strip)[0] + offset, *ahead = span.values(strip)[STRIPS_AHEAD] + offset;
-        for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size, ahead += size) {
+        const Index strip = t / LANES;
+        const T* row = span.values(strip)[0] + t % LANES * size + at;
+        const T* ahead = span.values(strip)[STRIPS_AHEAD] + at * LANES;  // between them, the tiles fetch a strip in order
+        for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size, ahead += VECTORS * LANES) {
             UNROLLED for (int v = 0; v < VECTORS; ++v)
                 if (v * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * LANES);
             add_products(sums, [&](int q) INLINED { return weights[q][t]; },
@@ -114,7 +115,9 @@ template <class T> struct FloatQueries {
         const Index shared_first = firsts[QUERIES - 1], shared_end = std::max(shared_first, ends[0]);
         for (int q = 0; q < QUERIES; ++q)
             add_values<T, 1>(scores + q, span, firsts[q], std::min(ends[q], shared_first), outputs + q, size);
-        add_values<T, QUERIES>(scores, span, shared_first, shared_end, outputs, size);
+        constexpr Index RUN = VALUE_RUN * LANES;
+        for (Index t = shared_first / RUN * RUN; t < shared_end; t += RUN)
+            add_values<T, QUERIES>(scores, span, std::max(t, shared_first), std::min(t + RUN, shared_end), outputs, size);
         for (int q = 0; q < QUERIES; ++q) add_values<T, 1>(scores + q, span, shared_end, ends[q], outputs + q, size);
     }
 };

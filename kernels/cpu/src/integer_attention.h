@@ -7,9 +7,6 @@ static_assert((double(SHARES) + SPAN / 2 + 1) * VALUE_PEAK <= INT32_MAX);
 using IntegerRow = int16_t[PITCH];
 using SumRow = int32_t[PITCH];
 
-// Cold values are read in runs that the prefetches have already passed, though a tile takes only some features of each.
-constexpr Index VALUE_RUN = STRIPS_AHEAD / 2;
-
 // The scores of two strips of keys. Only a `cold` span, which no tile has read yet, is worth prefetching.
 template <int QUERIES, bool VNNI>
 NOINLINE void integer_scores(const IntegerRow* queries, const float* query_scales, const int16_t* const* strips,

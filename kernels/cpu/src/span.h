@@ -3,6 +3,8 @@
 constexpr Index SPAN = 256;
 constexpr Index TASK_QUERIES = 8 * INTEGER_ROWS;
 constexpr Index STRIPS_AHEAD = 8;  // between the keys or values in use and those being prefetched
+// Cold values are read in runs that the prefetches have already passed, though a tile takes only some features of each.
+constexpr Index VALUE_RUN = STRIPS_AHEAD / 2;
 constexpr int MOST_VECTORS = 4;  // of keys, in a tile
 // Room for a tile of keys that starts at the end of a span. No power of two, so rows spread over the cache's sets.
 constexpr Index PITCH = std::max(SPAN, MAX_HEAD_SIZE) + 48;
