@@ -83,9 +83,9 @@ void attention(Team& team, const float* queries, const AttentionShape& shape, co
                const Batch& batch, Rows wanted, float* out) {
     const Index heads = shape.heads, group = heads / pool.heads, features = heads * pool.head_size;
     const Index rows = wanted.count < 0 ? batch.tokens : wanted.count;
-    // About three tasks for each thread, if that leaves them whole tiles.
+    // About three tasks for each thread, if that leaves them whole tiles. To cut a token's group would read its KV twice.
     const Index share = ceil_div(rows * heads, team.size()), whole_tiles = ceil_div(share, 3 * INTEGER_ROWS) * INTEGER_ROWS;
-    const Index most = std::clamp<Index>(std::min(share, whole_tiles), 1, TASK_QUERIES);
+    const Index most = std::clamp<Index>(std::min(share, std::max(whole_tiles, group)), 1, TASK_QUERIES);
     auto row_of = [&](Index i) { return wanted.count < 0 ? i : Index(wanted.rows[i]); };
     std::vector<AttentionTask> tasks;
     for (Index i = 0, sequence = 0, run; i < rows; i += run) {
