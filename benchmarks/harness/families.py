@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from benchmarks.harness.checkpoints import VOCAB_SIZE, write_checkpoint
@@ -23,6 +24,21 @@ GEMMA = {
     "query_pre_attn_scalar": 400,
     "tie_word_embeddings": True,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GEMMA4 = {
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": True,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = GEMMA4 | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 80,
 }
 GRANITE = {
     "attention_bias": True,
@@ -61,6 +77,52 @@ def write_multimodal_gemma(folder):
     return folder
 
 
+def _edit_tensors(folder, edits):
+    """`edits` are by how a tensor's name ends."""
+    path = folder / "model.safetensors"
+    tensors = load_file(path)
+    for name, tensor in tensors.items():
+        for ending, edit in edits.items():
+            if name.endswith(ending):
+                tensors[name] = edit(tensor)
+    save_file(tensors, path, {"format": "pt"})
+    return folder
+
+
+def write_gemma4(folder, **fields):
+    """Its scores have no scale but their norms' weights. Its other scales are near 1, and differ."""
+    generator = torch.Generator().manual_seed(0)
+
+    def near_one(tensor):
+        return (0.5 + torch.rand(tensor.shape, generator=generator)).to(tensor.dtype)
+
+    edits = {"q_norm.weight": lambda weight: weight / 8, "layer_scalar": near_one, "scale": near_one}
+    return _edit_tensors(write_checkpoint(folder, "gemma4_text", **fields), edits)
+
+
+def write_multimodal_gemma4(folder):
+    """A dense text model whose full layers have values of their own, beside a vision tower."""
+    fields = GEMMA4 | {"global_head_dim": 64, "attention_bias": True, "vocab_size": 389, "pad_token_id": 0}
+    text = AutoModelForCausalLM.from_pretrained(write_gemma4(folder, **fields))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 4}
+    config = AutoConfig.for_model("gemma4", text_config=text.config.to_dict(), vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(folder)
+    return folder
+
+
+def write_gpt_oss(folder, **overrides):
+    """Its sinks take much of the weight, and its experts' gates reach their limit."""
+    fields = {"sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 80}
+    edits = {
+        "sinks": lambda sinks: 3 + 4 * sinks,
+        "experts.gate_up_proj": lambda weights: 8 * weights,
+        "experts.down_proj": lambda weights: weights / 16,
+    }
+    return _edit_tensors(write_checkpoint(folder, "gpt_oss", **fields | overrides), edits)
+
+
 def _writer(family, **fields):
     return partial(write_checkpoint, family=family, **fields)
 
@@ -77,6 +139,9 @@ WRITERS = {
     "qwen3": _writer("qwen3", **WINDOWED, head_dim=128, attention_bias=True),
     "gemma3": _writer("gemma3_text", **GEMMA, head_dim=64, attention_bias=True),
     "gemma3-multimodal": write_multimodal_gemma,
+    "gemma4": partial(write_gemma4, **GEMMA4_EXPERTS),
+    "gemma4-multimodal": write_multimodal_gemma4,
+    "gpt-oss": write_gpt_oss,
     "phi3": _writer("phi3", sliding_window=24, num_key_value_heads=4),
     "phi4-mini": _writer(
         "phi3", rope_parameters=LONGROPE, original_max_position_embeddings=64, tie_word_embeddings=True

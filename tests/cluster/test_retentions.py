@@ -35,6 +35,8 @@ def answer_of(reply):
         pytest.param("lfm2", "--prefill-pp 1 --decode-pp 3 --kv-transport torch", marks=pytest.mark.slow),
         pytest.param("glm4-moe", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("gemma3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
+        pytest.param("gemma4", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "--prefill-pp 1 --decode-pp 2", marks=pytest.mark.slow),
     ],
 )
 def test_a_chat_keeps_its_bits_through_the_cache_and_a_kill_of_each_stage(tmp_path, family, layout):

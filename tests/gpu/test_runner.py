@@ -9,6 +9,7 @@ import torch
 from baton.common.messages import FEED, Sampling
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
+from benchmarks.harness.families import GEMMA4_EXPERTS, write_gemma4, write_gpt_oss
 from benchmarks.harness.quantized import write_quantized
 from tests.support import pipelines
 
@@ -21,6 +22,11 @@ MODELS = {
     "mistral": partial(write_checkpoint, family="mistral", head_dim=96, sliding_window=5, **SMALL),
     "lfm2": partial(write_checkpoint, family="lfm2", full_attn_idxs=[0], conv_bias=True, **SMALL),
     "qwen2-awq": partial(write_checkpoint, family="qwen2", head_dim=64, **SMALL),
+}
+WINDOWED = SMALL | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SLOW_MODELS = {
+    "gemma4": partial(write_gemma4, **GEMMA4_EXPERTS | WINDOWED),
+    "gpt-oss": partial(write_gpt_oss, **WINDOWED),
 }
 PROMPT = random_prompt(11)
 
@@ -53,6 +59,20 @@ def test_prefill_then_decode_matches_transformers(device, start, tmp_path, model
             write_quantized(folder, tmp_path / "awq", "awq"),
             write_quantized(folder, tmp_path / "wide", "awq", dequantized=True),
         )
+    check_prefill_then_decode(start, folder, truth, transport, precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("model", SLOW_MODELS)
+def test_sinks_and_heads_that_differ_by_layer_match_transformers(device, start, tmp_path, model, precision):
+    if device.type == "cpu" and precision != "float32":
+        pytest.skip("a CPU's activations are float32")
+    folder = SLOW_MODELS[model](tmp_path)
+    check_prefill_then_decode(start, folder, folder, "zmq", precision)
+
+
+def check_prefill_then_decode(start, folder, truth, transport, precision):
     prefill = start(folder, precision, role="prefill", pp=2, kv_transport=transport)
     decode = start(folder, precision, kv_transport=transport)
 

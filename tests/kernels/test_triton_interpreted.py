@@ -25,7 +25,7 @@ def test_the_gpu_tests_and_benchmark_pass_under_the_interpreter_without_ray_or_z
     for name in ("ray", "zmq", "grpc"):
         (tmp_path / f"{name}.py").write_text(f"raise ImportError('the GPU command must not need {name}')")
     finished = subprocess.run(
-        [sys.executable, "-m", "benchmarks.gpu", "--tb=short", f"--junitxml={tmp_path}/report.xml"],
+        [sys.executable, "-m", "benchmarks.gpu", "-m", "not slow", "--tb=short", f"--junitxml={tmp_path}/report.xml"],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)},
         capture_output=True,
@@ -47,3 +47,17 @@ def test_the_gpu_tests_and_benchmark_pass_under_the_interpreter_without_ray_or_z
         "AWQ,",
         "Deterministic,",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_slow_gpu_tests_pass_under_the_interpreter():
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", "tests/gpu", "--confcutdir=tests/gpu", "-m", "slow", "-q", "--tb=short"],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert " passed" in finished.stdout

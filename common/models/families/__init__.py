@@ -2,7 +2,9 @@
 
 from baton.common.models.families.base import Family
 from baton.common.models.families.gemma import Gemma3, Gemma3Text
+from baton.common.models.families.gemma4 import Gemma4, Gemma4Text
 from baton.common.models.families.glm_moe import Glm4Moe
+from baton.common.models.families.gpt_oss import GptOss
 from baton.common.models.families.granite import Granite
 from baton.common.models.families.granite_moe import GraniteMoe
 from baton.common.models.families.lfm2 import Lfm2
@@ -21,6 +23,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3": Qwen3,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3Text,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4Text,
+    "gpt_oss": GptOss,
     "phi3": Phi3,
     "granite": Granite,
     "smollm3": SmolLm3,

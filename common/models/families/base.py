@@ -5,9 +5,21 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from baton.common.errors import UserError
+from baton.common.models.fields import convert
 from baton.common.models.layer import Layer
 from baton.common.models.stacks import STACKS, Stacks
 from baton.kernels.operations import Value
+
+_OF_EVERY_TEXT_MODEL = (
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_size",
+    "intermediate_size",
+    "vocab_size",
+    "layer_types",
+    "rms_norm_eps",
+)
 
 
 class Family(msgspec.Struct, frozen=True):
@@ -61,6 +73,17 @@ class Family(msgspec.Struct, frozen=True):
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """The config in the spelling that all families share."""
         return raw
+
+    @classmethod
+    def text_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Of a multimodal model: its own keys come from `text_config` alone, and the checkpoint's from around it."""
+        text = convert(raw.get("text_config") or {}, dict[str, Any], "text_config")
+        outer = {key: value for key, value in raw.items() if value is not None}
+        for key in ("rope_scaling", "rope_parameters", "rope_theta"):
+            if key in outer and outer[key] != text.get(key):
+                raise UserError(f"The model's config sets {key} at its top level; move it into text_config.")
+        own = {*cls.defaults, *cls.__struct_fields__, *_OF_EVERY_TEXT_MODEL} - {"tie_word_embeddings"}
+        return text | {key: value for key, value in outer.items() if key not in own}
 
     def tensor_name(self, stored: str) -> str | None:
         """A stored tensor's name in Llama's scheme, or None if it is no part of the text model."""

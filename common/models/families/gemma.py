@@ -4,10 +4,9 @@ import math
 import re
 from typing import Any
 
-from baton.common.errors import UserError
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
-from baton.common.models.fields import Count, Factor, convert
+from baton.common.models.fields import Count, Factor
 from baton.common.models.layer import Layer
 from baton.kernels.gate import Gate
 from baton.kernels.operations import Value
@@ -67,14 +66,7 @@ class Gemma3(Gemma3Text, frozen=True):
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """The text model takes its own keys from `text_config` alone, and the checkpoint's from around it."""
-        text = convert(raw.get("text_config") or {}, dict[str, Any], "text_config")
-        outer = {key: value for key, value in raw.items() if value is not None}
-        for key in ("rope_scaling", "rope_parameters", "rope_theta"):
-            if key in outer and outer[key] != text.get(key):
-                raise UserError(f"The model's config sets {key} at its top level; move it into text_config.")
-        own = {*cls.defaults, *cls.__struct_fields__, "layer_types", "rms_norm_eps"} - {"tie_word_embeddings"}
-        return text | {key: value for key, value in outer.items() if key not in own}
+        return cls.text_config(raw)
 
     def tensor_name(self, stored: str) -> str | None:
         if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):

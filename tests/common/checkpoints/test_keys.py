@@ -27,6 +27,11 @@ def keys(**by_reason):
     return {key for listed in by_reason.values() for key in listed.split()}
 
 
+def fields_of(*configs):
+    return {field.name for config in configs for field in dataclasses.fields(config)}
+
+
+_AROUND_GEMMA4 = fields_of(transformers.Gemma4Config, transformers.Gemma4VisionConfig, transformers.Gemma4AudioConfig)
 HARMLESS_IN_CONFIG = keys(
     only_for_training="""attention_dropout resid_pdrop embd_pdrop initializer_range pretraining_tp pad_token_id
         router_aux_loss_coef router_jitter_noise""",
@@ -40,6 +45,8 @@ HARMLESS_IN_CONFIG = keys(
 )
 IGNORED_BY_THE_FAMILY = {
     "gemma3_text": {"text_config"},  # its module also holds the multimodal classes
+    "gemma4_text": _AROUND_GEMMA4 - fields_of(transformers.Gemma4TextConfig)
+    | keys(only_for_the_refused_variants="use_double_wide_mlp vocab_size_per_layer_input"),
     "mixtral": {"layer_types"},  # only the cache reads them, and the mask is the same for every layer
     "phi3": {"layer_types"},
     "qwen3_moe": {"layer_types"},
@@ -67,7 +74,8 @@ HARMLESS_IN_GENERATION = keys(
 
 NONSENSE = [[["nonsense"]]]  # which no key takes, so whatever reads it must refuse it
 SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32}
-TEXT_FAMILIES = [family for family in FAMILIES if family != "gemma3"]
+SERVED_VARIANT = {"gemma4_text": {"hidden_size_per_layer_input": 0}}
+TEXT_FAMILIES = [family for family in FAMILIES if family not in ("gemma3", "gemma4")]
 
 
 def config_of(folder, fields):
@@ -100,11 +108,12 @@ def meaning(config):
     layers = [
         (layer.operations, layer.parameters, layer.states) for layer in model_shard(config, (0, config.layers)).layers
     ]
-    return dataclasses.replace(config, family=None), layers, config.embedding_scale, config.family.logit_scale()
+    logits = config.family.logit_scale(), config.family.logit_cap()
+    return dataclasses.replace(config, family=None), layers, config.embedding_scale, logits
 
 
 def smallest_config(family):
-    return {"model_type": family, "vocab_size": 200000} | SIZES
+    return {"model_type": family, "vocab_size": 200000} | SIZES | SERVED_VARIANT.get(family, {})
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)

@@ -57,6 +57,8 @@ def relay(folder, prefill, decode, **flags):
         ("llama-biases", {"tp": 4}, {"tp": 2}),
         ("llama2", {"tp": 2}, {"tp": 4}),
         ("gemma3", {"tp": 2}, {"pp": 3}),
+        ("gemma4", {"tp": 4}, {"pp": 3, "tp": 2}),
+        ("gpt-oss", {"pp": 2, "tp": 2}, {"tp": 4}),
         ("phi4-mini", {"tp": 4}, {}),
         ("granite", {"pp": 2}, {"tp": 2}),
         ("lfm2", {"pp": 4}, {"tp": 4}),
