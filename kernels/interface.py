@@ -7,7 +7,7 @@ sequence's context, or before its window, reach its result: such slots can hold 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.gate import Gate
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.routing import Routing
 
 
@@ -135,7 +136,19 @@ class SnapshotPlace:
     rows: Tensor  # int32 [rows, 2]: each one's column in `block_tables`, and its offset in that page
 
 
-Place = KvPlace | SnapshotPlace
+@dataclass(frozen=True)
+class RowPlace:
+    """Where one layer keeps a plain row for each token, which all heads share. Every kernel set lays it out alike."""
+
+    table: int
+    rows: Tensor  # floating [pages, page_size, width]; only the pages are strided
+
+    @property
+    def page_size(self) -> int:
+        return self.rows.shape[1]
+
+
+Place = KvPlace | SnapshotPlace | RowPlace
 
 
 @dataclass(frozen=True)
@@ -153,6 +166,7 @@ class Batch:
     table_rows: Tensor  # [sequences]: each one's row of `block_tables`
     max_query: int
     max_context: int  # an upper bound
+    chosen: Tensor | None = None  # [tokens, top_k], with sparse attention: what the latest indexer chose
 
 
 class Kernels(ABC):
@@ -174,6 +188,10 @@ class Kernels(ABC):
         scales: Tensor | None = None,
     ) -> Mixture:
         """One matrix of each kind for each of the router's outputs, alike in format. The vectors are on the device."""
+
+    def pack_heads(self, into_latent: Tensor, out_of_latent: Tensor) -> object:
+        """The matrices of `LatentHeads`, from dense CPU weights of [heads, outputs, inputs]."""
+        return into_latent.to(self.device), out_of_latent.to(self.device)
 
     def new_pages(self, count: int, nbytes: int) -> Tensor:
         """Uninitialised uint8 [count, nbytes]."""
@@ -293,6 +311,32 @@ class Kernels(ABC):
         The snapshot is a ring of the latest inputs, in which a position's row is its remainder. It has room for
         tentative tokens too, so to run a position again, or to reject a draft, needs no other step.
         """
+
+    @abstractmethod
+    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
+        """Store each token's row in that form. `x` stays as it is."""
+
+    @abstractmethod
+    def choose_tokens(
+        self,
+        rotation: Rotation,
+        head_weights: Tensor,
+        queries: Tensor,
+        weights: Mapping[str, Any],
+        place: RowPlace,
+        batch: Batch,
+    ) -> None:
+        """Fill `batch.chosen` with the positions that score highest for each token, in rising order.
+
+        A score is the weighted sum over the heads of ReLU(query . row), and the lower position wins a tie. A token
+        that sees fewer than `top_k` positions chooses them all, and the rest of its choice means nothing.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
+    ) -> Tensor:
+        """Causal, with every row read from its page. Padding gives zeros."""
 
     @abstractmethod
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:

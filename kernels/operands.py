@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from baton.kernels.interface import Batch, Kernels, KvPlace, Place, Pool, SnapshotPlace
+from baton.kernels.interface import Batch, Kernels, KvPlace, Place, Pool, RowPlace, SnapshotPlace
 
 Reduce = Callable[[Tensor], Tensor]
 
@@ -25,6 +25,11 @@ class Operands:
         place = self.places[state]
         assert isinstance(place, KvPlace)
         return place.pool, place.index, self.batches[place.table]
+
+    def rows(self, state: str) -> tuple[RowPlace, Batch]:
+        place = self.places[state]
+        assert isinstance(place, RowPlace)
+        return place, self.batches[place.table]
 
     def snapshot(self, state: str) -> tuple[SnapshotPlace, Batch]:
         place = self.places[state]

@@ -10,6 +10,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -150,6 +152,37 @@ class Attention(Stateful):
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         sinks = operands.weights[self.sinks] if self.sinks else None
         return operands.kernels.attention(inputs[0], self.window, *operands.kv(self.state), self.scale, sinks)
+
+
+@dataclass(frozen=True)
+class WriteRows(Stateful):
+    """Its output is its input, unchanged."""
+
+    form: RowForm
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        operands.kernels.write_rows(self.form, inputs[0], operands.weights, *operands.rows(self.state))
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class ChooseTokens(Stateful):
+    """An indexer. It takes a weight for each head, which is also its output, and their queries."""
+
+    rotation: Rotation
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        weights, queries = inputs
+        operands.kernels.choose_tokens(self.rotation, weights, queries, operands.weights, *operands.rows(self.state))
+        return weights
+
+
+@dataclass(frozen=True)
+class LatentAttention(Stateful):
+    heads: LatentHeads
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        return operands.kernels.latent_attention(self.heads, inputs[0], operands.weights, *operands.rows(self.state))
 
 
 @dataclass(frozen=True)

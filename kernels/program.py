@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels.interface import Batch, Kernels, Place
 from baton.kernels.operands import Operands, Reduce
-from baton.kernels.operations import RESIDUAL, Add, Attention, Operation, RmsNorm, Stateful, Value
+from baton.kernels.operations import RESIDUAL, Add, Attention, LatentAttention, Operation, RmsNorm, Stateful, Value
 
 Layers = Sequence[Sequence[Operation]]
 
@@ -80,7 +80,7 @@ class EagerProgram(Program):
             operation = instruction.operation
             narrows = instruction.last_stateful and keep is not None
             is_last = narrows and keep is not None and not len(keep)
-            if not (is_last and isinstance(operation, Attention)):  # which stores nothing
+            if not (is_last and isinstance(operation, Attention | LatentAttention)):  # which store nothing
                 values[operation.output.number] = operation.run(operands, *[values[n] for n in inputs])
             if is_last:
                 return hidden[:0]

@@ -71,7 +71,8 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
             parameter.data = 0.2 * noise
         else:
             # transformers' own scale leaves attention nearly uniform, which would hide a wrong position or key.
-            gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "lm_head", "embed_tokens")) else 0.7
+            sharp = ("q_proj", "k_proj", "q_b_proj", "kv_a_proj", "lm_head", "embed_tokens")
+            gain = 1.5 if any(part in name for part in sharp) else 0.7
             parameter.data = noise * gain / parameter.shape[-1] ** 0.5
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):

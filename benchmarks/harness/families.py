@@ -58,6 +58,23 @@ GLM_EXPERTS = {
     "routed_scaling_factor": 2.5,
 }
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "n_group": 4,
+    "topk_group": 2,
+}
+SHARPENED = {"rope_type": "yarn", "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 0.7} | SHORT
+# With few heads, many scores would be exactly 0, and transformers breaks ties as it likes.
+INDEXER = {"index_topk": 24, "index_n_heads": 24, "index_head_dim": 32, "first_k_dense_replace": 2}
 
 
 def write_multimodal_gemma(folder):
@@ -170,5 +187,9 @@ WRITERS = {
         num_experts_per_tok=3,
         tie_word_embeddings=True,
     ),
+    "deepseek-v3": _writer("deepseek_v3", **LATENT, rope_parameters=SHARPENED, attention_bias=True),
+    "glm4-moe-lite": _writer("glm4_moe_lite", **LATENT | {"q_lora_rank": None}, rope_interleave=False),
+    "deepseek-v32": _writer("deepseek_v32", **LATENT, **INDEXER, rope_parameters=SHARPENED),
+    "glm-moe-dsa": _writer("glm_moe_dsa", **LATENT, **INDEXER, index_topk_pattern="FSSF"),
 }
 """Each takes a folder, writes a checkpoint in it, and returns it."""

@@ -145,7 +145,7 @@ def text_tensors(folder: Path, family: Family) -> dict[str, Stored]:
 
 
 def _supported() -> str:
-    return "Baton serves " + ", ".join(family.architecture for family in FAMILIES.values())
+    return "Baton serves " + ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
 
 
 def _family(raw: dict[str, Any]) -> type[Family]:

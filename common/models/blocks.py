@@ -58,7 +58,7 @@ def self_attention(
     queries = layer.rope_write(x, kv, rope, *norms, v_norm=v_norm, keys_as_values=keys_as_values)
     scale = size**-0.5 if scale is None else scale
     x = layer.attention(queries, kv, scale=scale, sinks="self_attn.sinks" if sinks else None)
-    return _project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
+    return project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
 
 
 def short_convolution(layer: Layer, x: Value, *, length: int, bias: bool) -> Value:
@@ -67,7 +67,7 @@ def short_convolution(layer: Layer, x: Value, *, length: int, bias: bool) -> Val
     own = layer.rank * channels // layer.tp, (layer.rank + 1) * channels // layer.tp
     x = layer.linear(x, side_by_side(layer, "conv.in_proj", (channels,) * 3, (own,) * 3), bias=bias)
     x = layer.short_conv(x, "conv.conv", channels=channels, own=own, length=length, bias=bias)
-    return _project_back(layer, x, "conv.out_proj", channels, own, bias=bias)
+    return project_back(layer, x, "conv.out_proj", channels, own, bias=bias)
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ def side_by_side(
     return parts
 
 
-def _project_back(layer: Layer, x: Value, name: str, width: int, own: Range, *, bias: bool) -> Value:
+def project_back(layer: Layer, x: Value, name: str, width: int, own: Range, *, bias: bool) -> Value:
     """The ranks' results are summed, so only one of them may add the bias."""
     part = layer.part(name, (layer.config.hidden_size, width), inputs=own)
     return layer.all_reduce(layer.linear(x, [part], bias=bias and layer.rank == 0))

@@ -33,5 +33,6 @@ class ModelConfig(Dimensions):
         return self.family.embedding_scale(self.hidden_size, self.dtype)
 
     def activation_width(self, layers: int) -> int:
-        """Of a row that has passed that many layers: the residual stream, and the copies for an EAGLE-3 head."""
-        return self.hidden_size * (1 + sum(tap <= layers for tap in self.taps))
+        """Of a row that has passed that many layers: the stream, an EAGLE-3 head's copies, and a shared choice."""
+        choice = 2 * self.family.chosen_tokens() if self.family.shares_choice(layers) else 0
+        return self.hidden_size * (1 + sum(tap <= layers for tap in self.taps)) + choice

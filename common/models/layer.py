@@ -30,6 +30,15 @@ class AttentionHeads(NamedTuple):
     size: int
 
 
+class RowReaders(NamedTuple):
+    """One rank's heads of latent attention, or an indexer's, which size its scratch."""
+
+    heads: int
+    width: int  # of a stored row
+    top_k: int = 0  # the most rows that a token meets; 0: its whole context
+    chooses: bool = False
+
+
 class Layer:
     """Weights are named as in the checkpoint, from the layer on: "mlp.up_proj"."""
 
@@ -43,6 +52,7 @@ class Layer:
         self.states: list[State] = []
         self.parameters: dict[str, Parameter] = {}
         self.attention_heads: list[AttentionHeads] = []
+        self.row_readers: list[RowReaders] = []
         self.attention_cost = 0  # the multiply-adds of one token for each token that it attends to
         # Operations add to these two. Norms may work in float32, and a sum over ranks holds every rank's part.
         self.row_floats = 4 * config.hidden_size
@@ -60,6 +70,10 @@ class Layer:
         retention = Retention(Keeps.WINDOW, window) if 0 < window < self._context else Retention()
         return self._keep(State(f"{self.prefix}kv", self.index, retention, heads, head_size))
 
+    def keep_rows(self, name: str, width: int) -> State:
+        """A plain row for every token, which every rank holds whole."""
+        return self._keep(State(self.prefix + name, self.index, Retention(), 1, width, is_plain=True))
+
     def keep_snapshot(self, name: str, *, heads: int, head_size: int, rows: int) -> State:
         return self._keep(State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows))
 
@@ -69,9 +83,9 @@ class Layer:
 
     # Operations
 
-    def rms_norm(self, x: Value, name: str) -> Value:
+    def rms_norm(self, x: Value, name: str, *, eps: float | None = None) -> Value:
         weight = self._norm(name, x.width)
-        return self.record(operations.RmsNorm((x,), self.value(x.width), weight.name, self.config.eps))
+        return self.record(operations.RmsNorm((x,), self.value(x.width), weight.name, eps or self.config.eps))
 
     def linear(self, x: Value, parts: Sequence[Part], *, bias: bool = False, gate: Gate = Gate.NONE) -> Value:
         return self.multiply(x, self.matrix(parts, bias=bias, gate=gate))
@@ -112,7 +126,7 @@ class Layer:
             (qkv,),
             self.value(self.config.heads // self.tp * size),
             kv.name,
-            self._rope_table(rope, size).name if rope else None,
+            self.rope_table(rope, size).name if rope else None,
             q_norm,
             k_norm,
             self.config.eps,
@@ -197,7 +211,7 @@ class Layer:
     def _norm(self, name: str, length: int) -> Norm:
         return self.declare(Norm(self.prefix + name, length, self._norm_offset))
 
-    def _rope_table(self, rope: Rope, head_size: int) -> RopeTable:
+    def rope_table(self, rope: Rope, head_size: int) -> RopeTable:
         rope.check_fits(head_size)
         short = short_context(self.config.ropes, self._context)
         return self.declare(RopeTable(f"{rope!r} of {head_size}", rope, head_size, self._context, short))

@@ -11,7 +11,7 @@ class State:
     """Rows of `heads` equal parts. TP ranks divide the heads, and repeat one if there are more ranks than heads.
 
     With a snapshot they are float32, so that nothing rounds them on their way to a cache or a link. Otherwise a row is
-    one token's keys and values, in the KV type.
+    one token's keys and values, or its plain row, in the KV type.
     """
 
     name: str  # by which operations find it
@@ -21,6 +21,7 @@ class State:
     head_size: int
     settled_rows: int = 0  # of a snapshot. It has one more for each token that a step may have to take back.
     on_first_rank: bool = False  # whole, and not divided
+    is_plain: bool = False  # one row for each token, with one head and no values of its own
 
     @property
     def is_snapshot(self) -> bool:
@@ -35,7 +36,9 @@ class State:
 
     def head_bytes(self, kv_itemsize: int) -> int:
         """Of one head in one row."""
-        return self.head_size * (4 if self.is_snapshot else 2 * kv_itemsize)
+        if self.is_snapshot:
+            return 4 * self.head_size
+        return self.head_size * kv_itemsize * (1 if self.is_plain else 2)
 
     def heads_for(self, queries: Range, all_queries: int, *, with_shared: bool = True) -> Range:
         """The heads that go with a range of the model's query heads.

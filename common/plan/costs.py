@@ -10,7 +10,7 @@ from baton.common.grammar.tiers import pool_bytes
 from baton.common.messages import Range, Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
-from baton.common.models.layer import AttentionHeads
+from baton.common.models.layer import AttentionHeads, RowReaders
 from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_bytes, staging_bytes
@@ -19,7 +19,12 @@ from baton.common.plan.pages import ShardPages, part_of_transfers
 from baton.common.plan.resolve import shard_count
 from baton.common.retention import Paging
 from baton.common.speculation.lookup import WINDOW
-from baton.kernels.cuda.scratch import attention_scratch_bytes, span_scratch_bytes
+from baton.kernels.cuda.scratch import (
+    attention_scratch_bytes,
+    indexer_scratch_bytes,
+    latent_scratch_bytes,
+    span_scratch_bytes,
+)
 
 MIB = 1 << 20
 
@@ -104,7 +109,20 @@ class Costs:
     def _attention(self, pool_tokens: int) -> int:
         """No request is longer than the pool, which may be far shorter than the model's context."""
         context = min(self._context, pool_tokens)
-        return max((self._attention_scratch(heads, context) for heads in self._attention_heads), default=0)
+        needs = [self._attention_scratch(heads, context) for heads in self._attention_heads]
+        needs += [self._row_scratch(readers, context) for readers in self._row_readers]
+        return max(needs, default=0)
+
+    def _row_scratch(self, readers: RowReaders, context: int) -> int:
+        """Scores go in slices, so they never grow with the chunk times the context."""
+        if self._triton:  # a decode graph's launches are sized for the longest context
+            context = self._context
+        rows = min(context, readers.top_k or context)
+        if not self._triton:  # the reference's need: those rows gathered and widened, and a slice of scores
+            return (8 * readers.width + 48) * rows + 16 * max(KERNEL_SLICE, readers.heads * rows)
+        if readers.chooses:
+            return indexer_scratch_bytes(self._rows, rows)
+        return latent_scratch_bytes(readers.width, rows)
 
     def _attention_scratch(self, heads: AttentionHeads, context: int) -> int:
         if self._deterministic:
@@ -223,6 +241,10 @@ class Costs:
     @cached_property
     def _attention_heads(self) -> set[AttentionHeads]:
         return {heads for layer in self._shard.layers for heads in layer.attention_heads}
+
+    @cached_property
+    def _row_readers(self) -> set[RowReaders]:
+        return {readers for layer in self._shard.layers for readers in layer.row_readers}
 
     @cached_property
     def _fewest_kv_heads(self) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from baton.common.batching.batch import build_batches
+from baton.common.batching.choice import with_choice
 from baton.common.batching.graphs import DecodeGraphs
 from baton.common.batching.tables import BlockTables
 from baton.common.batching.upload import upload
@@ -57,7 +58,8 @@ class DraftModel:
 
     def _compile(self) -> Program:
         operations = [layer.operations for layer in self.weights.shard.layers]
-        return self._kernels.compile(operations, self.weights.by_name, self._places)
+        program = self._kernels.compile(operations, self.weights.by_name, self._places)
+        return with_choice(program, self._config, (0, len(operations)))
 
     def _settled_tokens(self, progress: Progress) -> list[int]:
         """The token that each row reads, from position `start` on. The last row's result gives the first guess."""

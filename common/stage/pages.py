@@ -14,7 +14,7 @@ from baton.common.messages import Copy, Extent, Range
 from baton.common.plan.pages import ALIGNMENT, Cell, ShardPages, aligned
 from baton.common.retention import Paging
 from baton.common.transfer.routes import Overlap
-from baton.kernels.interface import Kernels, KvPlace, Place, SnapshotPlace
+from baton.kernels.interface import Kernels, KvPlace, Place, RowPlace, SnapshotPlace
 
 
 class _Run(ABC):
@@ -46,7 +46,20 @@ class _Run(ABC):
         return extent.pages[self.cells[0].page :: self._pages_per_block]
 
 
-class _KvRun(_Run):
+class _TokenRun(_Run):
+    """Those that hold a block of one layer's tokens."""
+
+    @abstractmethod
+    def place(self, table: int, cell: int) -> Place: ...
+
+    def _slots(self, extent: Extent, page_size: int) -> Tensor:
+        origin = extent.start // page_size * page_size
+        pages = np.array(self._pages(extent, (extent.end - 1 - origin) // page_size + 1))
+        slots = (pages[:, None] * page_size + np.arange(page_size)).ravel()
+        return upload(slots[extent.start - origin : extent.end - origin], self._memory.device, np.int32)
+
+
+class _KvRun(_TokenRun):
     def __init__(
         self,
         cells: list[Cell],
@@ -66,17 +79,44 @@ class _KvRun(_Run):
         return cells[1] - cells[0], 2, extent.end - extent.start, heads[1] - heads[0], self.pool.head_size
 
     def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
-        return self._kernels.gather(self.pool, cells, heads, self._slots(extent))
+        return self._kernels.gather(self.pool, cells, heads, self._slots(extent, self.pool.page_size))
 
     def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None:
-        self._kernels.scatter(self.pool, cells, heads, self._slots(extent), values)
+        self._kernels.scatter(self.pool, cells, heads, self._slots(extent, self.pool.page_size), values)
 
-    def _slots(self, extent: Extent) -> Tensor:
-        size = self.pool.page_size
-        origin = extent.start // size * size
-        pages = np.array(self._pages(extent, (extent.end - 1 - origin) // size + 1))
-        slots = (pages[:, None] * size + np.arange(size)).ravel()
-        return upload(slots[extent.start - origin : extent.end - origin], self._kernels.device, np.int32)
+    def place(self, table: int, cell: int) -> Place:
+        return KvPlace(table, self.pool, cell)
+
+
+class _PlainRun(_TokenRun):
+    """Every kernel set lays plain rows out alike, so they move as bytes."""
+
+    dtype = torch.uint8
+
+    def __init__(
+        self, cells: list[Cell], memory: Tensor, pages_per_block: int, paging: Paging, kv_dtype: torch.dtype
+    ) -> None:
+        super().__init__(cells, memory, pages_per_block)
+        self._page_size = paging.page_size
+        self._rows = torch.unflatten(self._memory, 2, (paging.page_size, -1)).transpose(0, 1)
+        # KV's integers are a format of keys and values. Its bytes hold float16 here.
+        self._stored = kv_dtype if kv_dtype.is_floating_point else torch.float16
+
+    def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
+        return cells[1] - cells[0], extent.end - extent.start, self._rows.shape[3]
+
+    def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
+        return self._rows[self._where(extent, cells)].contiguous()
+
+    def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None:
+        self._rows[self._where(extent, cells)] = values
+
+    def place(self, table: int, cell: int) -> Place:
+        return RowPlace(table, self._rows[cell].view(self._stored))
+
+    def _where(self, extent: Extent, cells: Range) -> tuple[slice, Tensor, Tensor]:
+        slots = self._slots(extent, self._page_size)
+        return slice(*cells), slots // self._page_size, slots % self._page_size
 
 
 class _SnapshotRun(_Run):
@@ -114,10 +154,14 @@ class Pages:
                 if side_by_side[0].state.is_snapshot:
                     self._runs[index].append(_SnapshotRun(side_by_side, self.memory, size))
                     continue
-                run = _KvRun(side_by_side, self.memory, size, kernels, paging, kv_dtype)
+                run: _TokenRun
+                if side_by_side[0].state.is_plain:
+                    run = _PlainRun(side_by_side, self.memory, size, paging, kv_dtype)
+                else:
+                    run = _KvRun(side_by_side, self.memory, size, kernels, paging, kv_dtype)
                 self._runs[index].append(run)
                 for place, cell in enumerate(run.cells):
-                    self.places[cell.state.name] = KvPlace(table + cell.page, run.pool, place)
+                    self.places[cell.state.name] = run.place(table + cell.page, place)
             for state, rows in groupby(cells, key=lambda cell: cell.state):
                 if state.is_snapshot:
                     where = upload(np.array([(row.page, row.offset // 4) for row in rows]), kernels.device, np.int32)
@@ -157,8 +201,8 @@ class Pages:
                 yield run, (extent, (cells[0], cells[-1] + 1), (first - own, end - own))
 
 
-def _shape_of(cell: Cell) -> tuple[int, int, bool]:
-    return cell.state.heads, cell.state.head_size, cell.state.on_first_rank
+def _shape_of(cell: Cell) -> tuple[int, int, bool, bool]:
+    return cell.state.heads, cell.state.head_size, cell.state.on_first_rank, cell.state.is_plain
 
 
 def _padded(nbytes: int) -> int:

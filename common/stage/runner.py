@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from baton.common.batching.batch import LogitRows, build_batches, logit_rows
+from baton.common.batching.choice import with_choice
 from baton.common.batching.graphs import DecodeGraphs
 from baton.common.batching.tables import BlockTables
 from baton.common.batching.upload import upload
@@ -89,7 +90,8 @@ class Runner:
         kv_dtype = torch_dtype(options.kv_cache_dtype)
         self.pages = Pages(kernels, plan.paging, shard.pages, plan.pages, kv_dtype, config.heads)
         layers = weights.shard.layers
-        self._program = TappedProgram(self._compile, layers, config.taps) if config.taps else self._compile(layers)
+        program = TappedProgram(self._compile, layers, config.taps) if config.taps else self._compile(layers)
+        self._program = with_choice(program, config, shard.layers)
 
         self.draft_model = self._make_draft_model(draft_weights) if draft_weights else None
         self.speculator = None
@@ -215,6 +217,7 @@ class Runner:
         if self.device.type == "cpu" and len(layers) > 2 and not self._config.taps:
             # A CPU has no kernels to compile, so the largest layer stands for all but the last, which keeps few rows.
             program = self._compile([max(layers, key=lambda layer: layer.row_bytes(4)), layers[-1]])
+            program = with_choice(program, self._config, self._shard.layers)
 
         for work in streams:
             self.begin(Open(work.request, 0, [0], 1, Sampling(1, top_p=0.9, logprobs=1), 0), lambda: None)

@@ -1,6 +1,7 @@
 """Copies the residual stream at the places that an EAGLE-3 head reads.
 
 The copies ride behind the stream in each row of the activations, so they reach the last stage with no other message.
+An indexer's choice rides behind them, and is taken off before they are seen here.
 """
 
 from collections.abc import Callable, Sequence

@@ -120,6 +120,7 @@ def convolution_fields(taps: Tensor, place: SnapshotPlace, channels: int) -> Fie
 def batch_fields(batch: Batch, tokens: int) -> Fields:
     tables, width = matrix_shape("block tables", batch.block_tables)
     sequences = batch.table_rows.numel()
+    top_k = 0 if batch.chosen is None else batch.chosen.shape[-1]
     return (
         address("positions", batch.positions, torch.int32, tokens),
         address("slots", batch.slots, torch.int32, tokens),
@@ -131,6 +132,8 @@ def batch_fields(batch: Batch, tokens: int) -> Fields:
         sequences,
         tables,
         width,
+        address("the chosen positions", batch.chosen, torch.int32, tokens, top_k),
+        top_k,
     )
 
 

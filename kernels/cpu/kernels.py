@@ -6,13 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu import arguments, experts
+from baton.kernels.cpu import arguments, experts, latent
 from baton.kernels.cpu.arguments import PackedLinear, address, matrix_shape
 from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.memory import Arena, mapped_bytes
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Place, Pool, Quantized, SnapshotPlace, Source, Weight
+from baton.kernels.interface import (
+    Batch,
+    Linear,
+    Mixture,
+    Place,
+    Pool,
+    Quantized,
+    RowPlace,
+    SnapshotPlace,
+    Source,
+    Weight,
+)
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operands import Reduce
 from baton.kernels.program import KernelSet, Layers, Program
 from baton.kernels.routing import Routing
@@ -102,6 +114,12 @@ class NativeKernels(KernelSet):
         scales: Tensor | None = None,
     ) -> Mixture:
         return experts.pack(router, gate_up, down, correction, scales, self.isa)
+
+    def pack_heads(self, into_latent: Tensor, out_of_latent: Tensor) -> object:
+        def each_packed(matrices: Tensor) -> tuple[PackedLinear, ...]:
+            return tuple(arguments.packed(self.pack(matrix), self.isa) for matrix in matrices)
+
+        return latent.PackedHeads(each_packed(into_latent), each_packed(out_of_latent))
 
     def new_pages(self, count: int, nbytes: int) -> Tensor:
         return mapped_bytes(count * nbytes).view(count, nbytes)
@@ -244,6 +262,40 @@ class NativeKernels(KernelSet):
         out = _floats(rows, channels)
         convolution = arguments.convolution_fields(taps, place, channels)
         _native.short_conv(self._engine, source, convolution, arguments.batch_fields(batch, rows), out.data_ptr())
+        return out
+
+    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
+        rows, width = matrix_shape("activations", x)
+        source = address("activations", x, torch.float32, rows, width)
+        writer = latent.writer_fields(form, width, weights, place)
+        _native.write_rows(self._engine, writer, arguments.batch_fields(batch, rows), source)
+
+    def choose_tokens(
+        self,
+        rotation: Rotation,
+        head_weights: Tensor,
+        queries: Tensor,
+        weights: Mapping[str, Any],
+        place: RowPlace,
+        batch: Batch,
+    ) -> None:
+        (rows, heads), (_, features) = matrix_shape("head weights", head_weights), matrix_shape("queries", queries)
+        _native.choose_tokens(
+            self._engine,
+            latent.indexer_fields(rotation, heads, features, weights, place),
+            arguments.batch_fields(batch, rows),
+            address("head weights", head_weights, torch.float32, rows, heads),
+            address("queries", queries, torch.float32, rows, features),
+        )
+
+    def latent_attention(
+        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
+    ) -> Tensor:
+        rows, features = matrix_shape("queries", queries)
+        source = address("queries", queries, torch.float32, rows, features)
+        out = _floats(rows, weights[attention.matrices].results)
+        heads = latent.attention_fields(attention, (features, out.shape[1]), weights, place, self.isa)
+        _native.latent_attention(self._engine, heads, arguments.batch_fields(batch, rows), source, out.data_ptr())
         return out
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 import baton.kernels.cpu._native as _native
-from baton.kernels.cpu import arguments, experts
+from baton.kernels.cpu import arguments, experts, latent
 from baton.kernels.cpu.arguments import Fields, address
 from baton.kernels.interface import Batch, KvPlace, Place, Pool, SnapshotPlace
 from baton.kernels.operations import (
     RESIDUAL,
     Add,
     Attention,
+    ChooseTokens,
     Experts,
     JointSquares,
+    LatentAttention,
     LearnedScale,
     Matmul,
     NormJointly,
@@ -27,6 +29,7 @@ from baton.kernels.operations import (
     ShortConv,
     SigmoidGate,
     Value,
+    WriteRows,
 )
 from baton.kernels.program import Instruction, Layers, Program, schedule
 
@@ -46,6 +49,9 @@ class Code(IntEnum):
     SIGMOID_GATE = 9
     JOINT_SQUARES = 10
     NORM_JOINTLY = 11
+    WRITE_ROWS = 12
+    CHOOSE_TOKENS = 13
+    LATENT_ATTENTION = 14
 
 
 class NativeProgram(Program):
@@ -128,6 +134,17 @@ class NativeProgram(Program):
                 assert isinstance(place, SnapshotPlace)
                 convolution = arguments.convolution_fields(self._weights[operation.taps], place, width)
                 return Code.SHORT_CONV, (convolution, place.table)
+            case WriteRows(inputs=(x,)) if x == operation.output:
+                place = self._places[operation.state]
+                return Code.WRITE_ROWS, (latent.writer_fields(operation.form, width, self._weights, place), place.table)
+            case ChooseTokens(inputs=(head_weights, queries)) if head_weights == operation.output:
+                place = self._places[operation.state]
+                indexer = latent.indexer_fields(operation.rotation, width, queries.width, self._weights, place)
+                return Code.CHOOSE_TOKENS, (indexer, place.table)
+            case LatentAttention(inputs=(queries,)):
+                place, widths = self._places[operation.state], (queries.width, width)
+                fields = latent.attention_fields(operation.heads, widths, self._weights, place, self._isa)
+                return Code.LATENT_ATTENTION, (fields, place.table, instruction.last_stateful)
             case Add(inputs=(_, delta)) if delta.width == width:
                 return Code.ADD, (width,)
             case Scale(inputs=(x,)) if x == operation.output:

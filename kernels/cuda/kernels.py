@@ -4,19 +4,21 @@ A kernel is compiled once for a model: no size that changes from step to step is
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda import attention, convolution, experts, fp8, matmul, quantized, rows
+from baton.kernels.cuda import attention, convolution, experts, fp8, indexer, latent, matmul, quantized, rows
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, SnapshotPlace, Tiles, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, SnapshotPlace, Tiles, Weight
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.program import KernelSet
 from baton.kernels.routing import Routing
 
@@ -189,6 +191,25 @@ class TritonKernels(KernelSet):
 
     def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
         return convolution.short_conv(x, taps, place, batch)
+
+    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
+        latent.write_rows(form, x, weights, place, batch)
+
+    def choose_tokens(
+        self,
+        rotation: Rotation,
+        head_weights: Tensor,
+        queries: Tensor,
+        weights: Mapping[str, Any],
+        place: RowPlace,
+        batch: Batch,
+    ) -> None:
+        indexer.choose_tokens(rotation, head_weights, queries, weights, place, batch)
+
+    def latent_attention(
+        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
+    ) -> Tensor:
+        return latent.attend(attention, queries, weights, place, batch)
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         piece = pool.keys.new_empty(layers[1] - layers[0], 2, len(slots), heads[1] - heads[0], pool.head_size)

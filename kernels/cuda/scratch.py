@@ -14,6 +14,12 @@ MIN_SPLITS, MAX_SPLITS = 4, 64
 SPAN_UNIT = 64
 """Deterministic attention's span i starts at position i * i * SPAN_UNIT, so a long context still has few spans."""
 
+LATENT_SPLIT_HEADS = 2048
+"""Up to this many heads in all of a step's tokens, latent attention divides their spans among programs."""
+
+INDEX_SCORES = 1 << 25
+"""The most scores that an indexer holds at a time, unless one token has more."""
+
 FEW_ROWS = 16
 FUSED_ROWS = 128
 """Beyond this many rows, widening a quantized weight once costs less than unpacking it for each tile of rows."""
@@ -43,6 +49,15 @@ def span_count(context: int) -> int:
 def span_scratch_bytes(sequences: int, heads: int, head_size: int, context: int) -> int:
     """Of deterministic attention, for a step of up to this many sequences."""
     return sequences * heads * span_count(context) * (head_size + 2) * 4
+
+
+def latent_scratch_bytes(width: int, context: int) -> int:
+    """For any step. `context` is the most rows that a token meets."""
+    return span_scratch_bytes(1, LATENT_SPLIT_HEADS, width, context)
+
+
+def indexer_scratch_bytes(rows: int, context: int) -> int:
+    return 4 * min(rows * context, max(INDEX_SCORES, context))
 
 
 def slab_columns(inputs: int, outputs: int, itemsize: int) -> int:

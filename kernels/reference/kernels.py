@@ -1,18 +1,20 @@
 """Every operation in plain torch: the meaning of the interface, and the fallback where nothing faster runs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, SnapshotPlace, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, RowPlace, SnapshotPlace, Weight
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.program import KernelSet
-from baton.kernels.reference import experts
+from baton.kernels.reference import experts, latent
 from baton.kernels.routing import Routing
 
 SLICE = 1 << 21
@@ -250,6 +252,25 @@ class ReferenceKernels(KernelSet):
             latest = torch.arange(max(start, context - ring), context, device=self.device)
             place.pages[pages[latest % ring], columns[latest % ring]] = inputs[last - len(latest) : last]
         return result.mul_(last_gate).to(x.dtype)
+
+    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
+        latent.write_rows(form, x, weights, place, batch)
+
+    def choose_tokens(
+        self,
+        rotation: Rotation,
+        head_weights: Tensor,
+        queries: Tensor,
+        weights: Mapping[str, Any],
+        place: RowPlace,
+        batch: Batch,
+    ) -> None:
+        latent.choose_tokens(rotation, head_weights, queries, weights, place, batch)
+
+    def latent_attention(
+        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
+    ) -> Tensor:
+        return latent.latent_attention(attention, queries, weights, place, batch)
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         where = slice(*layers), *_split(slots, pool), slice(*heads)

@@ -15,8 +15,8 @@ from tests.support.generating import Generator, ask
 from tests.support.native import needs_native
 from tests.support.pipelines import LocalPipeline
 
-SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in ("qwen2-moe", "gemma4", "gpt-oss")]
-pytestmark = [needs_native, pytest.mark.parametrize("family", ["lfm2", "gemma3", "mistral", *SLOW])]
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in ("qwen2-moe", "gemma4", "gpt-oss", "deepseek-v3")]
+pytestmark = [needs_native, pytest.mark.parametrize("family", ["lfm2", "gemma3", "mistral", "glm-moe-dsa", *SLOW])]
 
 PROMPT = random_prompt(70)
 WORDS = Source("regex", "([a-z]{1,5} ){6}").encode()

@@ -9,7 +9,7 @@ import torch
 from baton.common.messages import FEED, Sampling
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
-from benchmarks.harness.families import GEMMA4_EXPERTS, write_gemma4, write_gpt_oss
+from benchmarks.harness.families import GEMMA4_EXPERTS, INDEXER, LATENT, write_gemma4, write_gpt_oss
 from benchmarks.harness.quantized import write_quantized
 from tests.support import pipelines
 
@@ -86,6 +86,16 @@ def check_prefill_then_decode(start, folder, truth, transport, precision):
     actual = [logprob.value for logprob in scores + [sample.logprob for sample in samples]]
     assert actual == pytest.approx(rows[range(len(rows)), tokens[1:]].tolist(), abs=TOLERANCE[precision])
     assert actual[-2:] == pytest.approx(rows[-2:].amax(1).tolist(), abs=TOLERANCE[precision])
+
+
+@pytest.mark.slow
+def test_sparse_attention_shares_its_choice_between_stages_in_decode_graphs(start, tmp_path):
+    sizes = LATENT | INDEXER | {"index_topk": 6, "num_hidden_layers": 2, "index_topk_pattern": "FS"}
+    folder = write_checkpoint(tmp_path, "glm_moe_dsa", **sizes)
+    prefill, decode = start(folder, "float32", role="prefill"), start(folder, "float32", pp=2)
+    scores = prefill.read(0, PROMPT, chunk=9)
+    prefill.send(decode, 0, len(PROMPT) - 1)
+    pipelines.assert_close(pipelines.outcome(decode.decode(0, PROMPT, 2), scores), Oracle(folder).greedy(PROMPT, 2))
 
 
 def test_steps_launched_ahead_wait_for_nothing_and_draw_the_same_tokens(gpu, start, tmp_path):

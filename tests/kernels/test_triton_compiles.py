@@ -96,3 +96,12 @@ def test_every_tiling_of_a_deterministic_product_uses_the_same_kind_of_instructi
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_convolution_compiles(reports, capability):
     assert {kernel["name"] for kernel in reports[capability]["convolution"]} == {"convolve", "remember"}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_latent_and_sparse_attention_fit_in_shared_memory_use_tensor_cores_and_compile_once(reports, capability):
+    kernels, multiplying = reports[capability]["latent"], {"multiply_heads", "attend_to_latents", "score_tokens"}
+    assert {k["name"] for k in kernels} == multiplying | {"write_row", "merge_latents", "choose_largest"}
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    assert all(k["tensor_cores"] for k in kernels if k["name"] in multiplying)
+    assert reports[capability]["latent again"] == []

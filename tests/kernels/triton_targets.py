@@ -7,6 +7,7 @@ options and specialisations are those of production, not a copy of them.
 import itertools
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,7 +22,8 @@ from baton.common.models.families.qwen import Qwen3
 from baton.kernels.cuda.deterministic import DeterministicKernels
 from baton.kernels.cuda.kernels import TritonKernels
 from baton.kernels.gate import Gate
-from baton.kernels.interface import SnapshotPlace
+from baton.kernels.interface import RowPlace, SnapshotPlace
+from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 
@@ -111,6 +113,30 @@ def heads_of_512():
         kernels.attention(queries, 0, pool, 0, batch, 1.0, torch.ones(16))
 
 
+def latent(drain):
+    """At DeepSeek V3.2's sizes."""
+    kernels = TritonKernels("cpu", torch.bfloat16)
+    empty = partial(torch.empty, dtype=kernels.dtype)
+    weights = {"table": torch.empty(9, 64), "norm": torch.empty(512), "key norm": torch.empty(128)}
+    weights["matrices"] = empty(128, 512, 128), empty(128, 128, 512)
+    kinds = [(kernels.dtype, 0), (kernels.dtype, 2048), (torch.float8_e4m3fn, 2048), (torch.float32, 0)]
+    for steps in [[(2, 2)]], [[(1, 1)], [(16, 4000), (1, 9)], [(200, 300)]]:
+        for (kv_dtype, top_k), spans in itertools.product(kinds, steps):
+            batch = synthetic.batch(spans, [[0] * 250] * len(spans), 16, "cpu")
+            tokens = len(batch.slots)
+            batch = replace(batch, chosen=empty(tokens, top_k, dtype=torch.int32))
+            rows, keys = (RowPlace(0, empty(1, 16, width, dtype=kv_dtype)) for width in (576, 128))
+            form = RowForm("norm", None, 1e-6, Rotation("table", 512, interleaved=True))
+            kernels.write_rows(form, empty(tokens, 576), weights, rows, batch)
+            if top_k:
+                form = RowForm("key norm", "key norm", 1e-6, Rotation("table", 0, interleaved=False))
+                kernels.write_rows(form, empty(tokens, 128), weights, keys, batch)
+                kernels.choose_tokens(form.rotation, empty(tokens, 64), empty(tokens, 64 * 128), weights, keys, batch)
+            heads = LatentHeads("matrices", Rotation("table", 128, interleaved=True), 0.1, top_k)
+            kernels.latent_attention(heads, empty(tokens, 128 * 192), weights, rows, batch)
+        yield drain()
+
+
 def main(capability):
     compiled, run = {}, triton.JITFunction.run
 
@@ -161,6 +187,7 @@ def main(capability):
     report["convolution"] = drain()
     report["experts"], report["experts again"] = experts(drain)
     report["deterministic"], report["deterministic again"] = deterministic(drain)
+    report["latent"], report["latent again"] = latent(drain)
     print(json.dumps(report))
 
 

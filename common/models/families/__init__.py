@@ -1,6 +1,7 @@
 """The families that Baton serves, one to a file. docs/internals/extending.md shows how to add one."""
 
 from baton.common.models.families.base import Family
+from baton.common.models.families.deepseek import DeepseekV3, DeepseekV32, Glm4MoeLite, GlmMoeDsa
 from baton.common.models.families.gemma import Gemma3, Gemma3Text
 from baton.common.models.families.gemma4 import Gemma4, Gemma4Text
 from baton.common.models.families.glm_moe import Glm4Moe
@@ -36,5 +37,10 @@ FAMILIES: dict[str, type[Family]] = {
     "granitemoe": GraniteMoe,
     "glm4_moe": Glm4Moe,
     "minimax_m2": MiniMaxM2,
+    "deepseek_v3": DeepseekV3,
+    "kimi_k2": DeepseekV3,
+    "glm4_moe_lite": Glm4MoeLite,
+    "deepseek_v32": DeepseekV32,
+    "glm_moe_dsa": GlmMoeDsa,
 }
 """By the config's `model_type`."""

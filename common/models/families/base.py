@@ -55,6 +55,14 @@ class Family(msgspec.Struct, frozen=True):
         """If the sliding layers have a RoPE of their own: its theta, unless `rope_parameters` gives one."""
         return None
 
+    def chosen_tokens(self) -> int:
+        """With sparse attention, how many positions an indexer chooses for each token."""
+        return 0
+
+    def shares_choice(self, index: int) -> bool:
+        """Whether there is such a layer, and it attends to what an earlier layer's indexer chose."""
+        return False
+
     def embedding_scale(self, hidden_size: int, dtype: str) -> float:
         """`dtype` is the checkpoint's."""
         return 1.0

@@ -1,7 +1,7 @@
 """The mixture that DeepSeek V3 introduced and other families took over, with its keys."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -54,6 +54,14 @@ class DeepseekMoe(Family, frozen=True):
             scale=self.routed_scaling_factor,
         )
         return Router(module, self.n_routed_experts, routing, correction=f"{module}.e_score_correction_bias")
+
+    @classmethod
+    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """transformers has a second name for each of these."""
+        return raw | {
+            "n_routed_experts": raw.get("num_local_experts", raw.get("n_routed_experts")),
+            "num_nextn_predict_layers": raw.get("num_mtp_layers", raw.get("num_nextn_predict_layers")),
+        }
 
     def tensor_name(self, stored: str) -> str | None:
         """The layers for multi-token prediction follow the model's own."""

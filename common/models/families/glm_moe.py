@@ -1,7 +1,5 @@
 """GLM-4.5 to GLM-4.7: ordinary attention, which rotates part of each head, and DeepSeek's mixture."""
 
-from typing import Any
-
 from baton.common.models.blocks import self_attention
 from baton.common.models.experts import ExpertCount
 from baton.common.models.families.deepseek_moe import DeepseekMoe, Few
@@ -34,11 +32,3 @@ class Glm4Moe(DeepseekMoe, frozen=True):
         layer.add(hidden, self_attention(layer, x, qkv_bias=self.attention_bias, qk_norm=self.use_qk_norm))
         x = layer.rms_norm(hidden, "post_attention_layernorm")
         layer.add(hidden, self.feed_forward(layer, x))
-
-    @classmethod
-    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """transformers has a second name for each of these."""
-        return raw | {
-            "n_routed_experts": raw.get("num_local_experts", raw.get("n_routed_experts")),
-            "num_nextn_predict_layers": raw.get("num_mtp_layers", raw.get("num_nextn_predict_layers")),
-        }

@@ -24,6 +24,7 @@ public:
     const Ops& ops;
     Scratch activations;  // for the step in progress
     Scratch expert_rows;  // for the mixture of experts in progress
+    Scratch latent_rows;  // for the latent attention or the indexer in progress
 
 private:
     std::unique_ptr<Turns> turns_;

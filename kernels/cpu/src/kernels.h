@@ -15,6 +15,7 @@ namespace {
 #include "float_attention.h"
 #include "integer_attention.h"
 #include "attention.h"
+#include "latent_attention.h"
 #include "convolution.h"
 
 template <bool VNNI> void matmul(Team& team, const std::vector<Product>& products, bool add) {
@@ -25,7 +26,8 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 // VNNI multiplies and adds integers in one instruction.
 template <bool VNNI> constexpr Ops table(const char* name) {
     return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, joint_squares, joint_norm,
-            rms_norm, rope_write, attention<VNNI>, short_conv, copy_piece, multiply_adds};
+            rms_norm, rope_write, attention<VNNI>, short_conv,
+            store_row, score_tokens, attend_to_latents, copy_piece, multiply_adds};
 }
 }  // namespace
 

@@ -151,6 +151,24 @@ void short_conv(Engine* e, const float* x, Convolution convolution, Batch batch,
     e->ops.short_conv(e->team, x, convolution, batch, out);
 }
 
+void write_rows(Engine* e, RowWriter writer, Batch batch, const float* x) {
+    writer.check(batch);
+    Call call(e->team, Call::OPERATION);
+    writer.run(*e, batch, x);
+}
+
+void choose_tokens(Engine* e, Indexer indexer, Batch batch, const float* head_weights, const float* queries) {
+    indexer.check(batch);
+    Call call(e->team, Call::OPERATION);
+    indexer.run(*e, batch, head_weights, queries);
+}
+
+void latent_attention(Engine* e, LatentHeads heads, Batch batch, const float* queries, float* out) {
+    heads.check(batch);
+    Call call(e->team, Call::OPERATION);
+    heads.run(*e, batch, queries, Rows{}, out);
+}
+
 // Runs on the caller's thread alone, so it need not wait for a step or for a turn.
 void copy_piece(Engine* e, Pool pool, Piece piece, int into_pool) {
     check_indices(piece.slots, piece.count, pool.blocks * pool.page, "A slot is outside the pool.");
@@ -241,6 +259,9 @@ PyMethodDef methods[] = {
     {"rope_write", bound<rope_write>, METH_VARARGS, nullptr},
     {"attention", bound<attention>, METH_VARARGS, nullptr},
     {"short_conv", bound<short_conv>, METH_VARARGS, nullptr},
+    {"write_rows", bound<write_rows>, METH_VARARGS, nullptr},
+    {"choose_tokens", bound<choose_tokens>, METH_VARARGS, nullptr},
+    {"latent_attention", bound<latent_attention>, METH_VARARGS, nullptr},
     {"copy_piece", bound<copy_piece>, METH_VARARGS, nullptr},
     {"new_program", new_program, METH_VARARGS, nullptr},
     {"run_program", bound<run_program>, METH_VARARGS, nullptr},

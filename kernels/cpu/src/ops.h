@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "rows.h"
 #include "team.h"
 
 namespace baton {
@@ -24,7 +25,10 @@ struct Pool {
 struct Batch {
     const int32_t *positions, *slots, *query_starts, *context_lengths, *block_tables, *table_rows;
     Index tokens, sequences, tables, width;
-    FIELDS(positions, slots, query_starts, context_lengths, block_tables, table_rows, tokens, sequences, tables, width)
+    int32_t* chosen;  // [tokens, top_k]
+    Index top_k;
+    FIELDS(positions, slots, query_starts, context_lengths, block_tables, table_rows, tokens, sequences, tables, width,
+           chosen, top_k)
 
     const int32_t* table(Index sequence) const { return block_tables + table_rows[sequence] * width; }
 };
@@ -114,6 +118,9 @@ struct Ops {
     void (*attention)(Team&, const float* queries, const AttentionShape&, const Pool&, Index layer, const Batch&,
                       Rows wanted, float* out);
     void (*short_conv)(Team&, const float* x, const Convolution&, const Batch&, float* out);
+    void (*store_row)(const float* row, const Pool&, Index slot);
+    void (*score_tokens)(Team&, const IndexQueries&, const Pool&, const std::vector<Context>&);
+    void (*attend_to_latents)(Team&, const LatentQueries&, const Pool&, const std::vector<Context>&);
     void (*copy_piece)(const Pool&, const Piece&, bool into_pool);
     float (*multiply_adds)(Index rounds);
 };

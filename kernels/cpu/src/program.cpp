@@ -20,6 +20,9 @@ void check_tables(const std::vector<Instruction>& instructions, const std::vecto
         if (const auto* write = std::get_if<RopeWrite>(&each.operation))
             check_writes(batch(write->kv.table), write->rope.reach(), write->kv.pool);
         if (const auto* conv = std::get_if<ShortConv>(&each.operation)) check_snapshots(batch(conv->table), conv->convolution.ring);
+        if (const auto* write = std::get_if<WriteRows>(&each.operation)) write->writer.check(batch(write->table));
+        if (const auto* choose = std::get_if<ChooseTokens>(&each.operation)) choose->indexer.check(batch(choose->table));
+        if (const auto* latent = std::get_if<LatentAttention>(&each.operation)) latent->heads.check(batch(latent->table));
         if (const auto* attention = std::get_if<Attention>(&each.operation)) {
             const KvPlace& kv = attention->kv;
             if (!checked || checked->table != kv.table || checked->pool.keys != kv.pool.keys) check_reads(batch(kv.table), kv.pool);
@@ -49,6 +52,16 @@ void Attention::run(Operands& operands, float* queries, float* out) const {
 
 void ShortConv::run(Operands& operands, float* x, float* out) const {
     operands.ops.short_conv(operands.team, x, convolution, operands.batches[table], out);
+}
+
+void WriteRows::run(Operands& operands, float* x, float*) const { writer.run(operands.engine, operands.batches[table], x); }
+
+void ChooseTokens::run(Operands& operands, float* queries, float* head_weights) const {
+    indexer.run(operands.engine, operands.batches[table], head_weights, queries);
+}
+
+void LatentAttention::run(Operands& operands, float* queries, float* out) const {
+    heads.run(operands.engine, operands.batches[table], queries, last ? operands.keep : Rows{}, out);
 }
 
 void KeepRows::run(Operands& operands, float* x, float* out) const {

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "experts.h"
+#include "latent.h"
 
 namespace baton {
 
@@ -110,8 +111,30 @@ struct ShortConv {
     void run(Operands&, float* x, float* out) const;
 };
 
+struct WriteRows {
+    RowWriter writer;
+    Index table;
+    FIELDS(writer, table)
+    void run(Operands&, float* x, float* out) const;
+};
+
+struct ChooseTokens {
+    Indexer indexer;
+    Index table;
+    FIELDS(indexer, table)
+    void run(Operands&, float* queries, float* head_weights) const;
+};
+
+struct LatentAttention {
+    LatentHeads heads;
+    Index table;
+    bool last;
+    FIELDS(heads, table, last)
+    void run(Operands&, float* queries, float* out) const;
+};
+
 using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv, SigmoidGate,
-                               JointSquares, NormJointly>;
+                               JointSquares, NormJointly, WriteRows, ChooseTokens, LatentAttention>;
 
 struct Instruction {
     Index source, target;  // buffers

@@ -29,7 +29,8 @@ def test_older_and_newer_spellings_read_alike(tmp_path):
 
 
 # A multimodal config keeps these keys in its text_config, which test_families.py covers. Gemma 4's differ by layer.
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in ("gemma3", "gemma4", "gemma4_text")])
+# transformers has no Kimi.
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3", "gemma4", "gemma4_text", "kimi_k2"}))
 def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, family):
     write_shape(tmp_path, "llama-3.1-70b", model_type=family, use_sliding_window=True)
     edit_config(tmp_path, without=["num_key_value_heads", "max_position_embeddings"], hidden_size=4096)

@@ -75,7 +75,7 @@ HARMLESS_IN_GENERATION = keys(
 NONSENSE = [[["nonsense"]]]  # which no key takes, so whatever reads it must refuse it
 SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32}
 SERVED_VARIANT = {"gemma4_text": {"hidden_size_per_layer_input": 0}}
-TEXT_FAMILIES = [family for family in FAMILIES if family not in ("gemma3", "gemma4")]
+TEXT_FAMILIES = [family for family in FAMILIES if family not in ("gemma3", "gemma4", "kimi_k2")]
 
 
 def config_of(folder, fields):

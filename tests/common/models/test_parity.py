@@ -68,6 +68,8 @@ def relay(folder, prefill, decode, **flags):
         ("glm4-moe", {"pp": 3}, {"tp": 2}),
         ("minimax-m2", {"tp": 2}, {"tp": 4}),
         ("granite-moe", {"pp": 2}, {"tp": 4}),
+        ("deepseek-v3", {"tp": 2}, {"pp": 2, "tp": 4}),
+        ("glm-moe-dsa", {"pp": 4, "tp": 2}, {"pp": 2}),
     ],
     ids=str,
 )
