@@ -27,9 +27,24 @@ def shape(model_type, hidden, inner, heads, kv_heads, head_size, **fields):
 
 
 DENSE = Mechanism("Qwen3-4B", shape("qwen3", 2560, 9728, 32, 8, 128))
+GEMMA4 = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 MECHANISMS = {
     "dense": DENSE,
     "shared-expert": Mechanism("Qwen1.5-MoE-A2.7B", shape("qwen2_moe", 2048, 5632, 16, 16, 128)),
+    "sinks": Mechanism(
+        "gpt-oss-20b",
+        shape("gpt_oss", 2880, 2880, 64, 8, 64, num_local_experts=32, layer_types=["full_attention"]),
+        tp=2,
+    ),
+    "heads-of-512": Mechanism("Gemma 4 26B-A4B", shape("gemma4_text", 2816, 2112, 16, 8, 256, **GEMMA4)),
     "sigmoid-routing": Mechanism(
         "GLM-4.5-Air", shape("glm4_moe", 4096, 10944, 96, 8, 128, first_k_dense_replace=0, attention_bias=True), tp=4
     ),
