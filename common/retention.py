@@ -44,6 +44,7 @@ class Paging:
     page_size: int  # tokens in a block
     groups: tuple[Group, ...] = (Group(),)  # in the order of their retentions
     ahead_tokens: int = 0  # of one prompt, in all the steps that can be in flight
+    context: int = _MOST_TOKENS
 
     @cached_property
     def keeps_every_token(self) -> bool:
@@ -63,6 +64,10 @@ class Paging:
     def row_pages(self) -> int:
         """What a request takes each time that it begins a block."""
         return sum(group.pages for group in self.groups if group.keeps is not Keeps.SNAPSHOT)
+
+    @cached_property
+    def snapshot_pages(self) -> int:
+        return self.groups[-1].pages if self.has_snapshots else 0
 
     def blocks_for(self, tokens: int) -> int:
         return (tokens + self.page_size - 1) // self.page_size
@@ -122,7 +127,8 @@ class Paging:
         """The tokens that a pool holds if the model has one retention, and otherwise its longest request."""
         if self._is_uniform:
             return pages // self.groups[0].pages * self.page_size
-        lengths = range(self.page_size, _MOST_TOKENS + 1, self.page_size)
+        most = _MOST_TOKENS if self.keeps_every_token else self.blocks_for(self.context) * self.page_size
+        lengths = range(self.page_size, most + 1, self.page_size)
         return self.page_size * bisect_right(lengths, pages, key=self.pool_pages)
 
     @property

@@ -93,8 +93,7 @@ class Costs:
         return self._activations(self._rows) + of_draft + block_tables
 
     def _table_entries(self, tokens: int) -> int:
-        snapshot_pages = sum(group.pages for group in self.paging.groups) - self.paging.row_pages
-        return self.paging.row_pages * self.paging.blocks_for(tokens) + snapshot_pages
+        return self.paging.row_pages * self.paging.blocks_for(tokens) + self.paging.snapshot_pages
 
     def _activations(self, rows: int) -> int:
         # An EAGLE-3 head's copies exist as they came in, as they are taken, joined, and gathered for the head.

@@ -10,6 +10,7 @@ _FRACTION_OF_SPARE_POOL = 0.25  # of the pool beyond one context, so that the lo
 _LEAST_SENDERS, _MOST_SENDERS = 2, 8
 _ROWS_PER_POINT = 16  # in bytes: the resume points within a prompt add about a sixteenth to its rows
 _FEWEST_CHUNKS_BETWEEN_POINTS = 4
+_MOST_TOKENS_BETWEEN_POINTS = 16384
 
 
 def _busy_chunks(options: ResolvedOptions) -> int:
@@ -46,6 +47,7 @@ def tokens_between_points(paging: Paging, options: ResolvedOptions) -> int:
     """The loss of a prefill pipeline costs at most this much of a prompt's work."""
     tokens = options.chunked_prefill_size
     chunks = _ROWS_PER_POINT * paging.largest_point // (paging.row_bytes * tokens)
+    chunks = min(chunks, _MOST_TOKENS_BETWEEN_POINTS // tokens)
     return tokens * max(chunks, _FEWEST_CHUNKS_BETWEEN_POINTS)
 
 

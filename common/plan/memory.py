@@ -236,10 +236,10 @@ def _wanted_pages(options: ResolvedOptions, paging: Paging, page_bytes: int) -> 
         if max(options.max_total_tokens, pages * page) > MAX_POOL_TOKENS:
             raise UserError(f"--max-total-tokens is at most {paging.pool_tokens(MAX_POOL_TOKENS // page)}.")
         return pages, pages
-    if options.device == "cuda":
-        enough = paging.blocks_for(GPU_POOL_TOKENS) * paging.row_pages
-    else:
-        enough = min(paging.blocks_for(CPU_POOL_TOKENS) * paging.row_pages, math.ceil(CPU_POOL_BYTES / page_bytes))
+    tokens = GPU_POOL_TOKENS if options.device == "cuda" else CPU_POOL_TOKENS
+    enough = paging.blocks_for(tokens) * paging.row_pages + options.max_running_requests * paging.snapshot_pages
+    if options.device == "cpu":
+        enough = min(enough, math.ceil(CPU_POOL_BYTES / page_bytes))
     most = min(max(enough, paging.pool_pages(context)), MAX_POOL_TOKENS // page)
     return paging.pool_pages(min(context, MIN_POOL_TOKENS)), most
 

@@ -72,7 +72,7 @@ def lay_out(
         nbytes = whole if members[0].is_snapshot else whole // options.page_size
         groups.append(Group(members[0].retention, max(_page_count(shard[index]) for shard in packed), nbytes))
     ahead_tokens = (options.pp(role) + 1) * options.chunked_prefill_size
-    paging = Paging(options.page_size, tuple(groups), ahead_tokens)
+    paging = Paging(options.page_size, tuple(groups), ahead_tokens, options.context_length)
     return paging, [ShardPages(_fullest_page(shard), shard) for shard in packed]
 
 

@@ -434,7 +434,7 @@ class Scheduler(ABC, Generic[S]):
                 continue
             if not (readable := sequence.readable(self.limits)):
                 queue.discard(sequence)  # until it has sent a resume point, or has more blocks
-                self._may_admit |= sequence is self._donor.sequence
+                self._may_admit |= self._donor.is_stalled
                 continue
             fitting = budget.fit(sequence.cursor, readable)
             if not fitting:

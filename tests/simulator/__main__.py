@@ -5,6 +5,7 @@ import gc
 import logging
 import multiprocessing
 import os
+import signal
 from collections import Counter
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -18,13 +19,26 @@ if arguments.orderings:
 else:
     from tests.simulator.world import simulate
 
+SECONDS_FOR_A_SEED = 20  # of processor time, which is hundreds of times the usual
+
+
+def give_up(*_):
+    raise TimeoutError("a state machine spins without end")
+
+
+def simulate_in_time(seed):
+    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_FOR_A_SEED)
+    return simulate(seed)
+
+
+signal.signal(signal.SIGVTALRM, give_up)
 logging.getLogger("baton").setLevel(logging.DEBUG if arguments.seeds == 1 else logging.CRITICAL)
 gc.freeze()
 gc.set_threshold(50_000)  # about once in a few seeds
 seeds = range(arguments.first, arguments.first + arguments.seeds)
 seen = Counter()
 with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
-    for counts in pool.imap(simulate, seeds, chunksize=25):
+    for counts in pool.imap(simulate_in_time, seeds, chunksize=25):
         seen.update(counts)
 print(f"{arguments.seeds:,} seeds kept every promise")
 for name, count in sorted(seen.items()):

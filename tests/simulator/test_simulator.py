@@ -81,6 +81,11 @@ def test_a_prompt_that_owes_only_a_resume_point_is_known_to_wait_for_its_link():
     assert world.simulate(987)["recovery: resume points committed"]
 
 
+@pytest.mark.parametrize("seed", [1671, 17200])
+def test_a_donor_that_waits_for_its_window_does_not_spin_its_scheduler(seed):
+    assert world.simulate(seed)["recovery: admitted on donated blocks"]
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 

@@ -12,6 +12,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
 from baton.common.grammar.tiers import pool_bytes
 from baton.common.options import Options
+from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import plan_pipeline, share_bytes
 from baton.common.plan.resolve import resolve
 from baton.common.plan.split import split_by_cost
@@ -217,6 +218,20 @@ def test_max_total_tokens_is_the_longest_request_of_a_model_with_several_retenti
     made = plan("gemma-3-27b", "decode", 72 * GIB, max_total_tokens=50_000)
     assert made.tokens == 50_000
     assert made.paging.pages_for(50_000) == made.pages < made.paging.pages_for(50_001)
+
+
+@pytest.mark.parametrize("gpus", [0, 3])
+def test_a_model_with_only_snapshots_gets_a_pool_for_its_context_and_many_requests(tmp_path, gpus):
+    config = read_config(write_shape(tmp_path, "smollm2-135m", model_type="lfm2", full_attn_idxs=[]))
+    made = plan_pipeline(config, resolve(Options(), config, gpus=gpus), "decode", 8 * GIB)
+    assert (made.tokens, made.requests_that_fit(4096)) == (8192, 256)
+
+
+def test_the_loss_of_a_prefill_pipeline_costs_a_model_of_large_windows_a_bounded_part_of_its_prompt(tmp_path):
+    config = read_config(write_shape(tmp_path, "llama-3.1-70b", model_type="mistral", sliding_window=4096))
+    options = resolve(Options(prefill_tp=8, decode_tp=8), config, gpus=24)
+    limits = scheduler_limits(config, options, plan_pipeline(config, options, "prefill", 72 * GIB))
+    assert limits.tokens_between_points == 16384
 
 
 def test_windows_that_cover_the_context_are_no_retention_of_their_own(plan):
