@@ -16,6 +16,7 @@ from torch import Tensor
 
 from baton.kernels.gate import Gate
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
+from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing
 
 
@@ -129,11 +130,11 @@ class KvPlace:
 
 @dataclass(frozen=True)
 class SnapshotPlace:
-    """Where one layer keeps its snapshot, which is some rows of float32. A row never spans two pages."""
+    """Where one layer keeps its snapshot, which is equal parts of some rows of float32. A row never spans two pages."""
 
     table: int  # which of a step's batches lists its pages: one row of `block_tables` is one request's snapshot
     pages: Tensor  # float32 [pages, floats]
-    rows: Tensor  # int32 [rows, 2]: each one's column in `block_tables`, and its offset in that page
+    rows: Tensor  # int32 [parts, rows, 2]: each one's column in `block_tables`, and its offset in that page
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ class Batch:
     max_query: int
     max_context: int  # an upper bound
     chosen: Tensor | None = None  # [tokens, top_k], with sparse attention: what the latest indexer chose
+    tentative: Tensor | None = None  # [sequences], with snapshots: how many of the last tokens may be taken back
 
 
 class Kernels(ABC):
@@ -302,15 +304,40 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
-        """A gated causal convolution of each channel by itself.
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch, *, gated: bool) -> Tensor:
+        """A causal convolution of each channel by itself, and then SiLU.
 
-        `x` holds three equal parts. The first times the third is convolved, and the result is multiplied by the second.
+        If it is `gated`, `x` holds thirds. The first times the last is convolved, and the second takes SiLU's place.
         `taps` is float32 [length + 1, channels]: the weights from the oldest token to the newest, then the bias.
 
         The snapshot is a ring of the latest inputs, in which a position's row is its remainder. It has room for
-        tentative tokens too, so to run a position again, or to reject a draft, needs no other step.
+        tentative tokens too, so to run a position again, or to reject a draft, needs no other step. Each of its parts
+        has an equal run of the channels.
         """
+
+    @abstractmethod
+    def recur(
+        self,
+        x: Tensor,
+        controls: Tensor,
+        weights: Tensor,
+        shape: Recurrence,
+        states: SnapshotPlace,
+        pending: SnapshotPlace,
+        batch: Batch,
+    ) -> Tensor:
+        """Each head's result of the recurrence that `recurrence.py` defines. Padding gives zeros.
+
+        `x` and `controls` hold one group after another. `weights` is float32 [3, heads]: slopes, biases and skips.
+        Both snapshots have a part for each group: `states` a row for each tile, `pending` for each tentative token.
+        A sequence that starts at position 0 reads neither.
+        """
+
+    @abstractmethod
+    def gated_norm(
+        self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, *, gate_first: bool
+    ) -> Tensor:
+        """In place: an RMSNorm of each run of `size` features, times SiLU of the gates, in either order."""
 
     @abstractmethod
     def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:

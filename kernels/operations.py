@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from baton.kernels.operands import Operands
+    from baton.kernels.recurrence import Recurrence
     from baton.kernels.routing import Routing
 
 
@@ -188,9 +189,45 @@ class LatentAttention(Stateful):
 @dataclass(frozen=True)
 class ShortConv(Stateful):
     taps: str
+    gated: bool
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
-        return operands.kernels.short_conv(inputs[0], operands.weights[self.taps], *operands.snapshot(self.state))
+        taps = operands.weights[self.taps]
+        return operands.kernels.short_conv(inputs[0], taps, *operands.snapshot(self.state), gated=self.gated)
+
+
+@dataclass(frozen=True)
+class Recur(Stateful):
+    """Takes the controls, and then the queries, keys and values."""
+
+    pending: str  # the state that holds the tentative tokens
+    weights: str
+    shape: Recurrence
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        controls, x = inputs
+        (states, batch), (pending, _) = operands.snapshot(self.state), operands.snapshot(self.pending)
+        return operands.kernels.recur(x, controls, operands.weights[self.weights], self.shape, states, pending, batch)
+
+    @property
+    def widths_agree(self) -> bool:
+        groups, shape = self.output.width // self.shape.values, self.shape
+        widths = [value.width for value in (*self.inputs, self.output)]
+        return widths == [groups * shape.controls, groups * shape.inputs, groups * shape.values]
+
+
+@dataclass(frozen=True)
+class GatedNorm(Operation):
+    """Of the first input, in place. The second is the gates."""
+
+    weight: str
+    size: int
+    eps: float
+    gate_first: bool
+
+    def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
+        (x, gates), weight = inputs, operands.weights[self.weight]
+        return operands.kernels.gated_norm(x, gates, weight, self.size, self.eps, gate_first=self.gate_first)
 
 
 @dataclass(frozen=True)

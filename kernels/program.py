@@ -54,6 +54,8 @@ def schedule(layers: Layers) -> list[Instruction]:
             instructions.append(Instruction(operation, live, stateful and not stateful_follows))
             stateful_follows |= stateful
             live = live - {operation.output} | {value for value in operation.inputs if value.number != RESIDUAL}
+    if instructions and not stateful_follows:  # layers that keep nothing can drop rows at once
+        instructions[-1] = replace(instructions[-1], last_stateful=True)
     return instructions[::-1]
 
 

@@ -67,6 +67,8 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
             parameter.data = 1 + 0.2 * noise
+        elif name.endswith("A_log"):  # a recurrent layer then remembers for tens or hundreds of tokens
+            parameter.data = noise - 4
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise
         else:

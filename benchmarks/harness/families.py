@@ -75,6 +75,24 @@ LATENT = {
 SHARPENED = {"rope_type": "yarn", "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 0.7} | SHORT
 # With few heads, many scores would be exactly 0, and transformers breaks ties as it likes.
 INDEXER = {"index_topk": 24, "index_n_heads": 24, "index_head_dim": 32, "first_k_dense_replace": 2}
+DELTA_NET = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "attention_bias": True,
+}
+QWEN_SHARED = QWEN_EXPERTS | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 24, "n_groups": 4}
+NEMOTRON_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 96,
+}
 
 
 def write_multimodal_gemma(folder):
@@ -129,6 +147,20 @@ def write_multimodal_gemma4(folder):
     return folder
 
 
+def write_multimodal_qwen(folder, family, **fields):
+    """A text model beside a vision tower, with the RoPE that images need."""
+    rope = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+    write_checkpoint(folder, f"{family}_text", **DELTA_NET, **fields, rope_parameters=rope | {"rope_type": "default"})
+    text = AutoModelForCausalLM.from_pretrained(folder)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
+    config = AutoConfig.for_model(family, text_config=text.config.to_dict(), vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(folder)
+    return folder
+
+
 def write_gpt_oss(folder, **overrides):
     """Its sinks take much of the weight, and its experts' gates reach their limit."""
     fields = {"sliding_window": 24, "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 80}
@@ -167,6 +199,13 @@ WRITERS = {
     "smollm3": _writer("smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=24),
     "lfm2": _writer("lfm2", **LFM2, layer_types=["conv", "full_attention", "conv", "conv"], conv_bias=True),
     "lfm2-long-convolution": _writer("lfm2", **LFM2, full_attn_idxs=[3], conv_L_cache=5, tie_word_embeddings=True),
+    "qwen3-next": _writer("qwen3_next", **DELTA_NET, **QWEN_SHARED, mlp_only_layers=[1], norm_topk_prob=False),
+    "qwen3.5": _writer("qwen3_5_text", **DELTA_NET, full_attention_interval=3, tie_word_embeddings=True),
+    "qwen3.5-moe-multimodal": partial(write_multimodal_qwen, family="qwen3_5_moe", **QWEN_SHARED),
+    "nemotron-h": _writer("nemotron_h", **MAMBA, hybrid_override_pattern="M*M-", use_bias=True, mlp_bias=True),
+    "nemotron-h-moe": _writer(
+        "nemotron_h", **MAMBA, **NEMOTRON_EXPERTS, hybrid_override_pattern="ME*ME", moe_latent_size=48, conv_kernel=3
+    ),
     "mixtral": _writer("mixtral", sliding_window=24, num_local_experts=4),
     "qwen3-moe": _writer("qwen3_moe", **QWEN_EXPERTS, mlp_only_layers=[1], norm_topk_prob=True, attention_bias=True),
     "qwen3-moe-alternating": _writer(

@@ -187,4 +187,5 @@ def batch(spans, tables, page_size, device):
     tables = [blocks + [0] * (width - len(blocks)) for blocks in tables]
     # The tables lie in the opposite order, so that a kernel which ignored `table_rows` would be wrong.
     columns = positions, written, [0, *accumulate(counts)], contexts, tables[::-1], range(len(tables))[::-1]
-    return Batch(*(torch.tensor(c, dtype=torch.int32, device=device) for c in columns), max(counts), max(contexts))
+    ints = partial(torch.tensor, dtype=torch.int32, device=device)
+    return Batch(*map(ints, columns), max(counts), max(contexts), tentative=ints([0] * len(spans)))

@@ -41,6 +41,7 @@ def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: boo
         table_rows, contexts = np.repeat(table_rows, counts), positions + 1
         counts, query_starts = np.ones_like(positions), np.arange(len(positions) + 1, dtype=np.int32)
     upload_int32 = partial(upload, device=tables.device, dtype=np.int32)
+    tentative = upload_int32([work.drafted + work.sample for work in works]) if tables.has_snapshots else None
     batch = partial(
         Batch,
         positions=upload_int32(rope_rows),
@@ -49,6 +50,7 @@ def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: boo
         table_rows=upload_int32(table_rows),
         max_query=int(counts.max()),
         max_context=int(contexts.max()),
+        tentative=tentative,
     )
     all_slots = upload_int32(slots)
     return [batch(slots=all_slots[number], block_tables=table) for number, table in enumerate(tables.on_device)]

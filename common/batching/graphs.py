@@ -43,6 +43,7 @@ class DecodeGraphs:
         rows, zeros = buckets[-1], partial(torch.zeros, dtype=torch.int32, device=inputs.device)
         self._positions, self._slots, self._contexts = zeros(rows), zeros(len(tables), rows), zeros(rows)
         self._tables, self._table_rows = tables, zeros(rows)
+        self._tentative = zeros(rows)
         self._starts = torch.arange(rows + 1, dtype=torch.int32, device=inputs.device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
@@ -67,6 +68,8 @@ class DecodeGraphs:
             slots[:rows].copy_(each.slots)
         self._contexts[:rows].copy_(batch.context_lengths)
         self._table_rows[:rows].copy_(batch.table_rows)
+        if batch.tentative is not None:
+            self._tentative[:rows].copy_(batch.tentative)
         if rows < bucket:
             self._pad(rows, bucket)
         if bucket in self._graphs:
@@ -111,6 +114,7 @@ class DecodeGraphs:
             table_rows=self._table_rows[:rows],
             max_query=1,
             max_context=self._max_context,
+            tentative=self._tentative[:rows],
         )
         batches = [batch(slots=self._slots[at, :rows], block_tables=table) for at, table in enumerate(self._tables)]
         self._outputs[:rows].copy_(self._step(self._inputs[:rows], batches))

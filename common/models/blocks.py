@@ -28,6 +28,7 @@ def self_attention(
     v_norm: bool = False,
     keys_as_values: bool = False,
     sinks: bool = False,
+    gated: bool = False,
     rotate: bool = True,
     scale: float | None = None,
     kv_heads: int | None = None,
@@ -36,7 +37,8 @@ def self_attention(
     """`qkv` names three matrices, or the one that holds them all. The default `scale` is 1 / sqrt(head size).
 
     `kv_heads` and `head_size` are for a layer whose heads differ from the config's. `qk_norm` normalises each head by
-    itself, and `joint_qk_norm` all of them together.
+    itself, and `joint_qk_norm` all of them together. If it is `gated`, each head of the queries' matrix is followed by
+    the gates of that head's result.
     """
     config = layer.config
     kv = layer.keep_kv(config.windows[layer.index], heads=kv_heads, head_size=head_size)
@@ -49,16 +51,30 @@ def self_attention(
     own = (own_queries, own_keys) if keys_as_values else (own_queries, own_keys, own_keys)
 
     parts = side_by_side(layer, qkv, widths[: len(own)], own, inputs=x.width)
-    x = layer.linear(x, parts, bias=qkv_bias)
+    if gated:
+        parts[:1], gate_parts = _queries_and_gates(parts[0], size)
+    projected = layer.linear(x, parts, bias=qkv_bias)
     if joint_qk_norm:
         q_norm = Vector(f"{layer.prefix}self_attn.q_norm.weight", widths[0], own_queries)
-        layer.joint_norm(x, q_norm, Vector(f"{layer.prefix}self_attn.k_norm.weight", widths[1], own_keys))
+        layer.joint_norm(projected, q_norm, Vector(f"{layer.prefix}self_attn.k_norm.weight", widths[1], own_keys))
     norms = ("self_attn.q_norm", "self_attn.k_norm") if qk_norm else ()
     rope = config.ropes[layer.index] if rotate else None
-    queries = layer.rope_write(x, kv, rope, *norms, v_norm=v_norm, keys_as_values=keys_as_values)
+    queries = layer.rope_write(projected, kv, rope, *norms, v_norm=v_norm, keys_as_values=keys_as_values)
     scale = size**-0.5 if scale is None else scale
-    x = layer.attention(queries, kv, scale=scale, sinks="self_attn.sinks" if sinks else None)
-    return project_back(layer, x, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
+    result = layer.attention(queries, kv, scale=scale, sinks="self_attn.sinks" if sinks else None)
+    if gated:
+        layer.sigmoid_gate(result, layer.linear(x, gate_parts, bias=qkv_bias, use="gates"))
+    return project_back(layer, result, "self_attn.o_proj", widths[0], own_queries, bias=out_bias)
+
+
+def _queries_and_gates(ungated: Part, head_size: int) -> tuple[list[Part], list[Part]]:
+    """Each head of `ungated` in a matrix that is twice as tall."""
+    (outputs, inputs), (first, end) = ungated.stored_shape, ungated.outputs
+    halves = [
+        replace(ungated, stored_shape=(2 * outputs, inputs), outputs=(start, start + head_size))
+        for start in range(2 * first, 2 * end, head_size)
+    ]
+    return halves[::2], halves[1::2]
 
 
 def short_convolution(layer: Layer, x: Value, *, length: int, bias: bool) -> Value:

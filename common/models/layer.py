@@ -5,6 +5,7 @@ work from this one record.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from baton.common.errors import UserError
@@ -74,8 +75,11 @@ class Layer:
         """A plain row for every token, which every rank holds whole."""
         return self._keep(State(self.prefix + name, self.index, Retention(), 1, width, is_plain=True))
 
-    def keep_snapshot(self, name: str, *, heads: int, head_size: int, rows: int) -> State:
-        return self._keep(State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows))
+    def keep_snapshot(
+        self, name: str, *, heads: int, head_size: int, rows: int, tentative_rows: int = 1, heads_apart: bool = False
+    ) -> State:
+        state = State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows)
+        return self._keep(replace(state, tentative_rows=tentative_rows, heads_apart=heads_apart))
 
     def _keep(self, state: State) -> State:
         self.states.append(state)
@@ -87,8 +91,12 @@ class Layer:
         weight = self._norm(name, x.width)
         return self.record(operations.RmsNorm((x,), self.value(x.width), weight.name, eps or self.config.eps))
 
-    def linear(self, x: Value, parts: Sequence[Part], *, bias: bool = False, gate: Gate = Gate.NONE) -> Value:
-        return self.multiply(x, self.matrix(parts, bias=bias, gate=gate))
+    def linear(
+        self, x: Value, parts: Sequence[Part], *, bias: bool = False, gate: Gate = Gate.NONE, use: str = ""
+    ) -> Value:
+        """`use` tells apart the products that share a stored matrix."""
+        matrix = self.matrix(parts, bias=bias, gate=gate)
+        return self.multiply(x, replace(matrix, name=f"{matrix.name} ({use})") if use else matrix)
 
     def multiply(self, x: Value, matrix: Matrix) -> Value:
         width, gate = self.declare(matrix).shape[0], matrix.gate
@@ -149,10 +157,10 @@ class Layer:
 
     def short_conv(self, x: Value, name: str, *, channels: int, own: Range, length: int, bias: bool) -> Value:
         """`x` is this rank's `own` channels of the two gates and the signal."""
-        taps = self.declare(Taps(self.prefix + name, channels, own, length, bias))
+        taps = self.declare(Taps(self.prefix + name, channels, (own,), length, bias))
         inputs = self.keep_snapshot(name, heads=channels, head_size=1, rows=length - 1)
         self.row_floats += 2 * x.width
-        return self.record(operations.ShortConv((x,), self.value(x.width // 3), inputs.name, taps.name))
+        return self.record(operations.ShortConv((x,), self.value(x.width // 3), inputs.name, taps.name, gated=True))
 
     def add(self, total: Value, delta: Value) -> None:
         """In place."""

@@ -78,7 +78,7 @@ class Ones(Parameter):
 
 @dataclass(frozen=True)
 class Vector(Parameter):
-    """A rank's part of the stored tensor of this name, in float32."""
+    """A rank's part of the stored tensor of this name, in float32. Beyond its `length`, the tensor repeats."""
 
     length: int
     own: Range
@@ -90,7 +90,9 @@ class Vector(Parameter):
         return 4 * (self.own[1] - self.own[0])
 
     def load(self, reader: Reader, kernels: Kernels) -> Tensor:
-        return reader.vector(self.name, self.length)[slice(*self.own)].to(kernels.device, copy=True)
+        import torch
+
+        return reader.vector(self.name, self.length)[torch.arange(*self.own) % self.length].to(kernels.device)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Taps(Parameter):
     """The weights of a convolution of each channel by itself, as float32 [length + 1, channels], with the bias last."""
 
     channels: int
-    own: Range
+    own: tuple[Range, ...]  # in the order of their use
     length: int
     bias: bool
 
@@ -108,7 +110,7 @@ class Taps(Parameter):
             yield Expected(f"{self.name}.bias", (self.channels,), FLOATS)
 
     def nbytes(self, dtype: str) -> int:
-        return 4 * (self.length + 1) * (self.own[1] - self.own[0])
+        return 4 * (self.length + 1) * sum(end - start for start, end in self.own)
 
     def load(self, reader: Reader, kernels: Kernels) -> Tensor:
         import torch
@@ -117,7 +119,7 @@ class Taps(Parameter):
         reader.fill(taps[:-1].T, f"{self.name}.weight")
         if self.bias:
             taps[-1] = reader.vector(f"{self.name}.bias", self.channels)
-        return taps[:, slice(*self.own)].contiguous().to(kernels.device)
+        return torch.cat([taps[:, start:end] for start, end in self.own], 1).to(kernels.device)
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
     for rank in range(tp):
         for layer in record_layers(config, config.context_length, tp, rank):
             if uneven := [state.heads for state in layer.states if state.is_snapshot and state.heads % tp]:
-                return f"does not divide the {uneven[0]} channels of the model's recurrent layers"
+                return f"does not divide the {uneven[0]} channels or groups of heads of the model's recurrent layers"
             for matrix, _ in layer.matrices():
                 if not all(matrix.shape):
                     return "leaves a rank with no part of the MLP"

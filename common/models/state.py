@@ -19,9 +19,11 @@ class State:
     retention: Retention
     heads: int
     head_size: int
-    settled_rows: int = 0  # of a snapshot. It has one more for each token that a step may have to take back.
+    settled_rows: int = 0  # of a snapshot
     on_first_rank: bool = False  # whole, and not divided
     is_plain: bool = False  # one row for each token, with one head and no values of its own
+    tentative_rows: int = 1  # that a snapshot has besides, for each token that a step may have to take back
+    heads_apart: bool = False  # each head of a snapshot has rows of its own, so that no row is large
 
     @property
     def is_snapshot(self) -> bool:
@@ -29,7 +31,7 @@ class State:
 
     def rows(self, tentative_tokens: int) -> int:
         """Of a snapshot."""
-        return self.settled_rows + tentative_tokens
+        return self.settled_rows + self.tentative_rows * tentative_tokens
 
     def heads_on_a_rank(self, tp: int) -> int:
         return max(self.heads // tp, 1)

@@ -1,8 +1,8 @@
 """Lays a model's state out in pages.
 
 State with the same retention is a group, whatever its shape, since its blocks would live and die together anyway. On
-each shard, a group's block is a list of *cells*: one for each layer's rows, or one for each row of a snapshot. Cells
-are packed into equal pages, and none spans two.
+each shard, a group's block is a list of *cells*: one for each layer's rows, or one for each row of a snapshot, or of
+each of its heads. Cells are packed into equal pages, and none spans two.
 
 A block takes as many pages as it needs on the shard where it is largest. So the scheduler numbers pages once, for all
 stages. A stage with fewer of a group's layers leaves part of them unused, but had it used that memory, the fullest
@@ -32,11 +32,19 @@ _TOLERABLE_WASTE = 1.1
 
 @dataclass(frozen=True)
 class Cell:
+    """Or several of one state in a row, since a snapshot may have thousands."""
+
     state: State
-    heads: Range
-    nbytes: int
+    heads: Range  # all that the shard has of the state
+    nbytes: int  # of each
+    count: int = 1
     page: int = 0  # within its block
     offset: int = 0
+
+    @property
+    def span(self) -> int:
+        """The bytes that they take of a page."""
+        return self.count * aligned(self.nbytes)
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class ShardPages:
     cells: tuple[tuple[Cell, ...], ...]  # for each group
 
     def block_bytes(self, group: int) -> int:
-        return sum(cell.nbytes for cell in self.cells[group])
+        return _bytes_in(self.cells[group])
 
 
 def aligned(nbytes: int) -> int:
@@ -68,7 +76,7 @@ def lay_out(
 
     groups = []
     for index, members in enumerate(by_group):
-        whole = sum(cell.nbytes for cell in _cells(config, options, members, (0, config.layers), (0, config.heads)))
+        whole = _bytes_in(_cells(config, options, members, (0, config.layers), (0, config.heads)))
         nbytes = whole if members[0].is_snapshot else whole // options.page_size
         groups.append(Group(members[0].retention, max(_page_count(shard[index]) for shard in packed), nbytes))
     ahead_tokens = (options.pp(role) + 1) * options.chunked_prefill_size
@@ -93,7 +101,9 @@ def _cells(
         if first < end and layers[0] <= state.layer < layers[1]:
             row = (end - first) * state.head_bytes(DTYPE_BYTES[options.kv_cache_dtype])
             if state.is_snapshot:
-                cells += [Cell(state, (first, end), row)] * state.rows(tentative_tokens=1 + options.draft_tokens)
+                parts = end - first if state.heads_apart else 1
+                rows = state.rows(tentative_tokens=1 + options.draft_tokens)
+                cells.append(Cell(state, (first, end), row // parts, parts * rows))
             else:
                 cells.append(Cell(state, (first, end), row * options.page_size))
     return cells
@@ -102,7 +112,7 @@ def _cells(
 def _page_bytes(shards: list[list[list[Cell]]], are_snapshots: list[bool]) -> int:
     """The smallest block of rows, cut into as few pages as leave little of any such block unused."""
     of_rows = [index for index, is_snapshot in enumerate(are_snapshots) if not is_snapshot] or [0]
-    sizes = {index: max(sum(aligned(cell.nbytes) for cell in shard[index]) for shard in shards) for index in of_rows}
+    sizes = {index: max(sum(cell.span for cell in shard[index]) for shard in shards) for index in of_rows}
     largest_cell = max(aligned(cell.nbytes) for shard in shards for block in shard for cell in block)
 
     def waste(page_bytes: int) -> float:
@@ -112,18 +122,25 @@ def _page_bytes(shards: list[list[list[Cell]]], are_snapshots: list[bool]) -> in
         return max(_TOLERABLE_WASTE, *(counts[index] * fullest / sizes[index] for index in of_rows))
 
     candidates = [max(math.ceil(min(sizes.values()) / cuts), largest_cell) for cuts in range(1, _MOST_CUTS + 1)]
-    return min(candidates, key=waste)
+    return min(dict.fromkeys(candidates), key=waste)
 
 
 def _pack(cells: Sequence[Cell], page_bytes: int) -> tuple[Cell, ...]:
     packed = []
     page = offset = 0
     for cell in cells:
-        if offset + aligned(cell.nbytes) > page_bytes:
-            page, offset = page + 1, 0
-        packed.append(Cell(cell.state, cell.heads, cell.nbytes, page, offset))
-        offset += aligned(cell.nbytes)
+        left, size = cell.count, aligned(cell.nbytes)
+        while left:
+            if offset + size > page_bytes:
+                page, offset = page + 1, 0
+            count = min(left, (page_bytes - offset) // size)
+            packed.append(Cell(cell.state, cell.heads, cell.nbytes, count, page, offset))
+            left, offset = left - count, offset + count * size
     return tuple(packed)
+
+
+def _bytes_in(cells: Sequence[Cell]) -> int:
+    return sum(cell.count * cell.nbytes for cell in cells)
 
 
 def _page_count(block: Sequence[Cell]) -> int:
@@ -131,4 +148,4 @@ def _page_count(block: Sequence[Cell]) -> int:
 
 
 def _fullest_page(blocks: Sequence[Sequence[Cell]]) -> int:
-    return max((cell.offset + aligned(cell.nbytes) for block in blocks for cell in block), default=ALIGNMENT)
+    return max((cell.offset + cell.span for block in blocks for cell in block), default=ALIGNMENT)

@@ -6,28 +6,27 @@ from itertools import groupby
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.common.batching.tables import first_tables
 from baton.common.batching.upload import upload
 from baton.common.messages import Copy, Extent, Range
 from baton.common.plan.pages import ALIGNMENT, Cell, ShardPages, aligned
-from baton.common.retention import Paging
+from baton.common.retention import Keeps, Paging
 from baton.common.transfer.routes import Overlap
 from baton.kernels.interface import Kernels, KvPlace, Place, RowPlace, SnapshotPlace
 
 
 class _Run(ABC):
-    """Cells of one shape that lie side by side in a page, so that one call moves them all."""
+    """Cells of one shape that one call moves."""
 
     dtype: torch.dtype
 
     def __init__(self, cells: list[Cell], memory: Tensor, pages_per_block: int) -> None:
-        first, stride = cells[0], aligned(cells[0].nbytes)
         self.cells = cells
+        self._pool_pages = len(memory)
         self._pages_per_block = pages_per_block
-        side_by_side = memory[:, first.offset : first.offset + len(cells) * stride]
-        self._memory = torch.unflatten(side_by_side, 1, (len(cells), stride))[:, :, : first.nbytes]
 
     @abstractmethod
     def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]: ...
@@ -39,22 +38,28 @@ class _Run(ABC):
     @abstractmethod
     def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None: ...
 
-    def _pages(self, extent: Extent, blocks: int) -> list[int]:
+    def _check_pages(self, pages: NDArray[np.int64], extent: Extent, blocks: int) -> None:
         fits = len(extent.pages) == blocks * self._pages_per_block
-        if not (fits and 0 <= min(extent.pages) <= max(extent.pages) < len(self._memory)):
+        if not (fits and 0 <= pages.min() <= pages.max() < self._pool_pages):
             raise ValueError(f"the pages for tokens {extent.start} to {extent.end} are missing or outside the pool")
-        return extent.pages[self.cells[0].page :: self._pages_per_block]
 
 
 class _TokenRun(_Run):
-    """Those that hold a block of one layer's tokens."""
+    """Those that each hold a block of one layer's tokens, and lie side by side in a page."""
+
+    def __init__(self, cells: list[Cell], memory: Tensor, pages_per_block: int) -> None:
+        super().__init__(cells, memory, pages_per_block)
+        first, stride = cells[0], aligned(cells[0].nbytes)
+        side_by_side = memory[:, first.offset : first.offset + len(cells) * stride]
+        self._memory = torch.unflatten(side_by_side, 1, (len(cells), stride))[:, :, : first.nbytes]
 
     @abstractmethod
     def place(self, table: int, cell: int) -> Place: ...
 
     def _slots(self, extent: Extent, page_size: int) -> Tensor:
         origin = extent.start // page_size * page_size
-        pages = np.array(self._pages(extent, (extent.end - 1 - origin) // page_size + 1))
+        pages = np.array(extent.pages[self.cells[0].page :: self._pages_per_block])
+        self._check_pages(pages, extent, blocks=(extent.end - 1 - origin) // page_size + 1)
         slots = (pages[:, None] * page_size + np.arange(page_size)).ravel()
         return upload(slots[extent.start - origin : extent.end - origin], self._memory.device, np.int32)
 
@@ -120,20 +125,43 @@ class _PlainRun(_TokenRun):
 
 
 class _SnapshotRun(_Run):
+    """All those of one state, wherever they lie."""
+
     dtype = torch.float32
 
+    def __init__(self, cells: list[Cell], memory: Tensor, pages_per_block: int) -> None:
+        super().__init__(cells[:1], memory, pages_per_block)
+        self._state, (first, end) = cells[0].state, cells[0].heads
+        self._floats = memory.view(self.dtype)
+        places = [
+            (cell.page, offset // 4)
+            for cell in cells
+            for offset in range(cell.offset, cell.offset + cell.span, aligned(cell.nbytes))
+        ]
+        self.rows = np.array(places).reshape(end - first if self._state.heads_apart else 1, -1, 2)
+
     def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
-        return cells[1] - cells[0], (heads[1] - heads[0]) * self.cells[0].state.head_size
+        count, rows, size = heads[1] - heads[0], self.rows.shape[1], self._state.head_size
+        return (count, rows, size) if self._state.heads_apart else (1, rows, count * size)
 
     def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
-        return self._view(extent, cells, heads).clone(memory_format=torch.contiguous_format)
+        rows_at_any_offset, where = self._locate(extent, cells, heads)
+        return rows_at_any_offset[where].contiguous()
 
     def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None:
-        self._view(extent, cells, heads).copy_(values)
+        rows_at_any_offset, where = self._locate(extent, cells, heads)
+        rows_at_any_offset[where] = values
 
-    def _view(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
-        (page,), size = self._pages(extent, blocks=1), self.cells[0].state.head_size
-        return self._memory.view(self.dtype)[page, slice(*cells), heads[0] * size : heads[1] * size]
+    def _locate(self, extent: Extent, cells: Range, heads: Range) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if self._state.heads_apart:
+            rows = self.rows[slice(*heads)]
+        else:
+            rows = self.rows + np.array([0, heads[0] * self._state.head_size])
+        first, last = rows[0, 0, 0], rows[-1, -1, 0]
+        pages = np.array(extent.pages[first : last + 1])
+        self._check_pages(pages, extent, blocks=1)
+        where = upload(np.stack([pages[rows[..., 0] - first], rows[..., 1]]), self._floats.device)
+        return self._floats.unfold(1, self.shape(extent, cells, heads)[-1], 1), (where[0], where[1])
 
 
 class Pages:
@@ -149,11 +177,15 @@ class Pages:
         self._runs: list[list[_Run]] = [[] for _ in paging.groups]
         for index, (cells, table) in enumerate(zip(layout.cells, first_tables(paging), strict=False)):
             size = paging.groups[index].pages
+            if paging.groups[index].keeps is Keeps.SNAPSHOT:
+                for state, own in groupby(cells, key=lambda cell: cell.state):
+                    snapshot = _SnapshotRun(list(own), self.memory, size)
+                    self._runs[index].append(snapshot)
+                    rows = upload(snapshot.rows, kernels.device, np.int32)
+                    self.places[state.name] = SnapshotPlace(table, self.memory.view(torch.float32), rows)
+                continue
             for _, alike in groupby(cells, key=lambda cell: (cell.page, *_shape_of(cell))):
                 side_by_side = list(alike)
-                if side_by_side[0].state.is_snapshot:
-                    self._runs[index].append(_SnapshotRun(side_by_side, self.memory, size))
-                    continue
                 run: _TokenRun
                 if side_by_side[0].state.is_plain:
                     run = _PlainRun(side_by_side, self.memory, size, paging, kv_dtype)
@@ -162,10 +194,6 @@ class Pages:
                 self._runs[index].append(run)
                 for place, cell in enumerate(run.cells):
                     self.places[cell.state.name] = run.place(table + cell.page, place)
-            for state, rows in groupby(cells, key=lambda cell: cell.state):
-                if state.is_snapshot:
-                    where = upload(np.array([(row.page, row.offset // 4) for row in rows]), kernels.device, np.int32)
-                    self.places[state.name] = SnapshotPlace(table, self.memory.view(torch.float32), where)
 
     def read(self, extents: Sequence[Extent], overlap: Overlap) -> Tensor:
         parts = [run.read(*where).view(-1).view(torch.uint8) for run, where in self._parts(extents, overlap)]
@@ -184,8 +212,10 @@ class Pages:
             run.write(*where, each.view(run.dtype).view(run.shape(*where)))
 
     def copy(self, copy: Copy) -> None:
-        for source, target in zip(copy.sources, copy.targets, strict=True):
-            self.memory[target] = self.memory[source]
+        """In one call, since a snapshot has hundreds of pages, and with no temporary."""
+        targets, sources = ([self.memory[page] for page in pages] for pages in (copy.targets, copy.sources))
+        if targets:
+            torch._foreach_copy_(targets, sources)
 
     def _parts(self, extents: Sequence[Extent], overlap: Overlap) -> Iterator[tuple[_Run, tuple[Extent, Range, Range]]]:
         low, high = overlap.layers

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arithmetic import Arithmetic
-from baton.kernels.interface import Batch, Linear, Pool, SnapshotPlace
+from baton.kernels.interface import Batch, Linear, Pool
 
 Fields = tuple[Any, ...]
 """A struct of the extension, in the order of its FIELDS. It does not keep its tensors alive."""
@@ -103,20 +103,6 @@ def pool_fields(pool: Pool) -> Fields:
     return keys, values, layers, blocks, *strides, pool.page_size, pool.kv_heads, pool.head_size, kv_format(dtype)
 
 
-def snapshot_fields(place: SnapshotPlace, width: int) -> Fields:
-    pages, floats = matrix_shape("the pages", place.pages)
-    rows = len(place.rows)
-    memory = address("the pages", place.pages, torch.float32, pages, floats)
-    return memory, pages, floats, address("a snapshot's rows", place.rows, torch.int32, rows, 2), rows, width
-
-
-def convolution_fields(taps: Tensor, place: SnapshotPlace, channels: int) -> Fields:
-    length = len(taps) - 1
-    if not 1 <= length <= len(place.rows):
-        raise ValueError(f"A snapshot of {len(place.rows)} rows does not fit a convolution of {length} tokens.")
-    return address("the taps", taps, torch.float32, length + 1, channels), length, snapshot_fields(place, channels)
-
-
 def batch_fields(batch: Batch, tokens: int) -> Fields:
     tables, width = matrix_shape("block tables", batch.block_tables)
     sequences = batch.table_rows.numel()
@@ -128,6 +114,7 @@ def batch_fields(batch: Batch, tokens: int) -> Fields:
         address("context lengths", batch.context_lengths, torch.int32, sequences),
         address("block tables", batch.block_tables, torch.int32, tables, width),
         address("table rows", batch.table_rows, torch.int32, sequences),
+        address("tentative tokens", batch.tentative, torch.int32, sequences),
         tokens,
         sequences,
         tables,

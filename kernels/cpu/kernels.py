@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu import arguments, experts, latent
+from baton.kernels.cpu import arguments, experts, latent, snapshots
 from baton.kernels.cpu.arguments import PackedLinear, address, matrix_shape
 from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
@@ -27,6 +27,7 @@ from baton.kernels.interface import (
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operands import Reduce
 from baton.kernels.program import KernelSet, Layers, Program
+from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing
 
 try:
@@ -256,13 +257,48 @@ class NativeKernels(KernelSet):
         _native.attention(self._engine, source, shape, pool_fields, index, batch_fields, out.data_ptr())
         return out
 
-    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
+    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch, *, gated: bool) -> Tensor:
         rows, channels = len(x), taps.shape[-1]
-        source = address("activations", x, torch.float32, rows, 3 * channels)
+        source = address("activations", x, torch.float32, rows, 3 * channels if gated else channels)
         out = _floats(rows, channels)
-        convolution = arguments.convolution_fields(taps, place, channels)
+        convolution = snapshots.convolution_fields(taps, place, channels, gated=gated)
         _native.short_conv(self._engine, source, convolution, arguments.batch_fields(batch, rows), out.data_ptr())
         return out
+
+    def recur(
+        self,
+        x: Tensor,
+        controls: Tensor,
+        weights: Tensor,
+        shape: Recurrence,
+        states: SnapshotPlace,
+        pending: SnapshotPlace,
+        batch: Batch,
+    ) -> Tensor:
+        rows, groups = len(x), len(states.rows)
+        out = _floats(rows, groups * shape.values)
+        _native.recur(
+            self._engine,
+            address("activations", x, torch.float32, rows, groups * shape.inputs),
+            address("the controls", controls, torch.float32, rows, groups * shape.controls),
+            snapshots.recurrence_fields(weights, shape, states, pending, groups),
+            arguments.batch_fields(batch, rows),
+            out.data_ptr(),
+        )
+        return out
+
+    def gated_norm(
+        self, x: Tensor, gates: Tensor, weight: Tensor, size: int, eps: float, *, gate_first: bool
+    ) -> Tensor:
+        rows, width = matrix_shape("activations", x)
+        _native.gated_norm(
+            self._engine,
+            address("activations", x, torch.float32, rows, width),
+            address("the gates", gates, torch.float32, rows, width),
+            rows,
+            snapshots.gated_norm_fields(weight, width, size, eps, gate_first=gate_first),
+        )
+        return x
 
     def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
         rows, width = matrix_shape("activations", x)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import baton.kernels.cpu._native as _native
-from baton.kernels.cpu import arguments, experts, latent
+from baton.kernels.cpu import arguments, experts, latent, snapshots
 from baton.kernels.cpu.arguments import Fields, address
 from baton.kernels.interface import Batch, KvPlace, Place, Pool, SnapshotPlace
 from baton.kernels.operations import (
@@ -18,11 +18,13 @@ from baton.kernels.operations import (
     Attention,
     ChooseTokens,
     Experts,
+    GatedNorm,
     JointSquares,
     LatentAttention,
     LearnedScale,
     Matmul,
     NormJointly,
+    Recur,
     RmsNorm,
     RopeWrite,
     Scale,
@@ -52,6 +54,8 @@ class Code(IntEnum):
     WRITE_ROWS = 12
     CHOOSE_TOKENS = 13
     LATENT_ATTENTION = 14
+    RECUR = 15
+    GATED_NORM = 16
 
 
 class NativeProgram(Program):
@@ -94,6 +98,11 @@ class NativeProgram(Program):
             raise ValueError(f"The pool has no layer for {state}.")
         return place.pool, (arguments.pool_fields(place.pool), place.index, place.table)
 
+    def _snapshot(self, state: str) -> SnapshotPlace:
+        place = self._places[state]
+        assert isinstance(place, SnapshotPlace)
+        return place
+
     def _encode(self, instruction: Instruction, buffers: "_Buffers") -> tuple[Code, Fields]:
         operation = instruction.operation
         width = operation.output.width
@@ -129,11 +138,18 @@ class NativeProgram(Program):
                 sinks = self._weights[operation.sinks] if operation.sinks else None
                 shape = arguments.attention_fields(width, operation.window, operation.scale, sinks, pool)
                 return Code.ATTENTION, (shape, kv, instruction.last_stateful)
-            case ShortConv(inputs=(x,)) if x.width == 3 * width:
-                place = self._places[operation.state]
-                assert isinstance(place, SnapshotPlace)
-                convolution = arguments.convolution_fields(self._weights[operation.taps], place, width)
-                return Code.SHORT_CONV, (convolution, place.table)
+            case ShortConv(inputs=(x,), gated=gated) if x.width == (3 * width if gated else width):
+                ring, taps = self._snapshot(operation.state), self._weights[operation.taps]
+                return Code.SHORT_CONV, (snapshots.convolution_fields(taps, ring, width, gated=gated), ring.table)
+            case Recur(inputs=(controls, x), shape=group) if operation.widths_agree:
+                states, pending = self._snapshot(operation.state), self._snapshot(operation.pending)
+                weights = self._weights[operation.weights]
+                recurrence = snapshots.recurrence_fields(weights, group, states, pending, width // group.values)
+                return Code.RECUR, (recurrence, states.table, buffers.of(controls))
+            case GatedNorm(inputs=(x, gates), size=size, eps=eps) if x == operation.output and gates.width == width:
+                gains = self._weights[operation.weight]
+                norm = snapshots.gated_norm_fields(gains, width, size, eps, gate_first=operation.gate_first)
+                return Code.GATED_NORM, (norm,)
             case WriteRows(inputs=(x,)) if x == operation.output:
                 place = self._places[operation.state]
                 return Code.WRITE_ROWS, (latent.writer_fields(operation.form, width, self._weights, place), place.table)

@@ -13,11 +13,22 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from baton.kernels.cuda import attention, convolution, experts, fp8, indexer, latent, matmul, quantized, rows
+from baton.kernels.cuda import (
+    attention,
+    convolution,
+    experts,
+    fp8,
+    indexer,
+    latent,
+    matmul,
+    quantized,
+    recurrence,
+    rows,
+)
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, SnapshotPlace, Tiles, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, Tiles, Weight
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.program import KernelSet
 from baton.kernels.routing import Routing
@@ -189,8 +200,9 @@ class TritonKernels(KernelSet):
         scale = pool.head_size**-0.5 if scale is None else scale
         return attention.attend(queries, window, pool, index, batch, scale, sinks)
 
-    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
-        return convolution.short_conv(x, taps, place, batch)
+    short_conv = staticmethod(convolution.short_conv)
+    recur = staticmethod(recurrence.recur)
+    gated_norm = staticmethod(recurrence.gated_norm)
 
     def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
         latent.write_rows(form, x, weights, place, batch)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, RowPlace, SnapshotPlace, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, RowPlace, Weight
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.program import KernelSet
-from baton.kernels.reference import experts, latent
+from baton.kernels.reference import experts, latent, snapshots
 from baton.kernels.routing import Routing
 
 SLICE = 1 << 21
@@ -236,22 +236,9 @@ class ReferenceKernels(KernelSet):
                 result[start:end] = _attend(grouped[start:end], keys[:, :seen], values[:, :seen], window, scale, sinks)
         return result.flatten(1)
 
-    def short_conv(self, x: Tensor, taps: Tensor, place: SnapshotPlace, batch: Batch) -> Tensor:
-        first_gate, last_gate, signal = x.float().chunk(3, -1)
-        inputs, result = first_gate * signal, torch.zeros_like(signal)
-        *weights, bias = taps
-        remembered, channels = len(weights) - 1, torch.arange(len(bias), device=self.device)
-        for first, last, context, table_row in _sequences(batch):
-            pages = batch.block_tables[table_row, place.rows[:, 0], None]
-            columns = place.rows[:, 1, None] + channels
-            start, ring = context - (last - first), len(place.rows)
-            before = torch.arange(start - remembered, start, device=self.device)
-            earlier = place.pages[pages, columns][before % ring].where(before[:, None] >= 0, 0.0)
-            joined = torch.cat([earlier, inputs[first:last]])
-            result[first:last] = sum((weight * joined[k : k + last - first] for k, weight in enumerate(weights)), bias)
-            latest = torch.arange(max(start, context - ring), context, device=self.device)
-            place.pages[pages[latest % ring], columns[latest % ring]] = inputs[last - len(latest) : last]
-        return result.mul_(last_gate).to(x.dtype)
+    short_conv = staticmethod(snapshots.short_conv)
+    recur = staticmethod(snapshots.recur)
+    gated_norm = staticmethod(snapshots.gated_norm)
 
     def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
         latent.write_rows(form, x, weights, place, batch)

@@ -36,6 +36,8 @@ def answer_of(reply):
         pytest.param("glm4-moe", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("deepseek-v3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("glm-moe-dsa", "--prefill-pp 2 --decode-pp 3", marks=pytest.mark.slow),
+        pytest.param("qwen3.5", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
+        pytest.param("nemotron-h", "--prefill-pp 1 --decode-pp 2", marks=pytest.mark.slow),
         pytest.param("gemma3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("gemma4", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
         pytest.param("gpt-oss", "--prefill-pp 1 --decode-pp 2", marks=pytest.mark.slow),

@@ -15,8 +15,10 @@ from tests.support.generating import Generator, ask
 from tests.support.native import needs_native
 from tests.support.pipelines import LocalPipeline
 
-SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in ("qwen2-moe", "gemma4", "gpt-oss", "deepseek-v3")]
-pytestmark = [needs_native, pytest.mark.parametrize("family", ["lfm2", "gemma3", "mistral", "glm-moe-dsa", *SLOW])]
+QUICK = ["lfm2", "gemma3", "mistral", "glm-moe-dsa", "qwen3.5"]
+SLOW = ["qwen2-moe", "gemma4", "gpt-oss", "deepseek-v3", "nemotron-h"]
+FAMILIES = [*QUICK, *(pytest.param(family, marks=pytest.mark.slow) for family in SLOW)]
+pytestmark = [needs_native, pytest.mark.parametrize("family", FAMILIES)]
 
 PROMPT = random_prompt(70)
 WORDS = Source("regex", "([a-z]{1,5} ){6}").encode()
@@ -102,7 +104,8 @@ def test_a_token_that_runs_again_after_a_late_mask_changes_no_bit(case, family):
         if not work.sample or work.known_end in late:
             return step(works)
         late.add(work.known_end)
-        step([m.Work(work.request, work.start, work.tokens, work.new_blocks)])  # the layers run, and nothing is drawn
+        # The layers run, and the token stays tentative as in any work that samples, but nothing is drawn.
+        step([m.Work(work.request, work.start, work.tokens, work.new_blocks, drafted=1)])
         run.scheduler.message(m.Prepared(work.request, 1), 0.0)
         return Forward(samples=lambda: [m.Sample(0, late=True)])
 
@@ -141,4 +144,4 @@ def test_a_long_request_holds_only_its_windows(case, family):
     run.pipeline.step = lambda works: held.append(run.scheduler.pool.counts().held) or step(works)
     run.generate(ask(0, random_prompt(600), 100))
     every_token = paging.blocks_for(700) * paging.groups[0].pages * paging.keeps_every_token
-    assert max(held) <= paging.pages_for(700) <= every_token + 40
+    assert max(held) <= paging.pages_for(700) <= every_token + max(40, 2 * paging.groups[-1].pages)

@@ -9,7 +9,13 @@ from baton.kernels.cuda import scratch
 from baton.kernels.gate import Gate
 from baton.kernels.reference.kernels import ReferenceKernels
 from benchmarks.harness import synthetic
-from tests.support.state_kernels import check_short_conv, check_window_is_all_that_is_read
+from tests.support.state_kernels import (
+    RECURRENCES,
+    check_gated_norm,
+    check_recurrence,
+    check_short_conv,
+    check_window_is_all_that_is_read,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -211,8 +217,19 @@ def test_attention_reads_nothing_that_has_left_its_window(kernels, deterministic
     check_window_is_all_that_is_read(tested, kernels.dtype, page=4)
 
 
-def test_a_short_convolution_matches_torch_in_any_chunks_and_after_rejected_tokens(kernels):
-    check_short_conv(kernels, tolerance=1e-5 if kernels.dtype == torch.float32 else 0.1)
+@pytest.mark.parametrize("gated", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_short_convolution_matches_torch_in_any_chunks_and_after_rejected_tokens(kernels, gated):
+    check_short_conv(kernels, tolerance=1e-5 if kernels.dtype == torch.float32 else 0.1, gated=gated)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_a_recurrence_has_the_same_bits_in_any_steps_and_after_rejected_tokens(kernels, name):
+    check_recurrence(kernels, RECURRENCES[name], tolerance=2e-5 if kernels.dtype == torch.float32 else 0.02)
+
+
+def test_a_gated_norm_gates_before_or_after_it_normalises(kernels):
+    check_gated_norm(kernels, tolerance=1e-5 if kernels.dtype == torch.float32 else 0.02)
 
 
 def test_scatter_undoes_gather_and_touches_nothing_else(kernels):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from baton.common.messages import FEED, Sampling
+from baton.common.messages import FEED, Copy, Sampling
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
 from benchmarks.harness.families import GEMMA4_EXPERTS, INDEXER, LATENT, write_gemma4, write_gpt_oss
@@ -115,6 +115,32 @@ def test_steps_launched_ahead_wait_for_nothing_and_draw_the_same_tokens(gpu, sta
     drawn = [[sample.token for sample in step.samples()] for step in ahead]
     for position, tokens in enumerate([[5] * 3, drawn[0], drawn[1][:2]]):
         assert [sample.token for sample in launch(position, tokens).samples()] == drawn[position]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_a_recurrent_model_matches_transformers_through_pieces_and_padded_graphs(start, tmp_path, family):
+    delta_net = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 32}
+    fields = {
+        "qwen3_5_text": delta_net | {"full_attention_interval": 2},
+        "nemotron_h": {"hybrid_override_pattern": "M*-", "mamba_num_heads": 2, "mamba_head_dim": 32, "n_groups": 1},
+    }
+    folder = write_checkpoint(tmp_path, family, **fields[family], **SMALL)
+    prefill, decode = start(folder, "float32", role="prefill", pp=2), start(folder, "float32")
+    prefill.read(0, PROMPT, chunk=9)
+    expected = Oracle(folder).greedy(PROMPT, 2)
+    for request in range(3):  # which a graph pads to four
+        for source, target in zip(prefill.blocks(0, 10), prefill.blocks(request, 10), strict=True):
+            for runner in prefill.runners:
+                runner.copy(Copy(source.pages, target.pages))
+        prefill.send(decode, request, 10)
+        decode.begin(request, PROMPT)
+    # The first of these is taken back, as after a late grammar mask.
+    steps = [(10, 5, None), (10, PROMPT[-1], expected.logprobs[0]), (11, expected.tokens[0], expected.logprobs[1])]
+    for position, token, logprob in steps:
+        samples = decode.step([decode.work(request, position, [token], sample=True) for request in range(3)]).samples()
+        if logprob is not None:
+            assert [sample.logprob.value for sample in samples] == pytest.approx([logprob] * 3, abs=1e-3)
 
 
 def test_a_runner_goes_on_after_the_gpu_ran_out_of_memory(gpu, start, tmp_path):

@@ -94,8 +94,10 @@ def test_every_tiling_of_a_deterministic_product_uses_the_same_kind_of_instructi
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_the_convolution_compiles(reports, capability):
-    assert {kernel["name"] for kernel in reports[capability]["convolution"]} == {"convolve", "remember"}
+def test_the_kernels_of_snapshots_compile_once_for_each_model(reports, capability):
+    recurrent = dict.fromkeys(("prepare_tokens", "recur_strips", "keep_pending", "normalise_gated"), 2)
+    assert Counter(k["name"] for k in reports[capability]["snapshots"]) == {"convolve": 3, "remember": 3} | recurrent
+    assert reports[capability]["snapshots again"] == []
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

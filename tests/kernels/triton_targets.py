@@ -24,6 +24,7 @@ from baton.kernels.cuda.kernels import TritonKernels
 from baton.kernels.gate import Gate
 from baton.kernels.interface import RowPlace, SnapshotPlace
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
+from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 
@@ -84,6 +85,28 @@ def experts(drain):
         for mixture, count in itertools.product(mixtures, counts):
             slots = torch.zeros(2 * count, dtype=torch.int32)[count:]
             kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots)
+        yield drain()
+
+
+def snapshots(drain):
+    """At the shapes of LFM2, Qwen3.5-27B and Nemotron 3 Nano."""
+    kernels = TritonKernels("cpu", torch.bfloat16)
+    empty, pages = partial(torch.empty, dtype=kernels.dtype), torch.empty(2, 4096)
+
+    def place(parts, rows):
+        return SnapshotPlace(0, pages, torch.zeros(parts, rows, 2, dtype=torch.int32))
+
+    for steps in [[(2, 2), (1, 1)]], [[(1, 1)], [(1, 9)] * 16, [(256, 999)]]:
+        for spans in steps:
+            batch = synthetic.batch(spans, [[0]] * len(spans), 1024, "cpu")
+            rows = len(batch.slots)
+            kernels.short_conv(empty(rows, 3 * 2048), torch.empty(4, 2048), place(1, 3), batch, gated=True)
+            for groups, shape in (16, Recurrence(3, 128, 128, True)), (8, Recurrence(8, 128, 64, False)):
+                x, controls = empty(rows, groups * shape.inputs), empty(rows, groups * shape.controls)
+                x = kernels.short_conv(x, torch.empty(5, x.shape[1]), place(groups, 7), batch, gated=False)
+                places = place(groups, shape.tiles), place(groups, 4)
+                y = kernels.recur(x, controls, torch.empty(3, groups * shape.heads), shape, *places, batch)
+                kernels.gated_norm(y, y, torch.empty(y.shape[1]), 128, 1e-6, gate_first=not shape.delta_rule)
         yield drain()
 
 
@@ -182,9 +205,7 @@ def main(capability):
     report["wide"] = drain()
     heads_of_512()
     report["heads of 512"] = drain()
-    ring = SnapshotPlace(0, torch.empty(2, 4096), torch.zeros(3, 2, dtype=torch.int32))
-    kernels.short_conv(torch.empty(3, 3 * 2048, dtype=kernels.dtype), torch.empty(4, 2048), ring, batch)
-    report["convolution"] = drain()
+    report["snapshots"], report["snapshots again"] = snapshots(drain)
     report["experts"], report["experts again"] = experts(drain)
     report["deterministic"], report["deterministic again"] = deterministic(drain)
     report["latent"], report["latent again"] = latent(drain)

@@ -12,8 +12,10 @@ from baton.common.models.families.lfm2 import Lfm2
 from baton.common.models.families.llama import Llama, Mistral
 from baton.common.models.families.minimax import MiniMaxM2
 from baton.common.models.families.mixtral import Mixtral
+from baton.common.models.families.nemotron import NemotronH
 from baton.common.models.families.phi import Phi3
 from baton.common.models.families.qwen import Qwen2, Qwen3
+from baton.common.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 from baton.common.models.families.qwen_moe import Qwen2Moe, Qwen3Moe
 from baton.common.models.families.smollm import SmolLm3
 
@@ -31,6 +33,12 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "smollm3": SmolLm3,
     "lfm2": Lfm2,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35Text,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35MoeText,
+    "nemotron_h": NemotronH,
     "mixtral": Mixtral,
     "qwen2_moe": Qwen2Moe,
     "qwen3_moe": Qwen3Moe,

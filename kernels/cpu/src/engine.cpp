@@ -62,12 +62,25 @@ void check_reads(const Batch& batch, const Pool& pool) {
 
 void check_snapshots(const Batch& batch, const Snapshot& snapshot) {
     check_sequences(batch);
-    for (Index i = 0; i < snapshot.rows; ++i) {
+    for (Index i = 0; i < snapshot.parts * snapshot.rows; ++i) {
         const Index column = snapshot.places[2 * i], offset = snapshot.places[2 * i + 1];
         require(0 <= column && column < batch.width && 0 <= offset && offset + snapshot.width <= snapshot.page_floats,
                 "A snapshot's row is outside its pages.");
+        if (i && column == snapshot.places[2 * i - 2]) continue;
+        for (Index sequence = 0; sequence < batch.sequences; ++sequence) check_pages(batch.table(sequence) + column, 1, snapshot.pages);
     }
-    for (Index sequence = 0; sequence < batch.sequences; ++sequence) check_pages(batch.table(sequence), batch.width, snapshot.pages);
+}
+
+void check_recurrence(const Batch& batch, const Recurrence& recurrence) {
+    check_snapshots(batch, recurrence.states);
+    check_snapshots(batch, recurrence.pending);
+    require(recurrence.strip_tiles() <= MAX_STRIP_TILES, "A recurrence's keys are too long.");
+    require(batch.tentative, "A recurrence needs each sequence's count of tentative tokens.");
+    for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
+        const Index queries = batch.query_starts[sequence + 1] - batch.query_starts[sequence], count = batch.tentative[sequence];
+        require(0 <= count && count <= std::min(queries, recurrence.pending.rows),
+                "A sequence has more tentative tokens than it has tokens, or than its snapshot holds.");
+    }
 }
 
 }  // namespace baton

@@ -15,6 +15,7 @@ void check_indices(const int64_t* indices, Index count, Index end, const char* m
 void check_writes(const Batch&, Index positions, const Pool&);
 void check_reads(const Batch&, const Pool&);
 void check_snapshots(const Batch&, const Snapshot&);
+void check_recurrence(const Batch&, const Recurrence&);
 
 class Engine {
 public:

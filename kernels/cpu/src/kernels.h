@@ -17,6 +17,7 @@ namespace {
 #include "attention.h"
 #include "latent_attention.h"
 #include "convolution.h"
+#include "recurrence.h"
 
 template <bool VNNI> void matmul(Team& team, const std::vector<Product>& products, bool add) {
     if (products.empty()) return;
@@ -26,7 +27,7 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 // VNNI multiplies and adds integers in one instruction.
 template <bool VNNI> constexpr Ops table(const char* name) {
     return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, joint_squares, joint_norm,
-            rms_norm, rope_write, attention<VNNI>, short_conv,
+            rms_norm, rope_write, attention<VNNI>, short_conv, recur, gated_norm,
             store_row, score_tokens, attend_to_latents, copy_piece, multiply_adds};
 }
 }  // namespace

@@ -151,6 +151,17 @@ void short_conv(Engine* e, const float* x, Convolution convolution, Batch batch,
     e->ops.short_conv(e->team, x, convolution, batch, out);
 }
 
+void recur(Engine* e, const float* x, const float* controls, Recurrence recurrence, Batch batch, float* out) {
+    check_recurrence(batch, recurrence);
+    Call call(e->team, Call::OPERATION);
+    e->ops.recur(e->team, x, controls, recurrence, batch, out);
+}
+
+void gated_norm(Engine* e, float* x, const float* gates, Index rows, GatedNormShape norm) {
+    Call call(e->team, Call::OPERATION);
+    e->ops.gated_norm(e->team, x, gates, rows, norm);
+}
+
 void write_rows(Engine* e, RowWriter writer, Batch batch, const float* x) {
     writer.check(batch);
     Call call(e->team, Call::OPERATION);
@@ -259,6 +270,8 @@ PyMethodDef methods[] = {
     {"rope_write", bound<rope_write>, METH_VARARGS, nullptr},
     {"attention", bound<attention>, METH_VARARGS, nullptr},
     {"short_conv", bound<short_conv>, METH_VARARGS, nullptr},
+    {"recur", bound<recur>, METH_VARARGS, nullptr},
+    {"gated_norm", bound<gated_norm>, METH_VARARGS, nullptr},
     {"write_rows", bound<write_rows>, METH_VARARGS, nullptr},
     {"choose_tokens", bound<choose_tokens>, METH_VARARGS, nullptr},
     {"latent_attention", bound<latent_attention>, METH_VARARGS, nullptr},

@@ -24,31 +24,62 @@ struct Pool {
 
 struct Batch {
     const int32_t *positions, *slots, *query_starts, *context_lengths, *block_tables, *table_rows;
+    const int32_t* tentative;  // null in a model without snapshots
     Index tokens, sequences, tables, width;
     int32_t* chosen;  // [tokens, top_k]
     Index top_k;
-    FIELDS(positions, slots, query_starts, context_lengths, block_tables, table_rows, tokens, sequences, tables, width,
-           chosen, top_k)
+    FIELDS(positions, slots, query_starts, context_lengths, block_tables, table_rows, tentative, tokens, sequences,
+           tables, width, chosen, top_k)
 
     const int32_t* table(Index sequence) const { return block_tables + table_rows[sequence] * width; }
 };
 
-// One layer's snapshots: for each sequence, `rows` rows of `width` floats, in the pages that its table lists.
+// One layer's snapshots: for each sequence, `parts` times `rows` rows of `width` floats, in the pages that its table lists.
 struct Snapshot {
     float* memory;
     Index pages, page_floats;
     const int32_t* places;  // for each row: its column in the table, and its offset in that page
-    Index rows, width;
-    FIELDS(memory, pages, page_floats, places, rows, width)
+    Index parts, rows, width;
+    FIELDS(memory, pages, page_floats, places, parts, rows, width)
 
-    float* row(const int32_t* table, Index i) const { return memory + table[places[2 * i]] * page_floats + places[2 * i + 1]; }
+    float* row(const int32_t* table, Index part, Index i) const {
+        const int32_t* place = places + 2 * (part * rows + i);
+        return memory + table[place[0]] * page_floats + place[1];
+    }
 };
 
 struct Convolution {
     const float* taps;  // [length + 1, channels]: the weights from the oldest token on, then the bias
     Index length;
+    bool gated;
     Snapshot ring;
-    FIELDS(taps, length, ring)
+    FIELDS(taps, length, gated, ring)
+};
+
+// ../../recurrence.py says what these are. The widths are one group's.
+constexpr float KEY_NORM_EPS = 1e-6f;
+constexpr Index MAX_STRIP_TILES = 64;
+struct Recurrence {
+    const float* weights;  // [3, groups * heads]: slopes, biases and skips
+    Index groups, heads, key_size, value_size, strip_width, tile_height;
+    bool delta_rule;
+    Snapshot states, pending;
+    FIELDS(weights, groups, heads, key_size, value_size, strip_width, tile_height, delta_rule, states, pending)
+
+    Index values() const { return heads * value_size; }
+    Index inputs() const { return 2 * key_size + values(); }
+    Index controls() const { return heads * (1 + delta_rule); }
+    Index prepared() const { return 2 * (key_size + heads); }
+    Index strips() const { return values() / strip_width; }
+    Index strip_tiles() const { return key_size / tile_height; }
+};
+
+struct GatedNormShape {
+    const float* weight;
+    Index width, size;
+    float eps;
+    bool gate_first;
+    FIELDS(weight, width, size, eps, gate_first)
 };
 
 // What happens to each head of the queries, keys and values before attention.
@@ -118,6 +149,8 @@ struct Ops {
     void (*attention)(Team&, const float* queries, const AttentionShape&, const Pool&, Index layer, const Batch&,
                       Rows wanted, float* out);
     void (*short_conv)(Team&, const float* x, const Convolution&, const Batch&, float* out);
+    void (*recur)(Team&, const float* x, const float* controls, const Recurrence&, const Batch&, float* out);
+    void (*gated_norm)(Team&, float* x, const float* gates, Index rows, const GatedNormShape&);
     void (*store_row)(const float* row, const Pool&, Index slot);
     void (*score_tokens)(Team&, const IndexQueries&, const Pool&, const std::vector<Context>&);
     void (*attend_to_latents)(Team&, const LatentQueries&, const Pool&, const std::vector<Context>&);

@@ -20,6 +20,7 @@ void check_tables(const std::vector<Instruction>& instructions, const std::vecto
         if (const auto* write = std::get_if<RopeWrite>(&each.operation))
             check_writes(batch(write->kv.table), write->rope.reach(), write->kv.pool);
         if (const auto* conv = std::get_if<ShortConv>(&each.operation)) check_snapshots(batch(conv->table), conv->convolution.ring);
+        if (const auto* recur = std::get_if<Recur>(&each.operation)) check_recurrence(batch(recur->table), recur->recurrence);
         if (const auto* write = std::get_if<WriteRows>(&each.operation)) write->writer.check(batch(write->table));
         if (const auto* choose = std::get_if<ChooseTokens>(&each.operation)) choose->indexer.check(batch(choose->table));
         if (const auto* latent = std::get_if<LatentAttention>(&each.operation)) latent->heads.check(batch(latent->table));
@@ -52,6 +53,14 @@ void Attention::run(Operands& operands, float* queries, float* out) const {
 
 void ShortConv::run(Operands& operands, float* x, float* out) const {
     operands.ops.short_conv(operands.team, x, convolution, operands.batches[table], out);
+}
+
+void Recur::run(Operands& operands, float* x, float* out) const {
+    operands.ops.recur(operands.team, x, operands.buffers[controls], recurrence, operands.batches[table], out);
+}
+
+void GatedNorm::run(Operands& operands, float* gates, float* x) const {
+    operands.ops.gated_norm(operands.team, x, gates, operands.rows, shape);
 }
 
 void WriteRows::run(Operands& operands, float* x, float*) const { writer.run(operands.engine, operands.batches[table], x); }

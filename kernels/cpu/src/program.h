@@ -133,8 +133,21 @@ struct LatentAttention {
     void run(Operands&, float* queries, float* out) const;
 };
 
+struct Recur {
+    Recurrence recurrence;
+    Index table, controls;
+    FIELDS(recurrence, table, controls)
+    void run(Operands&, float* x, float* out) const;
+};
+
+struct GatedNorm {
+    GatedNormShape shape;
+    FIELDS(shape)
+    void run(Operands&, float* gates, float* x) const;
+};
+
 using Operation = std::variant<RmsNorm, Matmul, RopeWrite, Attention, KeepRows, Add, Scale, Experts, ShortConv, SigmoidGate,
-                               JointSquares, NormJointly, WriteRows, ChooseTokens, LatentAttention>;
+                               JointSquares, NormJointly, WriteRows, ChooseTokens, LatentAttention, Recur, GatedNorm>;
 
 struct Instruction {
     Index source, target;  // buffers

@@ -43,7 +43,22 @@ HARMLESS_IN_CONFIG = keys(
         eoi_token_id eoi_token_index""",
     only_sizes_a_cache="number_of_conv_states",
 )
+QWEN_VISION = keys(
+    for_images="""text_config depth in_channels num_heads num_position_embeddings out_hidden_size patch_size
+        spatial_merge_size temporal_patch_size video_token_id"""
+)
 IGNORED_BY_THE_FAMILY = {
+    "qwen3_5_text": QWEN_VISION,
+    "qwen3_5_moe_text": QWEN_VISION,
+    "nemotron_h": keys(
+        only_for_training="""hidden_dropout rescale_prenorm_residual time_step_floor time_step_max time_step_min
+            mamba_dt_init_floor mamba_dt_max mamba_dt_min""",
+        how_transformers_runs="""chunk_size mamba_chunk_size use_mamba_kernels moe_shared_expert_overlap
+            num_logits_to_keep""",
+        only_precision="mamba_ssm_cache_dtype residual_in_fp32",
+        other_keys_decide="expand mamba_expand mamba_proj_bias",
+        for_predicting_several_tokens="num_nextn_predict_layers mtp_hybrid_override_pattern mtp_layers_block_type",
+    ),
     "gemma3_text": {"text_config"},  # its module also holds the multimodal classes
     "gemma4_text": _AROUND_GEMMA4 - fields_of(transformers.Gemma4TextConfig)
     | keys(only_for_the_refused_variants="use_double_wide_mlp vocab_size_per_layer_input"),
@@ -75,7 +90,9 @@ HARMLESS_IN_GENERATION = keys(
 NONSENSE = [[["nonsense"]]]  # which no key takes, so whatever reads it must refuse it
 SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32}
 SERVED_VARIANT = {"gemma4_text": {"hidden_size_per_layer_input": 0}}
-TEXT_FAMILIES = [family for family in FAMILIES if family not in ("gemma3", "gemma4", "kimi_k2")]
+TEXT_FAMILIES = [
+    family for family in FAMILIES if family not in ("gemma3", "gemma4", "kimi_k2", "qwen3_5", "qwen3_5_moe")
+]
 
 
 def config_of(folder, fields):
@@ -119,7 +136,8 @@ def smallest_config(family):
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_every_key_of_a_family_is_read_or_refused_by_name(tmp_path, family):
     wanted = keys_that_transformers_reads(family) - HARMLESS_IN_CONFIG - IGNORED_BY_THE_FAMILY.get(family, set())
-    assert {"hidden_size", "rope_parameters", "is_causal"} <= wanted
+    assert {"hidden_size", "is_causal"} <= wanted
+    assert "rope_parameters" in wanted or family == "nemotron_h"  # which has no RoPE
     aliases = type(AutoConfig.for_model(family)).attribute_map
     ignored = []
     for key in sorted(wanted):
