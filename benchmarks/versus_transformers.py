@@ -25,7 +25,7 @@ SMALL_POOL = ["--max-total-tokens", "2304", "--page-size", str(PAGE_SIZE)]
 GIB = 1 << 30
 
 
-def baton_speeds(server: servers.Server, make: Workloads) -> dict[str, float]:
+def served_speeds(server: servers.Server, make: Workloads) -> dict[str, float]:
     results = [run(Client(server.url), make.fixed(name), make.warm_up()) for name in WORKLOADS]
     if errors := [outcome.error for result in results for outcome in result.requests if outcome.error]:
         raise UserError(f"A request failed: {errors[0]}.")
@@ -41,7 +41,7 @@ def baton_memory(folder: Path) -> tuple[int, int]:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     block_bytes = PAGE_SIZE * config.num_hidden_layers * config.num_key_value_heads * head_size * 2 * 2
     with servers.serving(servers.baton(str(folder), SMALL_POOL)) as server:
-        baton_speeds(server, Workloads(config.vocab_size, repeats=1))
+        served_speeds(server, Workloads(config.vocab_size, repeats=1))
         state = servers.get(server.port, "/admin/state")
         if state is None:
             raise UserError("/admin/state did not answer.")
@@ -82,7 +82,7 @@ def main() -> None:
     make = Workloads(AutoConfig.from_pretrained(folder).vocab_size, arguments.repeats)
 
     with servers.serving(servers.baton(str(folder))) as server:
-        ours = baton_speeds(server, make)
+        ours = served_speeds(server, make)
     total, kv = baton_memory(folder)
     # Last, so that no server's PSS shares pages with a loaded model, and no idle thread pool spins beside it.
     theirs = transformers_speeds(folder, make)
