@@ -51,6 +51,7 @@ def test_experts_match_the_reference(kernels, case):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gate", "routing"),
     [

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from baton.common.models.families.minimax import MiniMaxM2
 from baton.common.models.families.mixtral import Mixtral
+from baton.common.models.families.qwen_moe import Qwen2Moe
 from baton.common.transfer.groups import Rendezvous, join_group
 from tests.gpu.decoding import Streams
 
@@ -12,6 +14,9 @@ pytestmark = pytest.mark.gpu
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 SCHEDULE = [[0, 1, 2, 3], [3, 0, 1], [1]]
 EXPERTS = Mixtral(num_local_experts=3)
+SHARED_EXPERT = Qwen2Moe(
+    num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=48, num_experts_per_tok=2
+)
 
 
 @pytest.mark.parametrize(("first_stage", "group"), [(True, None), (False, 32)], ids=["dense", "awq"])
@@ -23,10 +28,19 @@ def test_replay_matches_the_ordinary_step(kernels, first_stage, group):
     streams.check(SCHEDULE, TOLERANCE[kernels.dtype])
 
 
-def test_replay_follows_each_steps_own_routing(kernels):
+@pytest.mark.parametrize(
+    "family",
+    [
+        EXPERTS,
+        pytest.param(MiniMaxM2(num_local_experts=3, num_experts_per_tok=2), marks=pytest.mark.slow),
+        pytest.param(SHARED_EXPERT, marks=pytest.mark.slow),
+    ],
+    ids=["mixtral", "sigmoid", "shared-expert"],
+)
+def test_replay_follows_each_steps_own_routing(kernels, family):
     if kernels.dtype != torch.float32:
         pytest.skip("in 16 bits, the rounding of another batch size may choose other experts")
-    streams = Streams(kernels, first_stage=False, family=EXPERTS)
+    streams = Streams(kernels, first_stage=False, family=family)
     streams.graphs.capture()
     streams.check(SCHEDULE[1:], TOLERANCE[kernels.dtype])
 

@@ -42,8 +42,9 @@ class MiniMaxM2(Family, frozen=True):
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         own = convert(raw, _Spelling, "config.json")
-        rotation = {"partial_rotary_factor": own.rotary_dim / own.head_dim} if own.rotary_dim else {}
-        return rotation | raw | {"num_local_experts": raw.get("num_experts", raw.get("num_local_experts"))}
+        if own.rotary_dim and raw.get("partial_rotary_factor") is None:
+            raw = raw | {"partial_rotary_factor": own.rotary_dim / own.head_dim}
+        return raw | {"num_local_experts": raw.get("num_experts", raw.get("num_local_experts"))}
 
 
 class _Spelling(msgspec.Struct):

@@ -52,6 +52,11 @@ def test_experts_that_cannot_be_served_are_refused_from_the_config(tmp_path, fie
         qwen(tmp_path, **fields)
 
 
+def test_minimax_rotates_as_many_features_as_its_publisher_counts(tmp_path):
+    config = qwen(tmp_path, model_type="minimax_m2", rotary_dim=64, partial_rotary_factor=None)
+    assert config.ropes[0].rotary_size(config.head_size) == 64
+
+
 def test_stacked_experts_stay_unquantized_beside_quantized_attention(tmp_path):
     (layer,) = model_shard(qwen(tmp_path, model_type="granitemoe"), (1, 2)).layers
     assert [matrix.format == Dense() for matrix, _ in layer.matrices()] == [False, False, True, True, True]
