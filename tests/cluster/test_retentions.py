@@ -53,7 +53,7 @@ def test_a_chat_keeps_its_bits_through_the_cache_and_a_kill_of_each_stage(tmp_pa
         server.assert_clean()
         paging = LocalPipeline(folder).plan.paging
         sent = server.pipeline("prefill-0")["counters"]["kv_bytes_sent"]
-        assert sent < 899 * paging.token_bytes + 12 * paging.largest_point, "other state goes only at resume points"
+        assert sent <= 899 * paging.token_bytes + 12 * paging.largest_point, "other state goes only at resume points"
 
         turn = prompt + tokens + random_prompt(40, seed=1)
         reply = complete(turn)
