@@ -13,7 +13,7 @@ import time
 
 import torch
 
-from benchmarks.harness.one_layer import MOST_STREAMS, Mechanism, OneLayer, Step
+from benchmarks.harness.one_layer import MOST_STREAMS, Mechanism, OneLayer, Step, plain_rows
 
 TARGET = 0.7
 CHUNK, SHORT, LONG = 256, 512, 32768
@@ -36,6 +36,10 @@ GEMMA4 = {
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
 }
+# Only the experts that one token uses, so that attention shows.
+DEEPSEEK = shape(
+    "deepseek_v3", 7168, 18432, 128, 128, 64, first_k_dense_replace=0, n_routed_experts=8, n_group=1, topk_group=1
+)
 MECHANISMS = {
     "dense": DENSE,
     "shared-expert": Mechanism("Qwen1.5-MoE-A2.7B", shape("qwen2_moe", 2048, 5632, 16, 16, 128)),
@@ -47,6 +51,10 @@ MECHANISMS = {
     "heads-of-512": Mechanism("Gemma 4 26B-A4B", shape("gemma4_text", 2816, 2112, 16, 8, 256, **GEMMA4)),
     "sigmoid-routing": Mechanism(
         "GLM-4.5-Air", shape("glm4_moe", 4096, 10944, 96, 8, 128, first_k_dense_replace=0, attention_bias=True), tp=4
+    ),
+    "latent": Mechanism("DeepSeek-V3 with 8 experts", DEEPSEEK, tp=8, state_need=plain_rows),
+    "sparse": Mechanism(
+        "DeepSeek-V3.2 with 8 experts", DEEPSEEK | {"model_type": "deepseek_v32"}, tp=8, state_need=plain_rows
     ),
 }
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from baton.common.batching.batch import build_batches
+from baton.common.batching.choice import with_choice
 from baton.common.batching.tables import BlockTables
 from baton.common.checkpoints.config import config_of
 from baton.common.checkpoints.weights import torch_dtype
@@ -61,6 +62,16 @@ def ordinary_state(layer, step, kv_itemsize):
             attended, read = step.seen(state.retention.window)
             flops = 2 * layer.attention_cost * step.tokens * attended
             nbytes += row * read
+    return Need(flops, nbytes)
+
+
+def plain_rows(layer, step, kv_itemsize):
+    """Latent attention, in the absorbed form, reads the rows that it attends to. An indexer reads all its keys."""
+    flops = nbytes = 0
+    for readers in layer.row_readers:
+        met, read = step.seen(readers.top_k)
+        flops += 2 * readers.heads * (readers.width + readers.summed) * step.tokens * met
+        nbytes += readers.width * kv_itemsize * read
     return Need(flops, nbytes)
 
 
@@ -121,7 +132,7 @@ class OneLayer:
         reader = RepeatingReader(config.dtype)
         weights = {name: each.load(reader, self.kernels) for name, each in self._layer.parameters.items()}
         operations = [each for each in self._layer.operations if not isinstance(each, AllReduce)]
-        self._program = self.kernels.compile([operations], weights, pages.places)
+        self._program = with_choice(self.kernels.compile([operations], weights, pages.places), config, (0, 1))
         self._tables = BlockTables(MOST_STREAMS, context, paging, torch.device("cpu"))
         self._fill(pages.memory, paging, pools, chunk, context)
 

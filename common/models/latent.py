@@ -79,7 +79,7 @@ def latent_attention(
         operations.LatentAttention((queries,), layer.value(heads * shape.value), state.name, attention)
     )
 
-    layer.row_readers.append(RowReaders(heads, row, top_k=top_k))
+    layer.row_readers.append(RowReaders(heads, row, shape.rank, top_k))
     layer.row_activations += 2 * source.width + queries.width + result.width
     layer.row_floats += heads * (row + 2 * query + shape.value)
     if top_k:  # the choice, and its copies at a stage's edges
@@ -99,7 +99,7 @@ def _choose(layer: Layer, x: Value, query_source: Value, indexer: Indexer, rotat
     part = layer.part("self_attn.indexer.weights_proj", (indexer.heads, x.width))
     weights = layer.multiply(x, Matrix(part.module, (part,), Dense()))  # the publishers never quantize it
     layer.record(operations.ChooseTokens((weights, queries), weights, state.name, rotation))
-    layer.row_readers.append(RowReaders(indexer.heads, size, chooses=True))
+    layer.row_readers.append(RowReaders(indexer.heads, size))
     layer.row_floats += 3 * queries.width
     layer.attention_cost += queries.width
 

@@ -36,8 +36,8 @@ class RowReaders(NamedTuple):
 
     heads: int
     width: int  # of a stored row
+    summed: int = 0  # the features of a row that attention adds up; 0: an indexer
     top_k: int = 0  # the most rows that a token meets; 0: its whole context
-    chooses: bool = False
 
 
 class Layer:

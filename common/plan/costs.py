@@ -119,9 +119,9 @@ class Costs:
         rows = min(context, readers.top_k or context)
         if not self._triton:  # the reference's need: those rows gathered and widened, and a slice of scores
             return (8 * readers.width + 48) * rows + 16 * max(KERNEL_SLICE, readers.heads * rows)
-        if readers.chooses:
-            return indexer_scratch_bytes(self._rows, rows)
-        return latent_scratch_bytes(readers.width, rows)
+        if readers.summed:
+            return latent_scratch_bytes(readers.summed, rows)
+        return indexer_scratch_bytes(self._rows, rows)
 
     def _attention_scratch(self, heads: AttentionHeads, context: int) -> int:
         if self._deterministic:

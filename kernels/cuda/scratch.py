@@ -51,9 +51,9 @@ def span_scratch_bytes(sequences: int, heads: int, head_size: int, context: int)
     return sequences * heads * span_count(context) * (head_size + 2) * 4
 
 
-def latent_scratch_bytes(width: int, context: int) -> int:
+def latent_scratch_bytes(rank: int, context: int) -> int:
     """For any step. `context` is the most rows that a token meets."""
-    return span_scratch_bytes(1, LATENT_SPLIT_HEADS, width, context)
+    return span_scratch_bytes(1, LATENT_SPLIT_HEADS, rank, context)
 
 
 def indexer_scratch_bytes(rows: int, context: int) -> int:

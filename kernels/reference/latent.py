@@ -1,7 +1,6 @@
 """Latent and sparse attention in plain torch."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn import functional
 
 from baton.kernels.interface import Batch, RowPlace
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
+from baton.kernels.reference.snapshots import sequences
 
 SLICE = 1 << 21
 """The most scores that are held at a time, unless one token has more."""
@@ -90,21 +90,14 @@ def _by_head(x: Tensor, matrices: Tensor, result: Tensor) -> None:
         result[:, head] = x[:, head] @ matrix.float().T
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[int, int, int, Tensor]]:
-    """The first row, end row, context and block table of each sequence that is not padding."""
-    spans = pairwise(batch.query_starts.tolist())
-    for (first, end), context, row in zip(spans, batch.context_lengths.tolist(), batch.table_rows, strict=True):
-        if context:
-            yield first, end, context, batch.block_tables[row]
-
-
 def _read(place: RowPlace, table: Tensor, positions: Tensor) -> Tensor:
     return place.rows[table[positions // place.page_size], positions % place.page_size].float()
 
 
 def _slices(place: RowPlace, batch: Batch, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some tokens of a sequence, the rows that the last of them sees, and for each token those that it does not."""
-    for first, end, context, table in _sequences(batch):
+    for number, first, end, earlier in sequences(batch):
+        table, context = batch.block_tables[batch.table_rows[number]], earlier + end - first
         positions = torch.arange(context, device=table.device)
         rows, count = _read(place, table, positions), max(SLICE // (heads * context), 1)
         for start in range(first, end, count):
@@ -115,7 +108,7 @@ def _slices(place: RowPlace, batch: Batch, heads: int) -> Iterator[tuple[slice, 
 
 def _chosen_rows(place: RowPlace, batch: Batch) -> Iterator[tuple[int, Tensor]]:
     assert batch.chosen is not None
-    for first, end, context, table in _sequences(batch):
-        for token in range(first, end):
-            position = context - (end - token)
+    for number, first, end, earlier in sequences(batch):
+        table = batch.block_tables[batch.table_rows[number]]
+        for position, token in enumerate(range(first, end), start=earlier):
             yield token, _read(place, table, batch.chosen[token, : position + 1].clamp(0, position))

@@ -46,6 +46,11 @@ def test_native_attention_has_the_same_bits_in_any_chunks_on_any_threads_and_pro
 
 
 @needs_native
+def test_native_attention_has_the_same_bits_when_threads_divide_a_tokens_spans():
+    check_latent_attention(NativeKernels(3), torch.float32, 1e-4, heads=1, tokens=1500, cuts=[960, 961, 1499])
+
+
+@needs_native
 @pytest.mark.parametrize(
     ("kv_dtype", "tolerance"), [(torch.float16, 5e-3), (torch.bfloat16, 5e-2), (torch.float8_e4m3fn, 0.5)]
 )

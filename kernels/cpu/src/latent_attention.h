@@ -1,8 +1,9 @@
 // The arithmetic of latent and sparse attention. All of a token's heads meet the same rows, so a vector holds one
 // feature of many heads, and the rows can be anywhere. A score is one chain of multiply-adds in order of feature, and a
-// sum one chain in order of position. Nothing depends on which heads share a task.
+// span's sum one chain in order of position. Spans are merged in order, so nothing depends on how tasks are cut.
 
 constexpr Index RUN_ROWS = 48;  // that are widened together, and share a step of the softmax
+constexpr Index SPAN_ROWS = 10 * RUN_ROWS;  // that have a softmax of their own
 constexpr int TILE_ROWS = 6;
 constexpr Index PANEL_HEADS = 2 * LANES;
 constexpr Index TASK_HEADS = 64;  // whose queries and sums stay in the second-level cache
@@ -21,7 +22,7 @@ void store_row(const float* row, const Pool& pool, Index slot) {
 struct RowRun {
     float* rows;
     Index width, pitch, count = 0;
-    const char* next[RUN_ROWS];  // where the rows of the run after this one are stored
+    const char* next[RUN_ROWS] = {};  // where the rows of the run after this one are stored
     Index itemsize = 0;
 
     RowRun(float* scratch, Index width) : rows(scratch), width(width), pitch(width + 16) {}
@@ -84,7 +85,7 @@ void score_run(const RowRun& run, const float* panels, Index heads, float* score
 
 // The softmax of a task's heads, from run to run.
 struct HeadSoftmax {
-    alignas(64) float peaks[TASK_HEADS], totals[TASK_HEADS], shrinks[TASK_HEADS];
+    float peaks[TASK_HEADS], totals[TASK_HEADS], shrinks[TASK_HEADS] = {};
 
     HeadSoftmax() { std::fill_n(peaks, TASK_HEADS, -3e38f), std::fill_n(totals, TASK_HEADS, 0.f); }
 
@@ -130,48 +131,110 @@ void add_latents(const RowRun& run, Index rank, const float* weights, const floa
             });
 }
 
-// `latents` and `rotated` are those of the task's token and first head, and the next head's are `tokens` rows on.
-void attend_heads(const LatentQueries& queries, Index tokens, const Pool& pool, const Context& context, float* scratch) {
-    const Index width = pool.head_size, rank = queries.rank, heads = queries.heads;
-    float *panels = scratch, *sums = panels + TASK_HEADS * width;
-    RowRun run(sums + TASK_HEADS * (rank + 16), width);
-    std::fill_n(panels, ceil_div(heads, PANEL_HEADS) * PANEL_HEADS * width, 0.f);
-    std::fill_n(sums, heads * ceil_div(rank, STRIP) * STRIP, 0.f);
-    const float scale = queries.scale * LOG2_E;
-    for (Index head = 0; head < heads; ++head) {
-        const float *latent = queries.latents + head * tokens * rank, *rotated = queries.rotated + head * tokens * (width - rank);
-        float* to = place_in_panels(panels, head, width);
-        for (Index d = 0; d < rank; ++d) to[d * PANEL_HEADS] = latent[d] * scale;
-        for (Index d = rank; d < width; ++d) to[d * PANEL_HEADS] = rotated[d - rank] * scale;
-    }
+// Some heads of one token, and what they have gathered from the spans so far.
+struct HeadGroup {
+    float *latents, *panels, *sums;  // the first head's latent query is replaced by its result
+    Index heads, rank, stride;  // from one head's latent to the next
     HeadSoftmax softmax;
-    alignas(64) float scores[RUN_ROWS * TASK_HEADS];
-    for (Index first = 0; first < context.count; first += RUN_ROWS) {
-        run.read(pool, context, first, context.count);
-        score_run(run, panels, heads, scores, TASK_HEADS);
-        softmax.weigh(scores, run.count, heads);
-        add_latents(run, rank, scores, softmax.shrinks, heads, sums);
+
+    static Index sum_floats(Index heads, Index rank) { return heads * ceil_div(rank, STRIP) * STRIP; }
+    static Index floats(Index rank, Index width) { return TASK_HEADS * width + sum_floats(TASK_HEADS, rank); }
+
+    void begin(const LatentQueries& queries, Index tokens, Index token, Index first, Index count, Index width, float* scratch) {
+        heads = count, rank = queries.rank, stride = tokens * rank;
+        latents = queries.latents + first * stride + token * rank;
+        panels = scratch, sums = panels + TASK_HEADS * width;
+        std::fill_n(panels, ceil_div(heads, PANEL_HEADS) * PANEL_HEADS * width, 0.f);
+        std::fill_n(sums, sum_floats(heads, rank), 0.f);
+        const float scale = queries.scale * LOG2_E;
+        for (Index head = 0; head < heads; ++head) {
+            const float* rotated = queries.rotated + ((first + head) * tokens + token) * (width - rank);
+            float* to = place_in_panels(panels, head, width);
+            for (Index d = 0; d < rank; ++d) to[d * PANEL_HEADS] = latents[head * stride + d] * scale;
+            for (Index d = rank; d < width; ++d) to[d * PANEL_HEADS] = rotated[d - rank] * scale;
+        }
     }
-    for (Index head = 0; head < heads; ++head) {
-        const float inverse = context.count ? 1.f / softmax.totals[head] : 0.f;
-        for (Index d = 0; d < rank; d += LANES)
-            store(queries.latents + head * tokens * rank + d, load(sums + (d - d % STRIP) * heads + head * STRIP + d % STRIP) * inverse);
+
+    // The span from `start` on, by itself.
+    HeadSoftmax attend(const Pool& pool, const Context& context, Index start, RowRun run, float* span_sums) const {
+        HeadSoftmax span;
+        alignas(64) float scores[RUN_ROWS * TASK_HEADS];
+        std::fill_n(span_sums, sum_floats(heads, rank), 0.f);
+        for (Index first = start; first < std::min(start + SPAN_ROWS, context.count); first += RUN_ROWS) {
+            run.read(pool, context, first, context.count);
+            score_run(run, panels, heads, scores, TASK_HEADS);
+            span.weigh(scores, run.count, heads);
+            add_latents(run, rank, scores, span.shrinks, heads, span_sums);
+        }
+        return span;
     }
-}
+
+    void merge(const HeadSoftmax& span, const float* span_sums) {
+        for (Index head = 0; head < heads; ++head) {
+            const float peak = std::max(softmax.peaks[head], span.peaks[head]);
+            const Vec shrink = power_of_two(splat(softmax.peaks[head] - peak)), gain = power_of_two(splat(span.peaks[head] - peak));
+            softmax.peaks[head] = peak;
+            softmax.totals[head] = softmax.totals[head] * shrink[0] + span.totals[head] * gain[0];
+            for (Index d = 0; d < rank; d += LANES) {
+                const Index at = place(head, d);
+                store(sums + at, fma(load(span_sums + at), gain, load(sums + at) * shrink));
+            }
+        }
+    }
+
+    // Heads that met no row give zeros.
+    void finish() {
+        for (Index head = 0; head < heads; ++head) {
+            const float inverse = softmax.totals[head] == 0 ? 0.f : 1.f / softmax.totals[head];
+            for (Index d = 0; d < rank; d += LANES) store(latents + head * stride + d, load(sums + place(head, d)) * inverse);
+        }
+    }
+
+    Index place(Index head, Index feature) const { return feature / STRIP * STRIP * heads + head * STRIP + feature % STRIP; }
+};
 
 void attend_to_latents(Team& team, const LatentQueries& queries, const Pool& pool, const std::vector<Context>& contexts) {
-    const Index tokens = contexts.size(), width = pool.head_size, rank = queries.rank;
-    // With few tokens, the threads divide the heads.
-    const Index wanted = std::max(ceil_div(queries.heads, TASK_HEADS), ceil_div(team.size(), tokens));
-    const Index share = ceil_div(queries.heads, wanted * LANES) * LANES, groups = ceil_div(queries.heads, share);
-    const Index floats = TASK_HEADS * (width + rank + 16) + RowRun::floats(width);
-    float* scratch = team.scratch(team.size() * floats);
-    team.run(tokens * groups, [&](Index task, int thread) {
-        const Index token = task / groups, head = task % groups * share, row = head * tokens + token;
-        const LatentQueries own{queries.latents + row * rank, queries.rotated + row * (width - rank),
-                                std::min(share, queries.heads - head), rank, queries.scale};
-        attend_heads(own, tokens, pool, contexts[token], scratch + thread * floats);
-    });
+    const Index tokens = contexts.size(), width = pool.head_size, threads = team.size();
+    // With few tokens, the threads divide the heads, and if that is not enough, the spans.
+    const Index wanted = std::max(ceil_div(queries.heads, TASK_HEADS), ceil_div(threads, tokens));
+    const Index share = ceil_div(queries.heads, wanted * PANEL_HEADS) * PANEL_HEADS;
+    const Index per_token = ceil_div(queries.heads, share), count = tokens * per_token;
+    const Index wave = count < threads ? ceil_div(2 * threads, count) : 0;  // the spans of a group that run at once
+    const Index group_floats = HeadGroup::floats(queries.rank, width), sum_floats = HeadGroup::sum_floats(share, queries.rank);
+    float* runs = team.scratch(threads * (RowRun::floats(width) + group_floats) + std::max(threads, count * wave) * sum_floats);
+    float *of_groups = runs + threads * RowRun::floats(width), *of_spans = of_groups + threads * group_floats;
+    auto begin = [&](HeadGroup& group, Index number, Index place) {
+        const Index first = number % per_token * share, heads = std::min(share, queries.heads - first);
+        group.begin(queries, tokens, number / per_token, first, heads, width, of_groups + place * group_floats);
+    };
+    auto attend = [&](const HeadGroup& group, Index number, Index start, int thread, Index place) {
+        const RowRun run(runs + thread * RowRun::floats(width), width);
+        return group.attend(pool, contexts[number / per_token], start, run, of_spans + place * sum_floats);
+    };
+    if (!wave)
+        return team.run(count, [&](Index number, int thread) {
+            HeadGroup group;
+            begin(group, number, thread);
+            for (Index start = 0; start < contexts[number / per_token].count; start += SPAN_ROWS)
+                group.merge(attend(group, number, start, thread, thread), of_spans + thread * sum_floats);
+            group.finish();
+        });
+
+    std::vector<HeadGroup> groups(count);
+    std::vector<HeadSoftmax> spans(count * wave);
+    Index longest = 0;
+    for (const Context& context : contexts) longest = std::max(longest, context.count);
+    team.run(count, [&](Index number) { begin(groups[number], number, number); });
+    for (Index base = 0; base < longest; base += wave * SPAN_ROWS) {
+        team.run(count * wave, [&](Index task, int thread) {
+            spans[task] = attend(groups[task / wave], task / wave, base + task % wave * SPAN_ROWS, thread, task);
+        });
+        team.run(count, [&](Index number) {
+            for (Index i = 0; i < wave && base + i * SPAN_ROWS < contexts[number / per_token].count; ++i)
+                groups[number].merge(spans[number * wave + i], of_spans + (number * wave + i) * sum_floats);
+        });
+    }
+    team.run(count, [&](Index number) { groups[number].finish(); });
 }
 
 void score_tokens(Team& team, const IndexQueries& index, const Pool& pool, const std::vector<Context>& contexts) {
