@@ -53,6 +53,8 @@ def fill(kernels, pool, table, kv):
         (4, 1, 128, 256, 270, torch.bfloat16),
         (1, 1, 256, 48, 40, torch.float32),
         (50, 1, 48, 100, 0, torch.float16),
+        (32, 4, 48, 16, 0, torch.float32),
+        (32, 4, 32, 16, 9, torch.float8_e4m3fn),
         (9, 3, 48, 16, 0, torch.float8_e4m3fn),
         (2, 1, 16, 5, 9, torch.float8_e4m3fn),
         (4, 2, 128, 32, 0, torch.float8_e5m2),

@@ -61,6 +61,10 @@ void attend(const AttentionTask& task, const AttentionTask& next, const float* a
         Span<T> span;
         span.locate(pool, layer, reach(task, base), base + SPAN < ends[count - 1] ? reach(task, base + SPAN) : reach(next, 0),
                     static_cast<T*>(spare));
+        if (count == Queries::LONE_TILE) {  // a task that is best taken as one tile
+            queries.template attend<Queries::LONE_TILE>(span, 0, span_firsts, span_ends, size, softmax, outputs);
+            continue;
+        }
         for (Index q = 0; q < count; q += Queries::TILE) {
             const Index height = std::min<Index>(Queries::TILE, count - q);
             if (span_firsts[q] >= span_ends[q + height - 1]) continue;

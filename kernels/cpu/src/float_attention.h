@@ -2,9 +2,12 @@
 // position, over exactly the keys that the query may see.
 
 constexpr int FLOAT_QUERIES = 6;  // in a tile
+// A token's group of eight is one narrow tile. As two, the second would leave the memory idle.
+constexpr int GROUP_QUERIES = 8;
 
 // A tile of few queries is wider, or its sums would be too few to keep the multipliers busy.
 template <int QUERIES> constexpr int TILE_VECTORS = 2 * QUERIES <= FLOAT_QUERIES ? MOST_VECTORS : ATTENTION_VECTORS;
+template <> constexpr int TILE_VECTORS<GROUP_QUERIES> = ATTENTION_VECTORS / 2;
 
 // sums[q][v] += scalar(q) * vector(v), with the shorter side held in registers.
 template <int QUERIES, int VECTORS, class Scalar, class Vector>
@@ -95,7 +98,7 @@ INLINE void weigh(Row* scores, const Index* firsts, const Index* ends, Softmax* 
 // A task's queries, which meet keys and values of type T.
 template <class T> struct FloatQueries {
     using Element = T;
-    static constexpr int TILE = FLOAT_QUERIES;
+    static constexpr int TILE = FLOAT_QUERIES, LONE_TILE = GROUP_QUERIES;
     alignas(64) Row rows[TASK_QUERIES];
 
     void set(Index query, const float* from, Index size, float scale) {

@@ -73,7 +73,7 @@ INLINE float weigh_values(float* scores, const float* value_scales, Seen seen, S
 // A task's queries, with the interface of FloatQueries.
 template <bool VNNI> struct IntegerQueries {
     using Element = int16_t;
-    static constexpr int TILE = INTEGER_ROWS;
+    static constexpr int TILE = INTEGER_ROWS, LONE_TILE = INTEGER_ROWS;
     alignas(64) IntegerRow rows[TASK_QUERIES];
     alignas(64) Row key_scales, value_scales = {};  // of the span, as far as it has been read
     float scales[TASK_QUERIES];
