@@ -1,6 +1,7 @@
 """DeepSeek V3 and V3.2, and the families built like them: latent attention, which may be sparse, and their mixture."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -24,7 +25,7 @@ class DeepseekV3(DeepseekMoe, frozen=True):
     """Also Kimi K2."""
 
     architecture = "DeepseekV3ForCausalLM"
-    defaults = {"max_position_embeddings": 4096, "num_key_value_heads": 128}
+    defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 4096, "num_key_value_heads": 128}
 
     q_lora_rank: Count | Literal["none"] = 1536
     kv_lora_rank: Rank = 512
