@@ -1,6 +1,7 @@
 """Gemma 4's text model, alone or inside a checkpoint that also has towers for images and sound."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -146,7 +147,7 @@ class _Spelling(msgspec.Struct):
     def kinds(self) -> list[str]:
         """The last layer never slides, whatever the config says."""
         pattern = ["sliding_attention"] * 5 + ["full_attention"]
-        kinds = self.layer_types or [pattern[index % 6] for index in range(self.num_hidden_layers)]
+        kinds: Sequence[str] = self.layer_types or [pattern[index % 6] for index in range(self.num_hidden_layers)]
         return [*kinds[:-1], "full_attention"]
 
     def heads(self) -> list[_Heads]:
