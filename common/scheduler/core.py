@@ -338,7 +338,9 @@ class Scheduler(ABC, Generic[S]):
         """Write the chunks that are ready, and go on once all have committed. Always safe to call."""
         if sequence.phase is not Phase.RECEIVING or not sequence.receiver:
             return
+        available = self.pool.available
         self._receiving.write_chunks(self._bookkeeping, sequence, self._spare_pages)
+        self._may_admit |= self.pool.available > available  # a window that leaps gives up the room it no longer needs
         if sequence.receiver.has_taken_all and not sequence.unreturned:
             sequence.receiver = None
             sequence.phase = Phase.RUNNING

@@ -86,6 +86,11 @@ def test_a_donor_that_waits_for_its_window_does_not_spin_its_scheduler(seed):
     assert world.simulate(seed)["recovery: admitted on donated blocks"]
 
 
+@pytest.mark.parametrize("seed", [2370, 23798, 36844])
+def test_the_pages_that_a_leaping_window_gives_up_admit_a_waiting_request(seed):
+    assert world.simulate(seed)["recovery: resume points committed"]
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 
