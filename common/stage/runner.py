@@ -237,11 +237,14 @@ class Runner:
         self._last_sampled = None
 
     def _dummy_blocks(self, tokens: int) -> tuple[Extent, ...]:
-        """All of a group's blocks lie in one page."""
-        paging = self._plan.paging
-        counts = [1 if group.keeps is Keeps.SNAPSHOT else paging.blocks_for(tokens) for group in paging.groups]
-        sizes = [count * group.pages for count, group in zip(counts, paging.groups, strict=True)]
-        return tuple(Extent(group, 0, tokens, [group] * size) for group, size in enumerate(sizes))
+        """All of a group's rows lie in one page. A snapshot's do not, or its state would be read as decays."""
+        paging, extents = self._plan.paging, []
+        for index, group in enumerate(paging.groups):
+            pages = [index] * (paging.blocks_for(tokens) * group.pages)
+            if group.keeps is Keeps.SNAPSHOT:  # the last group
+                pages = list(range(index, index + group.pages))
+            extents.append(Extent(index, 0, tokens, pages))
+        return tuple(extents)
 
     @torch.inference_mode()
     def _forward(self, works: Sequence[Work], hidden: Tensor | None, program: Program) -> Forward:

@@ -125,6 +125,16 @@ def test_a_mamba_model_needs_no_attention_and_its_last_stage_no_state(tmp_path, 
     assert first_token(pp=2) == pytest.approx(first_token(pp=1), abs=1e-5)
 
 
+def test_warming_up_uses_a_whole_snapshot_and_changes_no_answer(folder):
+    expected = LocalPipeline(folder).greedy(PROMPT, 2)
+    pipeline = LocalPipeline(folder, chunked_prefill_size=16, max_running_requests=2, speculative_algorithm="ngram")
+    (runner,), snapshot = pipeline.runners, pipeline.plan.paging.groups[1]
+    runner.warm_up()
+    assert runner.pages.memory[1 : 1 + snapshot.pages].any(1).sum() > snapshot.pages / 4
+    assert runner.pages.memory.view(torch.float32).isfinite().all()
+    assert pipeline.greedy(PROMPT, 2) == expected
+
+
 def test_tensors_for_predicting_several_tokens_are_passed_over(folder, tmp_path):
     for path in folder.iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
