@@ -49,6 +49,13 @@ MECHANISMS = {
         tp=2,
     ),
     "heads-of-512": Mechanism("Gemma 4 26B-A4B", shape("gemma4_text", 2816, 2112, 16, 8, 256, **GEMMA4)),
+    "delta-net": Mechanism("Qwen3.5-4B", shape("qwen3_5_text", 2560, 9216, 16, 4, 256)),
+    "gated-attention": Mechanism(
+        "Qwen3.5-4B", shape("qwen3_5_text", 2560, 9216, 16, 4, 256, full_attention_interval=1)
+    ),
+    "mamba": Mechanism(
+        "Nemotron 3 Nano", shape("nemotron_h", 2688, 1856, 32, 2, 128, hybrid_override_pattern="M", mamba_num_heads=64)
+    ),
     "sigmoid-routing": Mechanism(
         "GLM-4.5-Air", shape("glm4_moe", 4096, 10944, 96, 8, 128, first_k_dense_replace=0, attention_bias=True), tp=4
     ),
