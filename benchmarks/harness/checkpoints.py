@@ -111,6 +111,10 @@ class Oracle:
         if hasattr(embedding, "embed_scale"):  # Gemma's, which transformers rounds to the type that it runs in
             stored = AutoConfig.from_pretrained(folder).dtype
             embedding.embed_scale.copy_(embedding.embed_scale.to(stored))
+        if self.model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # transformers gives them DeepSeek's eps
+            for name, module in self.model.named_modules():
+                if name.endswith("_a_layernorm"):
+                    module.variance_epsilon = self.model.config.rms_norm_eps
 
     @torch.inference_mode()
     def distributions(self, tokens):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from baton.kernels.interface import Kernels
 
 EPS = 1e-6
-"""Of the norms inside attention, whatever the config's is."""
+"""Of DeepSeek's norms inside attention, and of every indexer's, whatever the config's is."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class LatentShape:
     value: int
     interleaved: bool
     bias: bool
+    eps: float  # of the norms of both latents
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,13 @@ def latent_attention(
     state = layer.keep_rows("latent", row)
     norm = layer.declare(Norm(f"{layer.prefix}self_attn.kv_a_layernorm", shape.rank, offset=0))
     rows = _whole(layer, x, "kv_a_proj_with_mqa", row, bias=shape.bias)
-    _write(layer, rows, state, RowForm(norm.name, None, EPS, Rotation(table, shape.rank, shape.interleaved)))
+    _write(layer, rows, state, RowForm(norm.name, None, shape.eps, Rotation(table, shape.rank, shape.interleaved)))
 
     source, query_matrix = x, "self_attn.q_proj"
     if shape.query_rank:
         source = _whole(layer, x, "q_a_proj", shape.query_rank, bias=shape.bias)
-        source, query_matrix = layer.rms_norm(source, "self_attn.q_a_layernorm", eps=EPS), "self_attn.q_b_proj"
+        source = layer.rms_norm(source, "self_attn.q_a_layernorm", eps=shape.eps)
+        query_matrix = "self_attn.q_b_proj"
     if indexer:
         _choose(layer, x, source, indexer, Rotation(table, 0, indexer.interleaved))
 

@@ -9,7 +9,7 @@ from baton.common.errors import UserError
 from baton.common.models.experts import ExpertCount
 from baton.common.models.families.deepseek_moe import DeepseekMoe, Few
 from baton.common.models.fields import Count, Factor, convert
-from baton.common.models.latent import Indexer, LatentShape, latent_attention
+from baton.common.models.latent import EPS, Indexer, LatentShape, latent_attention
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
 
@@ -26,6 +26,8 @@ class DeepseekV3(DeepseekMoe, frozen=True):
 
     architecture = "DeepseekV3ForCausalLM"
     defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 4096, "num_key_value_heads": 128}
+    latent_eps: ClassVar[float | None] = EPS
+    """None: the config's `rms_norm_eps`. GLM is served so by vLLM and SGLang, though not by transformers."""
 
     q_lora_rank: Count | Literal["none"] = 1536
     kv_lora_rank: Rank = 512
@@ -40,9 +42,9 @@ class DeepseekV3(DeepseekMoe, frozen=True):
         layer.add(hidden, self.feed_forward(layer, layer.rms_norm(hidden, "post_attention_layernorm")))
 
     def attention(self, layer: Layer, x: Value) -> Value:
-        return latent_attention(layer, x, self.shape())
+        return latent_attention(layer, x, self.shape(layer))
 
-    def shape(self) -> LatentShape:
+    def shape(self, layer: Layer) -> LatentShape:
         return LatentShape(
             query_rank=None if self.q_lora_rank == "none" else self.q_lora_rank,
             rank=self.kv_lora_rank,
@@ -51,6 +53,7 @@ class DeepseekV3(DeepseekMoe, frozen=True):
             value=self.v_head_dim,
             interleaved=self.rope_interleave,
             bias=self.attention_bias,
+            eps=self.latent_eps or layer.config.eps,
         )
 
     @classmethod
@@ -65,6 +68,7 @@ class DeepseekV3(DeepseekMoe, frozen=True):
 class Glm4MoeLite(DeepseekV3, frozen=True):
     architecture = "Glm4MoeLiteForCausalLM"
     defaults = {"num_key_value_heads": 20, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5}
+    latent_eps = None
 
     q_lora_rank: Count | Literal["none"] = 768
     qk_nope_head_dim: Count = 192
@@ -99,7 +103,7 @@ class DeepseekV32(DeepseekV3, frozen=True):
             raise UserError("The model's config needs an index_head_dim of at least its qk_rope_head_dim.")
         indexer = Indexer(self.index_n_heads, self.index_head_dim, self.indexer_rope_interleave)
         own = None if self.shares_choice(layer.index) else indexer
-        return latent_attention(layer, x, self.shape(), top_k=self.index_topk, indexer=own)
+        return latent_attention(layer, x, self.shape(layer), top_k=self.index_topk, indexer=own)
 
     def is_sparse(self, index: int) -> bool:
         return _has_experts(self, self.mlp_layer_types, index)
@@ -119,6 +123,7 @@ class GlmMoeDsa(DeepseekV32, frozen=True):
 
     architecture = "GlmMoeDsaForCausalLM"
     defaults = {"num_key_value_heads": 64, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5}
+    latent_eps = None
 
     q_lora_rank: Count = 2048
     qk_nope_head_dim: Count = 192

@@ -82,6 +82,13 @@ def test_kimi_is_deepseek_under_another_name_and_its_quantized_matrices_are_take
     assert_close(LocalPipeline(folder, dtype="float32").greedy(PROMPT, 3), truth, 5e-3)
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe-lite", "glm-moe-dsa"])
+def test_only_glm_normalises_its_latents_with_the_configs_eps(tmp_path, name):
+    folder = WRITERS[name](tmp_path)
+    edit_config(folder, rms_norm_eps=0.1)  # large enough to show
+    assert_close(LocalPipeline(folder).greedy(PROMPT, 1), Oracle(folder).greedy(PROMPT, 1))
+
+
 @needs_native
 def test_with_integer_kv_rows_are_float16(tmp_path):
     folder = WRITERS["glm-moe-dsa"](tmp_path)
