@@ -28,19 +28,27 @@ def test_older_and_newer_spellings_read_alike(tmp_path):
     assert (old.dtype, old.ropes[0].rope_theta, old.ropes[0].factor) == ("float16", 5e5, 8)
 
 
-# A multimodal config keeps these keys in its text_config, which test_families.py covers. Gemma 4's differ by layer.
+# A multimodal config keeps these keys in its text_config, which its text type covers. Gemma 4's differ by layer.
 # transformers has no Kimi.
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3", "gemma4", "gemma4_text", "kimi_k2"}))
+NOT_FLAT = {"gemma3", "gemma4", "gemma4_text", "qwen3_5", "qwen3_5_moe", "kimi_k2"}
+EPS_KEYS = {"lfm2": "norm_eps", "nemotron_h": "layer_norm_epsilon"}
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - NOT_FLAT))
 def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, family):
     write_shape(tmp_path, "llama-3.1-70b", model_type=family, use_sliding_window=True)
     edit_config(tmp_path, without=["num_key_value_heads", "max_position_embeddings"], hidden_size=4096)
+    if family == "nemotron_h":  # its pattern of blocks gives the number of layers
+        edit_config(tmp_path, without=["num_hidden_layers"])
     ours, theirs = read_config(tmp_path), AutoConfig.from_pretrained(tmp_path)
     assert (ours.kv_heads, ours.context_length) == (theirs.num_key_value_heads, theirs.max_position_embeddings)
-    assert (ours.head_size, ours.eps) == (getattr(theirs, "head_dim", None) or 64, theirs.rms_norm_eps)
+    assert ours.head_size == (getattr(theirs, "head_dim", None) or 64)
+    assert ours.eps == getattr(theirs, EPS_KEYS.get(family, "rms_norm_eps"))
     assert ours.tied == theirs.tie_word_embeddings
     kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 80
-    ropes = [theirs.rope_parameters.get(kind, theirs.rope_parameters) for kind in kinds]
-    assert [rope.rope_theta for rope in ours.ropes] == [rope["rope_theta"] for rope in ropes]
+    if family != "nemotron_h":  # which rotates nothing
+        ropes = [theirs.rope_parameters.get(kind, theirs.rope_parameters) for kind in kinds]
+        assert [rope.rope_theta for rope in ours.ropes] == [rope["rope_theta"] for rope in ropes]
     window = getattr(theirs, "sliding_window", None) or 0
     assert ours.windows == tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
@@ -129,7 +137,7 @@ def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
     ("fields", "cause"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*not supported.*LlamaFor"),
-        ({"model_type": "qwen2_moe"}, "qwen2_moe"),
+        ({"model_type": "qwen2_vl"}, "qwen2_vl"),
         ({"model_type": ["llama"]}, "not supported"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
