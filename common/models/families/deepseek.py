@@ -88,7 +88,7 @@ class Glm4MoeLite(DeepseekV3, frozen=True):
 
 class DeepseekV32(DeepseekV3, frozen=True):
     architecture = "DeepseekV32ForCausalLM"
-    defaults = {"max_position_embeddings": 163_840, "num_key_value_heads": 128}
+    defaults: ClassVar[Mapping[str, object]] = {"max_position_embeddings": 163_840, "num_key_value_heads": 128}
     only_values = DeepseekV3.only_values | {"mlp_bias": (False,)}
 
     q_lora_rank: Count = 1536
