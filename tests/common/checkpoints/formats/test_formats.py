@@ -95,7 +95,9 @@ def test_the_plan_counts_the_weights_and_the_fp8_pool_that_are_loaded(original, 
     [runner], [shard] = pipeline.runners, pipeline.plan.shards
     loaded = sum(weight.nbytes for weight in runner.weights.by_name.values())
     assert 0.9 * shard.weight_bytes < loaded <= shard.weight_bytes
-    assert runner.pages.memory.nbytes == shard.pool_bytes == pipeline.plan.tokens * 4 * 2 * 2 * 32  # a byte for each
+    layers, kv_heads, head_size = 2, 2, 32
+    token_bytes = layers * kv_heads * 2 * head_size  # a byte for each number of a key and a value
+    assert runner.pages.memory.nbytes == shard.pool_bytes == pipeline.plan.tokens * token_bytes
 
 
 @pytest.mark.parametrize("name", OTHERS_SETTINGS)
