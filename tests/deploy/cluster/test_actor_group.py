@@ -60,7 +60,7 @@ def start(monkeypatch, process):
         assignment = Fake(pipeline="decode-0", name="decode-0/0", options=Options(watchdog_timeout=TIMEOUT))
         group = module.ActorGroup("decode", [assignment], {}, mode())
         group.hosts, group._actors = [process], [Actor(pause)]
-        plan = Fake(shards=[Fake(layers=(0, 1), heads=(0, 1))])
+        plan = Fake(shards=[Fake(layers=(0, 1), queries=(0, 1))])
         return asyncio.run(asyncio.wait_for(group.start(plan, [module.Cores(1, None)], [None], 1), 60)).control_address
 
     return start
