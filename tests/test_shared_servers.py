@@ -6,9 +6,10 @@ import sys
 from benchmarks.harness.cluster import ROOT
 
 SERVER = """
-import json, sys, threading
+import json, signal, sys, threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background job inherits it as ignored
 swallowed = []
 
 class Handler(BaseHTTPRequestHandler):

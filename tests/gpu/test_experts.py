@@ -24,7 +24,8 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def one_dtype_for_the_interpreter(request, device):
-    if device.type == "cpu" and "float32" in request.node.name:  # test_steps.py runs experts in float32
+    _, _, parameters = request.node.name.partition("[")
+    if device.type == "cpu" and "float32" in parameters:  # test_steps.py runs experts in float32
         pytest.skip("once is enough for the interpreter")
 
 

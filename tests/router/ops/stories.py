@@ -17,6 +17,7 @@ class Story:
 
     def __init__(self, cluster=None):
         self.cluster = cluster or Cluster(resolved(), max_queued=8)
+        self.cluster._send = lambda pipeline, commands: None  # the script stands in for the pipelines' streams
         self.dispatcher = self.cluster.dispatcher
         self.requests = Requests(self.dispatcher.trace_log)
         self.up("prefill-0")
