@@ -83,7 +83,9 @@ def assert_stages_overlap(server):
     assert 11 <= slots <= 13
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.slow] if "4" in name else []) for name in LAYOUTS]
+)
 def test_a_layout_matches_transformers_with_the_same_bits(layout, tiny_model, tmp_path, expected, oracle):
     flags = ["--kv-cache-dtype", "float32", *LAYOUTS[layout].split()]
     if "torch" in layout:

@@ -79,6 +79,7 @@ def install(requirement, folder, **variables):
     return folder
 
 
+@pytest.mark.slow
 def test_the_wheel_and_the_sdist_hold_every_file_that_they_need(source, wheel, sdist):
     # Read by an operator, and never by the running package.
     left_out = re.compile(r"deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
@@ -122,6 +123,7 @@ def test_installed_without_a_compiler_it_serves_on_the_reference_and_says_so(sdi
     assert "a C++ compiler and Python's headers" in log
 
 
+@pytest.mark.slow
 def test_the_wheel_of_a_git_url_serves_beside_a_checkout_on_its_own_native_kernels(source, wheel, tiny_model, tmp_path):
     """As on the hosts of a launch file, where the server starts in the home that holds the synced ~/baton."""
     folder = install(wheel, tmp_path)
@@ -131,6 +133,7 @@ def test_the_wheel_of_a_git_url_serves_beside_a_checkout_on_its_own_native_kerne
     assert (kernels, mapped) == ({"native"}, {extension.resolve()})
 
 
+@pytest.mark.slow
 def test_a_wheel_is_the_same_release_as_the_editable_install(wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
