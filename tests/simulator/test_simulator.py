@@ -91,6 +91,11 @@ def test_the_pages_that_a_leaping_window_gives_up_admit_a_waiting_request(seed):
     assert world.simulate(seed)["recovery: resume points committed"]
 
 
+def test_a_call_whose_version_has_one_decode_pipeline_behind_a_cut_link_gets_an_error():
+    seen = world.simulate(47868)
+    assert seen["call kept on an old version"] and seen["ended: error, failed three times"]
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 

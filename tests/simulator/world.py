@@ -280,7 +280,8 @@ class World:
     def cost_of_a_cut(self):
         """It may end a request only if the request has no other way."""
         scenario = self.scenario
-        has_another_way = scenario.local_fallback or (scenario.replicas["decode"] > 1 and not scenario.retirements)
+        may_lose_a_decode = scenario.retirements or scenario.rollouts  # a call stays on its version's pipelines
+        has_another_way = scenario.local_fallback or (scenario.replicas["decode"] > 1 and not may_lose_a_decode)
         return 1 if has_another_way else 2
 
     def mask_is_late(self):
