@@ -4,9 +4,8 @@ A kernel is compiled once for a model: no size that changes from step to step is
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -28,8 +27,7 @@ from baton.kernels.cuda import (
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, Tiles, Weight
-from baton.kernels.latent import LatentHeads, Rotation, RowForm
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, Tiles, Weight
 from baton.kernels.program import KernelSet
 from baton.kernels.routing import Routing
 
@@ -203,25 +201,9 @@ class TritonKernels(KernelSet):
     short_conv = staticmethod(convolution.short_conv)
     recur = staticmethod(recurrence.recur)
     gated_norm = staticmethod(recurrence.gated_norm)
-
-    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
-        latent.write_rows(form, x, weights, place, batch)
-
-    def choose_tokens(
-        self,
-        rotation: Rotation,
-        head_weights: Tensor,
-        queries: Tensor,
-        weights: Mapping[str, Any],
-        place: RowPlace,
-        batch: Batch,
-    ) -> None:
-        indexer.choose_tokens(rotation, head_weights, queries, weights, place, batch)
-
-    def latent_attention(
-        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
-    ) -> Tensor:
-        return latent.attend(attention, queries, weights, place, batch)
+    write_rows = staticmethod(latent.write_rows)
+    choose_tokens = staticmethod(indexer.choose_tokens)
+    latent_attention = staticmethod(latent.attend)
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         piece = pool.keys.new_empty(layers[1] - layers[0], 2, len(slots), heads[1] - heads[0], pool.head_size)

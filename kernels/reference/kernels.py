@@ -1,18 +1,16 @@
 """Every operation in plain torch: the meaning of the interface, and the fallback where nothing faster runs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, RowPlace, Weight
-from baton.kernels.latent import LatentHeads, Rotation, RowForm
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Weight
 from baton.kernels.program import KernelSet
 from baton.kernels.reference import experts, latent, snapshots
 from baton.kernels.routing import Routing
@@ -239,25 +237,9 @@ class ReferenceKernels(KernelSet):
     short_conv = staticmethod(snapshots.short_conv)
     recur = staticmethod(snapshots.recur)
     gated_norm = staticmethod(snapshots.gated_norm)
-
-    def write_rows(self, form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch) -> None:
-        latent.write_rows(form, x, weights, place, batch)
-
-    def choose_tokens(
-        self,
-        rotation: Rotation,
-        head_weights: Tensor,
-        queries: Tensor,
-        weights: Mapping[str, Any],
-        place: RowPlace,
-        batch: Batch,
-    ) -> None:
-        latent.choose_tokens(rotation, head_weights, queries, weights, place, batch)
-
-    def latent_attention(
-        self, attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
-    ) -> Tensor:
-        return latent.latent_attention(attention, queries, weights, place, batch)
+    write_rows = staticmethod(latent.write_rows)
+    choose_tokens = staticmethod(latent.choose_tokens)
+    latent_attention = staticmethod(latent.latent_attention)
 
     def gather(self, pool: Pool, layers: tuple[int, int], heads: tuple[int, int], slots: Tensor) -> Tensor:
         where = slice(*layers), *_split(slots, pool), slice(*heads)

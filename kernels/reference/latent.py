@@ -48,14 +48,14 @@ def choose_tokens(
 
 
 def latent_attention(
-    attention: LatentHeads, x: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
+    attention: LatentHeads, queries: Tensor, weights: Mapping[str, Any], place: RowPlace, batch: Batch
 ) -> Tensor:
     into_latent, out_of_latent = weights[attention.matrices]
     heads, rank, content = into_latent.shape
-    queries = _rotate(x.view(len(x), heads, -1).float(), attention.rotation, weights, batch)
-    absorbed = queries.new_empty(len(x), heads, place.rows.shape[2])
-    absorbed[..., rank:] = queries[..., content:]
-    _by_head(queries[..., :content], into_latent, absorbed[..., :rank])
+    rotated = _rotate(queries.view(len(queries), heads, -1).float(), attention.rotation, weights, batch)
+    absorbed = rotated.new_empty(len(queries), heads, place.rows.shape[2])
+    absorbed[..., rank:] = rotated[..., content:]
+    _by_head(rotated[..., :content], into_latent, absorbed[..., :rank])
     absorbed *= attention.scale
     sums = absorbed[..., :rank]  # each takes the place of its query
     if attention.top_k:
@@ -66,7 +66,7 @@ def latent_attention(
             scores = (absorbed[tokens] @ rows.T).masked_fill_(unseen[:, None], -torch.inf)
             sums[tokens] = scores.softmax(-1) @ rows[:, :rank]
     sums[batch.context_lengths.repeat_interleave(batch.query_starts.diff()) == 0] = 0  # padding
-    result = x.new_empty(len(x), heads, out_of_latent.shape[1])
+    result = queries.new_empty(len(queries), heads, out_of_latent.shape[1])
     _by_head(sums, out_of_latent, result)
     return result.flatten(1)
 
