@@ -35,14 +35,16 @@ ONLY_VALUES: dict[str, tuple[object, ...]] = {
     "configuration_files": ([],),  # or for the config
     "quantization": (),
     "per_layer_config": ({},),
-    "auto_map": ({},),  # the model's own code, which may do anything
     # vLLM or SGLang apply these, although transformers does not.
     "logit_scale": (1,),
     "rope_is_neox_style": (True,),
     "interleaved_sliding_window": (),
     "llama_4_scaling": (),
 }
-"""Keys that would change what the model computes, with the values, besides null, that do not."""
+"""Keys that would change what the model computes, with the values, besides null, that do not.
+
+An `auto_map` is not among them: the `model_type` alone says what a model is, and a checkpoint's code never runs.
+"""
 
 
 class _EosConfig(msgspec.Struct, kw_only=True):

@@ -24,10 +24,6 @@ class Phi3(Family, frozen=True):
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         raw = raw | {"layer_types": None}  # transformers gives every layer the same window
-        match raw.get("auto_map"):
-            # Published checkpoints still name the code that they shipped before transformers had this family.
-            case {"AutoModelForCausalLM": str(code)} if code.endswith("modeling_phi3.Phi3ForCausalLM"):
-                del raw["auto_map"]
         for key in ("rope_scaling", "rope_parameters"):
             if isinstance(raw.get(key), dict) and with_one_type(raw[key]).get("rope_type") in ("su", "yarn"):
                 raw[key] = raw[key] | {"rope_type": "longrope"}  # those were its earlier names

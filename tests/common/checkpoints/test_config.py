@@ -140,7 +140,7 @@ def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
         ({"model_type": "qwen2_vl"}, "qwen2_vl"),
         ({"model_type": ["llama"]}, "not supported"),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, "SequenceClassification"),
-        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"model_type": "mine", "auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "'mine' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),

@@ -140,7 +140,6 @@ def test_phis_fused_matrices_are_cut_for_tp_in_awq_too(tmp_path):
         ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "unknown field `rope_theta`"),
         ("gemma3_text", {"sliding_window_pattern": 0}, "sliding_window_pattern"),
-        ("phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ("phi3", {"rope_parameters": LONGROPE | {"long_factor": [1.0]}}, "needs 12 numbers"),
         ("phi3", {"rope_parameters": LONGROPE | {"short_mscale": 1.2}}, "short_mscale"),
         ("phi3", {"partial_rotary_factor": 0.1}, "positive even"),
