@@ -14,6 +14,7 @@ from baton.common.models.shard import model_shard
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, KvPlace
 from baton.kernels.quantized.awq import AwqWeight
+from baton.kernels.quantized.fp4 import GROUPS, MXFP4_SCALE, NVFP4_SCALE, Fp4Weight
 from baton.kernels.quantized.fp8 import Fp8Weight
 
 
@@ -113,6 +114,23 @@ def fp8(inputs, outputs, group, device="cpu"):
     magnitudes, signs = (torch.randint(0, end, (outputs, inputs), device=device) for end in (127, 2))
     scales = (torch.rand(-(-inputs // group), outputs, device=device) + 0.5) * inputs**-0.5 / 100
     return Fp8Weight((signs << 7 | magnitudes).byte().view(torch.float8_e4m3fn), scales, group)
+
+
+def _fp4(inputs, outputs, group_scales, typical):
+    values = torch.randint(0, 256, (outputs, inputs // 2), dtype=torch.uint8, device=group_scales.device)
+    output_scales = (torch.rand(outputs, device=group_scales.device) + 0.5) * inputs**-0.5 / (3 * typical)
+    return Fp4Weight(values, group_scales, output_scales)
+
+
+def mxfp4(inputs, outputs, device="cpu"):
+    exponents = torch.randint(118, 124, (outputs, inputs // GROUPS[MXFP4_SCALE]), dtype=torch.uint8, device=device)
+    return _fp4(inputs, outputs, exponents.view(MXFP4_SCALE), typical=2**-5)
+
+
+def nvfp4(inputs, outputs, device="cpu"):
+    """Its groups' scales are drawn from every finite FP8 number that is not negative."""
+    scales = torch.randint(0, 127, (outputs, inputs // GROUPS[NVFP4_SCALE]), dtype=torch.uint8, device=device)
+    return _fp4(inputs, outputs, scales.view(NVFP4_SCALE), typical=100)
 
 
 class RandomExperts:
