@@ -103,6 +103,7 @@ class Mixture:
     router: Linear
     correction: Tensor | None  # float32 [experts], which `Routing` adds to the ranks
     scales: Tensor | None  # and multiplies the weights by
+    own: range  # the experts that it has. A token may choose others, which then add nothing.
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,12 @@ class Kernels(ABC):
         down: Iterable[Linear],
         correction: Tensor | None = None,
         scales: Tensor | None = None,
+        own: range | None = None,
     ) -> Mixture:
-        """One matrix of each kind for each of the router's outputs, alike in format. The vectors are on the device."""
+        """One matrix of each kind, alike in format, for each of the router's outputs in `own`, by default for all.
+
+        The vectors are whole, and on the device.
+        """
 
     def pack_heads(self, into_latent: Tensor, out_of_latent: Tensor) -> object:
         """The matrices of `LatentHeads`, from dense CPU weights of [heads, outputs, inputs]."""

@@ -158,11 +158,12 @@ class RandomExperts:
         for matrix in self.gate_up[winners:] + self.down[winners:]:
             matrix.fill_(torch.nan)
 
-    def pack(self, kernels):
-        gate_up = map(partial(kernels.pack, gate=self.gate), self.gate_up, self.gate_up_bias)
-        down = map(kernels.pack, self.down, self.down_bias)
+    def pack(self, kernels, own=None):
+        held = slice(own.start, own.stop) if own else slice(None)
+        gate_up = map(partial(kernels.pack, gate=self.gate), self.gate_up[held], self.gate_up_bias[held])
+        down = map(kernels.pack, self.down[held], self.down_bias[held])
         vectors = (None if each is None else each.to(kernels.device) for each in (self.correction, self.scales))
-        return kernels.pack_experts(kernels.pack(self.router), gate_up, down, *vectors)
+        return kernels.pack_experts(kernels.pack(self.router), gate_up, down, *vectors, own)
 
 
 def scattered_blocks(contexts, page_size):

@@ -24,7 +24,7 @@ class PackedMixture(Mixture):
         gate_up, down = (tuple(matrix.fields for matrix in matrices) for matrices in (self.gate_up, self.down))
         correction = address("the router's correction", self.correction, torch.float32, self.router.outputs)
         scales = address("the experts' scales", self.scales, torch.float32, self.router.outputs)
-        return self.router.fields, gate_up, down, correction, scales
+        return self.router.fields, gate_up, down, self.own.start, correction, scales
 
 
 def pack(
@@ -33,11 +33,14 @@ def pack(
     down: Iterable[Linear],
     correction: Tensor | None,
     scales: Tensor | None,
+    own: range,
     isa: str,
 ) -> PackedMixture:
     router = arguments.packed(router, isa)
     ups, downs = ([arguments.packed(matrix, isa) for matrix in matrices] for matrices in (gate_up, down))
-    if router.gate or not len(ups) == len(downs) == router.outputs <= MAX_EXPERTS:
+    if not 0 <= own.start < own.stop <= router.outputs:
+        raise ValueError(f"Expected some of the router's {router.outputs} experts.")
+    if router.gate or router.outputs > MAX_EXPERTS or not len(ups) == len(downs) == len(own):
         raise ValueError(
             f"Expected a router without a gate, and two matrices for each of at most {MAX_EXPERTS} outputs."
         )
@@ -45,7 +48,7 @@ def pack(
     for matrices, shape in ((ups, (width, inner)), (downs, (inner, width))):
         if {(matrix.inputs, matrix.results) for matrix in matrices} != {shape}:
             raise ValueError(f"Expected every expert to take {width} features to {inner}, and back.")
-    return PackedMixture(router, correction, scales, tuple(ups), tuple(downs))
+    return PackedMixture(router, correction, scales, own, tuple(ups), tuple(downs))
 
 
 def mixture_fields(weights: Mixture, isa: str, routing: Routing, router_width: int, width: int) -> Fields:

@@ -113,8 +113,9 @@ class NativeKernels(KernelSet):
         down: Iterable[Linear],
         correction: Tensor | None = None,
         scales: Tensor | None = None,
+        own: range | None = None,
     ) -> Mixture:
-        return experts.pack(router, gate_up, down, correction, scales, self.isa)
+        return experts.pack(router, gate_up, down, correction, scales, own or range(router.outputs), self.isa)
 
     def pack_heads(self, into_latent: Tensor, out_of_latent: Tensor) -> object:
         def each_packed(matrices: Tensor) -> tuple[PackedLinear, ...]:

@@ -4,7 +4,7 @@
 A *choice* is one of a token's experts, numbered token * top_k + i. Each has a row in the experts' activations.
 A token's result does not depend on the other tokens, which the deterministic kernels rely on.
 
-The rows that pad a CUDA graph wake no expert.
+The rows that pad a CUDA graph wake no expert, and neither does the choice of one that another rank has.
 """
 
 from dataclasses import dataclass
@@ -41,10 +41,11 @@ class StackedMixture(Mixture):
 
 
 class Choices(NamedTuple):
-    experts: Tensor  # int32 [tokens, top_k]: rising, or -1 for padding
+    experts: Tensor  # int32 [tokens, top_k]: rising, from the rank's first; -1 for padding, or another rank's
     weights: Tensor  # float32 [tokens, top_k]
     members: Tensor  # int32 [experts, tokens]: each row starts with that expert's choices
     sizes: Tensor  # int32 [experts]: how many those are
+    among: int  # the experts of all ranks
 
 
 @triton.jit
@@ -72,9 +73,9 @@ def _in_best_groups(
     return real ^ free
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["slots", "first", "end"])
 def choose_experts(
-    logits, correction, scales, slots, experts, weights,
+    logits, correction, scales, slots, experts, weights, first, end,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SOFTMAX: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr,
 ):  # fmt: skip
@@ -105,7 +106,8 @@ def choose_experts(
     if scales is not None:
         weight *= tl.load(scales + lanes, mask=real, other=0.0)
     choice = token * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    tl.store(experts + choice, tl.where(tl.load(slots + token) >= 0, lanes, -1), mask=chosen)
+    computed = (tl.load(slots + token) >= 0) & (lanes >= first) & (lanes < end)
+    tl.store(experts + choice, tl.where(computed, lanes - first, -1), mask=chosen)
     tl.store(weights + choice, weight * SCALE, mask=chosen)
 
 
@@ -162,37 +164,44 @@ def sum_experts(results, experts, weights, out, FEATURES: tl.constexpr, TOP_K: t
     total = tl.zeros((WIDTH,), tl.float32)
     for i in tl.static_range(TOP_K):
         choice = token * TOP_K + i
-        written = tl.where(tl.load(experts + choice) >= 0, FEATURES, 0)  # padding has no results
+        written = tl.where(tl.load(experts + choice) >= 0, FEATURES, 0)  # the others have no results
         result = tl.load(results + choice * FEATURES + features, mask=features < written, other=0.0)
         total += tl.load(weights + choice) * result.to(tl.float32)
     tl.store(out + token * FEATURES + features, total, mask=features < FEATURES)
 
 
 def route(
-    logits: Tensor, slots: Tensor, routing: Routing, correction: Tensor | None = None, scales: Tensor | None = None
+    logits: Tensor,
+    slots: Tensor,
+    routing: Routing,
+    correction: Tensor | None = None,
+    scales: Tensor | None = None,
+    own: range | None = None,
 ) -> Choices:
     (tokens, count), top_k = logits.shape, routing.top_k
+    own = own or range(count)
     routed = Choices(
         experts=logits.new_empty((tokens, top_k), dtype=torch.int32),
         weights=logits.new_empty((tokens, top_k), dtype=torch.float32),
-        members=logits.new_empty((count, tokens), dtype=torch.int32),
-        sizes=logits.new_empty(count, dtype=torch.int32),
+        members=logits.new_empty((len(own), tokens), dtype=torch.int32),
+        sizes=logits.new_empty(len(own), dtype=torch.int32),
+        among=count,
     )
     choose_experts[(tokens,)](
-        logits, correction, scales, slots, routed.experts, routed.weights,
+        logits, correction, scales, slots, routed.experts, routed.weights, own.start, own.stop,
         EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, NORMALIZE=routing.normalize,
         SOFTMAX=routing.scores == Scores.SOFTMAX, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
         SCALE=routing.scale, num_warps=1,
     )  # fmt: skip
-    group_by_expert[(count,)](routed.experts, routed.members, routed.sizes, tokens, TOP_K=top_k, WIDTH=1024)
+    group_by_expert[(len(own),)](routed.experts, routed.members, routed.sizes, tokens, TOP_K=top_k, WIDTH=1024)
     return routed
 
 
 def multiply(x: Tensor, weights: Stack, routed: Choices) -> Tensor:
-    """A row for each choice, from a row for each token or each choice. Padding's rows are left unwritten."""
+    """A row for each choice, from a row for each token or each choice. Those that wake no expert are not written."""
     (count, tokens), choices = routed.members.shape, routed.experts.numel()
     tiles = weights.tiles
-    rows, columns, stages = (FEW_ROWS, 64, 5) if choices <= FEW_ROWS * count else (64, 128, 3)
+    rows, columns, stages = (FEW_ROWS, 64, 5) if choices <= FEW_ROWS * routed.among else (64, 128, 3)
     tensors = tiles.values, tiles.zeros, tiles.scales
     values, zeros, scales = (0 if each is None else each.numel() // count for each in tensors)
     result = x.new_empty(choices, weights.outputs)

@@ -99,9 +99,11 @@ class TritonKernels(KernelSet):
         down: Iterable[Linear],
         correction: Tensor | None = None,
         scales: Tensor | None = None,
+        own: range | None = None,
     ) -> Mixture:
-        count = router.outputs
-        return experts.StackedMixture(router, correction, scales, _stack(gate_up, count), _stack(down, count))
+        own = own or range(router.outputs)
+        stacks = _stack(gate_up, len(own)), _stack(down, len(own))
+        return experts.StackedMixture(router, correction, scales, own, *stacks)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, DeviceLinear) and isinstance(table.weight, Tensor)
@@ -136,7 +138,7 @@ class TritonKernels(KernelSet):
             slots = x.new_zeros(len(x), dtype=torch.int32)
         router_input = x if router_input is None else router_input
         logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
-        choices = experts.route(logits, slots, routing, weights.correction, weights.scales)
+        choices = experts.route(logits, slots, routing, weights.correction, weights.scales, weights.own)
         inner = apply_gate(experts.multiply(x, weights.gate_up, choices), weights.gate_up.gate)
         return experts.combine(experts.multiply(inner, weights.down, choices), choices)
 

@@ -113,8 +113,9 @@ class ReferenceKernels(KernelSet):
         down: Iterable[Linear],
         correction: Tensor | None = None,
         scales: Tensor | None = None,
+        own: range | None = None,
     ) -> Mixture:
-        return PlainMixture(router, correction, scales, tuple(gate_up), tuple(down))
+        return PlainMixture(router, correction, scales, own or range(router.outputs), tuple(gate_up), tuple(down))
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, PlainLinear) and isinstance(table.weight, Tensor)
@@ -149,9 +150,10 @@ class ReferenceKernels(KernelSet):
         logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
         chosen, shares = experts.route(logits.float(), weights, routing)
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in sorted(set(chosen.flatten().tolist())):
+        for expert in sorted(set(chosen.flatten().tolist()).intersection(weights.own)):
             rows, places = torch.where(chosen == expert)
-            result = self.linear(self.linear(x[rows], weights.gate_up[expert]), weights.down[expert])
+            held = weights.own.index(expert)
+            result = self.linear(self.linear(x[rows], weights.gate_up[held]), weights.down[held])
             total.index_add_(0, rows, result.float().mul_(shares[rows, places, None]))
         return total.to(x.dtype)
 

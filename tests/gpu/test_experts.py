@@ -52,6 +52,19 @@ def test_experts_match_the_reference(kernels, case):
     )
 
 
+@pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")  # the gate meets rows that were never written
+def test_a_rank_computes_only_its_own_experts(kernels):
+    mixture, plain = (
+        RandomExperts(5, 32, 32, partial(synthetic.dense, dtype=kernels.dtype), extras=True),
+        reference(kernels),
+    )
+    mixture.correction = None
+    x, own = exact_inputs(kernels, mixture, 6), range(2, 4)
+    expected = plain.experts(x.float(), mixture.pack(plain, own), Routing(2))
+    assert expected.any(1).unique().tolist() == [False, True]  # some tokens choose none of them
+    close(kernels.experts(x, mixture.pack(kernels, own), Routing(2)), expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("gate", "routing"),

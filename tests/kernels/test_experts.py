@@ -112,6 +112,17 @@ def test_a_row_that_is_not_finite_spoils_no_other(make, routing):
     torch.testing.assert_close(actual[3:], expected[3:])
 
 
+@pytest.mark.parametrize("make", KERNELS)
+@pytest.mark.parametrize("routing", [Routing(3), GROUPED], ids=["softmax", "grouped"])
+def test_ranks_with_whole_experts_add_up_to_the_mixture(make, routing):
+    kernels, mixture, x = make(), RandomExperts(12, WIDTH, INNER, extras=True), torch.randn(24, WIDTH)
+    mixture.correction = None
+    parts = [kernels.experts(x, mixture.pack(kernels, own), routing) for own in (range(5), range(5, 6), range(6, 12))]
+    torch.testing.assert_close(sum(parts), by_definition(x, mixture, routing), rtol=2e-5, atol=2e-4)
+    mixture.tie(winners=3)
+    assert not kernels.experts(x, mixture.pack(kernels, range(3, 12)), routing).any()
+
+
 @needs_native
 @every_isa
 @pytest.mark.parametrize("awq", [False, True], ids=["dense", "awq"])

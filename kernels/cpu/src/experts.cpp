@@ -6,7 +6,8 @@ namespace {
 
 // One of a token's experts.
 struct Choice {
-    Index expert;
+    Index expert;  // among the mixture's own
+    bool absent;  // whether another rank has it
     Index row;  // of the rows that are grouped by expert
     float weight;
 };
@@ -72,7 +73,8 @@ void choose(const Mixture& mixture, const float* logits, Choice* choices) {
     else total = 1;
     for (Index i = 0; i < top_k; ++i) {
         const double scale = mixture.scales ? routing.scale * mixture.scales[chosen[i]] : routing.scale;
-        choices[i].expert = chosen[i];
+        choices[i].expert = chosen[i] - mixture.first;
+        choices[i].absent = choices[i].expert < 0 || choices[i].expert >= Index(mixture.down.size());
         choices[i].weight = float(score(chosen[i]) / total * scale);
     }
 }
@@ -80,9 +82,9 @@ void choose(const Mixture& mixture, const float* logits, Choice* choices) {
 // Gives each choice its row. Expert e then owns the rows from starts[e] to starts[e + 1].
 std::vector<Index> group_by_expert(std::vector<Choice>& choices, Index experts) {
     std::vector<Index> starts(experts + 1);
-    for (Choice& choice : choices) choice.row = starts[choice.expert + 1]++;
+    for (Choice& choice : choices) if (!choice.absent) choice.row = starts[choice.expert + 1]++;
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (Choice& choice : choices) choice.row += starts[choice.expert];
+    for (Choice& choice : choices) if (!choice.absent) choice.row += starts[choice.expert];
     return starts;
 }
 
@@ -95,7 +97,7 @@ void multiply(Engine& engine, const std::vector<Matrix>& matrices, const std::ve
         const Index first = starts[expert], rows = starts[expert + 1] - first;
         if (rows) products.push_back({x + first * matrix.inputs, rows, &matrix, out + first * matrix.results()});
     }
-    engine.ops.matmul(engine.team, products, false);
+    if (!products.empty()) engine.ops.matmul(engine.team, products, false);
 }
 
 }  // namespace
@@ -111,10 +113,10 @@ void Mixture::run(Engine& engine, const float* router_input, const float* x, Ind
     each_token(engine.team, rows, [&](Index token) {
         choose(*this, logits + token * experts, &choices[token * top_k]);
     });
-    const std::vector<Index> starts = group_by_expert(choices, experts);
+    const std::vector<Index> starts = group_by_expert(choices, down.size());
     each_token(engine.team, rows, [&](Index token) {
         for (Index i = token * top_k; i < (token + 1) * top_k; ++i)
-            std::copy_n(x + token * width, width, grouped + choices[i].row * width);
+            if (!choices[i].absent) std::copy_n(x + token * width, width, grouped + choices[i].row * width);
     });
 
     multiply(engine, gate_up, starts, grouped, inner);
@@ -124,6 +126,7 @@ void Mixture::run(Engine& engine, const float* router_input, const float* x, Ind
         float* total = out + token * width;
         std::fill_n(total, width, 0.f);
         for (Index i = token * top_k; i < (token + 1) * top_k; ++i) {
+            if (choices[i].absent) continue;
             const float *result = grouped + choices[i].row * width, weight = choices[i].weight;
             for (Index feature = 0; feature < width; ++feature) total[feature] += weight * result[feature];
         }

@@ -21,10 +21,11 @@ struct Routing {
 
 struct Mixture {
     Matrix router;
-    std::vector<Matrix> gate_up, down;  // one of each for each of the router's outputs
-    const float *correction, *scales;  // likewise, or null
+    std::vector<Matrix> gate_up, down;  // one of each for each expert that it has
+    Index first;  // the router's number for the first of those
+    const float *correction, *scales;  // one for each of the router's outputs, or null
     Routing routing;
-    FIELDS(router, gate_up, down, correction, scales, routing)
+    FIELDS(router, gate_up, down, first, correction, scales, routing)
 
     void run(Engine&, const float* router_input, const float* x, Index rows, float* out) const;
 };
