@@ -34,6 +34,11 @@ class Options(BaseModel):
     decode_replicas: int = Field(default=1, ge=1, le=256, description="Decode pipelines.")
     decode_pp: Positive = Field(default=1, description="Stages in each decode pipeline.")
     decode_tp: Positive = Field(default=1, description="Tensor-parallel ranks in each decode stage.")
+    enable_expert_parallel: bool = Field(
+        default=False,
+        description="Give each tensor-parallel rank whole experts, in place of a slice of every expert. "
+        "That happens by itself where slices would be uneven.",
+    )
     chunked_prefill_size: Positive | None = Field(
         default=None, description="The most prompt tokens in one step. Default: 256 on CPU, 2048 on GPU."
     )

@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from baton.common.errors import UserError
-from baton.common.options import Options
+from baton.common.options import Options, Positive
 from baton.deploy.foreign_flags import SWITCHES, rule_of
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG, speculative_settings
 from baton.router.parsing.formats import CALL_PARSERS, REASONING_PARSERS
@@ -312,6 +312,9 @@ ALIASES = {
     "tensor_parallel_size": "tp_size",
     "pipeline_parallel_size": "pp_size",
     "data_parallel_size": "dp_size",
+    "enable_ep_moe": "enable_expert_parallel",
+    "ep": "ep_size",
+    "expert_parallel_size": "ep_size",
 }
 # A config file may give these a YAML list or mapping, which stands for the same in JSON.
 STRUCTURED = {
@@ -328,6 +331,8 @@ BOTH_ROLES = {
     "pp_size": ("prefill_pp", "decode_pp"),
     "dp_size": ("prefill_replicas", "decode_replicas"),
 }
+EP_SIZE = "ep_size"
+EP_SIZE_MEANING = "Above 1, the same as --enable-expert-parallel, which uses all the ranks of --tp-size and no more."
 
 
 @dataclass(frozen=True, slots=True)
@@ -378,7 +383,7 @@ def _judge_foreign(settings: Iterable[Setting], note: Callable[[str], object]) -
 
 def _nearest(setting: Setting) -> str:
     """Only an abbreviation or a likely slip gets a suggestion: a flag with a similar name may mean something else."""
-    known = [*Config.model_fields, *BOTH_ROLES, *ALIASES, *OPPOSITES]
+    known = [*Config.model_fields, *BOTH_ROLES, EP_SIZE, *ALIASES, *OPPOSITES]
     completions = [name for name in known if name.startswith(setting.name)]
     for name in completions or get_close_matches(setting.name, known, n=1, cutoff=0.8):
         spelling = "--" + name.replace("_", "-") if setting.where.startswith("-") else repr(name)
@@ -400,7 +405,19 @@ def _by_field(source: Iterable[Setting]) -> dict[str, Setting]:
     for name, roles in BOTH_ROLES.items():
         if both := fields.pop(name, None):
             fields = dict.fromkeys(roles, both) | fields
+    if ep_size := fields.pop(EP_SIZE, None):
+        fields.setdefault("enable_expert_parallel", _as_expert_switch(ep_size))
     return fields
+
+
+def _as_expert_switch(ep_size: Setting) -> Setting:
+    if ep_size.text is None:
+        return ep_size
+    try:
+        ranks = TypeAdapter(Positive).validate_python(ep_size.text)
+    except ValidationError:
+        raise UserError(f"{ep_size.where} should be a number of ranks, not {ep_size.text!r}.") from None
+    return Setting("enable_expert_parallel", str(ranks > 1), ep_size.where)
 
 
 def _unpacked(settings: Iterable[Setting]) -> Iterator[Setting]:

@@ -102,9 +102,8 @@ RULES = (
         "one router process serves the port, and tokenizes on threads",
     ),
     Rule(
-        "enable-expert-parallel enable-ep-moe ep-size= ep= expert-parallel-size= enable-dp-attention "
-        "enable-dp-lm-head enable-eplb all2all-backend= moe-a2a-backend= moe-dense-tp-size=",
-        "--tp-size divides attention and every expert among the ranks",
+        "enable-dp-attention enable-dp-lm-head enable-eplb all2all-backend= moe-a2a-backend= moe-dense-tp-size=",
+        "--tp-size divides attention, the experts and the LM head among the ranks",
     ),
     Rule(
         "speculative-num-steps= speculative-eagle-topk=",

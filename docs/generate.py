@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from baton.common.options import Options
 from baton.deploy.command.flags import flag
-from baton.deploy.config import ALIASES, BOTH_ROLES, OPPOSITES, Config
+from baton.deploy.config import ALIASES, BOTH_ROLES, EP_SIZE, EP_SIZE_MEANING, OPPOSITES, Config
 from baton.deploy.foreign_flags import RULES, Rule
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG
 
@@ -62,6 +62,7 @@ def shorthand_rows() -> Iterable[Row]:
         yield spellings(name), f"Sets {quoted(map(flag, roles))}, unless those are given."
     for name, opposite in OPPOSITES.items():
         yield quoted([flag(name), flag(f"no_{name}")]), f"The opposite of `{flag(opposite)}`."
+    yield spellings(EP_SIZE), with_flags_quoted(EP_SIZE_MEANING)
     yield spellings(SPECULATIVE_CONFIG), "vLLM's JSON for the other speculative flags."
 
 

@@ -42,7 +42,7 @@ class PinnedCheckpoint:
     def fingerprint(self, options: ResolvedOptions) -> str:
         """Equal for two stages only if they can share KV. How the tensors are divided into files does not count."""
         long_rope = [rope.uses_long_factors(options.context_length) for rope in self.config.ropes]
-        numbers = (options.dtype, options.kv_cache_dtype, options.arithmetic)
+        numbers = (options.dtype, options.kv_cache_dtype, options.arithmetic, options.enable_expert_parallel)
         arithmetic = (PROTOCOL_VERSION, self.config, numbers, any(long_rope))
         digest = xxhash.xxh3_128(repr(arithmetic).encode())
         for name, content in sorted(self.files.items()):

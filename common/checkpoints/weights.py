@@ -44,6 +44,10 @@ class Weights:
         return self.by_name[self.shard.embedding.name] if self.shard.embedding else None
 
     @property
+    def lent_embedding(self) -> Linear | None:
+        return self.by_name[self.shard.lent_embedding.name] if self.shard.lent_embedding else None
+
+    @property
     def norm(self) -> Tensor | None:
         return self.by_name[self.shard.norm.name] if self.shard.norm else None
 

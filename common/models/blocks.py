@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
 from typing import Self
 
 from baton.common.messages import Range
@@ -104,9 +106,13 @@ class Mlp:
         up = f"{module}.up_proj"
         return cls((f"{module}.gate_proj", up) if gate.paired else up, f"{module}.down_proj", width, gate, bias)
 
-    def matrices(self, layer: Layer, features: int) -> tuple[Matrix, Matrix]:
-        """This rank's share of both. The ranks' results are summed, so only one of them has the last bias."""
-        start, end = own = mlp_share(layer, self.width)
+    def slices(self, layer: Layer, ranks: int) -> tuple[Range, ...]:
+        """It is cut unevenly if need be, so that no group of a quantized matrix, and no vector, is split."""
+        return divide(self.width, ranks, grain=layer.config.format.grain() or math.gcd(self.width, 16))
+
+    def matrices(self, layer: Layer, features: int, own: Range) -> tuple[Matrix, Matrix]:
+        """One slice of both. The slices' results are summed, so only the first has the last bias."""
+        start, end = own
         if self.interleaved:
             parts = side_by_side(layer, self.gate_up, [2 * self.width], [(2 * start, 2 * end)], features)
         else:
@@ -114,14 +120,14 @@ class Mlp:
             parts = side_by_side(layer, self.gate_up, [self.width] * halves, [own] * halves, features)
         gate_up = replace(layer.matrix(parts, bias=self.bias, gate=self.gate), interleaved=self.interleaved)
         part = layer.part(self.down, (features, self.width), inputs=own)
-        down = layer.matrix([part], bias=self.bias and layer.rank == 0)
+        down = layer.matrix([part], bias=self.bias and start == 0)
         if self.format:
             return replace(gate_up, format=self.format), replace(down, format=self.format)
         return gate_up, down
 
 
 def mlp(layer: Layer, x: Value, stored: Mlp) -> Value:
-    gate_up, down = stored.matrices(layer, x.width)
+    gate_up, down = stored.matrices(layer, x.width, stored.slices(layer, layer.tp)[layer.rank])
     return layer.all_reduce(layer.multiply(layer.multiply(x, gate_up), down))
 
 
@@ -138,12 +144,15 @@ def kv_heads_of(kv_heads: int, tp: int, rank: int) -> Range:
     return first, first + max(kv_heads // tp, 1)
 
 
-def mlp_share(layer: Layer, width: int) -> Range:
-    """An MLP is cut unevenly if need be, so that no group of a quantized matrix, and no vector, is split."""
-    grain = layer.config.format.grain() or math.gcd(width, 16)
-    grains = math.ceil(width / grain)
-    start, end = (min(grains * rank // layer.tp * grain, width) for rank in (layer.rank, layer.rank + 1))
-    return start, end
+@cache
+def divide(total: int, ranks: int, grain: int = 1) -> tuple[Range, ...]:
+    """A run for each rank, as equal as cuts at multiples of `grain` allow. With too few grains, some are empty."""
+    grains = math.ceil(total / grain)
+    return tuple(pairwise(min(grains * rank // ranks * grain, total) for rank in range(ranks + 1)))
+
+
+def longest(runs: Sequence[Range]) -> int:
+    return max(end - start for start, end in runs)
 
 
 def side_by_side(

@@ -1,6 +1,7 @@
-"""A mixture of experts: MLPs, of which a router chooses a few for each token. Every TP rank has part of each.
+"""A mixture of experts: MLPs, of which a router chooses a few for each token.
 
-A quantized expert is cut between groups, so the ranks may hold unequal parts.
+A TP rank has either a slice of every expert, or some of the experts whole. Every rank routes every token, and computes
+what it has of that token's experts, so one all-reduce completes the sum in both layouts.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 
 from baton.common.errors import UserError
-from baton.common.models.blocks import Mlp
+from baton.common.messages import Range
+from baton.common.models.blocks import Mlp, divide, longest
 from baton.common.models.dense import Dense, Float32
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.dtypes import FLOATS
@@ -77,13 +79,32 @@ def mixture(
     else:
         total = _routed(layer, router_input, x, router, first_expert)
     if shared:
-        gate_up, down = shared.matrices(layer, x.width)
-        result = layer.multiply(layer.multiply(x, gate_up), down)
-        if shared_gate:
-            gate = layer.part(shared_gate, (1, x.width))
-            layer.sigmoid_gate(result, layer.multiply(x, Matrix(gate.module, (gate,), Dense())))
-        layer.add(total, result)
+        _add_shared(layer, total, x, shared, shared_gate)
     return layer.all_reduce(total)
+
+
+def _add_shared(layer: Layer, total: Value, x: Value, shared: Mlp, shared_gate: str | None) -> None:
+    start, end = shared.slices(layer, layer.tp)[layer.rank]
+    if start == end:  # it has fewer quantized groups than there are ranks
+        return
+    gate_up, down = shared.matrices(layer, x.width, (start, end))
+    result = layer.multiply(layer.multiply(x, gate_up), down)
+    if shared_gate:
+        gate = layer.part(shared_gate, (1, x.width))
+        layer.sigmoid_gate(result, layer.multiply(x, Matrix(gate.module, (gate,), Dense())))
+    layer.add(total, result)
+
+
+def _ranks_per_expert(layer: Layer, expert: Mlp, count: int) -> int:
+    """Slices keep the ranks equally busy whatever the routing, so they stay unless whole experts are more even."""
+    tp = layer.tp
+    # 1, unless there are more ranks than experts.
+    fewest = next(ranks for ranks in range(1, tp + 1) if tp % ranks == 0 and count * ranks >= tp)
+    slices = expert.slices(layer, tp)
+    if layer.whole_experts or any(start == end for start, end in slices):
+        return fewest
+    most_if_whole = longest(divide(count, tp // fewest)) * longest(expert.slices(layer, fewest))
+    return fewest if most_if_whole < count * longest(slices) else tp
 
 
 def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_expert: Mlp) -> Value:
@@ -93,9 +114,12 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
         raise UserError(f"The model's config {obstacle}.")
     part = layer.part(router.module, (router.count, router_input.width))
     matrix = Matrix(part.module, (part,), Float32() if routing.float32 else Dense(), router.bias)
-    gate_up, down = first_expert.matrices(layer, x.width)
+    sharers = _ranks_per_expert(layer, first_expert, router.count)
+    team, place = divmod(layer.rank, sharers)
+    own = divide(router.count, layer.tp // sharers)[team]
+    gate_up, down = first_expert.matrices(layer, x.width, first_expert.slices(layer, sharers)[place])
     correction, scales = (name and layer.prefix + name for name in (router.correction, router.scales))
-    weights = Experts(part.module, matrix, gate_up, down, routing.top_k, correction, scales)
+    weights = Experts(part.module, matrix, gate_up, down, own, routing.top_k, correction, scales)
     if layer.tp == 1 and not first_expert.format:  # every config is first recorded for one rank
         _check_formats(weights, layer.config)
 
@@ -123,6 +147,7 @@ class Experts(Parameter):
     router: Matrix
     gate_up: Matrix
     down: Matrix
+    own: Range  # the experts that this rank has those matrices of
     top_k: int
     correction: str | None
     scales: str | None
@@ -131,6 +156,10 @@ class Experts(Parameter):
     def count(self) -> int:
         return self.router.shape[0]
 
+    @property
+    def held(self) -> range:
+        return range(*self.own)
+
     def tensors(self) -> Iterator[Expected]:
         yield from self.router.tensors()
         yield from (Expected(name, (self.count,), FLOATS) for name in self._vectors)
@@ -138,8 +167,8 @@ class Experts(Parameter):
             yield from (each for matrix in self._of_each_expert(first) for each in matrix.tensors())
 
     def nbytes(self, dtype: str) -> int:
-        each = self.gate_up.nbytes(dtype) + self.down.nbytes(dtype) + 4 * len(self._vectors)
-        return self.router.nbytes(dtype) + self.count * each
+        routing = self.router.nbytes(dtype) + 4 * self.count * len(self._vectors)
+        return routing + len(self.held) * (self.gate_up.nbytes(dtype) + self.down.nbytes(dtype))
 
     def load(self, reader: Reader, kernels: Kernels) -> Mixture:
         def vector(name: str | None) -> Tensor | None:
@@ -151,10 +180,11 @@ class Experts(Parameter):
             (matrix.load(reader, kernels) for matrix in self._of_each_expert(self.down)),
             vector(self.correction),
             vector(self.scales),
+            self.held,
         )
 
     def matrices(self, rows: int = 1) -> Iterator[tuple[Matrix, float]]:
-        active = self.count * (1 - (1 - self.top_k / self.count) ** rows)  # if the router favours none
+        active = len(self.held) * (1 - (1 - self.top_k / self.count) ** rows)  # if the router favours none
         yield from ((self.router, 1.0), (self.gate_up, active), (self.down, active))
 
     @property
@@ -162,6 +192,6 @@ class Experts(Parameter):
         return [name for name in (self.correction, self.scales) if name]
 
     def _of_each_expert(self, first: Matrix) -> Iterator[Matrix]:
-        for expert in range(self.count):
+        for expert in self.held:
             parts = tuple(replace(part, module=of_expert(part.module, expert)) for part in first.parts)
             yield replace(first, parts=parts)

@@ -43,11 +43,21 @@ class RowReaders(NamedTuple):
 class Layer:
     """Weights are named as in the checkpoint, from the layer on: "mlp.up_proj"."""
 
-    def __init__(self, config: Dimensions, index: int, context: int, tp: int, rank: int, norm_offset: float) -> None:
+    def __init__(
+        self,
+        config: Dimensions,
+        index: int,
+        context: int,
+        tp: int,
+        rank: int,
+        norm_offset: float,
+        whole_experts: bool = False,
+    ) -> None:
         self.config = config
         self.index = index
         self.tp = tp
         self.rank = rank
+        self.whole_experts = whole_experts  # whether they were asked for
         self.prefix = f"model.layers.{index}."
         self.operations: list[Operation] = []
         self.states: list[State] = []

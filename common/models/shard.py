@@ -5,30 +5,37 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from baton.common.messages import Range, Role
+from baton.common.models.blocks import divide
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
+from baton.common.models.experts import Experts
 from baton.common.models.format import Part
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Norm, Parameter
 from baton.common.models.state import State
 from baton.common.retention import Retention
-from baton.kernels.operations import RESIDUAL, Experts, Value
+from baton.kernels.operations import RESIDUAL, Value
 
 OF_DRAFT = "draft."
 """Begins the name of a drafter's state."""
+VOCABULARY_GRAIN = 16
+"""Ranks cut the head at multiples of this, which keeps rows of logits aligned and packed outputs together."""
 
 
 @dataclass(frozen=True)
 class ModelShard:
     layers: tuple[Layer, ...]
-    embedding: Matrix | None  # rank 0 of the first stage, and of the last if its drafter borrows it
-    norm: Norm | None  # this and the head: rank 0 of the last stage
-    head: Matrix | None
+    embedding: Matrix | None  # on the first stage: this rank's share of the vocabulary
+    norm: Norm | None  # on the last stage
+    head: Matrix | None  # on the last stage: the same share
+    gathers_logits: bool  # whether it is rank 0 of the last stage, which scores, samples and holds the drafter
+    lent_embedding: Matrix | None  # whole, for that drafter
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """The two largest come first, so that their temporaries fit in the room that the layers will take."""
-        parameters: dict[str, Parameter] = {end.name: end for end in (self.embedding, self.head, self.norm) if end}
+        """The largest come first, so that their temporaries fit in the room that the layers will take."""
+        ends = self.lent_embedding, self.embedding, self.head, self.norm
+        parameters: dict[str, Parameter] = {end.name: end for end in ends if end}
         for layer in self.layers:
             parameters |= layer.parameters
         return parameters
@@ -36,7 +43,13 @@ class ModelShard:
     @property
     def mixtures(self) -> int:
         """How many mixtures of experts its layers have."""
-        return sum(isinstance(operation, Experts) for layer in self.layers for operation in layer.operations)
+        return sum(isinstance(parameter, Experts) for parameter in self.parameters.values())
+
+    @property
+    def experts(self) -> Range:
+        """Those of a layer that it has, whole or in slices."""
+        mixtures = (each for each in self.parameters.values() if isinstance(each, Experts))
+        return next((mixture.own for mixture in mixtures), (0, 0))
 
     def matrices(self) -> Iterator[Matrix]:
         """Those of the layers. One expert stands for all of its layer's."""
@@ -44,19 +57,26 @@ class ModelShard:
 
 
 def model_shard(
-    config: ModelConfig, layers: Range, context: int | None = None, tp: int = 1, rank: int = 0
+    config: ModelConfig,
+    layers: Range,
+    context: int | None = None,
+    tp: int = 1,
+    rank: int = 0,
+    *,
+    whole_experts: bool = False,
 ) -> ModelShard:
     """`context` sizes the RoPE tables. A tied head is the embedding, so a shard that needs both holds one."""
-    first = rank == 0 and layers[0] == 0
-    last = rank == 0 and layers[1] == config.layers
-    embedding = _table(config, "model.embed_tokens", config.vocab_size)
-    head = embedding if config.tied else _table(config, "lm_head", config.family.logit_count(config.vocab_size))
-    lends_embedding = last and config.draft is not None and config.draft.borrows_embedding
+    first, last = layers[0] == 0, layers[1] == config.layers
+    gathers_logits = last and rank == 0
+    lends_embedding = gathers_logits and config.draft is not None and config.draft.borrows_embedding
+    recorded = record_layers(config, context or config.context_length, tp, rank, whole_experts=whole_experts)
     return ModelShard(
-        layers=record_layers(config, context or config.context_length, tp, rank)[slice(*layers)],
-        embedding=embedding if (first and not config.borrows_embedding) or lends_embedding else None,
+        layers=recorded[slice(*layers)],
+        embedding=_embedding(config, tp, rank) if first and not config.borrows_embedding else None,
         norm=Norm("model.norm", config.hidden_size, config.family.norm_offset) if last else None,
-        head=head if last else None,
+        head=_head(config, tp, rank) if last else None,
+        gathers_logits=gathers_logits,
+        lent_embedding=_embedding(config, 1, 0) if lends_embedding else None,
     )
 
 
@@ -66,11 +86,19 @@ def draft_shard(draft: ModelConfig, context: int, role: Role) -> ModelShard:
     return whole if role == "decode" else replace(whole, norm=None, head=None)
 
 
-@lru_cache(maxsize=64)
-def record_layers(config: ModelConfig, context: int, tp: int, rank: int) -> tuple[Layer, ...]:
+def record_layers(
+    config: ModelConfig, context: int, tp: int, rank: int, *, whole_experts: bool = False
+) -> tuple[Layer, ...]:
     """All the model's layers, as one rank runs them on sequences of up to `context` tokens."""
+    return _recorded(config, context, tp, rank, whole_experts and tp > 1)
+
+
+@lru_cache(maxsize=256)  # choosing a layout visits every rank of several widths
+def _recorded(config: ModelConfig, context: int, tp: int, rank: int, whole_experts: bool) -> tuple[Layer, ...]:
     norm_offset = config.family.norm_offset
-    layers = tuple(Layer(config, index, context, tp, rank, norm_offset) for index in range(config.layers))
+    layers = tuple(
+        Layer(config, index, context, tp, rank, norm_offset, whole_experts) for index in range(config.layers)
+    )
     for layer in layers:
         config.family.forward(layer, Value(RESIDUAL, config.hidden_size))
     return layers
@@ -98,15 +126,33 @@ def head_sizes(config: ModelConfig) -> set[int]:
     return {heads.size for layer in layers for heads in layer.attention_heads}
 
 
-def _table(config: ModelConfig, module: str, rows: int) -> Matrix:
-    shape = rows, config.hidden_size
-    return Matrix(module, (Part(module, shape, (0, shape[0]), (0, shape[1])),), Dense())
+def vocabulary_shares(vocab_size: int, tp: int) -> tuple[Range, ...]:
+    """Each rank's rows of the embedding and of the head."""
+    return divide(vocab_size, tp, grain=VOCABULARY_GRAIN if vocab_size >= VOCABULARY_GRAIN * tp else 1)
+
+
+def _embedding(config: ModelConfig, tp: int, rank: int) -> Matrix:
+    return _table(config, "model.embed_tokens", config.vocab_size, tp, rank)
+
+
+def _head(config: ModelConfig, tp: int, rank: int) -> Matrix:
+    if config.tied:
+        return _embedding(config, tp, rank)
+    return _table(config, "lm_head", config.family.logit_count(config.vocab_size), tp, rank)
+
+
+def _table(config: ModelConfig, module: str, rows: int, tp: int, rank: int) -> Matrix:
+    part = Part(module, (rows, config.hidden_size), vocabulary_shares(rows, tp)[rank], (0, config.hidden_size))
+    name = module if tp == 1 else f"{module} (share)"  # a shard may also lend the whole
+    return Matrix(name, (part,), Dense())
 
 
 def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
     """Why `tp` ranks cannot share the model's layers, as the rest of a sentence that starts with the flag."""
     if config.heads % tp:
         return f"does not divide the model's {config.heads} attention heads"
+    if config.vocab_size < tp:
+        return "leaves a rank with no part of the vocabulary"
     for state in kv_states(config):
         if state.heads % tp and tp % state.heads:
             return f"neither divides nor is a multiple of the model's {state.heads} KV heads"

@@ -8,10 +8,11 @@ from functools import cached_property
 
 from baton.common.grammar.tiers import pool_bytes
 from baton.common.messages import Range, Role
+from baton.common.models.blocks import longest
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.models.layer import AttentionHeads, RowReaders
-from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard
+from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard, vocabulary_shares
 from baton.common.options import ResolvedOptions
 from baton.common.plan.flow import sending_bytes, staging_bytes
 from baton.common.plan.packing import packed_dtype
@@ -43,6 +44,11 @@ TOKEN_ID = 4  # in a prompt, or in a lookup's text
 ANSWER_TOKEN = 48  # a Python integer in a list
 BLOCK_ID = 48  # likewise, in a step's message; or the places of a block and its key in a scheduler's lists
 WAITING_PROMPTS = 16 * MIB  # a router's backlog, with the keys that were looked up
+
+
+def shard_of(config: ModelConfig, options: ResolvedOptions, role: Role, layers: Range, rank: int) -> ModelShard:
+    whole_experts = options.enable_expert_parallel
+    return model_shard(config, layers, options.context_length, options.tp(role), rank, whole_experts=whole_experts)
 
 
 def score_rows(vocab_size: int) -> int:
@@ -82,6 +88,10 @@ class Costs:
     paging: Paging
     pages: ShardPages
     is_draft: bool = False
+
+    @cached_property
+    def experts(self) -> Range:
+        return self._shard.experts
 
     def weights(self) -> int:
         return self._weight_bytes + self._of_draft(Costs.weights)
@@ -140,16 +150,28 @@ class Costs:
 
     def logits(self) -> int:
         """Prompt logits go in slices, with their logprobs beside them. A 16-bit result is widened into a copy."""
-        if not self._has_head:
+        if self._shard.head is None:
             return 0
-        rows = self._sampled + 2 * min(score_rows(self.config.vocab_size), self._chunk)
+        scored = min(score_rows(self.config.vocab_size), self._chunk)
+        gathered = self._gathered_logit_bytes(max(self._sampled, scored))
+        if not self._gathers_logits:
+            return gathered
+        rows = self._sampled + 2 * scored
         if self._sampled and self.options.draft_tokens:  # verification, and then a drafter, copy a row of each request
             rows += self.options.max_running_requests
         logit_bytes = 4 if self._activation == 4 else 4 + self._activation
-        return rows * self.config.vocab_size * logit_bytes
+        return rows * self.config.vocab_size * logit_bytes + gathered
+
+    def _gathered_logit_bytes(self, rows: int) -> int:
+        """A rank's own, as computed and as padded. Rank 0 also receives every rank's."""
+        if self._tp == 1:
+            return 0
+        widest = longest(vocabulary_shares(self.config.vocab_size, self._tp))
+        copies = 2 + self._tp if self.rank == 0 else 2
+        return copies * rows * widest * self._activation
 
     def sampling(self) -> int:
-        if not (self._has_head and self._sampled):
+        if not (self._gathers_logits and self._sampled):
             return 0
         if not self._cuda:
             return SAMPLER_SLICE
@@ -168,7 +190,7 @@ class Costs:
 
     def grammar_workers(self) -> int:
         """The child processes of the shard that samples. Beside a GPU they are in host memory, and not in its share."""
-        if self._has_head and self.role == "decode":
+        if self._gathers_logits and self.role == "decode":
             return pool_bytes(self.config.vocab_size)
         return 0
 
@@ -179,7 +201,7 @@ class Costs:
         each = BLOCK_ID * self.paging.pages_for(length)
         if schedules or self.role == "decode":
             each += TOKEN_ID * length
-        if self._has_head and self._sampled:  # the repetition penalty's tokens, and a lookup's
+        if self._gathers_logits and self._sampled:  # the repetition penalty's tokens, and a lookup's
             each += TOKEN_ID * (min(length, self.config.vocab_size) + min(length, WINDOW))
         total = self.options.max_running_requests * each
         if schedules:
@@ -219,7 +241,7 @@ class Costs:
     @cached_property
     def _draft(self) -> "Costs | None":
         draft = self.config.draft
-        if draft is None or not self._has_head:
+        if draft is None or not self._gathers_logits:
             return None
         return replace(self, config=draft, layers=(0, draft.layers), is_draft=True)
 
@@ -235,7 +257,7 @@ class Costs:
     def _shard(self) -> ModelShard:
         if self.is_draft:
             return draft_shard(self.config, self._context, self.role)
-        return model_shard(self.config, self.layers, self._context, self._tp, self.rank)
+        return shard_of(self.config, self.options, self.role, self.layers, self.rank)
 
     @cached_property
     def _attention_heads(self) -> set[AttentionHeads]:
@@ -280,7 +302,7 @@ class Costs:
         return 1 if self.is_draft else self.options.tp(self.role)
 
     @property
-    def _has_head(self) -> bool:
+    def _gathers_logits(self) -> bool:
         return self.rank == 0 and self.layers[1] == self.config.layers
 
     @property

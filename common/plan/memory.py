@@ -19,7 +19,7 @@ from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
 from baton.common.models.shard import kv_states, model_shard
 from baton.common.options import ResolvedOptions
-from baton.common.plan.costs import MIB, Costs
+from baton.common.plan.costs import MIB, Costs, shard_of
 from baton.common.plan.pages import ShardPages, lay_out, query_heads
 from baton.common.plan.split import split_by_cost
 from baton.common.retention import Paging
@@ -44,6 +44,7 @@ class ShardPlan:
     layers: Range
     heads: Range  # of keys and values, in the layers that have the most
     queries: Range  # the query heads
+    experts: Range  # that it has of each mixture, whole or in slices
     pages: ShardPages
     weight_bytes: int  # that it uses
     charged_weight_bytes: int  # against its share: the same on a GPU, and its part of the host's copy on a CPU
@@ -145,7 +146,8 @@ def plan_pipeline(
 
 
 def split_layers(config: ModelConfig, options: ResolvedOptions, role: Role) -> list[Range]:
-    whole = model_shard(config, (0, config.layers), options.context_length, options.tp(role))
+    # Where the ranks' shares of a layer differ, the last rank has one of the largest.
+    whole = shard_of(config, options, role, (0, config.layers), options.tp(role) - 1)
     # Decode on a GPU is bound by reading weights, and a full step reads more experts than one token does. Everywhere
     # else a full step is bound by arithmetic, which follows the weights of one token.
     reads_bind = role == "decode" and options.device == "cuda"
@@ -207,6 +209,7 @@ def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None
         layers=costs.layers,
         heads=kv_heads_of(kv_heads, tp, costs.rank),
         queries=query_heads(costs.config, tp, costs.rank),
+        experts=costs.experts,
         pages=costs.pages,
         weight_bytes=costs.weights(),
         charged_weight_bytes=costs.weights() if weight_charge is None else weight_charge,

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.parameters import Parameter
-from baton.common.models.shard import draft_shard, model_shard
+from baton.common.models.shard import draft_shard
 from baton.common.options import ResolvedOptions
+from baton.common.plan.costs import shard_of
 from baton.common.plan.layout import roles
 from baton.common.plan.memory import split_layers
 from baton.common.plan.packing import packed_dtype
@@ -23,9 +24,9 @@ def stored_bytes(config: ModelConfig, options: ResolvedOptions, shards: Iterable
     of_draft: set[Parameter] = set()
     for role, index in shards:
         stage, rank = divmod(index, options.tp(role))
-        shard = model_shard(config, stages[role][stage], options.context_length, options.tp(role), rank)
+        shard = shard_of(config, options, role, stages[role][stage], rank)
         parameters.update(shard.parameters.values())
-        if config.draft and shard.head:
+        if config.draft and shard.gathers_logits:
             of_draft.update(draft_shard(config.draft, options.context_length, role).parameters.values())
     return sum(parameter.nbytes(packed_dtype(options)) for parameter in (*parameters, *of_draft))
 

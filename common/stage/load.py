@@ -9,8 +9,9 @@ import torch
 from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.weights import load_weights, torch_dtype
 from baton.common.errors import UserError
-from baton.common.models.shard import draft_shard, head_sizes, model_shard
+from baton.common.models.shard import draft_shard, head_sizes
 from baton.common.options import ResolvedOptions
+from baton.common.plan.costs import shard_of
 from baton.common.plan.memory import PipelinePlan
 from baton.common.stage.runner import Runner, gpu_shortage_explained
 from baton.common.stage.sampler import Sampler
@@ -65,13 +66,13 @@ def load_model(
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
     with gpu_shortage_explained(plan):
-        own = model_shard(config, shard.layers, options.context_length, tp, shard.rank)
+        own = shard_of(config, options, plan.role, shard.layers, shard.rank)
         weights = load_weights(own, checkpoint.tensors, kernels, options.dtype, store)
         draft_weights = None
-        if checkpoint.draft and own.head:
+        if checkpoint.draft and own.gathers_logits:
             of_draft = draft_shard(checkpoint.draft.config, options.context_length, plan.role)
             draft_weights = load_weights(of_draft, checkpoint.draft.tensors, kernels, options.dtype, store)
-        samples = sampler is not None and plan.role == "decode" and weights.head is not None
+        samples = sampler is not None and plan.role == "decode" and own.gathers_logits
         return Runner(
             config,
             options,

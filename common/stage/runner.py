@@ -23,7 +23,6 @@ from baton.common.errors import UserError
 from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
-from baton.common.models.logits import adjust_logits
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
@@ -41,6 +40,7 @@ from baton.common.stage.payloads import Payloads
 from baton.common.stage.prompt_logprobs import score_works
 from baton.common.stage.sampler import Sampler
 from baton.common.stage.taps import TappedProgram
+from baton.common.stage.vocabulary import Vocabulary
 from baton.common.transfer.groups import TensorGroup
 from baton.common.transfer.routes import Overlap
 from baton.kernels.interface import Batch
@@ -80,7 +80,9 @@ class Runner:
         self._shard = shard
         self._kernels = kernels
         self._sampler = sampler
-        self._reduce = group.sum if group is not None and group.size > 1 else None
+        group = group if group is not None and group.size > 1 else None
+        self._reduce = group.sum if group else None
+        self._vocabulary = Vocabulary(config, weights, kernels, group)
         self._last = shard.layers[1] == config.layers
         self._last_sampled: LastSampled | None = None
         self._payloads = Payloads(self.device, through_host=options.kv_transport != "torch")
@@ -112,7 +114,7 @@ class Runner:
     def _make_draft_model(self, weights: Weights) -> DraftModel:
         draft = self._config.draft
         assert draft is not None
-        embedding = self.weights.embedding if draft.borrows_embedding else weights.embedding
+        embedding = self.weights.lent_embedding if draft.borrows_embedding else weights.embedding
         assert embedding is not None
         kind = Eagle3Head if self._config.taps else DraftModel
         return kind(self._config, weights, embedding, self._kernels, self.pages.places, self._tables)
@@ -264,8 +266,6 @@ class Runner:
             hidden = self._run(inputs, batches, program, keep)
         if wanted is None:
             return Forward(self._payloads.hand_over(hidden))
-        if self._shard.rank != 0:
-            return Forward()
         return self._finish(works, wanted, hidden, began)
 
     def _finish(self, works: Sequence[Work], wanted: LogitRows, hidden: Tensor, began: float) -> Forward:
@@ -273,10 +273,14 @@ class Runner:
         if self._config.taps:  # then the program has kept every row
             width = self._config.hidden_size
             hidden, taps = _take(hidden[:, :width], wanted.keep).contiguous(), hidden[:, width:]
-        prompt_logprobs = self._score(works, _take(hidden, wanted.scored))
+        scored, sampled = _take(hidden, wanted.scored), _take(hidden, wanted.sampled)
+        if self._shard.rank != 0:
+            self._send_logits(scored, sampled)
+            return Forward()
+        prompt_logprobs = self._score(works, scored)
         if self.speculator is None:
-            return Forward(prompt_logprobs=prompt_logprobs, samples=self._sample(works, _take(hidden, wanted.sampled)))
-        verified = self._verify(works, _take(hidden, wanted.sampled))
+            return Forward(prompt_logprobs=prompt_logprobs, samples=self._sample(works, sampled))
+        verified = self._verify(works, sampled)
         samples = self.speculator.after_step(works, verified, taps, began)
         return Forward(prompt_logprobs=prompt_logprobs, samples=lambda: samples)
 
@@ -290,6 +294,14 @@ class Runner:
             ids += work.tokens
         if not fed:
             return upload(ids, self.device)
+        if self._reduce is None:
+            return self._fed_tokens(ids, fed, drawn)
+        if self._shard.rank == 0:  # only it has drawn them, and the others get them by adding zeros
+            return self._reduce(self._fed_tokens(ids, fed, drawn))
+        return self._reduce(torch.zeros(len(ids), dtype=torch.int64, device=self.device))
+
+    def _fed_tokens(self, ids: list[int], fed: list[tuple[int, int]], drawn: LastSampled | None) -> Tensor:
+        """`fed` has the row and the request of each FEED."""
         if drawn is not None and len(fed) == len(ids) and [request for _, request in fed] == drawn.requests:
             return drawn.tokens  # the same requests as in the step before
         tokens = upload([max(token, 0) for token in ids], self.device)
@@ -302,27 +314,19 @@ class Runner:
 
     def _run(self, inputs: Tensor, batches: Sequence[Batch], program: Program, keep: Tensor | None) -> Tensor:
         """Tokens or activations in, activations out. It touches only tensors on the device."""
-        hidden = self._embed(inputs) if self._shard.stage == 0 else inputs
+        hidden = self._vocabulary.embed(inputs) if self._shard.stage == 0 else inputs
         return program.run(hidden, batches, keep)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """Only rank 0 holds the table and knows the fed tokens. The other ranks get its rows by adding zeros."""
-        if self.weights.embedding is not None:
-            hidden = _scaled(self._kernels.embed(self.weights.embedding, tokens), self._config.embedding_scale)
-        else:
-            hidden = torch.zeros(len(tokens), self._config.hidden_size, dtype=self._kernels.dtype, device=self.device)
-        return hidden if self._reduce is None else self._reduce(hidden)
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        assert self.weights.norm is not None and self.weights.head is not None
-        normalised = self._kernels.rms_norm(hidden, self.weights.norm, self._config.eps)
-        logits = self._kernels.linear(normalised, self.weights.head).float()
-        return adjust_logits(logits, self._config.family)
+    def _send_logits(self, scored: Tensor, sampled: Tensor) -> None:
+        """In the order in which rank 0 asks for them."""
+        for rows in (*scored.split(score_rows(self._config.vocab_size)), sampled):
+            if len(rows):
+                self._vocabulary.send_logits(rows)
 
     def _score(self, works: Sequence[Work], hidden: Tensor) -> tuple[Logprobs, ...]:
         if not len(hidden):
             return ()
-        return score_works(works, hidden, self._logits, score_rows(self._config.vocab_size))
+        return score_works(works, hidden, self._vocabulary.logits, score_rows(self._config.vocab_size))
 
     def _sample(self, works: Sequence[Work], hidden: Tensor) -> Callable[[], Sequence[Sample]]:
         """Without speculation, nothing here waits for the device."""
@@ -331,14 +335,14 @@ class Runner:
         assert self._sampler is not None, "only a decode pipeline samples"
         requests = [work.request for work in works if work.sample]
         positions = [work.known_end for work in works if work.sample]
-        draw = self._sampler.draw(self._logits(hidden), requests, positions)
+        draw = self._sampler.draw(self._vocabulary.logits(hidden), requests, positions)
         self._last_sampled = LastSampled(requests, draw.tokens)
         return draw.result
 
     def _verify(self, works: Sequence[Work], hidden: Tensor) -> list[Sample]:
         if not len(hidden):
             return []
-        logits = self._logits(hidden)
+        logits = self._vocabulary.logits(hidden)
 
         def draw(rows: list[int], requests: list[int], positions: list[int]) -> Sequence[Sample]:
             assert self._sampler is not None, "only a decode pipeline samples"
@@ -354,10 +358,6 @@ def _take(x: Tensor, rows: list[int]) -> Tensor:
     if rows[-1] - rows[0] == len(rows) - 1:
         return x[rows[0] : rows[-1] + 1]
     return x[upload(rows, x.device)]
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x.mul_(factor)
 
 
 @contextmanager

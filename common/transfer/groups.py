@@ -1,6 +1,7 @@
 """torch.distributed groups, built one by one with no world around them: gloo on CPUs, NCCL between GPUs."""
 
 import socket
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -43,6 +44,14 @@ class TensorGroup:
                 return self.sum_by_slices(tensor)
             self.raw.allreduce([tensor]).wait()
         return tensor
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """On rank 0, every rank's tensor, on the group's device. The others get none. All must have one shape."""
+        own = tensor.to(self.device)
+        parts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
+        with device_lock(self.device.index).held() if self.device.type == "cuda" else nullcontext():
+            self.raw.gather([parts] if parts else [], [own]).wait()
+        return parts
 
     def sum_by_slices(self, tensor: Tensor) -> Tensor:
         """Each rank adds up one slice, in rank order. That moves as many bytes as a ring's all-reduce."""

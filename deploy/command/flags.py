@@ -17,6 +17,8 @@ from baton.deploy.command.logs import start_logging
 from baton.deploy.config import (
     ALIASES,
     BOTH_ROLES,
+    EP_SIZE,
+    EP_SIZE_MEANING,
     OPPOSITES,
     Config,
     Setting,
@@ -86,6 +88,7 @@ def _config_parameters() -> Iterator[inspect.Parameter]:
             yield _option(name, _metavar(field.annotation), _help(field))
     for name, (prefill, decode) in BOTH_ROLES.items():
         yield _option(name, "N", f"Sets both {flag(prefill)} and {flag(decode)}.")
+    yield _option(EP_SIZE, "N", EP_SIZE_MEANING)
     yield _option(SPECULATIVE_CONFIG, "JSON", "vLLM's form of the other speculative flags.")
     for name, opposite in OPPOSITES.items():
         yield _switch(name, f"The opposite of {flag(opposite)}.", f"{flag(name)}/{flag('no_' + name)}")

@@ -113,7 +113,7 @@ def _typical_tokens(plan: PipelinePlan, options: ResolvedOptions) -> int:
 
 
 def _as_json(plan: PipelinePlan, options: ResolvedOptions) -> dict[str, Any]:
-    fields = ("stage", "rank", "layers", "heads", *TERMS.values())
+    fields = ("stage", "rank", "layers", "heads", "experts", *TERMS.values())
     return {
         "replicas": options.replicas(plan.role),
         "pool_tokens": plan.tokens,
@@ -126,11 +126,12 @@ def _as_json(plan: PipelinePlan, options: ResolvedOptions) -> dict[str, Any]:
 
 def _table(plans: Sequence[PipelinePlan]) -> str:
     """One column for each stage, showing the rank that needs the most."""
-    rows = [[""], ["layers"], ["KV heads a rank"], *([label] for label in TERMS)]
+    rows = [[""], ["layers"], ["KV heads a rank"], ["experts a rank"], *([label] for label in TERMS)]
     for plan in plans:
         for stage in range(plan.shards[-1].stage + 1):
             shard = max((each for each in plan.shards if each.stage == stage), key=lambda each: each.total_bytes)
             cells = [f"{plan.role} {stage}", "[{}, {})".format(*shard.layers), str(shard.heads[1] - shard.heads[0])]
+            cells.append(str(shard.experts[1] - shard.experts[0] or "-"))
             sizes = [getattr(shard, term) for term in TERMS.values()]
             cells += [format_bytes(size) if size else "-" for size in sizes]
             for row, cell in zip(rows, cells, strict=True):

@@ -203,7 +203,7 @@ def test_the_manual_lists_exactly_the_flags_that_exist():
     manual = (Path(__file__).parents[2] / "docs/reference/flags.md").read_text()
     documented = set(re.findall(r"--[a-z][a-z-]*", "".join(re.findall(r"(?m)^\| `--.*", manual))))
     names = [*Config.model_fields, *ALIASES, *BOTH_ROLES, *OPPOSITES, *(f"no_{name}" for name in OPPOSITES)]
-    assert documented == {*map(flag, names), "--speculative-config"}
+    assert documented == {*map(flag, names), "--speculative-config", "--ep-size"}
 
 
 @pytest.mark.parametrize(

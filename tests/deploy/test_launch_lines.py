@@ -35,6 +35,10 @@ def refusal(line):
         ("-tp 2 -pp=3 -dp 4", "--tp-size 2 --pp-size 3 --dp-size 4"),
         ("--dp 2 --random-seed 7 --disable-cuda-graph", "--dp-size 2 --seed 7 --enforce-eager"),
         ("--max-model-len 4k --max_num_batched_tokens 2K", "--context-length 4000 --chunked-prefill-size 2048"),
+        ("--tp 8 --ep 8", "--tp 8 --enable-expert-parallel"),
+        ("--tp 8 --ep-size 8 --enable-ep-moe", "--tp 8 --enable-expert-parallel"),
+        ("--tp 8 --expert-parallel-size 1 --no-enable-expert-parallel", "--tp 8"),
+        ("--tp 8 --ep-size 1", "--tp 8"),
         ("--max-model-len 25.6k", "--context-length 25600"),
         ("--max-model-len -1 --chunked-prefill-size -1 --no-enforce-eager", ""),
         ("-q awq --tokenizer-path org/name", "--quantization awq --tokenizer org/name"),
@@ -51,6 +55,11 @@ def refusal(line):
 )
 def test_their_line_means_ours(theirs, ours):
     assert parse(f"{MODEL} {theirs}").model_dump() == parse(f"{MODEL} {ours}").model_dump()
+
+
+@pytest.mark.parametrize("size", ["0", "all"])
+def test_an_ep_size_that_counts_no_ranks_is_refused(size):
+    assert refusal(f"{MODEL} --ep-size {size}") == f"--ep-size should be a number of ranks, not '{size}'."
 
 
 @pytest.mark.parametrize("before", ["--trust-remote-code", "--swap-space 4", "--served-model-name a", "--seed -5"])

@@ -10,7 +10,7 @@ from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
 from benchmarks.harness import synthetic
 
-PAGE, HIDDEN, VOCABULARY, BUCKETS, MAX_CONTEXT = 4, 64, 50, (1, 2, 4), 400
+PAGE, HIDDEN, VOCABULARY, BUCKETS, MAX_CONTEXT = 4, 64, 48, (1, 2, 4), 400
 
 
 class Streams:
@@ -24,7 +24,7 @@ class Streams:
         fields["family"] = family or Llama()
         # With `reduce`, this is the first of two ranks, so that the layers sum their results.
         tp = 2 if reduce else 1
-        config = synthetic.config(2 * tp, tp, 32, HIDDEN, 96, windows=(0, 9), vocab_size=VOCABULARY, **fields)
+        config = synthetic.config(2 * tp, tp, 32, HIDDEN, 96, windows=(0, 9), vocab_size=tp * VOCABULARY, **fields)
         self.weights = synthetic.weights(kernels, config, tp=tp)
         self.contexts = [3, 140, 1, 15]
         self.tables = synthetic.scattered_blocks([context + 8 for context in self.contexts], PAGE)

@@ -35,6 +35,14 @@ def test_the_sum_by_slices_that_gpus_take_is_in_rank_order_too(shape):
         assert torch.equal(total, expected)
 
 
+def test_only_rank_0_gathers():
+    _meeting, groups = form(3)
+    parts = torch.randn(3, 2, 5).bfloat16()
+    first, *others = on_ranks(lambda rank: groups[rank].gather(parts[rank]), 3)
+    assert torch.equal(torch.stack(first), parts)
+    assert others == [[], []]
+
+
 def test_a_group_listens_only_on_the_address_that_it_was_given():
     before = listeners()
     _meeting, _groups = form(2)
