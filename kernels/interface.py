@@ -281,6 +281,7 @@ class Kernels(ABC):
         v_norm: Tensor | None = None,
         keys_as_values: bool = False,
         whole_head: bool = False,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         """Normalise and rotate queries and keys, store keys and values in the pool's layer, return the queries.
 
@@ -289,6 +290,7 @@ class Kernels(ABC):
 
         `table` is float32 [positions, width]: a position's cosines, then its sines. The two halves of a head's first
         `width` features rotate together, or with `whole_head`, the first `width / 2` of each half of the head.
+        `query_scales` is float32, and has a factor for the rotated queries of each of the table's positions.
         """
 
     @abstractmethod

@@ -124,9 +124,10 @@ class RopeWrite(Stateful):
     v_norm: str | None = None
     keys_as_values: bool = False
     whole_head: bool = False
+    query_scales: str | None = None
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
-        table, q_norm, k_norm, v_norm = (operands.weights[name] if name else None for name in self.weights)
+        table, q_norm, k_norm, v_norm, scales = (operands.weights[name] if name else None for name in self.weights)
         return operands.kernels.rope_write(
             inputs[0],
             table,
@@ -137,11 +138,12 @@ class RopeWrite(Stateful):
             v_norm=v_norm,
             keys_as_values=self.keys_as_values,
             whole_head=self.whole_head,
+            query_scales=scales,
         )
 
     @property
     def weights(self) -> tuple[str | None, ...]:
-        return self.table, self.q_norm, self.k_norm, self.v_norm
+        return self.table, self.q_norm, self.k_norm, self.v_norm, self.query_scales
 
 
 @dataclass(frozen=True)

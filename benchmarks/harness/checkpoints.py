@@ -62,6 +62,13 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
     """Write a model and its tokenizer. `overrides` are fields of the transformers config."""
     config = AutoConfig.for_model(family, **DEFAULTS | overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    randomize(model, seed)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    _tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def randomize(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -79,9 +86,6 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    _tokenizer().save_pretrained(folder)
-    return Path(folder)
 
 
 def edit_config(folder, *, without=(), file="config.json", **fields):

@@ -73,6 +73,7 @@ LATENT = {
     "topk_group": 2,
 }
 SHARPENED = {"rope_type": "yarn", "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 0.7} | SHORT
+MINISTRAL_ROPE = SHARPENED | {"type": "yarn", "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
 # With few heads, many scores would be exactly 0, and transformers breaks ties as it likes.
 INDEXER = {"index_topk": 24, "index_n_heads": 24, "index_head_dim": 32, "first_k_dense_replace": 2}
 DELTA_NET = {
@@ -184,6 +185,7 @@ WRITERS = {
     "llama3-rope": _writer("llama", head_dim=64, tie_word_embeddings=True, rope_parameters=LLAMA3),
     "yarn-rope": _writer("qwen2", rope_parameters={"rope_type": "yarn", "factor": 64.0} | SHORT),
     "mistral": _writer("mistral", sliding_window=24),
+    "ministral3": _writer("ministral3", rope_parameters=MINISTRAL_ROPE, tie_word_embeddings=True),
     "qwen2": _writer("qwen2", **WINDOWED, tie_word_embeddings=True),
     "qwen3": _writer("qwen3", **WINDOWED, head_dim=128, attention_bias=True),
     "gemma3": _writer("gemma3_text", **GEMMA, head_dim=64, attention_bias=True),

@@ -10,12 +10,14 @@ import msgspec
 from baton.common.checkpoints.files import ADAPTER, EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, read_json, read_tensors
 from baton.common.checkpoints.formats import read_format
 from baton.common.checkpoints.generation import GENERATION_CONFIG
+from baton.common.checkpoints.transposed import transposed_stacks, unstack_transposed
 from baton.common.checkpoints.unstack import unstack
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.families import FAMILIES
 from baton.common.models.families.base import Family
+from baton.common.models.families.multimodal import MULTIMODAL, text_name
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.rope import Rope, read_rope, with_one_type
 from baton.common.models.shard import tp_obstacle
@@ -47,6 +49,10 @@ An `auto_map` is not among them: the `model_type` alone says what a model is, an
 """
 
 
+class _Named(msgspec.Struct):
+    architectures: list[str] | None = None
+
+
 class _EosConfig(msgspec.Struct, kw_only=True):
     eos_token_id: int | list[int] | None = None
 
@@ -58,7 +64,6 @@ class _Published(_EosConfig, kw_only=True):
     intermediate_size: Count
     vocab_size: Count
     max_position_embeddings: Count
-    architectures: list[str] | None = None
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     rms_norm_eps: Factor = 1e-6
@@ -90,6 +95,11 @@ def read_config(folder: Path) -> ModelConfig:
     if not path.is_file():
         raise UserError(f"{folder} has no config.json, so it is not a model in the Hugging Face format.")
     raw = read_json(path)
+    model_type = raw.get("model_type")
+    if isinstance(model_type, str) and (outer := MULTIMODAL.get(model_type)):
+        _check_architecture(raw, outer.architecture, *outer.other_architectures)
+        text = outer.text_config(raw)
+        return replace(config_of(text, _family(text), folder), model_type=model_type)
     return config_of(raw, _family(raw), folder)
 
 
@@ -98,8 +108,7 @@ def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelCon
     raw = kind.standardize(raw)
     # A default theta applies last, since `rope_parameters` may hold the stated one.
     published = convert({**kind.defaults, "rope_theta": None, **raw}, _Published, "config.json")
-    if published.architectures and kind.architecture not in published.architectures:
-        raise UserError(f"The architecture {published.architectures[0]!r} is not supported; {_supported()}.")
+    _check_architecture(raw, kind.architecture)
     for key, values in {**ONLY_VALUES, **kind.only_values}.items():
         if raw.get(key) is not None and raw[key] not in values:
             raise UserError(f"The model's config sets {key} to {raw[key]!r}, which Baton does not support.")
@@ -135,19 +144,36 @@ def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelCon
     return config
 
 
+def tensor_name(stored: str, family: Family) -> str | None:
+    """A stored tensor's name in Llama's scheme, or None if it is no part of the text model."""
+    name = text_name(stored)
+    return name and family.tensor_name(name)
+
+
 def text_tensors(folder: Path, family: Family) -> dict[str, Stored]:
     """The tensors of the checkpoint's text model, by their names in Llama's scheme."""
+    named = [(name, each) for key, each in read_tensors(folder).items() if (name := tensor_name(key, family))]
+    transposed = transposed_stacks(dict(named), family.stacks)
     tensors: dict[str, Stored] = {}
-    for stored_name, stored in read_tensors(folder).items():
-        name = family.tensor_name(stored_name)
-        for own_name, own in unstack(name, stored, family.stacks) if name else ():
+    for name, stored in named:
+        split = unstack_transposed if name in transposed else unstack
+        for own_name, own in split(name, stored, family.stacks):
             if tensors.setdefault(own_name, own) is not own:
                 raise UserError(f"The checkpoint in {folder} holds the tensor {own_name} under two names.")
     return tensors
 
 
+def _check_architecture(raw: dict[str, Any], *served: str) -> None:
+    """One model type has several architectures, such as a classifier beside the model that generates."""
+    listed = convert(raw, _Named, "config.json").architectures
+    if listed and set(served).isdisjoint(listed):
+        raise UserError(f"The architecture {listed[0]!r} is not supported; {_supported()}.")
+
+
 def _supported() -> str:
-    return "Baton serves " + ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
+    names = [family.architecture for family in FAMILIES.values()]
+    names += [outer.architecture for outer in MULTIMODAL.values()]
+    return "Baton serves " + ", ".join(dict.fromkeys(names))
 
 
 def _family(raw: dict[str, Any]) -> type[Family]:
@@ -167,6 +193,8 @@ def _ropes(published: _Published, family: Family, head_size: int) -> tuple[Rope,
             raise UserError(f"The model's config asks for proportional RoPE, which {family.architecture} lacks.")
         if rope.partial_rotary_factor != 1 and not (family.partial_rotation or rope.spans_whole_head):
             raise UserError(f"The model's config sets a partial_rotary_factor, which {family.architecture} lacks.")
+        if rope.llama_4_scaling_beta and not family.scales_queries:
+            raise UserError(f"The model's config sets a llama_4_scaling_beta, which {family.architecture} lacks.")
         return rope
 
     theta = published.rope_theta or family.defaults.get("rope_theta", 10000.0)

@@ -49,6 +49,7 @@ class Stored:
     nbytes: int
     digests: bytes | None = field(default=None, repr=False)  # of its spans, in order, once the checkpoint is pinned
     held: Path | None = None  # where the file can still be read after `path` has been deleted or replaced
+    transposed_from: int | None = None  # if set, its rows are columns of a matrix in its bytes, from this column on
 
     def with_digests(self) -> Self:
         digests = bytearray()

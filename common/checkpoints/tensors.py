@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from baton.common.checkpoints.config import text_tensors
+from baton.common.checkpoints.config import tensor_name, text_tensors
 from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, indexed_files, read_json
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
@@ -19,7 +19,8 @@ def check_index(folder: Path, config: ModelConfig) -> None:
     if config.format == Dense() or (folder / WEIGHTS).exists() or not indexed_files(folder):
         return
     weight_map = read_json(folder / INDEX)["weight_map"]
-    listed = {config.format.tensor_name(name) for name in map(config.family.tensor_name, weight_map) if name}
+    names = (tensor_name(stored, config.family) for stored in weight_map)
+    listed = {config.format.tensor_name(name) for name in names if name}
     stacked = {first for name in listed for first in names_in_stack(name, config.family.stacks)}
     for layer in model_shard(config, (0, config.layers)).layers:
         expected = {each.name for parameter in layer.parameters.values() for each in parameter.tensors()}

@@ -135,6 +135,8 @@ class FileReader:
     def fill(self, target: Tensor, name: str, row: int = 0, column: int = 0) -> None:
         """Copy the part of a stored matrix that starts at `row` and `column` into `target`, in the target's dtype."""
         stored = self.tensors[name]
+        if stored.transposed_from is not None:
+            target, row, column = target.T, column, stored.transposed_from + row
         row_bytes = _row_bytes(stored)
         start = row * row_bytes
         for band in torch.split(target, len(self._buffer) // row_bytes):
@@ -146,6 +148,8 @@ class FileReader:
 
 def _row_bytes(stored: Stored) -> int:
     """A vector or a scalar is read as one column, and a stack of matrices as one tall matrix."""
+    if stored.transposed_from is not None:
+        return stored.nbytes // stored.shape[1]
     rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
     return stored.nbytes // rows
 

@@ -12,7 +12,7 @@ from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.format import Part
-from baton.common.models.parameters import Matrix, Norm, Ones, Parameter, RopeTable, Taps, Vector
+from baton.common.models.parameters import Matrix, Norm, Ones, Parameter, QueryScales, RopeTable, Taps, Vector
 from baton.common.models.rope import Rope, short_context
 from baton.common.models.state import State
 from baton.common.retention import Keeps, Retention
@@ -151,6 +151,7 @@ class Layer:
             v_norm=self.declare(Ones(f"{size} ones", size)).name if v_norm else None,
             keys_as_values=keys_as_values,
             whole_head=rope is not None and rope.spans_whole_head,
+            query_scales=self._query_scales(rope).name if rope and rope.llama_4_scaling_beta else None,
         )
         return self.record(operation)
 
@@ -228,6 +229,9 @@ class Layer:
 
     def _norm(self, name: str, length: int) -> Norm:
         return self.declare(Norm(self.prefix + name, length, self._norm_offset))
+
+    def _query_scales(self, rope: Rope) -> QueryScales:
+        return self.declare(QueryScales(f"query scales of {rope!r}", rope, self._context))
 
     def rope_table(self, rope: Rope, head_size: int) -> RopeTable:
         rope.check_fits(head_size)

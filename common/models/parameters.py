@@ -183,3 +183,22 @@ class RopeTable(Parameter):
         from baton.common.models.rope_table import rope_table  # imports torch
 
         return rope_table(self.rope, self.head_size, self.positions, self.short_positions).to(kernels.device)
+
+
+@dataclass(frozen=True)
+class QueryScales(Parameter):
+    """Computed, not stored: a factor for the queries of each position."""
+
+    rope: Rope
+    positions: int
+
+    def tensors(self) -> Iterator[Expected]:
+        return iter(())
+
+    def nbytes(self, dtype: str) -> int:
+        return 4 * self.positions
+
+    def load(self, reader: Reader, kernels: Kernels) -> Tensor:
+        from baton.common.models.rope_table import query_scales  # imports torch
+
+        return query_scales(self.rope, self.positions).to(kernels.device)

@@ -11,6 +11,14 @@ from baton.common.models.fields import Count, Factor, convert
 
 RopeType = Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"]
 
+_WITHOUT_EFFECT = (
+    "finetuned",  # a remark in early YaRN configs
+    "max_position_embeddings",  # Mistral repeats it here
+    # M-RoPE shares the frequencies among an image's axes. A text token has the same position on all of them.
+    "mrope_section",
+    "mrope_interleaved",
+)
+
 
 class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The config's `rope_parameters`."""
@@ -31,6 +39,7 @@ class Rope(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    llama_4_scaling_beta: Annotated[float, msgspec.Meta(ge=0, le=1000)] = 0.0  # of any type: see `query_scales`
 
     def rotary_size(self, head_size: int) -> int:
         """The features of a head that rotate."""
@@ -83,7 +92,9 @@ def with_one_type(given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def read_rope(given: Mapping[str, Any], defaults: Mapping[str, Any], max_positions: int, head_size: int) -> Rope:
     fields = {key: value for source in (defaults, given) for key, value in source.items() if value is not None}
-    fields.pop("finetuned", None)  # a remark in early YaRN configs
+    fields = {key: value for key, value in fields.items() if key not in _WITHOUT_EFFECT}
+    if fields.get("rope_type") == "mrope":
+        del fields["rope_type"]
     kind = fields.setdefault("rope_type", "default")
     if kind == "default" and fields.get("factor", 1) != 1:
         raise UserError("The model's RoPE scaling has a factor, but no rope_type that says how to apply it.")
@@ -97,6 +108,8 @@ def read_rope(given: Mapping[str, Any], defaults: Mapping[str, Any], max_positio
         raise UserError(f"The model's {kind} RoPE scaling has no factor.")
     if rope.high_freq_factor <= rope.low_freq_factor:
         raise UserError("The model's RoPE scaling needs a high_freq_factor above its low_freq_factor.")
+    if kind == "longrope" and rope.llama_4_scaling_beta:
+        raise UserError("Baton does not apply a llama_4_scaling_beta together with longrope.")
 
     rope.check_fits(head_size)
     if kind == "longrope" and rope.original_max_position_embeddings < 2:

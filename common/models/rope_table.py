@@ -27,6 +27,12 @@ def rope_table(rope: Rope, head_size: int, positions: int, short_positions: int 
     return torch.cat([angles.cos(), angles.sin()], 1).mul_(_amplitude(rope))
 
 
+def query_scales(rope: Rope, positions: int) -> Tensor:
+    """[positions]: Llama 4's temperature, by which queries grow with each original context that lies behind them."""
+    contexts = torch.arange(positions) // rope.original_max_position_embeddings
+    return 1 + rope.llama_4_scaling_beta * torch.log(1 + contexts.float())
+
+
 def _interpolation(rope: Rope, frequencies: Tensor) -> Tensor:
     """How far, from 0 to 1, each frequency is slowed by the factor. Those that turn often are left alone."""
     pairs = len(frequencies)

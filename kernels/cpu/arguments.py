@@ -144,6 +144,7 @@ def rope_fields(
     *,
     keys_as_values: bool,
     whole_head: bool,
+    query_scales: Tensor | None,
 ) -> Fields:
     """`norms` are those of the queries, the keys and the values."""
     q_norm, k_norm, v_norm = norms
@@ -158,6 +159,7 @@ def rope_fields(
         address("the query norm", q_norm, torch.float32, head_size),
         address("the key norm", k_norm, torch.float32, head_size),
         address("the value norm", v_norm, torch.float32, head_size),
+        address("the query scales", query_scales, torch.float32, positions),
         eps,
         keys_as_values,
     )

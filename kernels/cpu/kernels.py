@@ -218,12 +218,19 @@ class NativeKernels(KernelSet):
         v_norm: Tensor | None = None,
         keys_as_values: bool = False,
         whole_head: bool = False,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         rows, features = matrix_shape("qkv", qkv)
         pool_fields = arguments.pool_fields(pool)
         heads = arguments.query_heads(features - arguments.kv_features(pool, keys_as_values=keys_as_values), pool)
         rope = arguments.rope_fields(
-            table, (q_norm, k_norm, v_norm), eps, pool.head_size, keys_as_values=keys_as_values, whole_head=whole_head
+            table,
+            (q_norm, k_norm, v_norm),
+            eps,
+            pool.head_size,
+            keys_as_values=keys_as_values,
+            whole_head=whole_head,
+            query_scales=query_scales,
         )
         queries = _floats(rows, heads * pool.head_size)
         _native.rope_write(

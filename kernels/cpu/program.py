@@ -128,9 +128,15 @@ class NativeProgram(Program):
                 heads = arguments.query_heads(width, pool)
                 if qkv.width != width + arguments.kv_features(pool, keys_as_values=keys_as_values):
                     raise ValueError("The pool was made for other heads than the layer's.")
-                table, *norms = (self._weights[name] if name else None for name in operation.weights)
+                table, *norms, scales = (self._weights[name] if name else None for name in operation.weights)
                 rope = arguments.rope_fields(
-                    table, norms, operation.eps, pool.head_size, keys_as_values=keys_as_values, whole_head=whole_head
+                    table,
+                    norms,
+                    operation.eps,
+                    pool.head_size,
+                    keys_as_values=keys_as_values,
+                    whole_head=whole_head,
+                    query_scales=scales,
                 )
                 return Code.ROPE_WRITE, (rope, heads, kv)
             case Attention(inputs=(queries,)) if queries.width == width:

@@ -173,6 +173,7 @@ class TritonKernels(KernelSet):
         v_norm: Tensor | None = None,
         keys_as_values: bool = False,
         whole_head: bool = False,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         kv_heads, size = pool.kv_heads, pool.head_size
         heads = qkv.shape[1] // size - (kv_heads if keys_as_values else 2 * kv_heads)
@@ -180,7 +181,7 @@ class TritonKernels(KernelSet):
         tile = 16 if size <= 256 else 8  # heads, which must fit in the registers
         rows.rope_write[len(qkv), triton.cdiv(heads + 2 * kv_heads, tile)](
             qkv, queries, fp8.as_stored(pool.keys[index]), fp8.as_stored(pool.values[index]), q_norm, k_norm,
-            v_norm, table, batch.positions, batch.slots, eps,
+            v_norm, table, query_scales, batch.positions, batch.slots, eps,
             HEADS=heads, KV_HEADS=kv_heads, SIZE=size, ROTARY=size if table is None else table.shape[1],
             WHOLE_HEAD=whole_head, KEYS_AS_VALUES=keys_as_values, PAGE=pool.page_size, PAGE_STRIDE=pool.keys.stride(1),
             HALF=triton.next_power_of_2(size // 2), TILE=tile, MANTISSA=fp8.MANTISSA_BITS.get(pool.keys.dtype),

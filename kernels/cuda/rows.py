@@ -38,7 +38,7 @@ def _store_pairs(head, pairs, low, high, mask):
 
 @triton.jit(do_not_specialize=["positions", "slots"])
 def rope_write(
-    qkv, queries, keys, values, q_norm, k_norm, v_norm, rope, positions, slots, eps,
+    qkv, queries, keys, values, q_norm, k_norm, v_norm, rope, query_scales, positions, slots, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr,
     WHOLE_HEAD: tl.constexpr, KEYS_AS_VALUES: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, MANTISSA: tl.constexpr,
@@ -77,6 +77,9 @@ def rope_write(
         cos = tl.load(angles, mask=turns, other=1.0)
         sin = tl.load(angles + ROTARY // 2, mask=turns, other=0.0)
         turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+    if query_scales is not None:
+        scale = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        turned_low, turned_high = turned_low * scale, turned_high * scale
 
     _store_pairs(queries + (token * HEADS + heads) * SIZE, pairs, turned_low, turned_high, real & is_query)
     slot = tl.load(slots + token).to(tl.int64)

@@ -186,6 +186,7 @@ class ReferenceKernels(KernelSet):
         v_norm: Tensor | None = None,
         keys_as_values: bool = False,
         whole_head: bool = False,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         heads = torch.unflatten(qkv, 1, (-1, pool.head_size))
         if keys_as_values:
@@ -201,6 +202,8 @@ class ReferenceKernels(KernelSet):
         if table is not None:
             angles = table[batch.positions]
             queries, keys = (_rotate(x, angles, whole_head=whole_head) for x in (queries, keys))
+        if query_scales is not None:
+            queries = (queries * query_scales[batch.positions, None, None]).to(queries.dtype)
         real = batch.slots >= 0
         pages, offsets = _split(batch.slots[real], pool)
         for store, rows in ((pool.keys, keys), (pool.values, values)):

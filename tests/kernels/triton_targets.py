@@ -125,9 +125,9 @@ def deterministic(drain):
 
 
 def heads_of_512():
-    """With all that Gemma 4 and gpt-oss add."""
+    """With all that Gemma 4, gpt-oss and Ministral 3 add."""
     batch, norm = synthetic.batch([(2, 2), (1, 1)], [[0], [0]], 16, "cpu"), torch.ones(512)
-    form = {"v_norm": norm, "keys_as_values": True, "whole_head": True}
+    form = {"v_norm": norm, "keys_as_values": True, "whole_head": True, "query_scales": torch.ones(2)}
     for kind, dtype in itertools.product((TritonKernels, DeterministicKernels), (torch.bfloat16, torch.float32)):
         kernels = kind("cpu", dtype)
         pool = kernels.new_pool(1, 1, 16, 2, 512, dtype)

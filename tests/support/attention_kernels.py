@@ -49,9 +49,10 @@ def check_value_norm_and_whole_head_rotation(kernels, tolerance, *, size, keys_a
     given = (3 * torch.randn(tokens, heads + (1 if keys_as_values else 2) * kv_heads, size)).to(device, kernels.dtype)
     q_norm, k_norm, v_norm = torch.rand(3, size, device=device) + 0.5
     table = synthetic.rope_table(2 * pairs, device, positions=20)
+    scales = torch.rand(20, device=device) + 0.5
     pool = kernels.new_pool(1, 2, PAGE, kv_heads, size, torch.float32)
     batch = synthetic.batch([(tokens, 18)], [[1, 0]], PAGE, device)
-    form = {"v_norm": v_norm, "keys_as_values": keys_as_values, "whole_head": True}
+    form = {"v_norm": v_norm, "keys_as_values": keys_as_values, "whole_head": True, "query_scales": scales}
     queries = kernels.rope_write(given.flatten(1), table, pool, 0, batch, q_norm, k_norm, 1e-6, **form)
     keys, values = kernels.gather(pool, (0, 1), (0, kv_heads), batch.slots)[0]
 
@@ -64,7 +65,7 @@ def check_value_norm_and_whole_head_rotation(kernels, tolerance, *, size, keys_a
 
     unit = given.double() / given.double().square().mean(-1, keepdim=True).sqrt()
     for result, expected in (
-        (queries, rotated(unit[:, :heads] * q_norm).flatten(1)),
+        (queries, rotated(unit[:, :heads] * q_norm).flatten(1) * scales[batch.positions, None]),
         (keys, rotated(unit[:, heads : heads + kv_heads] * k_norm)),
         (values, unit[:, -kv_heads:] * v_norm),
     ):

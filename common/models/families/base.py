@@ -1,25 +1,14 @@
 """What a family of models says about itself."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from baton.common.errors import UserError
-from baton.common.models.fields import convert
 from baton.common.models.layer import Layer
 from baton.common.models.stacks import STACKS, Stacks
 from baton.kernels.operations import Value
-
-_OF_EVERY_TEXT_MODEL = (
-    "num_hidden_layers",
-    "num_attention_heads",
-    "hidden_size",
-    "intermediate_size",
-    "vocab_size",
-    "layer_types",
-    "rms_norm_eps",
-)
 
 
 class Family(msgspec.Struct, frozen=True):
@@ -36,6 +25,8 @@ class Family(msgspec.Struct, frozen=True):
     """Whether transformers honours a `partial_rotary_factor` for this family."""
     proportional_rope: ClassVar[bool] = False
     """Whether it may have the RoPE of that type."""
+    scales_queries: ClassVar[bool] = False
+    """Whether its RoPE may have a `llama_4_scaling_beta`."""
     norm_offset: ClassVar[float] = 0.0
     """Added to every norm's stored weight."""
     fits_float16: ClassVar[bool] = True
@@ -82,17 +73,12 @@ class Family(msgspec.Struct, frozen=True):
         """The config in the spelling that all families share."""
         return raw
 
-    @classmethod
-    def text_config(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        """Of a multimodal model: its own keys come from `text_config` alone, and the checkpoint's from around it."""
-        text = convert(raw.get("text_config") or {}, dict[str, Any], "text_config")
-        outer = {key: value for key, value in raw.items() if value is not None}
-        for key in ("rope_scaling", "rope_parameters", "rope_theta"):
-            if key in outer and outer[key] != text.get(key):
-                raise UserError(f"The model's config sets {key} at its top level; move it into text_config.")
-        own = {*cls.defaults, *cls.__struct_fields__, *_OF_EVERY_TEXT_MODEL} - {"tie_word_embeddings"}
-        return text | {key: value for key, value in outer.items() if key not in own}
-
     def tensor_name(self, stored: str) -> str | None:
-        """A stored tensor's name in Llama's scheme, or None if it is no part of the text model."""
+        """A stored tensor's name in Llama's scheme, or None if the model runs without it."""
         return stored
+
+
+def is_in_layers(stored: str, first: int, count: int) -> bool:
+    """Whether a tensor is of one of the `count` layers from `first` on."""
+    found = re.match(r"model\.layers\.(\d{1,9})\.", stored)
+    return found is not None and 0 <= int(found[1]) - first < count

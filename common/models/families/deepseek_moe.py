@@ -1,13 +1,12 @@
 """The mixture that DeepSeek V3 introduced and other families took over, with its keys."""
 
-import re
 from typing import Annotated, Any
 
 import msgspec
 
 from baton.common.models.blocks import Mlp, gated_mlp
 from baton.common.models.experts import ExpertCount, Router, mixture
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Family, is_in_layers
 from baton.common.models.fields import Count, Factor
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
@@ -65,8 +64,6 @@ class DeepseekMoe(Family, frozen=True):
 
     def tensor_name(self, stored: str) -> str | None:
         """The layers for multi-token prediction follow the model's own."""
-        if found := re.match(r"model\.layers\.(\d{1,9})\.", stored):
-            beyond = int(found[1]) - self.num_hidden_layers
-            if 0 <= beyond < self.num_nextn_predict_layers:
-                return None
+        if is_in_layers(stored, self.num_hidden_layers, self.num_nextn_predict_layers):
+            return None
         return stored

@@ -1,8 +1,6 @@
-"""Gemma 3's text model, alone or inside a checkpoint that also has a vision tower."""
+"""Gemma 3's text model."""
 
 import math
-import re
-from typing import Any
 
 from baton.common.models.blocks import gated_mlp, self_attention
 from baton.common.models.families.base import Family
@@ -59,16 +57,3 @@ class Gemma3Text(Family, frozen=True):
         fraction, exponent = math.frexp(math.sqrt(hidden_size))
         bits = _SIGNIFICANT_BITS[dtype]
         return math.ldexp(round(fraction * 2**bits), exponent - bits)
-
-
-class Gemma3(Gemma3Text, frozen=True):
-    architecture = "Gemma3ForConditionalGeneration"
-
-    @classmethod
-    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return cls.text_config(raw)
-
-    def tensor_name(self, stored: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored):
-            return None
-        return stored.replace("language_model.", "", 1)

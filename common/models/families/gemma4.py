@@ -1,6 +1,5 @@
-"""Gemma 4's text model, alone or inside a checkpoint that also has towers for images and sound."""
+"""Gemma 4's text model."""
 
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -115,20 +114,6 @@ class Gemma4Text(Family, frozen=True):
 
     def tensor_name(self, stored: str) -> str | None:
         return stored.replace("router.scale", "router.norm.weight")
-
-
-class Gemma4(Gemma4Text, frozen=True):
-    architecture = "Gemma4ForConditionalGeneration"
-
-    @classmethod
-    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        outer = {key: value for key, value in raw.items() if key not in _Spelling.__struct_fields__}
-        return super().standardize(cls.text_config(outer))
-
-    def tensor_name(self, stored: str) -> str | None:
-        if re.match(r"model\.(vision_tower|embed_vision|audio_tower|embed_audio)\.", stored):
-            return None
-        return super().tensor_name(stored.replace("language_model.", "", 1))
 
 
 class _Spelling(msgspec.Struct):

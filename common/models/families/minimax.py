@@ -6,7 +6,8 @@ import msgspec
 
 from baton.common.models.blocks import self_attention
 from baton.common.models.experts import ExpertCount, Router, mixture
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Family, is_in_layers
+from baton.common.models.families.deepseek_moe import Few
 from baton.common.models.families.mixtral import first_expert
 from baton.common.models.fields import Count, convert
 from baton.common.models.layer import Layer
@@ -29,6 +30,8 @@ class MiniMaxM2(Family, frozen=True):
     num_local_experts: ExpertCount = 256
     num_experts_per_tok: ExpertCount = 8
     attn_type_list: tuple[Literal[1], ...] = ()  # 0 would be MiniMax-M1's linear attention
+    num_hidden_layers: Count = 62
+    num_mtp_modules: Few = 0
 
     def forward(self, layer: Layer, hidden: Value) -> None:
         x = layer.rms_norm(hidden, "input_layernorm")
@@ -45,6 +48,12 @@ class MiniMaxM2(Family, frozen=True):
         if own.rotary_dim and raw.get("partial_rotary_factor") is None:
             raw = raw | {"partial_rotary_factor": own.rotary_dim / own.head_dim}
         return raw | {"num_local_experts": raw.get("num_experts", raw.get("num_local_experts"))}
+
+    def tensor_name(self, stored: str) -> str | None:
+        """The layers for multi-token prediction, where they are published, follow the model's own."""
+        if is_in_layers(stored, self.num_hidden_layers, self.num_mtp_modules):
+            return None
+        return stored
 
 
 class _Spelling(msgspec.Struct):

@@ -17,7 +17,7 @@ from baton.kernels.gate import Gate
 from baton.kernels.operations import Value
 from baton.kernels.routing import Routing, Scores
 
-_NO_LIMIT = ([0, math.inf], [0, {"__float__": "Infinity"}])
+_NO_LIMIT = ([0, math.inf], [0, 1e308], [0, {"__float__": "Infinity"}])
 _SYMBOLS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
 _NAMES = {
     r"^backbone\.": "model.",

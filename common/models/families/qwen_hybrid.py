@@ -1,6 +1,5 @@
 """Qwen3.5 and Qwen3-Next, in which most layers have Gated DeltaNet, and the others attention with a gate."""
 
-import re
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -16,7 +15,6 @@ from baton.kernels.operations import Value
 from baton.kernels.routing import Routing
 
 _GATES: dict[str, tuple[object, ...]] = {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
-_FOR_IMAGES = ("mrope_section", "mrope_interleaved")  # a text token has the same position on all their axes
 
 
 class Qwen35Text(Family, frozen=True):
@@ -58,16 +56,12 @@ class Qwen35Text(Family, frozen=True):
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        raw = raw | {"attends": convert(raw, _LayerTypes, "config.json").attends(), "layer_types": None}
-        for name in ("rope_parameters", "rope_scaling"):
-            if isinstance(raw.get(name), dict):
-                raw[name] = {key: value for key, value in raw[name].items() if key not in _FOR_IMAGES}
-        return raw
+        return raw | {"attends": convert(raw, _LayerTypes, "config.json").attends(), "layer_types": None}
 
     def tensor_name(self, stored: str) -> str | None:
-        if re.match(r"(model\.)?(visual|mtp)\.", stored):
+        if stored.startswith(("mtp.", "model.mtp.")):
             return None
-        return stored.replace("language_model.", "", 1)
+        return stored
 
 
 class Qwen35MoeText(Qwen35Text, frozen=True):
@@ -102,22 +96,6 @@ class Qwen3Next(Qwen35MoeText, frozen=True):
         if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
             return gated_mlp(layer, x)
         return super().feed_forward(layer, x)
-
-
-class Qwen35(Qwen35Text, frozen=True):
-    architecture = "Qwen3_5ForConditionalGeneration"
-
-    @classmethod
-    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().standardize(cls.text_config(raw))
-
-
-class Qwen35Moe(Qwen35MoeText, frozen=True):
-    architecture = "Qwen3_5MoeForConditionalGeneration"
-
-    @classmethod
-    def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        return super().standardize(cls.text_config(raw))
 
 
 class _LayerTypes(msgspec.Struct):

@@ -101,6 +101,10 @@ void rope_write(Team& team, const float* qkv, Index heads, const Rope& rope, con
             const float* angles = rope.table + batch.positions[row] * rope.width;
             for (Index head = 0; head < heads; ++head)
                 rotate(from + head * size, size, rope.q_norm, rope, angles, queries + (row * heads + head) * size);
+            if (rope.query_scales) {
+                const float scale = rope.query_scales[batch.positions[row]];
+                for (Index i = row * heads * size; i < (row + 1) * heads * size; ++i) queries[i] *= scale;
+            }
             for (Index head = 0; batch.slots[row] >= 0 && head < pool.heads; ++head) {
                 float key[MAX_HEAD_SIZE], normalised[MAX_HEAD_SIZE];
                 rotate(from + (heads + head) * size, size, rope.k_norm, rope, angles, key);

@@ -88,9 +88,10 @@ struct Rope {
     Index positions, width;
     Index distance;  // each of the first width / 2 features rotates with the one this much further on
     const float *q_norm, *k_norm, *v_norm;
+    const float* query_scales;  // [positions], or null
     float eps;
     bool keys_as_values;  // the input has no values of its own
-    FIELDS(table, positions, width, distance, q_norm, k_norm, v_norm, eps, keys_as_values)
+    FIELDS(table, positions, width, distance, q_norm, k_norm, v_norm, query_scales, eps, keys_as_values)
 
     Index reach() const { return width ? positions : ANY_POSITION; }
 };

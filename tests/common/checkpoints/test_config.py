@@ -28,9 +28,8 @@ def test_older_and_newer_spellings_read_alike(tmp_path):
     assert (old.dtype, old.ropes[0].rope_theta, old.ropes[0].factor) == ("float16", 5e5, 8)
 
 
-# A multimodal config keeps these keys in its text_config, which its text type covers. Gemma 4's differ by layer.
-# transformers has no Kimi.
-NOT_FLAT = {"gemma3", "gemma4", "gemma4_text", "qwen3_5", "qwen3_5_moe", "kimi_k2"}
+# Gemma 4's keys differ by layer, transformers has no Kimi K2, and the config around Qwen3-VL's says whether it is tied.
+NOT_FLAT = {"gemma4_text", "kimi_k2", "qwen3_vl_text"}
 EPS_KEYS = {"lfm2": "norm_eps", "nemotron_h": "layer_norm_epsilon"}
 
 

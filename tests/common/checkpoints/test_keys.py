@@ -5,14 +5,14 @@ transformers, has a key that Baton neither reads nor refuses, until it is listed
 """
 
 import dataclasses
+import importlib
 import inspect
 import json
 import re
-import sys
 
 import pytest
 import transformers
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, cache_utils, masking_utils
+from transformers import AutoConfig, GenerationConfig, cache_utils, masking_utils
 
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.formats import read_format
@@ -50,6 +50,8 @@ QWEN_VISION = keys(
 IGNORED_BY_THE_FAMILY = {
     "qwen3_5_text": QWEN_VISION,
     "qwen3_5_moe_text": QWEN_VISION,
+    "qwen3_vl_text": QWEN_VISION | {"deepstack_visual_indexes"},
+    "qwen3_vl_moe_text": QWEN_VISION | {"deepstack_visual_indexes", "layer_types"},
     "nemotron_h": keys(
         only_for_training="""hidden_dropout rescale_prenorm_residual time_step_floor time_step_max time_step_min
             mamba_dt_init_floor mamba_dt_max mamba_dt_min""",
@@ -63,6 +65,7 @@ IGNORED_BY_THE_FAMILY = {
     "gemma4_text": _AROUND_GEMMA4 - fields_of(transformers.Gemma4TextConfig)
     | keys(only_for_the_refused_variants="use_double_wide_mlp vocab_size_per_layer_input"),
     "mixtral": {"layer_types"},  # only the cache reads them, and the mask is the same for every layer
+    "ministral3": {"layer_types"},
     "phi3": {"layer_types"},
     "qwen3_moe": {"layer_types"},
 }
@@ -90,9 +93,7 @@ HARMLESS_IN_GENERATION = keys(
 NONSENSE = [[["nonsense"]]]  # which no key takes, so whatever reads it must refuse it
 SIZES = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 32}
 SERVED_VARIANT = {"gemma4_text": {"hidden_size_per_layer_input": 0}}
-TEXT_FAMILIES = [
-    family for family in FAMILIES if family not in ("gemma3", "gemma4", "kimi_k2", "qwen3_5", "qwen3_5_moe")
-]
+TEXT_FAMILIES = [family for family in FAMILIES if family != "kimi_k2"]
 
 
 def config_of(folder, fields):
@@ -112,7 +113,7 @@ def keys_that_transformers_reads(family):
     """Its config's fields, their other names, and whatever the code of the model, its masks and its cache looks up."""
     kind = type(AutoConfig.for_model(family))
     found = {field.name for field in dataclasses.fields(kind)} | kind.attribute_map.keys()
-    modeling = sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[kind].__module__]
+    modeling = importlib.import_module(kind.__module__.replace("configuration_", "modeling_"))
     for module in (modeling, masking_utils, cache_utils):
         source = inspect.getsource(module)
         found.update(re.findall(r"\bconfig\.([a-z]\w*)", source))
@@ -154,7 +155,7 @@ def test_every_key_of_a_multimodal_gemma_is_read_where_transformers_reads_it(tmp
     own = {field.name for field in dataclasses.fields(transformers.Gemma3Config)}
     for key in own - HARMLESS_IN_CONFIG:
         assert key in refusal(config_of, tmp_path, outer | {key: NONSENSE})
-    for key in keys_that_transformers_reads("gemma3_text") - HARMLESS_IN_CONFIG - {"text_config"}:
+    for key in keys_that_transformers_reads("gemma3_text") - HARMLESS_IN_CONFIG - {"text_config", "architectures"}:
         assert key in refusal(config_of, tmp_path, outer | {"text_config": text | {key: NONSENSE}})
 
 
