@@ -104,8 +104,7 @@ class _PlainRun(_TokenRun):
         super().__init__(cells, memory, pages_per_block)
         self._page_size = paging.page_size
         self._rows = torch.unflatten(self._memory, 2, (paging.page_size, -1)).transpose(0, 1)
-        # KV's integers are a format of keys and values. Its bytes hold float16 here.
-        self._stored = kv_dtype if kv_dtype.is_floating_point else torch.float16
+        self._stored = kv_dtype
 
     def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
         return cells[1] - cells[0], extent.end - extent.start, self._rows.shape[3]

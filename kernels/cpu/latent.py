@@ -77,4 +77,4 @@ def _pool_fields(place: Place, width: int) -> Fields:
         raise ValueError(f"Expected pages of plain rows, whose width is a multiple of 16, for rows of {width}.")
     rows = place.rows
     start = address("a page of rows", rows[0], rows.dtype, place.page_size, width)
-    return start, 0, 1, len(rows), 0, rows.stride(0), place.page_size, 1, width, arguments.format_of(rows.dtype)
+    return start, 0, 1, len(rows), 0, rows.stride(0), place.page_size, 1, width, arguments.kv_format(rows.dtype)

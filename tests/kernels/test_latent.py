@@ -35,19 +35,30 @@ def test_the_reference_matches_the_expanded_form_in_slices(monkeypatch, top_k, i
 
 
 @needs_native
-@pytest.mark.parametrize(("heads", "top_k", "interleaved"), [(3, 0, True), (20, 53, False), (70, 0, False)])
-def test_native_attention_has_the_same_bits_in_any_chunks_on_any_threads_and_processor(heads, top_k, interleaved):
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [(torch.float32, 1e-4), (torch.int16, 3e-3)])
+@pytest.mark.parametrize(("heads", "top_k", "interleaved"), [(3, 0, True), (20, 101, False), (70, 0, False)])
+def test_native_attention_has_the_same_bits_in_any_chunks_on_any_threads_and_processor(
+    heads, top_k, interleaved, kv_dtype, tolerance
+):
     results = []
     for threads, isa in enumerate(isas(), start=1):
         torch.manual_seed(0)
-        shape = {"heads": heads, "tokens": 56, "top_k": top_k, "interleaved": interleaved, "cuts": [1, 30, 49, 55]}
-        results.append(check_latent_attention(NativeKernels(threads, isa=isa), torch.float32, 1e-4, **shape))
+        shape = {"heads": heads, "tokens": 104, "top_k": top_k, "interleaved": interleaved, "cuts": [1, 30, 97, 103]}
+        results.append(check_latent_attention(NativeKernels(threads, isa=isa), kv_dtype, tolerance, **shape))
     assert all(torch.equal(result, results[0]) for result in results)
 
 
 @needs_native
-def test_native_attention_has_the_same_bits_when_threads_divide_a_tokens_spans():
-    check_latent_attention(NativeKernels(3), torch.float32, 1e-4, heads=1, tokens=1500, cuts=[960, 961, 1499])
+@pytest.mark.parametrize(("kv_dtype", "tolerance"), [(torch.float32, 1e-4), (torch.int16, 3e-3)])
+def test_native_attention_has_the_same_bits_when_threads_divide_a_tokens_spans(kv_dtype, tolerance):
+    check_latent_attention(NativeKernels(3), kv_dtype, tolerance, heads=1, tokens=2000, cuts=[960, 961, 1999])
+
+
+@needs_native
+@every_isa
+def test_a_large_rotated_key_costs_the_latents_of_an_integer_row_no_precision(isa):
+    kernels = NativeKernels(2, isa=isa)
+    check_latent_attention(kernels, torch.int16, 6e-3, heads=7, tokens=33, cuts=[32], rank=256, key_gain=1000)
 
 
 @needs_native
@@ -67,8 +78,15 @@ def test_the_native_indexer_chooses_the_highest_scores_and_breaks_ties_by_positi
 
 
 @needs_native
+@every_isa
+def test_the_native_indexer_scores_integer_keys(isa):
+    shape = {"heads": 37, "tokens": 110, "top_k": 9, "interleaved": True, "cuts": [7, 97, 109]}
+    check_indexer(NativeKernels(2, isa=isa), 1e-3, kv_dtype=torch.int16, **shape)
+
+
+@needs_native
 def test_the_native_indexer_scores_a_long_chunk_in_slices():
-    check_indexer(NativeKernels(2), 1e-5, heads=2, tokens=1600, top_k=40, interleaved=False, cuts=[1590])
+    check_indexer(NativeKernels(2), 1e-5, heads=2, tokens=3100, top_k=40, interleaved=False, cuts=[3090])
 
 
 @needs_native

@@ -1,6 +1,7 @@
 """What every kernel set must do for latent and sparse attention."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -36,17 +37,21 @@ class Sequence:
             yield batch, *(torch.cat([x[:1], x[start:end]]).flatten(1).to(self.kernels.device) for x in inputs)
 
 
-def check_latent_attention(kernels, kv_dtype, tolerance, *, heads, tokens, top_k=0, interleaved=True, cuts=()):
+def check_latent_attention(
+    kernels, kv_dtype, tolerance, *, heads, tokens, top_k=0, interleaved=True, cuts=(), rank=RANK, key_gain=1
+):
     """Against the expanded form. With `cuts`, a second run in those chunks has the same bits. Returns the result."""
-    x = torch.randn(tokens, RANK + ROTARY).to(kernels.dtype)
+    x = torch.randn(tokens, rank + ROTARY).to(kernels.dtype)
     queries = torch.randn(tokens, heads, CONTENT + ROTARY).to(kernels.dtype)
-    to_keys, to_values = ((torch.randn(heads, size, RANK) / 7).to(kernels.dtype) for size in (CONTENT, VALUE))
-    norm, table = torch.rand(RANK) + 0.5, synthetic.rope_table(ROTARY)
+    x[:, rank:] *= key_gain
+    queries[..., CONTENT:] /= key_gain
+    to_keys, to_values = ((torch.randn(heads, size, rank) / 7).to(kernels.dtype) for size in (CONTENT, VALUE))
+    norm, table = torch.rand(rank) + 0.5, synthetic.rope_table(ROTARY)
     causal = torch.ones(tokens, tokens).tril().bool()
     chosen = torch.rand(tokens, tokens).where(causal, -1).topk(top_k or tokens).indices.sort().values
 
-    latents = functional.rms_norm(x[:, :RANK].float(), (RANK,), norm, 1e-2)
-    shared = rotated(x[:, None, RANK:].float(), table, 0, interleaved=interleaved).expand(-1, heads, -1)
+    latents = functional.rms_norm(x[:, :rank].float(), (rank,), norm, 1e-2)
+    shared = rotated(x[:, None, rank:].float(), table, 0, interleaved=interleaved).expand(-1, heads, -1)
     keys = torch.cat([torch.einsum("tr,hcr->thc", latents, to_keys.float()), shared], -1)
     scores = torch.einsum("qhf,thf->hqt", rotated(queries.float(), table, CONTENT, interleaved=interleaved), keys)
     seen = causal & torch.zeros_like(causal).scatter(1, chosen, True)
@@ -57,11 +62,11 @@ def check_latent_attention(kernels, kv_dtype, tolerance, *, heads, tokens, top_k
 
     weights = {"norm": norm.to(kernels.device), "table": table.to(kernels.device)}
     weights["matrices"] = kernels.pack_heads(to_keys.mT.contiguous(), to_values)
-    form = RowForm("norm", None, 1e-2, Rotation("table", RANK, interleaved))
+    form = RowForm("norm", None, 1e-2, Rotation("table", rank, interleaved))
     attention = LatentHeads("matrices", Rotation("table", CONTENT, interleaved), 0.2, top_k)
 
     def run(cuts):
-        sequence, results = Sequence(kernels, tokens, RANK + ROTARY, kv_dtype), []
+        sequence, results = Sequence(kernels, tokens, rank + ROTARY, kv_dtype), []
         for batch, rows, own, choice in sequence.steps(cuts, x, queries, chosen.int()):
             kernels.write_rows(form, rows, weights, sequence.place, batch)
             batch = replace(batch, chosen=choice if top_k else None)
@@ -77,8 +82,8 @@ def check_latent_attention(kernels, kv_dtype, tolerance, *, heads, tokens, top_k
     return whole
 
 
-def choices(kernels, x, queries, head_weights, weights, top_k, *, cuts, interleaved=False):
-    rotation, sequence = Rotation("table", 0, interleaved), Sequence(kernels, *x.shape, kernels.dtype)
+def choices(kernels, x, queries, head_weights, weights, top_k, *, cuts, interleaved=False, kv_dtype=None):
+    rotation, sequence = Rotation("table", 0, interleaved), Sequence(kernels, *x.shape, kv_dtype or kernels.dtype)
     weights = {name: weight.to(kernels.device) for name, weight in weights.items()}
     results = []
     for batch, rows, own, own_weights in sequence.steps(cuts, x, queries, head_weights):
@@ -89,7 +94,7 @@ def choices(kernels, x, queries, head_weights, weights, top_k, *, cuts, interlea
     return [chosen[: position + 1] for position, chosen in enumerate(results)]
 
 
-def check_indexer(kernels, tolerance, *, heads, tokens, top_k, interleaved, cuts):
+def check_indexer(kernels, tolerance, *, heads, tokens, top_k, interleaved, cuts, kv_dtype=None):
     """Whatever is left out scores no higher than whatever is chosen, and chunks change no choice."""
     size, table = 48, synthetic.rope_table(ROTARY)
     x, queries, head_weights = (
@@ -100,14 +105,15 @@ def check_indexer(kernels, tolerance, *, heads, tokens, top_k, interleaved, cuts
     keys, turned = (rotated(each, table, 0, interleaved=interleaved) for each in (keys[:, None], queries.float()))
     scores = torch.einsum("qh,qht->qt", head_weights.float(), (turned @ keys[:, 0].T).relu()) / (heads * size) ** 0.5
 
-    whole = choices(kernels, x, queries, head_weights, weights, top_k, cuts=[], interleaved=interleaved)
+    choose = partial(choices, kernels, x, queries, head_weights, weights, top_k, interleaved=interleaved)
+    whole = choose(cuts=[], kv_dtype=kv_dtype)
     for position, chosen in enumerate(whole):
         left_out = sorted(set(range(position + 1)) - set(chosen))
         assert chosen == sorted(set(chosen)) and len(left_out) == max(position + 1 - top_k, 0)
         if left_out:
             assert scores[position, left_out].max() <= scores[position, chosen].min() + tolerance
     if cuts:
-        assert choices(kernels, x, queries, head_weights, weights, top_k, cuts=cuts, interleaved=interleaved) == whole
+        assert choose(cuts=cuts, kv_dtype=kv_dtype) == whole
 
 
 def check_ties_go_to_the_lower_position(kernels):

@@ -22,16 +22,11 @@ INLINE Softmax initial_softmax(const float* sinks, Index head) {
 }
 
 template <class Queries>
-void attend(const AttentionTask& task, const AttentionTask& next, const float* all_queries, const AttentionShape& shape,
-            const Pool& pool, Index layer, const Batch& batch, void* spare, float* out) {
+void attend(const AttentionTask& task, const float* all_queries, const AttentionShape& shape, const Pool& pool,
+            Index layer, const Batch& batch, void* spare, float* out) {
     using T = typename Queries::Element;
     const Index heads = shape.heads, window = shape.window;
     const Index size = pool.head_size, group = heads / pool.heads, count = task.end - task.first;
-    auto reach = [&](const AttentionTask& of, Index from) {
-        const Index first = std::max(from, window ? of.position + of.first / group + 1 - window : 0);
-        const Index end = std::min(first / SPAN * SPAN + SPAN, of.position + (of.end - 1) / group + 1);
-        return Reach{batch.table(of.sequence), of.kv_head, first, end};
-    };
     const float scale = LOG2_E / shape.divisor;
     Queries queries;
     alignas(64) Row outputs[TASK_QUERIES];
@@ -52,25 +47,34 @@ void attend(const AttentionTask& task, const AttentionTask& next, const float* a
         queries.set(q, all_queries + task.row * heads * size + places[q], size, scale);
         for (Index d = 0; d < size; d += LANES) store(outputs[q] + d, Vec{});
     }
+    Span<T> spans[2];  // the one in use, and the next, which is prefetched meanwhile
+    Prefetcher::Runs runs[SPAN / LANES];
+    auto locate = [&](Index first) {
+        const Index which = first / SPAN % 2, end = std::min(first / SPAN * SPAN + SPAN, ends[count - 1]);
+        const Reach reach{batch.table(task.sequence), task.kv_head, first, end};
+        return spans[which].locate(pool, layer, reach, static_cast<T*>(spare) + which * 2 * SPAN * size, runs);
+    };
+    Prefetcher ahead = locate(firsts[0]);
     for (Index base = firsts[0] / SPAN * SPAN; base < ends[count - 1]; base += SPAN) {
         Index span_firsts[TASK_QUERIES], span_ends[TASK_QUERIES];
         for (Index q = 0; q < count; ++q) {
             span_firsts[q] = std::clamp<Index>(firsts[q] - base, 0, SPAN);
             span_ends[q] = std::clamp<Index>(ends[q] - base, 0, SPAN);
         }
-        Span<T> span;
-        span.locate(pool, layer, reach(task, base), base + SPAN < ends[count - 1] ? reach(task, base + SPAN) : reach(next, 0),
-                    static_cast<T*>(spare));
+        Span<T>& span = spans[base / SPAN % 2];
+        ahead.finish();
+        if (base + SPAN < ends[count - 1]) ahead = locate(base + SPAN);
         if (count == Queries::LONE_TILE) {  // a task that is best taken as one tile
-            queries.template attend<Queries::LONE_TILE>(span, 0, span_firsts, span_ends, size, softmax, outputs);
+            queries.template attend<Queries::LONE_TILE>(span, 0, span_firsts, span_ends, size, softmax, outputs, ahead);
             continue;
         }
+        ahead.pace = ceil_div(count, Queries::TILE);
         for (Index q = 0; q < count; q += Queries::TILE) {
             const Index height = std::min<Index>(Queries::TILE, count - q);
             if (span_firsts[q] >= span_ends[q + height - 1]) continue;
             with_count<Queries::TILE>(height, [&](auto tile) {
                 queries.template attend<decltype(tile)::value>(span, q, span_firsts + q, span_ends + q, size, softmax + q,
-                                                               outputs + q);
+                                                               outputs + q, ahead);
             });
         }
     }
@@ -106,14 +110,13 @@ void attention(Team& team, const float* queries, const AttentionShape& shape, co
             for (Index first = 0; first < run * group; first += most)
                 tasks.push_back({sequence, head, row, i, first, std::min(first + most, run * group), position});
     }
-    const Index spare = has_strips(pool) ? 0 : 2 * SPAN * pool.head_size;
+    const Index spare = has_strips(pool) ? 0 : 4 * SPAN * pool.head_size;
     float* spares = team.scratch(team.size() * spare);
     team.run(tasks.size(), [&](Index task, int thread) {
         with_kv_element(pool.format, [&](auto element) {
             using T = decltype(element);
             using Queries = std::conditional_t<std::is_same_v<T, int16_t>, IntegerQueries<VNNI>, FloatQueries<T>>;
-            attend<Queries>(tasks[task], tasks[(task + 1) % tasks.size()], queries, shape, pool, layer, batch,
-                            spares + thread * spare, out);
+            attend<Queries>(tasks[task], queries, shape, pool, layer, batch, spares + thread * spare, out);
         });
     });
 }

@@ -30,49 +30,51 @@ INLINE void add_products(Vec (&sums)[QUERIES][VECTORS], Scalar scalar, Vector ve
 }
 
 template <class T, int QUERIES>
-NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips, const T* const* ahead, Row* scores,
-                         Index at) {
+NOINLINE void score_tile(const Row* queries, Index size, const T* const* strips, Row* scores, Index at, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
     constexpr int VECTORS = TILE_VECTORS<QUERIES>;
     Vec sums[QUERIES][VECTORS] = {};
     constexpr Index RUN = 64 / (LANES * sizeof(T));  // the features in a cache line
     for (Index line = 0; line < size; line += RUN) {
-        UNROLLED for (int v = 0; v < VECTORS; ++v) __builtin_prefetch(ahead[v] + line * LANES);
+        ahead.fetch<VECTORS * 64>();
         UNROLLED for (Index d = line; d < line + RUN; ++d)
             add_products(sums, [&](int q) INLINED { return queries[q][d]; },
                          [&](int v) INLINED { return load(strips[v] + d * LANES); });
     }
+    prefetcher = ahead;
     UNROLLED for (int q = 0; q < QUERIES; ++q)
         UNROLLED for (int v = 0; v < VECTORS; ++v) store(scores[q] + at + v * LANES, sums[q][v]);
 }
 
 template <class T, int QUERIES, int VECTORS>
-NOINLINE void value_tile(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size, Index at) {
+NOINLINE void value_tile(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size, Index at,
+                         Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
     Vec sums[QUERIES][VECTORS];
     UNROLLED for (int q = 0; q < QUERIES; ++q)
         UNROLLED for (int v = 0; v < VECTORS; ++v) sums[q][v] = load(outputs[q] + at + v * LANES);
     for (Index t = first; t < end;) {
         const Index strip = t / LANES;
         const T* row = span.values(strip)[0] + t % LANES * size + at;
-        const T* ahead = span.values(strip)[STRIPS_AHEAD] + at * LANES;  // between them, the tiles fetch a strip in order
-        for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size, ahead += VECTORS * LANES) {
-            UNROLLED for (int v = 0; v < VECTORS; ++v)
-                if (v * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + v * LANES);
+        ahead.fetch<LANES * VECTORS * LANES * sizeof(T)>();
+        for (const Index stop = std::min(end, (strip + 1) * LANES); t < stop; ++t, row += size)
             add_products(sums, [&](int q) INLINED { return weights[q][t]; },
                          [&](int v) INLINED { return load(row + v * LANES); });
-        }
     }
+    prefetcher = ahead;
     UNROLLED for (int q = 0; q < QUERIES; ++q)
         UNROLLED for (int v = 0; v < VECTORS; ++v) store(outputs[q] + at + v * LANES, sums[q][v]);
 }
 
 template <class T, int QUERIES>
-INLINE void add_values(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size) {
+INLINE void add_values(const Row* weights, const Span<T>& span, Index first, Index end, Row* outputs, Index size,
+                       Prefetcher& ahead) {
     if (first >= end) return;
     Index at = 0;
     for (; at + TILE_VECTORS<QUERIES> * LANES <= size; at += TILE_VECTORS<QUERIES> * LANES)
-        value_tile<T, QUERIES, TILE_VECTORS<QUERIES>>(weights, span, first, end, outputs, size, at);
-    for (; at + 2 * LANES <= size; at += 2 * LANES) value_tile<T, QUERIES, 2>(weights, span, first, end, outputs, size, at);
-    if (at < size) value_tile<T, QUERIES, 1>(weights, span, first, end, outputs, size, at);
+        value_tile<T, QUERIES, TILE_VECTORS<QUERIES>>(weights, span, first, end, outputs, size, at, ahead);
+    for (; at + 2 * LANES <= size; at += 2 * LANES) value_tile<T, QUERIES, 2>(weights, span, first, end, outputs, size, at, ahead);
+    if (at < size) value_tile<T, QUERIES, 1>(weights, span, first, end, outputs, size, at, ahead);
 }
 
 // Turns scores into weights, and rescales the outputs so far. The queries go together to hide each other's latency.
@@ -108,19 +110,18 @@ template <class T> struct FloatQueries {
     // Takes QUERIES queries, from `first` on, through a span. `firsts` and `ends` bound what each sees of it; both rise,
     // and a query may see nothing.
     template <int QUERIES>
-    void attend(Span<T>& span, Index first, const Index* firsts, const Index* ends, Index size, Softmax* softmax, Row* outputs) {
+    void attend(Span<T>& span, Index first, const Index* firsts, const Index* ends, Index size, Softmax* softmax, Row* outputs,
+                Prefetcher& ahead) {
         static_assert(SPAN + (MOST_VECTORS - 1) * LANES <= PITCH);
         alignas(64) Row scores[QUERIES];
         for (Index strip = firsts[0] / LANES; strip * LANES < ends[QUERIES - 1]; strip += TILE_VECTORS<QUERIES>)
-            score_tile<T, QUERIES>(rows + first, size, span.keys(strip), span.keys(strip) + STRIPS_AHEAD, scores, strip * LANES);
+            score_tile<T, QUERIES>(rows + first, size, span.keys(strip), scores, strip * LANES, ahead);
         weigh<QUERIES>(scores, firsts, ends, softmax, outputs, size);
         // A weight of zero would not hide a NaN, so each query takes alone what the others may not see.
         const Index shared_first = firsts[QUERIES - 1], shared_end = std::max(shared_first, ends[0]);
         for (int q = 0; q < QUERIES; ++q)
-            add_values<T, 1>(scores + q, span, firsts[q], std::min(ends[q], shared_first), outputs + q, size);
-        constexpr Index RUN = VALUE_RUN * LANES;
-        for (Index t = shared_first / RUN * RUN; t < shared_end; t += RUN)
-            add_values<T, QUERIES>(scores, span, std::max(t, shared_first), std::min(t + RUN, shared_end), outputs, size);
-        for (int q = 0; q < QUERIES; ++q) add_values<T, 1>(scores + q, span, shared_end, ends[q], outputs + q, size);
+            add_values<T, 1>(scores + q, span, firsts[q], std::min(ends[q], shared_first), outputs + q, size, ahead);
+        add_values<T, QUERIES>(scores, span, shared_first, shared_end, outputs, size, ahead);
+        for (int q = 0; q < QUERIES; ++q) add_values<T, 1>(scores + q, span, shared_end, ends[q], outputs + q, size, ahead);
     }
 };

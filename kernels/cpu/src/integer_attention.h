@@ -7,23 +7,22 @@ static_assert((double(SHARES) + SPAN / 2 + 1) * VALUE_PEAK <= INT32_MAX);
 using IntegerRow = int16_t[PITCH];
 using SumRow = int32_t[PITCH];
 
-// The scores of two strips of keys. Only a `cold` span, which no tile has read yet, is worth prefetching.
+// The scores of two strips of keys.
 template <int QUERIES, bool VNNI>
 NOINLINE void integer_scores(const IntegerRow* queries, const float* query_scales, const int16_t* const* strips,
-                             const float* key_scales, Index size, bool cold, Row* scores, Index at) {
+                             const float* key_scales, Index size, Row* scores, Index at, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
     PairSums sums[QUERIES][2] = {};
     const int16_t *first = strips[0], *second = strips[1], *query = queries[0];
-    const int16_t* const ahead[2] = {strips[STRIPS_AHEAD], strips[STRIPS_AHEAD + 1]};
-    constexpr Index RUN = std::max<Index>(4, 32 / LANES);  // features
+    constexpr Index RUN = 64 / LANES;  // features
     for (Index i = 0; i < size * LANES; i += RUN * LANES, query += RUN) {
-        if (cold)
-            UNROLLED for (Index line = 0; line < RUN * LANES; line += 32)
-                __builtin_prefetch(ahead[0] + i + line, 0, 2), __builtin_prefetch(ahead[1] + i + line, 0, 2);
+        ahead.fetch<2 * RUN * LANES * sizeof(int16_t)>();
         UNROLLED for (Index d = 0; d < RUN; d += 2) {
             const Ints keys[2] = {load_as<Ints>(first + i + d * LANES), load_as<Ints>(second + i + d * LANES)};
             UNROLLED for (int q = 0; q < QUERIES; ++q) add_pairs<VNNI>(query + q * PITCH + d, keys[0], keys[1], sums[q][0], sums[q][1]);
         }
     }
+    prefetcher = ahead;
     UNROLLED for (int v = 0; v < 2; ++v) {
         const Vec scales = load(key_scales + at + v * LANES);
         UNROLLED for (int q = 0; q < QUERIES; ++q)
@@ -34,22 +33,23 @@ NOINLINE void integer_scores(const IntegerRow* queries, const float* query_scale
 // Adds strips `first` to `end` of the values to two vectors of features, from `at` on.
 template <int QUERIES, bool VNNI>
 NOINLINE void integer_values(const IntegerRow* shares, const Span<int16_t>& span, Index first, Index end, Index size, Index at,
-                             bool cold, SumRow* totals) {
+                             SumRow* totals, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
     PairSums sums[QUERIES][2] = {};
     const Index second = at + LANES < size ? 2 * LANES : 0;  // a head may end after the first vector
     const int16_t* share = shares[0] + first * LANES;
     for (const int16_t *const *strip = span.values(first), *const *stop = span.values(end); strip < stop; ++strip, share += LANES) {
-        const int16_t *pair = strip[0] + 2 * at, *ahead = strip[STRIPS_AHEAD] + at * LANES;
+        const int16_t *pair = strip[0] + 2 * at;
+        ahead.fetch<2 * LANES * LANES * sizeof(int16_t)>();
         UNROLLED for (Index t = 0; t < LANES; t += 2, pair += 2 * size) {
-            if (cold)
-                UNROLLED for (Index line = 0; line < 4 * LANES; line += 32) __builtin_prefetch(ahead + t * 2 * LANES + line, 0, 2);
             const Ints values[2] = {load_as<Ints>(pair), load_as<Ints>(pair + second)};
             UNROLLED for (int q = 0; q < QUERIES; ++q)
                 add_pairs<VNNI>(share + q * PITCH + t, values[0], values[1], sums[q][0], sums[q][1]);
         }
     }
+    prefetcher = ahead;
     UNROLLED for (int q = 0; q < QUERIES; ++q)
-        UNROLLED for (int v = 0; v < 2; ++v) *reinterpret_cast<Ints*>(totals[q] + at + v * LANES) += Ints(sums[q][v]);
+        UNROLLED for (int v = 0; v < 2; ++v) *reinterpret_cast<Ints*>(totals[q] + at + v * LANES) = Ints(sums[q][v]);
 }
 
 // Turns a query's scores into softmax weights times the values' scales. Returns the factor that makes shares of those.
@@ -84,15 +84,14 @@ template <bool VNNI> struct IntegerQueries {
 
     template <int QUERIES>
     void attend(Span<int16_t>& span, Index first, const Index* firsts, const Index* ends, Index size, Softmax* softmax,
-                Row* outputs) {
+                Row* outputs, Prefetcher& ahead) {
         const Index first_strip = firsts[0] / LANES, end_strip = ceil_div(ends[QUERIES - 1], LANES);
-        const bool cold = span.unread <= first_strip;
         alignas(64) Row scores[QUERIES];
         for (Index strip = first_strip; strip < end_strip; strip += 2) {
             for (Index& next = span.unread; next < strip + 2; ++next)
                 read_scales(*span.keys(next), key_scales + next * LANES, value_scales + next * LANES);
-            integer_scores<QUERIES, VNNI>(rows + first, scales + first, span.keys(strip), key_scales, size, cold, scores,
-                                          strip * LANES);
+            integer_scores<QUERIES, VNNI>(rows + first, scales + first, span.keys(strip), key_scales, size, scores, strip * LANES,
+                                          ahead);
         }
 
         Vec shrinks[QUERIES];
@@ -104,12 +103,8 @@ template <bool VNNI> struct IntegerQueries {
         for (Index t = seen.low; t < seen.high; t += 16)
             UNROLLED for (int q = 0; q < QUERIES; ++q) round_sixteen(scores[q] + t, splat(factors[q]), shares[q] + t);
 
-        for (Index d = 0; d < size + LANES; d += LANES)
-            UNROLLED for (int q = 0; q < QUERIES; ++q) *reinterpret_cast<Ints*>(totals[q] + d) = Ints{};
-        const Index run = cold ? VALUE_RUN : SPAN / LANES;
-        for (Index strip = first_strip; strip < end_strip; strip += run)
-            for (Index at = 0; at < size; at += 2 * LANES)
-                integer_values<QUERIES, VNNI>(shares, span, strip, std::min(strip + run, end_strip), size, at, cold, totals);
+        for (Index at = 0; at < size; at += 2 * LANES)
+            integer_values<QUERIES, VNNI>(shares, span, first_strip, end_strip, size, at, totals, ahead);
         for (int q = 0; q < QUERIES; ++q) {
             const Vec scale = splat(1 / factors[q]);
             for (Index d = 0; d < size; d += LANES) {

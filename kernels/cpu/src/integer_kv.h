@@ -21,15 +21,15 @@ INLINE float power_of_two_below(float x) {
 
 INLINE int exponent_of(float scale) { return load_as<int32_t>(&scale) >> 23 & 0xff; }
 
+// Moves `integer`, which was rounded from `exact`, to the nearest one that ends in the lowest bit of `bits`.
+INLINE void end_in_bit(int16_t& integer, float exact, int bits) { integer += ((integer ^ bits) & 1) * (2 * (exact > integer) - 1); }
+
 INLINE void round_kv(const float* key, const float* value, Index size, int16_t* key_to, int16_t* value_to) {
     const float value_factor = power_of_two_below(fitting_factor(value, size, VALUE_PEAK));
     const float key_factor = value_factor ? power_of_two_below(fitting_factor(key, size, INT16_MAX - 1, KEY_NORM)) : 0;
     const int exponents[2] = {exponent_of(round_scaled(key, size, key_factor, key_to)),
                               exponent_of(round_scaled(value, size, value_factor, value_to))};
-    UNROLLED for (int d = 0; d < 16; ++d) {  // the nearest integer that ends in the right bit
-        const int wrong = (key_to[d] ^ exponents[d % 2] >> d / 2) & 1, direction = 2 * (key[d] * key_factor > key_to[d]) - 1;
-        key_to[d] += wrong * direction;
-    }
+    UNROLLED for (int d = 0; d < 16; ++d) end_in_bit(key_to[d], key[d] * key_factor, exponents[d % 2] >> d / 2);
 }
 
 // The scales of a strip of tokens. A value's is finite whatever its slot holds, so that a share of 0 hides it.

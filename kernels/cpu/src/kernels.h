@@ -11,10 +11,13 @@ namespace {
 #include "integer_matmul.h"
 #include "integer_kv.h"
 #include "kv.h"
+#include "prefetcher.h"
 #include "span.h"
 #include "float_attention.h"
 #include "integer_attention.h"
 #include "attention.h"
+#include "row_runs.h"
+#include "integer_rows.h"
 #include "latent_attention.h"
 #include "convolution.h"
 #include "recurrence.h"
@@ -28,7 +31,7 @@ template <bool VNNI> void matmul(Team& team, const std::vector<Product>& product
 template <bool VNNI> constexpr Ops table(const char* name) {
     return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, joint_squares, joint_norm,
             rms_norm, rope_write, attention<VNNI>, short_conv, recur, gated_norm,
-            store_row, score_tokens, attend_to_latents, copy_piece, multiply_adds};
+            store_row, score_tokens<VNNI>, attend_to_latents<VNNI>, copy_piece, multiply_adds};
 }
 }  // namespace
 

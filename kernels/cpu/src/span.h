@@ -2,9 +2,6 @@
 
 constexpr Index SPAN = 256;
 constexpr Index TASK_QUERIES = 8 * INTEGER_ROWS;
-constexpr Index STRIPS_AHEAD = 8;  // between the keys or values in use and those being prefetched
-// Cold values are read in runs that the prefetches have already passed, though a tile takes only some features of each.
-constexpr Index VALUE_RUN = STRIPS_AHEAD / 2;
 constexpr int MOST_VECTORS = 4;  // of keys, in a tile
 // Room for a tile of keys that starts at the end of a span. No power of two, so rows spread over the cache's sets.
 constexpr Index PITCH = std::max(SPAN, MAX_HEAD_SIZE) + 48;
@@ -17,41 +14,41 @@ struct Reach {
     Index head, first, end;
 };
 
-// A span's strips of LANES positions, in the order of reading: its keys, its values, and then, only to be prefetched
-// or to fill a tile whose surplus scores are never used, the start of the next span.
+// A span's strips of LANES positions: its keys, its values, and a few more to fill a tile whose surplus scores are
+// never used.
 template <class T> struct Span {
-    const T* strips[2 * SPAN / LANES + STRIPS_AHEAD + MOST_VECTORS];
+    const T* strips[2 * SPAN / LANES + MOST_VECTORS];
     Index count;  // the strips of keys, and of values
     Index unread;  // the first strip that no tile has met yet
 
     const T* const* keys(Index strip) const { return strips + strip; }
     const T* const* values(Index strip) const { return strips + count + strip; }
 
-    void locate(const Pool& pool, Index layer, const Reach& reach, const Reach& next, T* spare) {
-        const Index first = reach.first % SPAN / LANES;
-        unread = first;
+    // `room` has SPAN / LANES rows. Strips that were copied are in the cache already.
+    Prefetcher locate(const Pool& pool, Index layer, const Reach& reach, T* spare, Prefetcher::Runs* room) {
+        unread = reach.first % SPAN / LANES;
         count = ceil_div(reach.end, LANES) - reach.first / LANES;
-        const T **to = strips + first, **const end = to + 2 * count + STRIPS_AHEAD + MOST_VECTORS;
-        if (has_strips(pool)) to = list(pool, layer, next, list(pool, layer, reach, to, end), end);
-        else to = copy(pool, layer, reach, to, spare);
-        std::fill(to, end, strips[first]);
+        const T** const first = strips + unread;
+        if (has_strips(pool)) list(pool, layer, reach, first);
+        else copy(pool, layer, reach, first, spare);
+        std::fill_n(first + 2 * count, MOST_VECTORS, *first);
+        return {first, has_strips(pool) ? 2 * count : 0, Index(LANES * pool.head_size * sizeof(T)), room};
     }
 
-    static const T** list(const Pool& pool, Index layer, const Reach& reach, const T** to, const T** end) {
+    static void list(const Pool& pool, Index layer, const Reach& reach, const T** to) {
         const Index start = reach.first / LANES * LANES, first_page = start / pool.page;
         for (const char* plane : {pool.keys, pool.values}) {
             Index page = first_page, offset = start - page * pool.page;
-            for (Index t = start; t < reach.end && to < end; t += LANES) {
+            for (Index t = start; t < reach.end; t += LANES) {
                 *to++ = reinterpret_cast<const T*>(plane) + pool.page_start(layer, reach.table[page], reach.head) +
                         offset * pool.head_size;
                 if ((offset += LANES) == pool.page) ++page, offset = 0;
             }
         }
-        return to;
     }
 
     // Forms strips from pages that are not made of them.
-    const T** copy(const Pool& pool, Index layer, const Reach& reach, const T** to, T* spare) const {
+    void copy(const Pool& pool, Index layer, const Reach& reach, const T** to, T* spare) const {
         const Index size = pool.head_size, start = reach.first / LANES * LANES;
         for (Index t = start; t < reach.end; ++t) {
             const Index block = reach.table[t / pool.page], i = t - start;
@@ -60,7 +57,6 @@ template <class T> struct Span {
             into.fill(from.key, from.value, size);
         }
         for (Index i = 0; i < 2 * count; ++i) *to++ = spare + i * LANES * size;
-        return to;
     }
 };
 

@@ -90,10 +90,12 @@ def test_only_glm_normalises_its_latents_with_the_configs_eps(tmp_path, name):
 
 
 @needs_native
-def test_with_integer_kv_rows_are_float16(tmp_path):
+def test_integer_rows_stay_close_to_transformers_and_cross_a_stages_edge(tmp_path):
     folder = WRITERS["glm-moe-dsa"](tmp_path)
-    integer, half = (LocalPipeline(folder, kernels="native", kv_cache_dtype=name) for name in ("int16", "float16"))
-    assert integer.greedy(PROMPT, 3) == half.greedy(PROMPT, 3)
+    whole, cut = (LocalPipeline(folder, pp=pp, kernels="native", kv_cache_dtype="int16") for pp in (1, 2))
+    answer = whole.greedy(PROMPT, 3)
+    assert cut.greedy(PROMPT, 3) == answer
+    assert_close(answer, Oracle(folder).greedy(PROMPT, 3), 2e-2)
 
 
 @needs_native
