@@ -128,6 +128,7 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
     layer.row_floats += 4 * router.count + 8 * routing.top_k
     if routing.float32:  # its input is widened, and it keeps its scores apart from its ranks
         layer.row_floats += router_input.width + 3 * router.count
+    layer.own_experts.append(own)
     name = layer.declare(weights).name
     return layer.record(operations.Experts((router_input, x), layer.value(x.width), name, routing))
 

@@ -6,12 +6,13 @@ work from this one record.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.dimensions import Dimensions
-from baton.common.models.format import Part
+from baton.common.models.format import Format, Part
 from baton.common.models.parameters import Matrix, Norm, Ones, Parameter, QueryScales, RopeTable, Taps, Vector
 from baton.common.models.rope import Rope, short_context
 from baton.common.models.state import State
@@ -64,12 +65,14 @@ class Layer:
         self.parameters: dict[str, Parameter] = {}
         self.attention_heads: list[AttentionHeads] = []
         self.row_readers: list[RowReaders] = []
+        self.own_experts: list[Range] = []  # of each mixture
         self.attention_cost = 0  # the multiply-adds of one token for each token that it attends to
         # Operations add to these two. Norms may work in float32, and a sum over ranks holds every rank's part.
         self.row_floats = 4 * config.hidden_size
         self.row_activations = (2 + tp) * config.hidden_size
         self._context = context
         self._norm_offset = norm_offset
+        self._weight_bytes: dict[str, dict[str, int]] = {}
 
     # State
 
@@ -238,12 +241,23 @@ class Layer:
         short = short_context(self.config.ropes, self._context)
         return self.declare(RopeTable(f"{rope!r} of {head_size}", rope, head_size, self._context, short))
 
-    # Cost
+    # Cost, once it is recorded. Choosing a layout meets each layer in many shards, so answers are kept.
 
     def matrices(self) -> Iterator[tuple[Matrix, float]]:
         """Each with how many like it a token passes through."""
         for parameter in self.parameters.values():
             yield from parameter.matrices()
+
+    @cached_property
+    def matrix_kinds(self) -> set[tuple[Format, tuple[int, int]]]:
+        """The format and shape of each."""
+        return {(matrix.format, matrix.shape) for matrix, _ in self.matrices()}
+
+    def weight_bytes(self, dtype: str) -> dict[str, int]:
+        """By name, since layers may share a parameter."""
+        if dtype not in self._weight_bytes:
+            self._weight_bytes[dtype] = {name: each.nbytes(dtype) for name, each in self.parameters.items()}
+        return self._weight_bytes[dtype]
 
     def row_bytes(self, itemsize: int) -> int:
         """What a step holds for each of its rows while it is in this layer, with activations of `itemsize` bytes."""

@@ -8,7 +8,6 @@ from baton.common.messages import Range, Role
 from baton.common.models.blocks import divide
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
-from baton.common.models.experts import Experts
 from baton.common.models.format import Part
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Norm, Parameter
@@ -31,25 +30,34 @@ class ModelShard:
     gathers_logits: bool  # whether it is rank 0 of the last stage, which scores, samples and holds the drafter
     lent_embedding: Matrix | None  # whole, for that drafter
 
+    @property
+    def ends(self) -> list[Parameter]:
+        """What it has beside its layers."""
+        return [end for end in (self.lent_embedding, self.embedding, self.head, self.norm) if end]
+
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """The largest come first, so that their temporaries fit in the room that the layers will take."""
-        ends = self.lent_embedding, self.embedding, self.head, self.norm
-        parameters: dict[str, Parameter] = {end.name: end for end in ends if end}
+        parameters = {end.name: end for end in self.ends}
         for layer in self.layers:
             parameters |= layer.parameters
         return parameters
 
-    @property
+    def nbytes(self, dtype: str) -> int:
+        sizes = {end.name: end.nbytes(dtype) for end in self.ends}
+        for layer in self.layers:
+            sizes |= layer.weight_bytes(dtype)
+        return sum(sizes.values())
+
+    @cached_property
     def mixtures(self) -> int:
         """How many mixtures of experts its layers have."""
-        return sum(isinstance(parameter, Experts) for parameter in self.parameters.values())
+        return sum(len(layer.own_experts) for layer in self.layers)
 
     @property
     def experts(self) -> Range:
         """Those of a layer that it has, whole or in slices."""
-        mixtures = (each for each in self.parameters.values() if isinstance(each, Experts))
-        return next((mixture.own for mixture in mixtures), (0, 0))
+        return next((own for layer in self.layers for own in layer.own_experts), (0, 0))
 
     def matrices(self) -> Iterator[Matrix]:
         """Those of the layers. One expert stands for all of its layer's."""
@@ -147,6 +155,7 @@ def _table(config: ModelConfig, module: str, rows: int, tp: int, rank: int) -> M
     return Matrix(name, (part,), Dense())
 
 
+@lru_cache(maxsize=256)
 def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
     """Why `tp` ranks cannot share the model's layers, as the rest of a sentence that starts with the flag."""
     if config.heads % tp:

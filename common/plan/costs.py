@@ -89,7 +89,7 @@ class Costs:
     pages: ShardPages
     is_draft: bool = False
 
-    @cached_property
+    @property
     def experts(self) -> Range:
         return self._shard.experts
 
@@ -110,7 +110,7 @@ class Costs:
         copies = 4 * self.config.activation_width(self.layers[1]) * self._activation if self.config.taps else 0
         if self._deterministic and self._tp > 1:  # the slices that a rank receives, and a padded copy of its own
             copies += 2 * self.config.hidden_size * self._activation
-        return rows * (max(layer.row_bytes(self._activation) for layer in self._shard.layers) + copies)
+        return rows * (self._row_bytes + copies)
 
     def attention(self, pool_tokens: int) -> int:
         return max(self._attention(pool_tokens), self._of_draft(lambda draft: draft.attention(pool_tokens)))
@@ -260,6 +260,10 @@ class Costs:
         return shard_of(self.config, self.options, self.role, self.layers, self.rank)
 
     @cached_property
+    def _row_bytes(self) -> int:
+        return max(layer.row_bytes(self._activation) for layer in self._shard.layers)
+
+    @cached_property
     def _attention_heads(self) -> set[AttentionHeads]:
         return {heads for layer in self._shard.layers for heads in layer.attention_heads}
 
@@ -273,12 +277,11 @@ class Costs:
 
     @cached_property
     def _weight_bytes(self) -> int:
-        dtype = packed_dtype(self.options)
-        return sum(parameter.nbytes(dtype) for parameter in self._shard.parameters.values())
+        return self._shard.nbytes(packed_dtype(self.options))
 
     @cached_property
     def _triton_matmul_bytes(self) -> int:
-        kinds = {(matrix.format, matrix.shape) for matrix in self._shard.matrices()}
+        kinds = set().union(*(layer.matrix_kinds for layer in self._shard.layers))
         return max(stored.triton_scratch_bytes(*shape, self._activation) for stored, shape in kinds)
 
     @property
