@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import starmap
 from pathlib import Path
@@ -16,7 +15,6 @@ from pydantic import (
     ConfigDict,
     Field,
     Json,
-    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -24,8 +22,10 @@ from pydantic import (
 )
 
 from baton.common.errors import UserError
-from baton.common.options import Options, Positive
+from baton.common.options import Options
+from baton.deploy.data_parallel import without_data_parallel_attention
 from baton.deploy.foreign_flags import SWITCHES, rule_of
+from baton.deploy.setting import Setting, plain_name
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG, speculative_settings
 from baton.router.parsing.formats import CALL_PARSERS, REASONING_PARSERS
 
@@ -335,24 +335,12 @@ EP_SIZE = "ep_size"
 EP_SIZE_MEANING = "Above 1, the same as --enable-expert-parallel, which uses all the ranks of --tp-size and no more."
 
 
-@dataclass(frozen=True, slots=True)
-class Setting:
-    """One value as the user wrote it."""
-
-    name: str
-    text: str | None  # None asks for the default
-    where: str  # how an error names it, such as "--port" or "'port' (baton.yaml, line 3)"
-
-
-def plain_name(spelling: str) -> str:
-    return spelling.replace("-", "_").lstrip("_").lower()
-
-
 def build_config(*sources: Iterable[Setting], note: Callable[[str], object] = lambda _: None) -> Config:
     """Merge sources, later over earlier, and check the result. `note` is told why a flag is not needed."""
     merged: dict[str, Setting] = {}
     for source in sources:
         merged |= _by_field(source)
+    merged = without_data_parallel_attention(merged, note)
     _judge_foreign([merged.pop(name) for name in list(merged) if name not in Config.model_fields], note)
     # A setting for the prefill role alone asks for that role, even where the default would do without it.
     for own in list(merged.values()):
@@ -413,11 +401,7 @@ def _by_field(source: Iterable[Setting]) -> dict[str, Setting]:
 def _as_expert_switch(ep_size: Setting) -> Setting:
     if ep_size.text is None:
         return ep_size
-    try:
-        ranks = TypeAdapter(Positive).validate_python(ep_size.text)
-    except ValidationError:
-        raise UserError(f"{ep_size.where} should be a number of ranks, not {ep_size.text!r}.") from None
-    return Setting("enable_expert_parallel", str(ranks > 1), ep_size.where)
+    return Setting("enable_expert_parallel", str(ep_size.ranks > 1), ep_size.where)
 
 
 def _unpacked(settings: Iterable[Setting]) -> Iterator[Setting]:
@@ -436,10 +420,7 @@ def _canonical(setting: Setting) -> Setting:
     if negated:
         name = name.removeprefix("no_")
     if negated != (name in OPPOSITES) and text is not None:
-        try:
-            text = str(not TypeAdapter(bool).validate_python(text))
-        except ValidationError:
-            raise UserError(f"{setting.where} should be true or false, not {text!r}.") from None
+        text = str(not setting.is_on)
     return Setting((ALIASES | OPPOSITES).get(name, name), text, setting.where)
 
 

@@ -10,6 +10,7 @@ Nothing here measures free memory, so the same flags give the same pool whatever
 import math
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,9 +20,9 @@ from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
 from baton.common.models.shard import kv_states, model_shard
 from baton.common.options import ResolvedOptions
-from baton.common.plan.costs import MIB, Costs, shard_of
+from baton.common.plan.costs import MIB, Costs
 from baton.common.plan.pages import ShardPages, lay_out, query_heads
-from baton.common.plan.split import split_by_cost
+from baton.common.plan.split import split_by_bytes, split_layers
 from baton.common.retention import Paging
 
 MARGIN = 256 * MIB
@@ -33,6 +34,8 @@ GPU_POOL_TOKENS = 1 << 22  # the scheduler keeps a record of every block
 MAX_POOL_TOKENS = 1 << 30  # slots are int32
 MIN_POOL_TOKENS = 256
 TYPICAL_TOKENS = 4096  # of a request, with its answer
+AMPLE_REQUESTS: dict[Role, int] = {"prefill": 16, "decode": 256}
+_WORTHWHILE_GAIN = 1.1  # in the size of the pool, for which stages may be uneven in time
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,22 @@ class PipelinePlan:
         """Of that length, while they generate and share nothing."""
         return self.pages // self.paging.pages_while_generating(tokens)
 
+    @property
+    def typical_tokens(self) -> int:
+        return min(TYPICAL_TOKENS, self.paging.context, self.tokens)
+
+    @property
+    def typical_requests(self) -> int:
+        return self.requests_that_fit(self.typical_tokens)
+
+
+def is_ample(plan: PipelinePlan, options: ResolvedOptions) -> bool:
+    """Whether a larger pool would gain little."""
+    if options.max_total_tokens is not None:
+        return True
+    requests = min(AMPLE_REQUESTS[plan.role], options.max_running_requests)
+    return plan.tokens >= options.context_length and plan.typical_requests >= requests
+
 
 def share_bytes(device_bytes: int, options: ResolvedOptions, shards_on_device: int) -> int:
     return int(device_bytes * options.mem_fraction_static) // shards_on_device
@@ -119,10 +138,36 @@ def format_bytes(count: int) -> str:
 def plan_pipeline(
     config: ModelConfig, options: ResolvedOptions, role: Role, share_bytes: int, weight_charge: int | None = None
 ) -> PipelinePlan:
-    """Each shard may use `share_bytes`. Shards that share weights are each charged `weight_charge` for them."""
+    """Each shard may use `share_bytes`. Shards that share weights are each charged `weight_charge` for them.
+
+    Stages are even in time. On GPUs they are even in bytes instead, if the pool is short and that makes it much larger.
+    """
+    plan_with = partial(_plan_stages, config, options, role, share_bytes, weight_charge)
+    by_time = split_layers(config, options, role)
+    if options.device == "cpu" or (by_bytes := split_by_bytes(config, options, role, share_bytes)) == by_time:
+        return plan_with(by_time)
+    try:
+        plan = plan_with(by_time)
+    except UserError:
+        return plan_with(by_bytes)
+    if not is_ample(plan, options):
+        with suppress(UserError):
+            if (roomier := plan_with(by_bytes)).tokens > _WORTHWHILE_GAIN * plan.tokens:
+                return roomier
+    return plan
+
+
+def _plan_stages(
+    config: ModelConfig,
+    options: ResolvedOptions,
+    role: Role,
+    share_bytes: int,
+    weight_charge: int | None,
+    stages: list[Range],
+) -> PipelinePlan:
     margin = max(MARGIN, int(share_bytes * GPU_MARGIN_FRACTION)) if options.device == "cuda" else MARGIN
     tp = options.tp(role)
-    places = [(layers, rank) for layers in split_layers(config, options, role) for rank in range(tp)]
+    places = [(layers, rank) for layers in stages for rank in range(tp)]
     paging, layouts = lay_out(
         config, options, role, [(layers, query_heads(config, tp, rank)) for layers, rank in places]
     )
@@ -143,26 +188,6 @@ def plan_pipeline(
         raise UserError(_shortage(options, role, share_bytes, largest, wanted, room))
     plans = tuple(with_pages(pages) for with_pages in shards)
     return PipelinePlan(role, pages, paging, share_bytes, plans, _attention_knee(config))
-
-
-def split_layers(config: ModelConfig, options: ResolvedOptions, role: Role) -> list[Range]:
-    # Where the ranks' shares of a layer differ, the last rank has one of the largest.
-    whole = shard_of(config, options, role, (0, config.layers), options.tp(role) - 1)
-    # Decode on a GPU is bound by reading weights, and a full step reads more experts than one token does. Everywhere
-    # else a full step is bound by arithmetic, which follows the weights of one token.
-    reads_bind = role == "decode" and options.device == "cuda"
-    rows = math.ceil(options.max_running_requests / options.pp(role)) if reads_bind else 1
-    costs = [layer.cost(options.dtype, rows=rows) for layer in whole.layers]
-    if role == "decode":  # its last stage runs the LM head as well
-        assert whole.head is not None
-        costs[-1] += whole.head.nbytes(options.dtype)
-    else:  # prefill's last layer only has to store its KV
-        costs[-1] = whole.layers[-1].cost(options.dtype, kv_only=True)
-    if config.draft:  # the last stage runs it too
-        costs[-1] += sum(
-            layer.cost(options.dtype) for layer in model_shard(config.draft, (0, config.draft.layers)).layers
-        )
-    return split_by_cost(costs, options.pp(role))
 
 
 def _attention_knee(config: ModelConfig) -> float:

@@ -14,7 +14,7 @@ from baton.common.plan.layout import choose_layout, roles, shard_count
 from baton.kernels.cpu.arithmetic import native_is_built
 from baton.kernels.cuda.scratch import HEAD_SIZES
 
-__all__ = ["resolve", "roles", "shard_count"]
+__all__ = ["resolve", "roles", "shard_count", "wants_gpu"]
 
 CPU_CHUNK = 256
 GPU_CHUNK = 2048
@@ -31,7 +31,7 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
         raise UserError(
             "--quantization needs a checkpoint that is quantized already; serve one, or leave the flag out."
         )
-    cuda = _wants_gpu(given, gpus)
+    cuda = wants_gpu(given, gpus)
     interpreted = not cuda and given.kernels == "triton"
     settings = given.model_dump(exclude_unset=True)
     kernels = _kernels(given, config, cuda=cuda)
@@ -78,7 +78,7 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
     return ResolvedOptions(**settings)
 
 
-def _wants_gpu(options: Options, gpus: int) -> bool:
+def wants_gpu(options: Options, gpus: int) -> bool:
     if options.device == "cuda" and not gpus:
         raise UserError("--device cuda needs an NVIDIA GPU, and none was found; use --device cpu.")
     cuda = options.device == "cuda" or (options.device == "auto" and gpus > 0 and options.kernels != "native")

@@ -9,8 +9,8 @@ from baton.common.models.shard import draft_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import shard_of
 from baton.common.plan.layout import roles
-from baton.common.plan.memory import split_layers
 from baton.common.plan.packing import packed_dtype
+from baton.common.plan.split import split_layers
 
 GPU_HOST_FRACTION = 0.25
 """Of a GPU host's memory, for one version. A rollout holds two."""

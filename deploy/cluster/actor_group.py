@@ -107,7 +107,9 @@ class ActorGroup:
         bundle: dict[str, float],
         mode: Mode,
         version: str = "",
+        together: int = 1,
     ) -> None:
+        """`bundle` is what one rank needs. Each run of `together` ranks is placed on one host."""
         self.role = role
         self.version = version
         self.pipeline = assignments[0].pipeline
@@ -120,7 +122,9 @@ class ActorGroup:
         self._mode = mode
         self._actors: list[Any] = []
         self._alive: set[int] = set()  # indices of the shards whose processes are not known to have ended
-        self._placement = placement_group([bundle] * len(assignments), strategy="PACK", **mode.lifetime(self.name))
+        self._together = together
+        bundles = [{name: amount * together for name, amount in bundle.items()}] * (len(assignments) // together)
+        self._placement = placement_group(bundles, strategy="PACK", **mode.lifetime(self.name))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_actors": []}
@@ -164,7 +168,7 @@ class ActorGroup:
                 max_restarts=0,
                 max_task_retries=0,
                 enable_task_events=False,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, index // self._together),
                 **self._mode.lifetime(f"{self.name}/{index}"),
             )
             self._actors.append(options.remote(assignment, checkpoint))
@@ -183,6 +187,8 @@ class ActorGroup:
         needs = ", ".join(
             f"{amount * ranks:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._bundle.items()
         )
+        if self._together > 1:
+            needs += f", with each stage's {self._together} ranks on one host"
         return f"Ray found no room for {self.pipeline} in {seconds:g} s: it needs {needs}; add or free those."
 
     async def start(self, plan: PipelinePlan, cores: Sequence[Cores], stores: Sequence[Path], epoch: int) -> Started:

@@ -14,7 +14,7 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
-from baton.common.options import ResolvedOptions
+from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.resolve import resolve
 from baton.deploy.cluster.modes import Named
 from baton.deploy.cluster.registry import Registry
@@ -159,7 +159,8 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
         return _drafter(*state.spec.draft), _drafter(*config.draft)
     if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
-    options = resolve(config.options(), current.checkpoint.config, gpus=state.spec.gpus)
+    given = Options(**{**state.spec.chosen_layout, **config.options().model_dump(exclude_unset=True)})
+    options = resolve(given, current.checkpoint.config, gpus=state.spec.gpus)
     scaled_to = {"prefill_replicas": len(state.listed("prefill")), "decode_replicas": len(state.listed("decode"))}
     given_first = sorted(ResolvedOptions.model_fields, key=lambda name: name not in config.model_fields_set)
     for name in given_first:

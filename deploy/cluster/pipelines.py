@@ -191,7 +191,8 @@ class Pipelines:
             )
             for index in range(options.pp(role) * options.tp(role))
         ]
-        group = state.groups[info.id] = ActorGroup(role, assignments, bundle, spec.mode, info.version)
+        together = options.tp(role) if spec.whole_stages else 1
+        group = state.groups[info.id] = ActorGroup(role, assignments, bundle, spec.mode, info.version, together)
         timeout = spec.placement_timeout if patience is None else patience
         silent_wait = min(_SILENT_WAIT_SECONDS, timeout)
         if not await group.find_room(silent_wait):

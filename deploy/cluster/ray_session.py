@@ -47,14 +47,25 @@ _NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # Ray's default is 15, at which
 
 
 def local_gpus() -> int:
-    """Asks the driver, since importing torch would cost the router seconds and hundreds of megabytes."""
+    return len(local_gpu_bytes())
+
+
+def local_gpu_bytes() -> list[int]:
+    """Of each GPU. Asks the driver, since importing torch would cost seconds and hundreds of megabytes."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+        return []
+    count, device, nbytes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return []
+    sizes = []
+    for ordinal in range(count.value):
+        failed = driver.cuDeviceGet(ctypes.byref(device), ordinal)
+        if failed or driver.cuDeviceTotalMem_v2(ctypes.byref(nbytes), device):
+            return []
+        sizes.append(nbytes.value)
+    return sizes
 
 
 def local_environment(home: Path) -> dict[str, str]:

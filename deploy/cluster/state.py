@@ -32,6 +32,8 @@ class ClusterSpec:
     placement_timeout: float
     replacement_timeout: float
     log_level: str
+    chosen_layout: Mapping[str, int] = field(default_factory=dict)  # the flags that were picked to fit the GPUs
+    whole_stages: bool = False  # each stage waits for one host that has room for all its ranks
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What Baton asks of a running Ray cluster's hosts, before it places any stage on them."""
 
+import os
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -7,10 +8,16 @@ from typing import Any, TypeVar
 import ray
 
 from baton.common.errors import UserError
+from baton.common.messages import Role
 from baton.common.options import Options
+from baton.common.plan.cards import Cards, Hosts
 from baton.common.plan.layout import choose_layout, roles, shard_count
+from baton.deploy.cluster.ray_session import local_gpu_bytes
 
 T = TypeVar("T")
+
+_ROLES: tuple[Role, ...] = ("prefill", "decode")
+_CARD_QUERY_SECONDS = 60.0
 
 
 def expected_gpus(given: Options, layers: int, resources: Mapping[str, float]) -> int:
@@ -28,13 +35,47 @@ def expected_gpus(given: Options, layers: int, resources: Mapping[str, float]) -
     return gpus
 
 
+def cluster_hosts(resource: str) -> Hosts:
+    """Those that have joined. A rank takes one of `resource`, and one of its role's if any host offers that."""
+    offers = [node["Resources"] for node in _nodes_with(resource)]
+    role_slots = {
+        role: tuple(int(min(offer[resource], offer.get(f"baton_{role}", 0))) for offer in offers)
+        for role in _ROLES
+        if any(f"baton_{role}" in offer for offer in offers)
+    }
+    return Hosts(tuple(int(offer[resource]) for offer in offers), role_slots)
+
+
+def cluster_cards() -> Cards | None:
+    """The GPUs that have joined. None if there are none, or a host does not tell their size."""
+    task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_gpu_bytes_of_host)
+    asked = [task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote() for node in _nodes_with("GPU")]
+    try:
+        answers: list[list[int]] = ray.get(asked, timeout=_CARD_QUERY_SECONDS) if asked else []
+    except ray.exceptions.RayError:
+        return None
+    if not (answers and all(answers)):
+        return None
+    return Cards.on(cluster_hosts("GPU"), [size for sizes in answers for size in sizes])
+
+
+def _gpu_bytes_of_host() -> list[int]:
+    if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray may hide them all from a task that asks for none
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    return local_gpu_bytes()
+
+
+def _nodes_with(resource: str) -> list[dict[str, Any]]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return [node for node in nodes if node["Alive"] and node["Resources"].get(resource)]
+
+
 def on_a_worker(read: Callable[[], T], timeout: float) -> T:
     """Reads a model on a host that runs stages, and so needs the weights anyway. That is this host, if it is one.
 
     Only the wait for such a host has the timeout, since a download may take any time.
     """
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    workers = [node["NodeID"] for node in nodes if node["Alive"] and node["Resources"].get("CPU")]
+    workers = [node["NodeID"] for node in _nodes_with("CPU")]
     if _own_node() in workers:
         return read()
     worker = workers[0] if workers else _first_worker(timeout)

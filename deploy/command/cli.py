@@ -75,6 +75,9 @@ def plan(
     gpus: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many GPUs there are. Default: one for each process.")
     ] = None,
+    gpus_per_host: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The GPUs of one host, which TP stays within. Default: 8.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON, in bytes and tokens.")] = False,
 ) -> None:
     """Show how a server would use memory, without starting it.
@@ -84,7 +87,7 @@ def plan(
     size = None if device_memory is None else parse_size(device_memory)
     from baton.deploy.command.plan import show_plan
 
-    show_plan(config.model, config.revision, config.options(), size, gpus, as_json, config.draft)
+    show_plan(config, size, gpus, gpus_per_host, as_json)
 
 
 @app.command()

@@ -13,8 +13,9 @@ import yaml
 from yaml.reader import ReaderError
 
 from baton.common.errors import UserError
-from baton.deploy.config import ALIASES, STRUCTURED, Setting, plain_name
+from baton.deploy.config import ALIASES, STRUCTURED
 from baton.deploy.foreign_flags import rule_of
+from baton.deploy.setting import Setting, plain_name
 
 MAX_BYTES = 1 << 20
 _NULLS = ("null", "Null", "NULL", "~")

@@ -21,10 +21,10 @@ from baton.deploy.config import (
     EP_SIZE_MEANING,
     OPPOSITES,
     Config,
-    Setting,
     build_config,
     environment_settings,
 )
+from baton.deploy.setting import Setting
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from baton.deploy.config import Setting, plain_name
 from baton.deploy.foreign_flags import most_values
+from baton.deploy.setting import Setting, plain_name
 
 TAKEN = "baton.taken"  # the key in a context's `meta` of the settings that Typer was not shown
 

@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from baton.common.checkpoints.config import read_config
-from baton.common.checkpoints.draft import read_draft_config
-from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
-from baton.common.options import Options, ResolvedOptions
+from baton.common.options import ResolvedOptions
 from baton.common.plan import host
-from baton.common.plan.layout import count, explain_layout, roles, shard_count
+from baton.common.plan.cards import USUAL_GPUS_PER_HOST, Cards
+from baton.common.plan.layout import count, roles, shard_count
 from baton.common.plan.memory import (
-    TYPICAL_TOKENS,
     PipelinePlan,
     format_bytes,
     plan_pipeline,
@@ -23,6 +20,8 @@ from baton.common.plan.memory import (
 )
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import all_shards, stored_bytes
+from baton.deploy.config import Config
+from baton.deploy.fitting import fit, read_configs
 
 TERMS = {
     "weights": "charged_weight_bytes",
@@ -45,28 +44,24 @@ _JSON_SETTINGS = ("device", "dtype", "kv_cache_dtype", "context_length", "chunke
 
 
 def show_plan(
-    model: str,
-    revision: str | None,
-    given: Options,
-    device_memory: int | None,
-    gpus: int | None = None,
-    as_json: bool = False,
-    draft: tuple[str | None, str | None] = (None, None),
+    launch: Config, device_memory: int | None, gpus: int | None, gpus_per_host: int | None, as_json: bool
 ) -> None:
     """Plans for GPUs of `device_memory` bytes: one for each shard, unless `gpus` says how many there are.
 
     With `--device cpu` the size is that of the one host, and without a size the host is this machine.
     """
-    if device_memory is None and (gpus or given.device == "cuda"):
+    given = launch.options()
+    if device_memory is None and (gpus or gpus_per_host or given.device == "cuda"):
         raise UserError("A plan for GPUs needs --device-memory, such as 24GiB.")
-    config = read_config(locate(model, revision, weights=False))
-    if draft[0]:
-        folder = locate(draft[0], draft[1], weights=False)
-        config = replace(config, draft=read_draft_config(config, folder))
-    options = resolve(given, config, gpus=0 if device_memory is None else gpus or shard_count(given))
+    config = read_configs(launch)
+    if device_memory is None:
+        options, reasons = resolve(given, config, gpus=0), []
+    else:
+        cards = Cards.alike(gpus or shard_count(given), device_memory, gpus_per_host or USUAL_GPUS_PER_HOST)
+        options, reasons, _ = fit(launch, config, replace(cards, were_counted=bool(gpus)))
     shards = shard_count(options)
-    if options.device == "cpu" and gpus:
-        raise UserError("--gpus does not apply to a plan for the CPU.")
+    if options.device == "cpu" and (gpus or gpus_per_host):
+        raise UserError("--gpus does not apply to a plan for the CPU, nor does --gpus-per-host.")
     devices = 1 if options.device == "cpu" else min(gpus or shards, shards)
     memory = device_memory or host.memory_bytes()
     share = share_bytes(memory, options, math.ceil(shards / devices))
@@ -76,7 +71,8 @@ def show_plan(
     if as_json:
         sizes = {"devices": devices, "device_bytes": memory, "share_bytes": share}
         settings = {name: getattr(options, name) for name in _JSON_SETTINGS}
-        print(json.dumps(settings | sizes | {plan.role: _as_json(plan, options) for plan in plans}, indent=2))
+        pipelines = {plan.role: _as_json(plan, options) for plan in plans}
+        print(json.dumps(settings | sizes | {"reasons": reasons} | pipelines, indent=2))
         return
 
     where = "one host" if options.device == "cpu" else count(devices, "GPU")
@@ -90,36 +86,33 @@ def show_plan(
     context = options.context_length
     transport = f", transport {options.kv_transport}" if shards > 1 else ""
     print(f"context {context}, chunk {options.chunked_prefill_size}{transport}")
-    if gpus:
-        print("\n".join(explain_layout(given, options, config.layers, gpus)))
+    if gpus or gpus_per_host:
+        print("\n".join(reasons))
     print(f"\n{_table(plans)}\n")
     for plan in plans:
-        print(_describe_pool(plan, options))
+        print(_describe_pool(plan))
     if (tokens := min(plan.tokens for plan in plans)) < context:
         print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
         print(f"For a larger pool, {short_pool_cure(options)}.")
 
 
-def _describe_pool(plan: PipelinePlan, options: ResolvedOptions) -> str:
-    typical = _typical_tokens(plan, options)
+def _describe_pool(plan: PipelinePlan) -> str:
     size = f"{plan.tokens} tokens in {plan.pages} blocks"
     if len(plan.paging.groups) > 1:
         size = f"{plan.pages} pages, for one request of {plan.tokens} tokens"
-    return f"{plan.role} pool: {size}, or {count(plan.requests_that_fit(typical), 'request')} of {typical}"
-
-
-def _typical_tokens(plan: PipelinePlan, options: ResolvedOptions) -> int:
-    return min(TYPICAL_TOKENS, options.context_length, plan.tokens)
+    return f"{plan.role} pool: {size}, or {count(plan.typical_requests, 'request')} of {plan.typical_tokens}"
 
 
 def _as_json(plan: PipelinePlan, options: ResolvedOptions) -> dict[str, Any]:
     fields = ("stage", "rank", "layers", "heads", "experts", *TERMS.values())
     return {
         "replicas": options.replicas(plan.role),
+        "pp": options.pp(plan.role),
+        "tp": options.tp(plan.role),
         "pool_tokens": plan.tokens,
         "pool_blocks": plan.pages,
-        "typical_request_tokens": _typical_tokens(plan, options),
-        "typical_requests": plan.requests_that_fit(_typical_tokens(plan, options)),
+        "typical_request_tokens": plan.typical_tokens,
+        "typical_requests": plan.typical_requests,
         "shards": [{name.removeprefix("charged_"): getattr(shard, name) for name in fields} for shard in plan.shards],
     }
 

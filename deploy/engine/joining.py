@@ -5,9 +5,9 @@ It runs in the Ray driver. Ray reads its environment when it is imported, so wha
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -15,12 +15,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, with_tokenizer
 from baton.common.checkpoints.source import is_folder
 from baton.common.checkpoints.tokenizer import Exported
+from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
+from baton.common.plan.cards import Cards, Hosts
 from baton.common.plan.layout import explain_layout, shard_count
 from baton.common.plan.resolve import resolve
-from baton.deploy.cluster.ray_session import joined_ray, local_gpus, local_ray
+from baton.deploy.cluster.ray_session import joined_ray, local_gpu_bytes, local_ray
 from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors, ClusterAccess
+from baton.deploy.fitting import Fitted, fit, read_configs
 
 if TYPE_CHECKING:
     from baton.deploy.cluster.modes import Mode
@@ -84,9 +87,13 @@ class Joining:
         return await self._named(name, scratch)
 
     def _plain(self) -> Joined:
+        sizes = [] if self.config.device == "cpu" else local_gpu_bytes()
+        gpus = len(sizes)
+        cards = Cards.on(Hosts((gpus,)), sizes) if sizes else None
+        if cards:  # what cannot fit is refused before its weights are downloaded and read
+            fit(self.config, read_configs(self.config), cards)
         checkpoint = self.stack.enter_context(self._open_model(lambda read: read()).with_weights_held())
-        gpus = 0 if self.config.device == "cpu" else local_gpus()
-        options = self._resolve(checkpoint, gpus)
+        options = self._fit(checkpoint.config, gpus, cards).options
         self.before_ray_starts()
         self.say("Starting Ray on this machine")
         scratch = self.stack.enter_context(local_ray(shard_count(options), gpus))
@@ -119,12 +126,17 @@ class Joining:
     def _first_state_on_ray(self, mode: "Mode", scratch: Path) -> "State":
         import ray
 
-        from baton.deploy.cluster.workers import expected_gpus, on_a_worker
+        from baton.deploy.cluster.workers import cluster_cards, cluster_hosts, expected_gpus, on_a_worker
 
         config = self.config
         checkpoint = self._open_model(partial(on_a_worker, timeout=config.placement_timeout))
         gpus = expected_gpus(config.options(), checkpoint.config.layers, ray.cluster_resources())
-        return first_state(mode, config, self.actors, checkpoint, self._resolve(checkpoint, gpus), scratch, gpus)
+        cards = None if config.device == "cpu" else cluster_cards()
+        options, _, chosen = self._fit(checkpoint.config, gpus, cards)
+        on_gpus = options.device == "cuda"
+        shares_gpus = on_gpus and shard_count(options) > gpus
+        whole_stages = not shares_gpus and cluster_hosts("GPU" if on_gpus else "CPU").can_keep_stages_whole(options)
+        return first_state(mode, config, self.actors, checkpoint, options, scratch, gpus, chosen, whole_stages)
 
     def _open_model(self, download: Callable[[Callable[[], PinnedCheckpoint]], PinnedCheckpoint]) -> PinnedCheckpoint:
         """`download` runs the reading of a hub model, on a host that needs its weights."""
@@ -136,12 +148,17 @@ class Joining:
             return checkpoint
         return with_tokenizer(checkpoint, str(config.tokenizer))
 
-    def _resolve(self, checkpoint: PinnedCheckpoint, gpus: int) -> ResolvedOptions:
-        given = self.config.options()
-        options = resolve(given, checkpoint.config, gpus=gpus)
-        if options.device == "cuda":
-            self.say(" ".join(explain_layout(given, options, checkpoint.config.layers, gpus)))
-        return options
+    def _fit(self, model: ModelConfig, gpus: int, cards: Cards | None) -> Fitted:
+        """Without `cards`, their size is not known until the stages have started."""
+        if cards:
+            fitted = fit(self.config, model, replace(cards, count=gpus))
+        else:
+            given = self.config.options()
+            options = resolve(given, model, gpus=gpus)
+            fitted = Fitted(options, explain_layout(given, options, model.layers, gpus), {})
+        if fitted.options.device == "cuda":
+            self.say(" ".join(fitted.reasons))
+        return fitted
 
 
 def _access(
@@ -158,6 +175,8 @@ def first_state(
     options: ResolvedOptions,
     scratch: Path,
     gpus: int,
+    chosen_layout: Mapping[str, int] | None = None,
+    whole_stages: bool = False,
 ) -> "State":
     from baton.deploy.cluster.state import ClusterSpec, State, Version
 
@@ -172,5 +191,7 @@ def first_state(
         placement_timeout=config.placement_timeout,
         replacement_timeout=config.replacement_timeout,
         log_level=config.log_level,
+        chosen_layout=chosen_layout or {},
+        whole_stages=whole_stages,
     )
     return State.first(spec, Version(config.model, config.revision, checkpoint))

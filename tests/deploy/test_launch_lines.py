@@ -12,8 +12,9 @@ import pytest
 
 from baton.common.errors import UserError
 from baton.deploy.command.cli import main, parse_serve_args
-from baton.deploy.config import ALIASES, Config, plain_name
+from baton.deploy.config import ALIASES, Config
 from baton.deploy.foreign_flags import RULES
+from baton.deploy.setting import plain_name
 from tests.support.shapes import write_shape
 
 MODEL = "org/name"
@@ -34,6 +35,15 @@ def refusal(line):
     [
         ("-tp 2 -pp=3 -dp 4", "--tp-size 2 --pp-size 3 --dp-size 4"),
         ("--dp 2 --random-seed 7 --disable-cuda-graph", "--dp-size 2 --seed 7 --enforce-eager"),
+        ("--tp 8 --dp 8 --enable-dp-attention", "--tp 8 --pp 1 --prefill-replicas 0"),
+        ("--tp 4 --dp 2 --pp 2 --enable-dp-attention", "--tp 4 --pp 2 --prefill-replicas 0"),
+        ("--tp 16 --dp 16 --enable-dp-attention", "--tp 8 --pp 2 --prefill-replicas 0"),
+        ("--tp 8 --dp 8 --enable-dp-attention --prefill-replicas 1", "--tp 8 --pp 1"),
+        ("--tp 2 --dp 2 --no-enable-dp-attention", "--tp 2 --dp 2"),
+        ("--tp 8 --enable-dp-attention", "--tp 8"),
+        ("-dp 8 --enable-expert-parallel", "--tp 8 --pp 1 --prefill-replicas 0 --enable-expert-parallel"),
+        ("-dp 2 -tp 2 --enable-expert-parallel", "--tp 4 --pp 1 --prefill-replicas 0 --enable-expert-parallel"),
+        ("--tp 4 --dp 2 --ep-size 4", "--tp 4 --prefill-replicas 2 --decode-replicas 2 --enable-expert-parallel"),
         ("--max-model-len 4k --max_num_batched_tokens 2K", "--context-length 4000 --chunked-prefill-size 2048"),
         ("--tp 8 --ep 8", "--tp 8 --enable-expert-parallel"),
         ("--tp 8 --ep-size 8 --enable-ep-moe", "--tp 8 --enable-expert-parallel"),
@@ -89,6 +99,8 @@ def test_all_refusals_come_together_each_with_its_cure_and_no_value():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
+        ("--dp 8 --enable-dp-attention", "must divide --tp-size 1"),
+        ("--tp x --dp 8 --enable-dp-attention", "should be a number of ranks"),
         ("--max-logprobs 65", "up to 64"),
         ("--tokenizer-mode mistral", "Hugging Face format"),
         ("--logprobs-mode processed_logprobs", "model's own"),

@@ -18,9 +18,9 @@ from baton.common.checkpoints.weights import load_weights
 from baton.common.errors import UserError
 from baton.common.models.shard import model_shard
 from baton.common.options import Options
-from baton.common.plan.memory import split_layers
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import all_shards, stored_bytes, uses_store
+from baton.common.plan.split import split_layers
 from baton.kernels.cpu.memory import HUGE_PAGE, Arena
 from baton.kernels.select import select_kernels
 from benchmarks.harness.checkpoints import write_checkpoint

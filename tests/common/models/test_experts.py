@@ -13,8 +13,9 @@ from baton.common.errors import UserError
 from baton.common.models.dense import Dense
 from baton.common.models.shard import model_shard
 from baton.common.options import Options
-from baton.common.plan.memory import plan_pipeline, split_layers
+from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
+from baton.common.plan.split import split_layers
 from benchmarks.harness.checkpoints import Oracle, random_prompt
 from benchmarks.harness.families import WRITERS
 from tests.support.native import needs_native

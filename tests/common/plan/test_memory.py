@@ -275,3 +275,13 @@ def test_default_staging_never_takes_the_room_of_the_longest_request(plan):
     for share in range(20 * GIB, 25 * GIB, GIB // 2):
         least = plan("qwen2.5-7b", share=share, gpus=3, kv_staging_chunks=8)
         assert plan("qwen2.5-7b", share=share, gpus=3).tokens >= min(least.tokens, 32_768)
+
+
+def test_stages_are_even_in_bytes_where_even_times_would_leave_the_pool_short(tmp_path):
+    """A token passes through as many weights in each layer, but the last 24 hold 16 times as many."""
+    config = read_config(write_shape(tmp_path, "qwen3-30b-a3b-fp8", mlp_only_layers=list(range(24))))
+    options = resolve(Options(), config, gpus=3)
+    roomy, tight = (plan_pipeline(config, options, "prefill", share * GIB) for share in (64, 14))
+    assert roomy.shards[0].layers == (0, 24)
+    assert tight.shards[0].layers[1] > 30 and tight.tokens >= config.context_length
+    assert tight.shards[0].total_bytes == pytest.approx(tight.shards[1].total_bytes, rel=0.1)

@@ -4,7 +4,7 @@ import asyncio
 import signal
 import subprocess
 from types import SimpleNamespace as Fake
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from ray.exceptions import RayTaskError
@@ -112,3 +112,17 @@ def test_a_call_to_a_group_that_has_been_killed_says_so(monkeypatch):
     group.kill()
     with pytest.raises(UserError, match="decode-0 has been lost"):
         asyncio.run(group.call(0, print))
+
+
+def test_the_ranks_of_a_stage_share_one_bundle_and_so_one_host(monkeypatch):
+    reserve, remote = Mock(), Mock()
+    monkeypatch.setattr(module, "placement_group", reserve)
+    monkeypatch.setattr(module.ray, "remote", remote)
+    monkeypatch.setattr(module, "_gather_replies", AsyncMock(return_value=[]))
+    remote().options().remote().__ray_call__ = Mock()
+    group = module.ActorGroup("decode", [Fake(pipeline="decode-0")] * 4, {"CPU": 1, "GPU": 1}, OnRay(), together=2)
+    asyncio.run(group.spawn(None, None, 1))
+    assert reserve.call_args.args == ([{"CPU": 2, "GPU": 2}] * 2,)
+    asked = [call.kwargs for call in remote().options.call_args_list if call.kwargs]
+    places = [(each["scheduling_strategy"].placement_group_bundle_index, each["num_gpus"]) for each in asked]
+    assert places == [(0, 1), (0, 1), (1, 1), (1, 1)]

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from baton.common.errors import UserError
-from baton.common.options import Options
 from baton.deploy.command.cli import main, parse_size
 from baton.deploy.config import ENVIRONMENT, Config
 
@@ -143,10 +142,10 @@ def test_serve_and_plan_are_handed_their_settings(calls):
     assert baton("plan", "org/name", "--device-memory", "24GiB", "--gpus", "4", "--revision=v2", "--decode-tp=2") == 0
     assert calls == [
         Config(model="org/name", port=0),
-        ("org/name", "v2", Options(decode_tp=2), 24 << 30, 4, False, (None, None)),
+        (Config(model="org/name", revision="v2", decode_tp=2), 24 << 30, 4, None, False),
     ]
-    assert baton("plan", "org/name") == 0
-    assert calls[-1] == ("org/name", None, Options(), None, None, False, (None, None))
+    assert baton("plan", "org/name", "--gpus-per-host", "4") == 0
+    assert calls[-1] == (Config(model="org/name"), None, None, 4, False)
 
 
 def test_sizes_tell_binary_units_from_decimal_ones():

@@ -1,0 +1,125 @@
+"""Settles the layout on GPUs, for `baton plan` and `baton serve` alike, or says which launch line would fit."""
+
+import json
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from baton.common.checkpoints.config import read_config
+from baton.common.checkpoints.draft import read_draft_config
+from baton.common.checkpoints.source import locate
+from baton.common.errors import UserError
+from baton.common.models.config import ModelConfig
+from baton.common.options import Options, ResolvedOptions
+from baton.common.plan.cards import Cards
+from baton.common.plan.layout import count, explain_layout, roles, shard_count
+from baton.common.plan.memory import format_bytes
+from baton.common.plan.resolve import resolve, wants_gpu
+from baton.common.plan.search import SHAPE_FLAGS, Search, holds_a_request, plan_on_cards, with_flags
+from baton.deploy.config import ENVIRONMENT, Config
+
+_REPLICA_FLAGS = frozenset({"prefill_replicas", "decode_replicas"})
+
+
+class Fitted(NamedTuple):
+    options: ResolvedOptions
+    reasons: list[str]  # sentences for the user
+    chosen: dict[str, int]  # the flags that were picked for a model that needs several GPUs
+
+
+def read_configs(config: Config) -> ModelConfig:
+    """Of the model and its drafter. It downloads no weights."""
+    model = read_config(locate(config.model, config.revision, weights=False))
+    name, revision = config.draft
+    if name is None:
+        return model
+    return replace(model, draft=read_draft_config(model, locate(name, revision, weights=False)))
+
+
+def fit(config: Config, model: ModelConfig, cards: Cards) -> Fitted:
+    """A TP or PP that was given is taken at its word. Without one, a model that needs several GPUs gets them."""
+    given = config.options()
+    if not wants_gpu(given, cards.count):
+        return Fitted(resolve(given, model, gpus=cards.count), [], {})
+    try:
+        return _fit(given, model, cards)
+    except UserError as error:
+        raise UserError(f"{error}{_cure(config, model, cards)}") from None
+
+
+def _fit(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
+    options = resolve(given, model, gpus=cards.count)
+    as_given = Fitted(options, _describe(given, options, model, cards), {})
+    shortage = None
+    try:
+        if all(holds_a_request(plan, options) for plan in plan_on_cards(model, options, cards)):
+            return as_given
+    except UserError as error:
+        if cards.are_alike:  # or else its ranks may all land on the larger ones
+            shortage = error
+    if cards.were_counted and not _sets_any(given, SHAPE_FLAGS):
+        search = Search(given, model, cards.nbytes)
+        if best := search.best(cards):
+            layout, *rest = _describe(best.flags, best.options, model, cards)
+            chosen = best.flags.model_dump(include={*SHAPE_FLAGS, "prefill_replicas"}, exclude_unset=True)
+            return Fitted(best.options, [layout, *search.explain(best, cards), *rest], chosen)
+        if shortage and search.fewest_gpus > 1:
+            gpus = f"{count(cards.count, 'GPU')} of {format_bytes(cards.nbytes)}"
+            raise UserError(f"With {format_bytes(search.weight_bytes)} of weights, no layout fits {gpus}.")
+    if shortage:
+        raise shortage
+    return as_given
+
+
+def _sets_any(given: Options, flags: frozenset[str]) -> bool:
+    return not flags.isdisjoint(given.model_dump(exclude_unset=True, exclude_none=True))
+
+
+def _describe(given: Options, options: ResolvedOptions, model: ModelConfig, cards: Cards) -> list[str]:
+    sentences = explain_layout(given, options, model.layers, cards.count)
+    tp = max(map(options.tp, roles(options)))
+    if cards.per_host < tp <= cards.count:
+        sentences.append(f"TP {tp} spans hosts of {count(cards.per_host, 'GPU')}, which is slow; use PP between hosts.")
+    return sentences
+
+
+def _cure(config: Config, model: ModelConfig, cards: Cards) -> str:
+    """What follows an error: a line that gives up TP and PP, then the replicas, and last of all takes more GPUs.
+
+    It is empty if the layout is not at fault.
+    """
+    given = config.options()
+    if not cards.were_counted:  # so there are GPUs for both roles
+        given = with_flags(given, prefill_replicas=given.prefill_replicas, **dict.fromkeys(SHAPE_FLAGS))
+    for flags in (SHAPE_FLAGS, _REPLICA_FLAGS):
+        if cards.were_counted and _sets_any(given, flags):
+            given = with_flags(given, **dict.fromkeys(flags))
+            with suppress(UserError):
+                return f" This fits: {launch_line(config, _fit(given, model, cards).options)}"
+    with suppress(UserError):
+        if best := Search(given, model, cards.nbytes).on_fewest_gpus(cards.per_host):
+            return f" This fits {count(shard_count(best.options), 'GPU')}: {launch_line(config, best.options)}"
+    return ""
+
+
+def launch_line(config: Config, layout: Options) -> str:
+    """All that `config` was given, with another layout. A secret is named by its variable, and never shown."""
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True, round_trip=True)
+    settings = {name: value for name, value in settings.items() if name not in {"model", *SHAPE_FLAGS, *_REPLICA_FLAGS}}
+    settings["tp_size"] = layout.decode_tp
+    for role in ("prefill", "decode"):
+        if layout.replicas(role):
+            settings[f"{role}_pp"] = layout.pp(role)
+        if layout.replicas(role) != 1:
+            settings[f"{role}_replicas"] = layout.replicas(role)
+    words = ["baton serve", shlex.quote(config.model)]
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if name in ENVIRONMENT:
+            words.append(f'--{flag} "${ENVIRONMENT[name]}"')
+        elif isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words.append(f"--{flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}")
+    return " ".join(words)

@@ -1,0 +1,135 @@
+"""The layout that `baton plan` and `baton serve` choose for a model and some cards."""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from baton.common.errors import UserError
+from baton.common.options import Options
+from baton.common.plan.cards import Cards, Hosts
+from baton.common.plan.layout import shard_count
+from baton.common.plan.resolve import resolve
+from baton.common.plan.search import plan_on_cards
+from baton.deploy.command.cli import main, parse_serve_args
+from baton.deploy.fitting import fit, launch_line, read_configs
+from tests.support.shapes import SHAPES, write_shape
+
+GIB = 1 << 30
+LLAMA, DEEPSEEK = "llama-3.1-70b", "deepseek-v3-fp8"
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two words")
+    return {name: str(write_shape(folder / name, name)) for name in SHAPES}
+
+
+def fitted(words, cards):
+    config = parse_serve_args(words)
+    return fit(config, read_configs(config), cards)
+
+
+def shape_of(options):
+    return options.prefill_replicas * options.prefill_pp, options.decode_pp, options.decode_tp
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "gpus", "gib", "per_host", "expected", "said"),
+    [
+        (LLAMA, "", 4, 80, 8, (0, 1, 4), "A second copy, for prefill, would leave too little room"),
+        (LLAMA, "", 8, 80, 8, (1, 1, 4), "the whole context"),
+        (LLAMA, "", 8, 80, 2, (2, 2, 2), "a host of 2 GPUs"),
+        (LLAMA, "--prefill-replicas 0 --decode-replicas 2", 8, 80, 8, (0, 1, 4), "2 decode x PP 1 x TP 4"),
+        (DEEPSEEK, "", 32, 141, 8, (2, 2, 8), "8 copies of each latent row"),
+        (DEEPSEEK, "", 16, 141, 8, (2, 2, 4), "4 copies of each latent row"),  # TP 8 fits too, with half the pool
+    ],
+)
+def test_a_model_that_needs_several_gpus_gets_them(shapes, shape, flags, gpus, gib, per_host, expected, said):
+    options, reasons, chosen = fitted([shapes[shape], *flags.split()], Cards.alike(gpus, gib * GIB, per_host))
+    assert shape_of(options) == expected
+    assert options.prefill_tp == options.decode_tp and shard_count(options) <= gpus
+    assert said in " ".join(reasons)
+    # A router that joins later gets the same from what was chosen.
+    config = parse_serve_args([shapes[shape], *flags.split()])
+    assert (
+        resolve(Options(**chosen | config.options().model_dump(exclude_unset=True)), read_configs(config), gpus=gpus)
+        == options
+    )
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 32])
+def test_a_model_that_fits_one_gpu_keeps_the_usual_layout(shapes, gpus):
+    config = parse_serve_args([shapes["qwen2.5-7b"]])
+    model = read_configs(config)
+    assert fit(config, model, Cards.alike(gpus, 24 * GIB, 8)).options == resolve(Options(), model, gpus=gpus)
+
+
+def test_each_role_is_fitted_to_the_hosts_that_it_keeps_to(shapes):
+    hosts = Hosts((4, 8), {"prefill": (4, 0), "decode": (0, 8)})
+    assert shape_of(fitted([shapes[LLAMA]], Cards.on(hosts, [80 * GIB])).options) == (1, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "gib", "needs"),
+    [
+        ("--tp 1 --context-length 8192 --enforce-eager", 8, 80, None),
+        ("--pp 81", 4, 80, None),
+        ("--dp-size 4", 4, 80, None),
+        ("", 1, 64, 3),
+        ("--tp 2", 4, 24, 8),
+    ],
+)
+def test_a_refusal_ends_with_a_launch_line_that_fits(shapes, flags, gpus, gib, needs):
+    with pytest.raises(UserError) as refusal:
+        fitted([shapes[LLAMA], *flags.split()], Cards.alike(gpus, gib * GIB, 8))
+    said, line = re.search(r"This fits(?: (\d+) GPUs)?: baton serve (.*)$", str(refusal.value)).groups()
+    assert said == (needs and str(needs))
+    cards = Cards.alike(needs or gpus, gib * GIB, 8)
+    options, _, chosen = fitted(shlex.split(line), cards)
+    assert not chosen and shard_count(options) <= cards.count
+    assert all(
+        plan.tokens >= 4096 for plan in plan_on_cards(read_configs(parse_serve_args([shapes[LLAMA]])), options, cards)
+    )
+    assert (options.context_length == 8192, options.enforce_eager) == ("--enforce-eager" in flags,) * 2
+
+
+@pytest.mark.parametrize(("flags", "gib"), [("--context-length 999999", 80), ("", 2)])
+def test_no_line_is_offered_where_no_layout_would_help(shapes, flags, gib):
+    with pytest.raises(UserError) as refusal:
+        fitted([shapes["qwen2.5-7b"], *flags.split()], Cards.alike(8, gib * GIB, 8))
+    assert "baton serve" not in str(refusal.value)
+
+
+def test_a_launch_line_keeps_every_other_setting_and_shows_no_secret():
+    line = """m --served-model-name a 'b; c' --default-chat-template-kwargs '{"x": false}' --port 9 --seed -5
+        --override-generation-config '{"top_p": 0.5}' --no-enforce-eager --disable-radix-cache --tp 2 --api-key"""
+    config = parse_serve_args([*shlex.split(line), "hush"])
+    printed = launch_line(config, Options(prefill_tp=2, decode_tp=2, prefill_pp=3))
+    assert "hush" not in printed
+    again = parse_serve_args(shlex.split(printed.replace("$BATON_API_KEY", "hush"))[2:])
+    assert again.model_dump() == config.model_dump() | {"prefill_pp": 3}
+
+
+def test_flags_are_not_refused_for_the_smallest_of_unlike_cards(shapes):
+    cards = Cards.on(Hosts((8, 8)), [24 * GIB, 141 * GIB])
+    assert fitted([shapes[LLAMA], "--tp", "2"], cards).options.decode_tp == 2
+    with pytest.raises(UserError, match="This fits"):
+        fitted([shapes[LLAMA], "--tp", "2"], replace(cards, are_alike=True))
+
+
+def test_a_tp_that_was_given_may_span_hosts_and_that_is_said(shapes):
+    assert "TP 8 spans hosts of 4 GPUs" in fitted([shapes[LLAMA], "--tp", "8"], Cards.alike(8, 80 * GIB, 4)).reasons[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "shards", "tp"),
+    [("--gpus 16 --gpus-per-host 4", 16, 4), ("--gpus 32 --tp 8 --dp 8 --enable-dp-attention", 8, 8)],
+)
+def test_the_command_plans_the_chosen_layout(shapes, capsys, flags, shards, tp):
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", shapes[DEEPSEEK], "--device-memory", "141GiB", "--json", *flags.split()])
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["devices"], plan["decode"]["tp"]) == (shards, tp)
