@@ -40,7 +40,7 @@ DEFAULTS = {
 
 
 @functools.cache
-def _tokenizer():
+def small_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -64,7 +64,7 @@ def write_checkpoint(folder, family="llama", seed=0, *, dtype=torch.bfloat16, ma
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     randomize(model, seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    _tokenizer().save_pretrained(folder)
+    small_tokenizer().save_pretrained(folder)
     return Path(folder)
 
 

@@ -9,10 +9,11 @@ from baton.common.checkpoints.files import ADAPTER, INDEX, WEIGHTS, indexed_file
 from baton.common.checkpoints.formats import SETTINGS_FILES
 from baton.common.checkpoints.generation import GENERATION_CONFIG
 from baton.common.checkpoints.tensors import check_index
+from baton.common.checkpoints.tokenizer import RANKED_FILES
 from baton.common.errors import UserError
 
 CONFIG_FILES = ["config.json", GENERATION_CONFIG, *SETTINGS_FILES, ADAPTER]
-VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", *RANKED_FILES]
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     "merges.txt",

@@ -10,6 +10,9 @@ import msgspec
 from baton.common.checkpoints import export_tokenizer
 from baton.common.errors import UserError
 
+RANKED_FILES = (export_tokenizer.TEKKEN, export_tokenizer.TIKTOKEN)
+"""Vocabularies that may overrule a tokenizer.json."""
+
 
 class Exported(msgspec.Struct):
     tokenizer: str

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from baton.common.checkpoints.tokenizer import export
+from baton.common.checkpoints.tokenizer import RANKED_FILES, export
 from baton.common.errors import UserError
 from baton.common.grammar.pool import GrammarError, GrammarPool, WorkersLostError
 from baton.common.grammar.protocol import Source, Vocabulary
@@ -21,8 +21,8 @@ _POLL_SECONDS = 0.001
 
 
 def vocabulary_of(tokenizer_files: Mapping[str, bytes], vocab_size: int) -> Vocabulary:
-    """From tokenizer.json, or else from what transformers makes of tokenizer.model or vocab.json."""
-    if "tokenizer.json" in tokenizer_files:
+    """From tokenizer.json, or else from what is exported of the other files."""
+    if "tokenizer.json" in tokenizer_files and tokenizer_files.keys().isdisjoint(RANKED_FILES):
         return Vocabulary(tokenizer_files["tokenizer.json"], vocab_size)
     with tempfile.TemporaryDirectory(prefix="baton-tokenizer-") as folder:
         for name, content in tokenizer_files.items():
@@ -32,7 +32,7 @@ def vocabulary_of(tokenizer_files: Mapping[str, bytes], vocab_size: int) -> Voca
         try:
             return Vocabulary(export(Path(folder)).tokenizer.encode(), vocab_size)
         except UserError as error:
-            raise OSError(f"the model has no tokenizer.json, and making one failed. {error}") from None
+            raise OSError(f"making a tokenizer.json for the model failed. {error}") from None
 
 
 class Grammar:

@@ -100,6 +100,15 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, published):
     assert not hub.paths
 
 
+@pytest.mark.parametrize("vocabulary", ["tiktoken.model", "tekken.json"])
+def test_a_publishers_own_vocabulary_is_downloaded_and_completes_the_model(hub, vocabulary):
+    hub.files[vocabulary] = hub.files.pop("tokenizer.json")
+    assert pin_checkpoint("owner/model").files[vocabulary] == hub.files[vocabulary]
+    hub.paths.clear()
+    locate("owner/model")
+    assert not hub.paths
+
+
 def test_a_stage_on_another_host_gets_the_routers_commit_whatever_the_branch_names_now(hub, tmp_path, monkeypatch):
     checkpoint = pin_checkpoint("owner/model", "v2")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another host"))
