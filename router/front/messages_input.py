@@ -148,7 +148,7 @@ def _add_user_turn(transcript: Transcript, blocks: list[ContentBlock]) -> None:
         else:
             rest.append(block)
     if rest or not blocks:
-        transcript.add_message("user", _text(rest))
+        transcript.add_message("user", _text(rest), [block.type for block in rest])
 
 
 def _add_reply(transcript: Transcript, blocks: list[ContentBlock]) -> None:

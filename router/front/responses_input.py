@@ -97,7 +97,7 @@ def _add_item(transcript: Transcript, item: InputItem, kind: str) -> None:
     if kind == "message" and item.role == "assistant":
         transcript.add_answer(_text(item.content))
     elif kind == "message" and item.role:
-        transcript.add_message(item.role, _text(item.content))
+        transcript.add_message(item.role, _text(item.content), _part_types(item.content))
     elif kind in ("message", "item_reference"):
         raise RequestError(f"An item of input has no role, or only refers to another. {NOTHING_STORED}", "input")
     elif kind == "compaction_trigger":
@@ -136,6 +136,11 @@ def _output(item: InputItem) -> str:
         names = [offer.function.name for offer in offers(item.new_tools())]
         return f"These tools can now be called: {json_line(names)}"
     return _text(item.output)
+
+
+def _part_types(content: Content) -> list[str]:
+    parts = content if isinstance(content, list) else [content]
+    return [part.type for part in parts if isinstance(part, InputPart)]
 
 
 def _text(content: Content) -> str:

@@ -1,16 +1,27 @@
 """Gathers the blocks or items of an agent's history into the messages that chat completions would have held.
 
 An agent sends its whole history again with each request, so one refusal of something in it ends the conversation.
-What a text model cannot read therefore becomes a note that says so.
+What a text model cannot read therefore becomes a note that says so. Only an image that the user has just sent
+is refused.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from baton.router.intake import limits
 from baton.router.intake.errors import RequestError
-from baton.router.prompts.conversation import Message, PastCall, PastFunction, Role, text_of
+from baton.router.prompts.conversation import (
+    Message,
+    PastCall,
+    PastFunction,
+    Role,
+    attachment_refusal,
+    newest_of_user,
+    text_of,
+)
 
 _FAILED = "[The call failed.]"
+_IMAGES = ("image", "input_image", "image_url")
 
 
 class Transcript:
@@ -21,10 +32,14 @@ class Transcript:
         self._thinking: list[str] = []
         self._text: list[str] = []
         self._calls: list[PastCall] = []
+        self._last_image: tuple[Message, str] | None = None  # with its type
 
-    def add_message(self, role: Role, text: str) -> None:
+    def add_message(self, role: Role, text: str, part_types: Iterable[str] = ()) -> None:
         self.end_reply()
         self._messages.append(Message(role, text))
+        for kind in part_types:
+            if role == "user" and kind in _IMAGES:
+                self._last_image = self._messages[-1], kind
 
     def add_result(self, call_id: str | None, text: str, *, failed: bool = False) -> None:
         self.end_reply()
@@ -66,6 +81,10 @@ class Transcript:
         if len(self._messages) > limits.MESSAGES:
             message = f"{self._field} has more than {limits.MESSAGES} messages and tool results."
             raise RequestError(message, self._field)
+        if self._last_image:
+            shown_in, kind = self._last_image
+            if shown_in is newest_of_user(self._messages):
+                raise attachment_refusal(kind, self._field)
         return self._messages
 
 

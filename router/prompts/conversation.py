@@ -104,15 +104,26 @@ def left_out(kind: str) -> str:
     return f"[The {noun} was left out: this model reads only text.]"
 
 
+def newest_of_user(messages: list[Message]) -> Message | None:
+    """The message whose attachments the user can still take back. The others' are left out with a note."""
+    spoken = (message for message in reversed(messages) if message.role not in ("system", "developer"))
+    last, before = next(spoken, None), next(spoken, None)
+    follows_tool = before is not None and before.role == "tool"  # where agents put a tool's images
+    if last is None or last.role != "user" or follows_tool:
+        return None
+    return last
+
+
+def attachment_refusal(kind: str, field: str) -> RequestError:
+    return RequestError(f"The user's last message has a part of type {kind!r}; Baton takes only text.", field)
+
+
 def _refuse_new_attachments(messages: list[Message]) -> None:
-    """The user can still take these back. Those of earlier messages and of tools are left out with a note."""
-    last = messages[-1]
-    follows_tool = len(messages) > 1 and messages[-2].role == "tool"  # where agents put a tool's images
-    if last.role == "user" and not follows_tool and isinstance(last.content, list):
-        for part in last.content:
+    newest = newest_of_user(messages)
+    if newest and isinstance(newest.content, list):
+        for part in newest.content:
             if part.type not in _TEXT_PARTS:
-                message = f"The last message has a part of type {part.type!r}; Baton takes only text."
-                raise RequestError(message, "messages")
+                raise attachment_refusal(part.type, "messages")
 
 
 def _without_billing_line(turns: list[Turn]) -> list[Turn]:

@@ -100,8 +100,8 @@ BLOCKS = [
 
 @pytest.mark.parametrize(("block", "read"), BLOCKS)
 def test_a_block_is_read_or_left_out_with_a_note(front, block, read):
-    for last in (result("a", [block]), {"role": "user", "content": [block]}):
-        front.post(MESSAGES, messages=[HELLO, use("a"), last])
+    for rest in ([result("a", [block])], [{"role": "user", "content": [block]}, HELLO]):
+        front.post(MESSAGES, messages=[HELLO, use("a"), *rest])
         assert read in front.prompt and "AAAA" not in front.prompt
 
 
@@ -271,6 +271,33 @@ def test_a_chat_leaves_out_the_images_of_tools_and_of_earlier_messages(front):
     for messages in ([shown, HELLO], [HELLO, calls, answer | {"content": image}], [HELLO, calls, answer, shown]):
         front.post(CHAT, messages=messages)
         assert "The image was left out" in front.prompt and "AAAA" not in front.prompt
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "image"),
+    [
+        (CHAT, "messages", {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}),
+        (MESSAGES, "messages", IMAGE),
+        (RESPONSES, "input", SCREENSHOT[0]),
+    ],
+)
+def test_an_image_that_the_user_has_just_sent_is_refused_on_every_api(front, route, field, image):
+    shown = {"role": "user", "content": [*TEXTS, image]}
+    reply, reminder = {"role": "assistant", "content": "Yes."}, {"role": "system", "content": "Be brief."}
+    for history in ([shown], [HELLO, reply, shown], [shown, reminder]):
+        refusal = front.http.post(route, json={field: history, "max_tokens": 8})
+        assert refusal.status_code == 400
+        assert f"{image['type']!r}; Baton takes only text" in refusal.json()["error"]["message"]
+    front.post(route, **{field: [shown, reply, HELLO]})
+    assert "The image was left out" in front.prompt
+
+
+def test_an_image_that_follows_a_tools_result_is_the_tools(front):
+    front.post(MESSAGES, messages=[HELLO, use("a"), result("a", "Here."), {"role": "user", "content": [IMAGE]}])
+    assert "The image was left out" in front.prompt
+    seen = [call("function_call", name="see"), call("function_call_output", output="Here.")]
+    front.post(RESPONSES, input=[HELLO, *seen, {"role": "user", "content": SCREENSHOT}])
+    assert "The image was left out" in front.prompt
 
 
 def test_a_chat_reads_the_other_forms_of_a_past_reply(front):
