@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.interface import Batch, Linear, Pool
 
 Fields = tuple[Any, ...]
@@ -17,9 +16,7 @@ Fields = tuple[Any, ...]
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 """`Format` in src/matrix.h."""
 
-INT16, INT12 = 7, 8
-INTEGER_FORMATS = {torch.float16: INT16, torch.bfloat16: INT12}
-"""What int16 arithmetic packs each type as."""
+INT16 = 7
 
 HEAD_SIZES = range(16, 513, 16)
 
@@ -30,6 +27,7 @@ class PackedLinear(Linear):
 
     isa: str  # panels are as wide as its vectors
     dense: bool
+    integer: bool  # whether it is multiplied as 16-bit integers
     layout: Fields  # the extension's struct, after its two addresses
     bias_offset: int | None
     memory: Tensor = field(repr=False, compare=False)
@@ -71,12 +69,6 @@ def format_of(dtype: torch.dtype) -> int:
 
 def kv_format(dtype: torch.dtype) -> int:
     return INT16 if dtype == torch.int16 else format_of(dtype)
-
-
-def packed_format(dtype: torch.dtype, arithmetic: Arithmetic) -> int:
-    if arithmetic == "int16" and dtype in INTEGER_FORMATS:
-        return INTEGER_FORMATS[dtype]
-    return format_of(dtype)
 
 
 def packed(weight: Linear, isa: str) -> PackedLinear:

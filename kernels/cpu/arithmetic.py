@@ -1,4 +1,4 @@
-"""How the native kernels multiply by 16-bit weights. The options and the plan import this, so it needs no torch."""
+"""How the native kernels multiply by weights. The options and the plan import this, so it needs no torch."""
 
 import math
 from functools import cache

@@ -48,6 +48,8 @@ def pack(
     for matrices, shape in ((ups, (width, inner)), (downs, (inner, width))):
         if {(matrix.inputs, matrix.results) for matrix in matrices} != {shape}:
             raise ValueError(f"Expected every expert to take {width} features to {inner}, and back.")
+        if len({matrix.integer for matrix in matrices}) > 1:
+            raise ValueError("Experts in float32 cannot be mixed with experts that are multiplied as integers.")
     return PackedMixture(router, correction, scales, own, tuple(ups), tuple(downs))
 
 

@@ -55,7 +55,7 @@ def _floats(rows: int, columns: int) -> Tensor:
 class NativeKernels(KernelSet):
     """A bad shape, dtype or index raises ValueError before anything is written.
 
-    With int16 `arithmetic`, a 16-bit weight is packed as integers. Any other is multiplied in float32.
+    With int16 `arithmetic`, every weight but a float32 one is multiplied as 16-bit integers.
     """
 
     name = "native"
@@ -87,7 +87,7 @@ class NativeKernels(KernelSet):
         elif weight.itemsize == 1:
             raise ValueError(f"A weight of {weight.dtype} needs its scales.")
         else:
-            source = Source(arguments.packed_format(weight.dtype, self.arithmetic), weight.contiguous())
+            source = Source(arguments.format_of(weight.dtype), weight.contiguous())
             outputs, inputs = matrix_shape("a weight", weight)
         if not inputs or not outputs or (gate.paired and outputs % 2):
             raise ValueError(f"Cannot pack a weight of {inputs} to {outputs} with the gate {gate.name}.")
@@ -97,14 +97,15 @@ class NativeKernels(KernelSet):
         addresses = [0 if each is None else address("a weight", each, each.dtype, *each.shape) for each in tensors]
         addresses.append(address("a bias", bias, torch.float32, outputs))
 
-        layout = (inputs, outputs, source.group, source.format, gate)
+        integer = self.arithmetic == "int16" and source.format != arguments.FORMATS[torch.float32]
+        layout = (inputs, outputs, source.group, source.format, gate, integer)
         weight_bytes, bias_bytes = _native.packed_size(self._engine, (0, 0, *layout))
         nbytes = weight_bytes + (0 if bias is None else bias_bytes)
         memory = self._arena.take(nbytes)
         bias_offset = None if bias is None else weight_bytes
         _native.pack(self._engine, tuple(addresses), arguments.matrix_fields(memory, bias_offset, layout))
         dense = isinstance(weight, Tensor)
-        return PackedLinear(inputs, outputs, nbytes, gate, self.isa, dense, layout, bias_offset, memory)
+        return PackedLinear(inputs, outputs, nbytes, gate, self.isa, dense, integer, layout, bias_offset, memory)
 
     def pack_experts(
         self,

@@ -23,7 +23,6 @@ template <class Half, class Whole> Half part(Whole whole, int number) {
 #define INTEGERS(operation, a, b) BY_HALVES(__m512i, operation(H(__m256i, a), H(__m256i, b)))
 
 #undef _mm512_cvtps_ph
-#undef _mm512_srli_epi16
 #undef _mm512_set4_epi64
 #define _mm512_fmadd_ps(a, b, c) BY_HALVES(__m512, _mm256_fmadd_ps(H(__m256, a), H(__m256, b), H(__m256, c)))
 #define _mm512_max_ps(a, b) FLOATS(_mm256_max_ps, a, b)
@@ -31,9 +30,6 @@ template <class Half, class Whole> Half part(Whole whole, int number) {
 #define _mm512_madd_epi16(a, b) INTEGERS(_mm256_madd_epi16, a, b)
 #define _mm512_maddubs_epi16(a, b) INTEGERS(_mm256_maddubs_epi16, a, b)
 #define _mm512_shuffle_epi8(a, b) INTEGERS(_mm256_shuffle_epi8, a, b)
-#define _mm512_srli_epi16(a, count) BY_HALVES(__m512i, _mm256_srli_epi16(H(__m256i, a), count))
-#define _mm512_set1_epi8(value) BY_HALVES(__m512i, _mm256_set1_epi8(value))
-#define _mm512_set1_epi16(value) BY_HALVES(__m512i, _mm256_set1_epi16(value))
 #define _mm512_set4_epi64(d, c, b, a) BY_HALVES(__m512i, _mm256_set_epi64x(d, c, b, a))
 #define _mm512_cvtph_ps(a) BY_HALVES(__m512, _mm256_cvtph_ps(H(__m128i, a)))
 #define _mm512_cvtps_ph(a, mode) BY_HALVES(__m256i, _mm256_cvtps_ph(H(__m256, a), mode))
@@ -49,12 +45,5 @@ inline float largest_of_sixteen(__m512 v) {
     return v[0];
 }
 
-inline __m512 look_up_sixteen(__m512i indices, __m512 table) {
-    __m512 found;
-    for (int lane = 0; lane < 16; ++lane) found[lane] = table[SixteenInts(indices)[lane] & 15];
-    return found;
-}
-
 #define _mm512_reduce_max_ps largest_of_sixteen
-#define _mm512_permutexvar_ps look_up_sixteen
 #define _mm512_cvtepi32_epi16(a) __m256i(__builtin_convertvector(SixteenInts(a), SixteenShorts))

@@ -9,8 +9,7 @@ from torch.nn.functional import silu
 from baton.kernels.cpu.arithmetic import BLOCK, integer_bytes
 from baton.kernels.cpu.kernels import NativeKernels
 from baton.kernels.gate import Gate
-from benchmarks.harness import synthetic
-from tests.support.native import every_isa, needs_native, quiet_torch, random_awq, same_bits
+from tests.support.native import every_isa, needs_native, quiet_torch, same_bits
 
 pytestmark = [needs_native, every_isa]
 both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -126,9 +125,8 @@ def test_a_matrix_takes_what_the_plan_counts(kernels, dtype, packed_as):
         assert kernels.pack(torch.zeros(192, inputs, dtype=dtype)).nbytes == integer_bytes(192, inputs, packed_as)
 
 
-def test_other_weights_keep_their_width_and_their_float32_arithmetic(kernels, isa):
-    plain, x = NativeKernels(1, isa=isa), torch.randn(3, 128)
-    for weight in (torch.randn(64, 128), random_awq(128, 64, 32), synthetic.fp8(128, 64, 32)):
-        own, expected = kernels.pack(weight), plain.pack(weight)
-        assert own.nbytes == expected.nbytes
-        assert same_bits(kernels.linear(x, own), plain.linear(x, expected))
+def test_a_float32_weight_keeps_its_width_and_its_arithmetic(kernels, isa):
+    plain, x, weight = NativeKernels(1, isa=isa), torch.randn(3, 128), torch.randn(64, 128)
+    own, expected = kernels.pack(weight), plain.pack(weight)
+    assert own.nbytes == expected.nbytes
+    assert same_bits(kernels.linear(x, own), plain.linear(x, expected))

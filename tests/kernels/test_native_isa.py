@@ -41,6 +41,9 @@ def products(kernels):
     for weight in (*dense, synthetic.awq(288, 88, 32), synthetic.fp8(288, 88, 128)):
         for gate in Gate:
             yield kernels.linear(x, kernels.pack(weight, torch.randn(88), gate=gate))
+    for weight in (synthetic.awq(288, 88, 96), synthetic.mxfp4(288, 88), synthetic.nvfp4(288, 88), *dense):
+        yield from (kernels.linear(rows, kernels.pack(weight)) for rows in (x[:1], x[:8]))
+    yield kernels.linear(x[:2], kernels.pack(synthetic.fp8(288, 88, 32)))
     for table in dense:
         yield kernels.embed(kernels.pack(table), torch.arange(88))
     yield kernels.rms_norm(x, torch.randn(288), 1e-5)

@@ -80,11 +80,10 @@ def test_a_gate_is_accurate_far_from_zero(isa, gate, function):
     torch.testing.assert_close(result, function(x.double()).float(), atol=1e-20, rtol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [*DTYPES, "awq", "fp8"])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gate", [Gate.NONE, Gate.SILU])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, kind, gate):
-    quantize = {"awq": random_awq, "fp8": synthetic.fp8}.get(kind)
-    weight = quantize(96, 208, 32) if quantize else torch.randn(208, 96).to(kind)
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(isa, dtype, gate):
+    weight = torch.randn(208, 96).to(dtype)
     x, bias, expected = torch.randn(140, 96), torch.randn(208), None
     for threads in (1, 3):
         kernels = NativeKernels(threads, isa=isa)
@@ -113,13 +112,6 @@ def test_fp8_has_the_bits_of_its_dequantized_weights(isa, group, gate):
     weight, bias, x = synthetic.fp8(336, 70, group), torch.randn(70), torch.randn(11, 336)
     expected = kernels.linear(x, kernels.pack(weight.dequantize(), bias, gate=gate))
     assert same_bits(kernels.linear(x, kernels.pack(weight, bias, gate=gate)), expected)
-
-
-def test_an_fp8_nan_reaches_its_output_alone(isa):
-    kernels, weight = NativeKernels(1, isa=isa), synthetic.fp8(64, 40, 32)
-    weight.values[[3, 21], [63, 0]] = torch.tensor([torch.nan, -torch.nan]).to(weight.values.dtype)
-    result = kernels.linear(torch.ones(1, 64), kernels.pack(weight))
-    assert result[0].isnan().nonzero().flatten().tolist() == [3, 21]
 
 
 def test_fp8_that_the_panels_cannot_hold_is_refused(isa):

@@ -14,6 +14,7 @@ from baton.common.checkpoints.formats.scope import Modules, Scope
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import Count, convert
 from baton.common.models.format import Expected, Part, Reader
+from baton.kernels.cpu.arithmetic import BLOCK, INTEGER_BITS
 
 if TYPE_CHECKING:
     from baton.kernels.interface import Weight
@@ -69,7 +70,10 @@ class Fp8(QuantizedFormat):
         return f"{module}.{self.scale_name}" if suffix in ("weight_scale", "weight_scale_inv") else stored
 
     def nbytes(self, outputs: int, inputs: int, dtype: str) -> int:
-        return outputs * (inputs + 4 * self._groups(inputs))  # every output has its own copy of its scales
+        scales = self._groups(inputs)  # every output has its own copy
+        if dtype in INTEGER_BITS:  # integer arithmetic scales each block anew
+            scales = max(scales, math.ceil(inputs / BLOCK))
+        return outputs * (inputs + 4 * scales)
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
         from baton.kernels.quantized.fp8 import Fp8Weight

@@ -1,6 +1,7 @@
-// Rows times weights, both as the integers of integers.h. A block's products are summed exactly, so in any order. An
-// output is then one chain of multiply-adds over its blocks, whatever the tile and the instruction set.
+// Rows times weights, both as 16-bit integers. A run's products are summed exactly, so in any order. An output is then
+// one chain of multiply-adds over its runs, whatever the tile and the instruction set.
 
+constexpr int FEW_ROWS = 3;  // that leave enough registers to widen a panel as they pass through it
 constexpr Index GROUP_ROWS = 144;  // that pass through a panel together; their totals share the first-level cache
 
 // Lines to prefetch, in even steps, so that memory is never idle and never flooded.
@@ -16,27 +17,66 @@ struct Lookahead {
     }
 };
 
+// One block of a panel.
+struct PanelBlock {
+    const char* start;
+    Index quads, run_quads;
+    Lookahead ahead;
+};
+
+template <Index BYTES> INLINE void prefetch_stream(const char* from) {
+    UNROLLED for (Index i = 0; i < BYTES; i += 64) __builtin_prefetch(from + STREAM_AHEAD + i, 0, 2);
+}
+
 // Adds one block's products to `totals`. Each row of `x` is a block long, and the next tile's rows follow.
-template <int ROWS, bool VNNI>
-NOINLINE void integer_tile(const int16_t* x, const float* x_scales, const char* block, const Ints* weights, Index quads,
-                           Lookahead ahead, Vec (*totals)[2]) {
-    PairSums sums[ROWS][2] = {};
-    const char* next_rows = reinterpret_cast<const char*>(x + ROWS * BLOCK);
+template <class Layout, int ROWS, bool VNNI>
+NOINLINE void integer_tile(const int16_t* x, const float* x_scales, const Matrix& m, const PanelBlock& block, Vec (*totals)[2]) {
+    constexpr bool SHARED = Layout::QUAD_BYTES == Widened::QUAD_BYTES;  // with other tiles, perhaps
+    const char *from = block.start, *next_rows = reinterpret_cast<const char*>(x + ROWS * BLOCK);
+    const int16_t* const block_end = x + block.quads * 4;
+    const Index run = block.run_quads * 4;
+    Lookahead ahead = block.ahead;
     do {
-        ahead.step();
-        __builtin_prefetch(next_rows);
-        UNROLLED for (int pair = 0; pair < 2; ++pair) {
-            const Ints first = weights[pair * 2], second = weights[pair * 2 + 1];
-            UNROLLED for (int row = 0; row < ROWS; ++row)
-                add_pairs<VNNI>(x + row * BLOCK + pair * 2, first, second, sums[row][0], sums[row][1]);
-        }
-        x += 4, weights += 4, next_rows += ROWS * 4 * sizeof(int16_t);
-    } while (--quads);
-    UNROLLED for (int half = 0; half < 2; ++half) {
-        const Vec scales = block_scales(block, half);
+        const int16_t* const run_end = std::min(x + run, block_end);
+        Layout layout(m, from);
+        if (!SHARED) prefetch_stream<Layout::HEADER_BYTES>(from);
+        from += Layout::HEADER_BYTES;
+        PairSums sums[ROWS][2];
+        UNROLLED for (int row = 0; row < ROWS; ++row) sums[row][0] = sums[row][1] = PairSums{};
+        do {
+            if (SHARED) ahead.step(), __builtin_prefetch(next_rows);
+            else prefetch_stream<Layout::QUAD_BYTES>(from);
+            UNROLLED for (int pair = 0; pair < 2; ++pair) {
+                Halves weights = layout.widen(from, pair);
+                UNROLLED for (int row = 0; row < ROWS; ++row)
+                    add_pairs<VNNI>(x + row * BLOCK + pair * 2, weights.first, weights.second, sums[row][0], sums[row][1]);
+            }
+            x += 4, from += Layout::QUAD_BYTES, next_rows += ROWS * 4 * sizeof(int16_t);
+        } while (x != run_end);
+        if (ROWS > 1) asm("" : "+r"(totals), "+r"(x_scales));  // or the compiler keeps what they point to in the sums' registers
+        const Vec scales[2] = {layout.scales(0), layout.scales(1)};
         UNROLLED for (int row = 0; row < ROWS; ++row) {
-            const Vec sum = __builtin_convertvector(Ints(sums[row][half]), Vec);
-            totals[row][half] = fma(sum * scales, splat(x_scales[row]), totals[row][half]);
+            const Vec x_scale = splat(x_scales[row]);
+            UNROLLED for (int half = 0; half < 2; ++half) {
+                const Vec sum = __builtin_convertvector(Ints(sums[row][half]), Vec);
+                totals[row][half] = fma(sum * scales[half], x_scale, totals[row][half]);
+            }
+        }
+    } while (x != block_end);
+}
+
+// Writes a block in the layout `Widened`.
+template <class Layout> NOINLINE void widen_block(const Matrix& m, const PanelBlock& block, Ints* to) {
+    const char* from = block.start;
+    Lookahead ahead = block.ahead;
+    for (Index left = block.quads, run_quads = block.run_quads; left > 0; left -= run_quads) {
+        Layout layout(m, from);
+        from += Layout::HEADER_BYTES;
+        UNROLLED for (int half = 0; half < 2; ++half) *to++ = Ints(layout.scales(half));
+        for (Index quad = std::min(left, run_quads); quad; --quad, from += Layout::QUAD_BYTES, to += 4) {
+            ahead.step();
+            Halves early = layout.widen(from, 0), late = layout.widen(from, 1);
+            to[0] = early.first, to[1] = early.second, to[2] = late.first, to[3] = late.second;
         }
     }
 }
@@ -49,37 +89,45 @@ struct RowGroup {
     float* scales;
 };
 
-template <bool VNNI> void multiply_group(const RowGroup& group, Index panel, bool add) {
+template <bool VNNI, class Layout> void multiply_group(Tag<Layout>, const RowGroup& group, Index panel, bool add) {
     const Matrix& m = *group.product.matrix;
     const Index rows = group.product.rows, tiles = ceil_div(rows, INTEGER_ROWS), height = rows / tiles, taller = rows % tiles;
-    const Index quad_bytes = m.quad_vectors() * sizeof(Vec), results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
-    const Index passes = tiles + (m.format == INT12), pace = ceil_div(quad_bytes, passes);
-    const char* block = m.data + panel * m.panel_bytes(LANES);
+    const Index results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
+    const Index run_quads = m.run() / 4;
+    const Index block_bytes = BLOCK / m.run() * Layout::HEADER_BYTES + BLOCK / 4 * Layout::QUAD_BYTES;
+    constexpr bool WIDE = std::is_same_v<Layout, Int16>;
+    const bool widens = !WIDE && rows > FEW_ROWS;
+    const Index pace = ceil_div(block_bytes, (tiles + widens) * (BLOCK / 4));
     Vec totals[GROUP_ROWS][2];
-    Ints widened[BLOCK];
+    Ints widened[BLOCK / 4 * (2 + 4)];  // a run may be as short as a quad
     std::memset(totals, 0, rows * sizeof totals[0]);
-    for (Index number = 0, blocks = m.blocks(); number < blocks; ++number) {
+    const char* start = m.weights(LANES, panel);
+    for (Index number = 0, blocks = m.blocks(); number < blocks; ++number, start += block_bytes) {
         const Index quads = std::min(BLOCK / 4, m.quads() - number * (BLOCK / 4));
-        const Ints* weights = reinterpret_cast<const Ints*>(block) + 1;
-        Lookahead ahead{block + STREAM_AHEAD, pace};
-        if (m.format == INT12) {
-            for (Index quad = 0; quad < quads; ++quad, ahead.step()) widen_twelves(weights + quad * 3, widened + quad * 4);
-            weights = widened;
+        PanelBlock block{start, quads, run_quads, {start + STREAM_AHEAD, pace}};
+        if (widens) {
+            widen_block<Layout>(m, block, widened);
+            block.start = reinterpret_cast<const char*>(widened);
+            block.ahead.at += quads * pace;
         }
         const bool last = number == blocks - 1;
-        for (Index tile = 0, row = 0; tile < tiles; ++tile, ahead.at += quads * pace) {
+        for (Index tile = 0, row = 0; tile < tiles; ++tile, block.ahead.at += quads * pace) {
             const Index count = height + (tile < taller), place = number * rows + row;
             float* out = group.product.out + row * results;
             for (Index r = 0; last && r < count; ++r)
                 for (Index i = 0; i < columns; i += 16) __builtin_prefetch(out + r * results + panel * columns + i, 1);
-            with_count<INTEGER_ROWS>(count, [&](auto size) {
-                integer_tile<decltype(size)::value, VNNI>(group.integers + place * BLOCK, group.scales + place, block, weights,
-                                                          quads, ahead, totals + row);
-            });
+            const int16_t* x = group.integers + place * BLOCK;
+            if (widens)
+                with_count<INTEGER_ROWS>(count, [&](auto size) {
+                    integer_tile<Widened, decltype(size)::value, VNNI>(x, group.scales + place, m, block, totals + row);
+                });
+            else
+                with_count<WIDE ? INTEGER_ROWS : FEW_ROWS>(count, [&](auto size) {
+                    integer_tile<Layout, decltype(size)::value, VNNI>(x, group.scales + place, m, block, totals + row);
+                });
             if (last) finish_tile(m, panel, totals + row, count, out, add);
             row += count;
         }
-        block += sizeof(Vec) + quads * quad_bytes;
     }
 }
 
@@ -115,5 +163,8 @@ template <bool VNNI> void integer_matmul(Team& team, const std::vector<Product>&
             }
         }
     });
-    team.run(groups.size() * panels, [&](Index task) { multiply_group<VNNI>(groups[task / panels], task % panels, add); });
+    team.run(groups.size() * panels, [&](Index task) {
+        const RowGroup& group = groups[task / panels];
+        with_layout(*group.product.matrix, [&](auto layout) { multiply_group<VNNI>(layout, group, task % panels, add); });
+    });
 }

@@ -5,13 +5,7 @@
 // No sum can overflow. Before rounding, a block of weights has a Euclidean norm of at most WEIGHT_NORM, and a block of
 // inputs at most INPUT_NORM. Rounding moves each entry by at most 1/2, and so a norm by at most sqrt(BLOCK) / 2. By
 // Cauchy-Schwarz, the products of any part of two blocks sum to at most the product of their norms.
-//
-// In a panel, each block opens with its columns' scales: powers of two, as interleaved bfloat16. Then each quad holds
-//   INT16  four vectors: inputs 0 and 1 of the first half and of the second, then inputs 2 and 3 likewise. A 32-bit
-//          lane is one column's pair of inputs.
-//   INT12  the same integers in three vectors. Those made from bfloat16 have at most 8 significant bits, so each is a
-//          byte times a signed power of two. The first two vectors hold the bytes of one pair each, with the halves
-//          interleaved. The third holds a nibble for each of those bytes: a shift of 0 to 6, plus 8 if negative.
+// The integers of 4-bit weights are exact, and well within that norm.
 
 constexpr float WEIGHT_NORM = 32767, INPUT_NORM = 65000;
 constexpr float NORM_SLACK = 10;  // for the rounding of entries, and for the float32 in which a norm is measured
@@ -68,74 +62,15 @@ INLINE float round_inputs(const float* x, Index inputs, int16_t* to) {
 
 // For each lane, the largest power of two that keeps its weights below 2 to the 14 and their norm within WEIGHT_NORM.
 // It is 0 if a weight is not finite.
-template <class Weight> INLINE Vec weight_factors(Weight weight) {
+template <class Weight> INLINE Vec weight_factors(Index count, Weight weight) {
     Ints peaks = Ints{} + LEAST_PEAK_BITS;
-    for (Index k = 0; k < BLOCK; ++k) peaks = larger_magnitude(peaks, weight(k));
+    for (Index k = 0; k < count; ++k) peaks = larger_magnitude(peaks, weight(k));
     Vec factors = Vec((Bits{} + (2 * 127 + 13) - (Bits(peaks) >> 23)) << 23), squares{};
-    for (Index k = 0; k < BLOCK; ++k) squares += (weight(k) * factors) * (weight(k) * factors);
+    for (Index k = 0; k < count; ++k) squares += (weight(k) * factors) * (weight(k) * factors);
     for (int halvings = 0; halvings < 3; ++halvings) {  // enough for a norm of sqrt(128) times 2 to the 14
         const Vec step = Vec(where(squares > WEIGHT_NORM * WEIGHT_NORM, Ints(splat(0.5f)), Ints(splat(1.f))));
         factors *= step;
         squares *= step * step;
     }
     return Vec(Ints(factors) & (peaks < INFINITE_BITS));
-}
-
-// Adds one of a quad's eight vectors of integers to the quad.
-INLINE void place_integers(int format, Ints integers, int input, int half, Bits* quad) {
-    if (format == INT16) {
-        quad[input / 2 * 2 + half] |= (Bits(integers) & 0xffff) << input % 2 * 16;
-        return;
-    }
-    const Ints negative = integers < 0, magnitude = where(negative, -integers, integers);
-    const Ints excess = (Ints(__builtin_convertvector(magnitude, Vec)) >> 23) - (127 + 7), shift = excess & (excess > 0);
-    const int byte = input % 2 * 2 + half;
-    quad[input / 2] |= Bits(magnitude >> shift) << byte * 8;
-    quad[2] |= Bits(shift | (negative & 8)) << (byte * 8 + input / 2 * 4);
-}
-
-template <class T> void pack_integers(const T* weights, const Matrix& m, Index panel, Bits* to) {
-    constexpr int FORMAT = std::is_same_v<T, Bfloat16> ? INT12 : INT16;
-    for (Index first = 0; first < m.inputs; first += BLOCK) {
-        const Index count = std::min(BLOCK, m.inputs - first), quads = ceil_div(count, 4);
-        Bits* const header = to++;
-        std::fill_n(header, 1 + quads * m.quad_vectors(), Bits{});
-        UNROLLED for (int half = 0; half < 2; ++half) {
-            T block[BLOCK][LANES] = {};
-            for (Index lane = 0; lane < LANES; ++lane) {
-                const Index column = m.column(LANES, panel, half, lane);
-                if (column < 0) continue;
-                UNROLLED for (Index k = 0; k < count; ++k) block[k][lane] = weights[column * m.inputs + first + k];
-            }
-            const Vec factors = weight_factors([&](Index k) INLINED { return load(block[k]); });
-            const Ints finite = factors > 0;
-            *header |= Bits(where(finite, Ints(1.f / factors), Ints(splat(NAN)))) >> (half ? 0 : 16);
-            for (Index quad = 0; quad < quads; ++quad)
-                UNROLLED for (int input = 0; input < 4; ++input) {
-                    const Vec scaled = Vec(Ints(load(block[quad * 4 + input]) * factors) & finite);
-                    place_integers(FORMAT, rounded(scaled), input, half, to + quad * m.quad_vectors());
-                }
-        }
-        to += quads * m.quad_vectors();
-    }
-}
-
-INLINE Vec block_scales(const char* block, int half) {
-    const Bits both = load_as<Bits>(block);
-    return Vec(half ? both & 0xffff0000 : both << 16);
-}
-
-// One column of the matrix, as its integers stand for it.
-void read_column(const Matrix& m, Index column, float* out) {
-    const Index half = column / LANES % 2, lane = column % LANES;
-    const char* from = m.data + column / (2 * LANES) * m.panel_bytes(LANES);
-    float scale = 0;
-    for (Index k = 0; k < m.inputs; k += 4, from += m.quad_vectors() * sizeof(Vec)) {
-        if (k % BLOCK == 0) scale = block_scales(from, half)[lane], from += sizeof(Vec);
-        Ints quad[4];
-        if (m.format == INT12) widen_twelves(from, quad);
-        else std::memcpy(quad, from, sizeof quad);
-        for (Index i = 0; i < std::min<Index>(4, m.inputs - k); ++i)
-            out[k + i] = int16_t(quad[i / 2 * 2 + half][lane] >> i % 2 * 16) * scale;
-    }
 }

@@ -17,6 +17,7 @@ constexpr int LANES = 8, MATMUL_ROWS = 6, INTEGER_ROWS = 6, ATTENTION_VECTORS = 
 using Vec = float __attribute__((vector_size(32)));
 using Ints = int32_t __attribute__((vector_size(32)));
 using PairSums = Ints;
+struct Halves { Ints first, second; };
 
 // In assembly, so that a sum stays in its register. Left to choose, GCC runs out of the sixteen and spills.
 INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -34,14 +35,14 @@ INLINE Vec widen_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si1
 INLINE Vec widen_shorts(const void* from) { return Vec(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from))); }
 INLINE __m128i widen_bytes(const void* from) { return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE void narrow_halves(void* to, Vec v) { _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
-INLINE Vec low_nibble(Vec bits) { return _mm256_cvtepi32_ps(_mm256_and_si256(__m256i(bits), _mm256_set1_epi32(15))); }
 
 // Adds the pair of integers at `x` times each lane's pair of weights, for two vectors. In assembly, as `fma` is.
 template <bool> INLINE void add_pairs(const int16_t* x, Ints first, Ints second, Ints& first_sums, Ints& second_sums) {
-    Ints pair, products;
+    Ints pair, products, a = first_sums, b = second_sums;  // as operands, the sums' array would stay in memory
     asm("vbroadcastss %4, %2\n\tvpmaddwd %5, %2, %3\n\tvpmaddwd %6, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
-        : "+x"(first_sums), "+x"(second_sums), "=&x"(pair), "=&x"(products)
+        : "+x"(a), "+x"(b), "=&x"(pair), "=&x"(products)
         : "m"(*reinterpret_cast<const int16_t(*)[2]>(x)), "x"(first), "x"(second));
+    first_sums = a, second_sums = b;
 }
 
 // Sixteen floats times a factor, which takes them within 16 bits.
@@ -51,16 +52,16 @@ INLINE void round_sixteen(const float* from, Vec factor, int16_t* to) {
     _mm256_storeu_si256((__m256i*)to, _mm256_permute4x64_epi64(shorts, 0xd8));
 }
 
-// A quad of INT12 as a quad of INT16.
-INLINE void widen_twelves(const void* from, Ints* to) {
-    const __m256i* quad = static_cast<const __m256i*>(from);
-    const __m256i powers = _mm256_set_epi64x(NEGATIVE_POWERS, POWERS, NEGATIVE_POWERS, POWERS), even = _mm256_set1_epi16(0xff);
-    const __m256i nibbles[2] = {quad[2], _mm256_srli_epi16(quad[2], 4)}, bytes[2] = {quad[0], quad[1]};
-    for (int pair = 0; pair < 2; ++pair) {
-        const __m256i factors = _mm256_shuffle_epi8(powers, nibbles[pair] & _mm256_set1_epi8(15));
-        to[pair * 2] = Ints(_mm256_maddubs_epi16(bytes[pair] & even, factors));
-        to[pair * 2 + 1] = Ints(_mm256_maddubs_epi16(bytes[pair] & ~even, factors));
-    }
+// Each byte holds a nibble.
+INLINE Ints look_up(Table table, Ints nibbles) {
+    return Ints(_mm256_shuffle_epi8(_mm256_set_epi64x(table.high, table.low, table.high, table.low), __m256i(nibbles)));
+}
+
+// Each byte times the power that its nibble names, in 16 bits: a vector of the even bytes, then one of the odd.
+INLINE Halves times_powers(Ints bytes, Ints nibbles) {
+    const __m256i powers = __m256i(look_up(POWERS, nibbles));
+    return {Ints(_mm256_maddubs_epi16(__m256i(bytes & 0x00ff00ff), powers)),
+            Ints(_mm256_maddubs_epi16(__m256i(bytes & ~0x00ff00ff), powers))};
 }
 
 // The mask stays in memory. In a register, it would push one of a tile's sums out.

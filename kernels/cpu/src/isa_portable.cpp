@@ -14,12 +14,12 @@ constexpr int LANES = 4;
 using Vec = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 using Quad = uint16_t __attribute__((vector_size(8)));
+struct Halves { Ints first, second; };
 
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return Vec((mask & Ints(yes)) | (~mask & Ints(no))); }
 INLINE Vec larger(Vec a, Vec b) { return choose(a > b, a, b); }
 INLINE Vec smaller(Vec a, Vec b) { return choose(a < b, a, b); }
 INLINE float largest_lane(Vec v) { return std::max<float>({v[0], v[1], v[2], v[3]}); }
-INLINE Vec low_nibble(Vec bits) { return __builtin_convertvector(Ints(bits) & 15, Vec); }
 INLINE Vec widen_shorts(const void* from) {
     Quad shorts;
     std::memcpy(&shorts, from, sizeof shorts);
@@ -41,15 +41,29 @@ INLINE void round_sixteen(const float* from, Vec factor, int16_t* to) {
     }
 }
 
-// A quad of INT12 as a quad of INT16. The shift goes bit by bit, because SSE2 cannot shift each lane by its own count.
-INLINE void widen_twelves(const void* from, Ints* to) {
+// Each byte holds a nibble.
+INLINE Ints look_up(Table table, Ints nibbles) {
+    using Sixteen = uint8_t __attribute__((vector_size(16)));
+    Sixteen entries, found = Sixteen(nibbles);
+    std::memcpy(&entries, &table, sizeof entries);
+#ifdef __aarch64__
+    found = vqtbl1q_u8(entries, found);
+#else
+    for (int i = 0; i < 16; ++i) found[i] = entries[found[i]];
+#endif
+    return Ints(found);
+}
+
+// Each byte times the power that its nibble names, in 16 bits: a vector of the even bytes, then one of the odd.
+// The shift goes bit by bit, because SSE2 can neither look up nor shift each lane by its own count.
+INLINE Halves times_powers(Ints bytes, Ints nibbles) {
     using Octet = uint16_t __attribute__((vector_size(16)));
-    Octet quad[3];
-    std::memcpy(quad, from, sizeof quad);
-    _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i) {
-        const Octet nibble = quad[2] >> (i % 2 * 8 + i / 2 * 4), byte = quad[i / 2] >> i % 2 * 8 & 0xff;
-        to[i] = Ints(byte * ((nibble & 1) + 1) * ((nibble >> 1 & 1) * 3 + 1) * ((nibble >> 2 & 1) * 15 + 1) * (1 - (nibble >> 2 & 2)));
-    }
+    auto products = [&](int odd) INLINED {
+        const Octet nibble = Octet(nibbles) >> odd * 8, byte = Octet(bytes) >> odd * 8 & 0xff;
+        const Octet shift = nibble & Octet((nibble & 7) != SMALL_SHIFT);
+        return Ints(byte * ((shift & 1) + 1) * ((shift >> 1 & 1) * 3 + 1) * ((shift >> 2 & 1) * 15 + 1) * (1 - (nibble >> 2 & 2)));
+    };
+    return {products(0), products(1)};
 }
 
 #ifdef __aarch64__

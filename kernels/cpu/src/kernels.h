@@ -2,6 +2,7 @@
 
 namespace {
 #include "vec.h"
+#include "layouts.h"
 #include "panels.h"
 #include "integers.h"
 #include "pack.h"
@@ -24,7 +25,7 @@ namespace {
 
 template <bool VNNI> void matmul(Team& team, const std::vector<Product>& products, bool add) {
     if (products.empty()) return;
-    (products[0].matrix->integer() ? integer_matmul<VNNI> : float_matmul)(team, products, add);
+    (products[0].matrix->integer ? integer_matmul<VNNI> : float_matmul)(team, products, add);
 }
 
 // VNNI multiplies and adds integers in one instruction.

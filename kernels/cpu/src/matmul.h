@@ -43,10 +43,13 @@ void stage_row(const float* x, Index inputs, Index rows, float* to) {
 void finish_tile(const Matrix m, Index panel, const Vec (*sums)[2], Index rows, float* out, bool add) {
     const Index results = m.results(), column = panel * (m.paired() ? 1 : 2) * LANES, count = results - column;
     auto put = [&](float* to, Vec v, Index lanes) INLINED { store(to, add ? load(to, lanes) + v : v, lanes); };
+    const float* scales = m.fp4() ? reinterpret_cast<const float*>(m.output_scales(LANES, panel)) : nullptr;
     for (Index row = 0; row < rows; ++row) {
-        Vec halves[2];
-        UNROLLED for (int half = 0; half < 2; ++half)
-            halves[half] = m.bias ? sums[row][half] + load(m.bias + (panel * 2 + half) * LANES) : sums[row][half];
+        Vec halves[2] = {sums[row][0], sums[row][1]};
+        UNROLLED for (int half = 0; half < 2; ++half) {
+            if (scales) halves[half] *= load(scales + half * LANES);
+            if (m.bias) halves[half] += load(m.bias + (panel * 2 + half) * LANES);
+        }
         float* to = out + row * results + column;
         if (m.gate == RELU_SQUARED) halves[0] = relu_squared(halves[0]), halves[1] = relu_squared(halves[1]);
         put(to, m.paired() ? gated(m.gate, halves[0], halves[1]) : halves[0], count);
@@ -97,7 +100,7 @@ INLINE void multiply_block(const Product& product, const Tiling& tiling, Index b
     const Index results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
     const Index first_tile = tiling.tiles * block / tiling.blocks;
     const Index sharers = tiling.tiles * (block + 1) / tiling.blocks - first_tile;
-    const char* weights = m.data + panel * bytes;
+    const char* weights = m.weights(LANES, panel);
     // One tile streams its own panel. Several fetch a share each of the next, so memory never stands idle.
     Stream stream{weights, weights + (sharers == 1 ? STREAM_AHEAD : bytes), ceil_div(sizeof(Vec), sharers)};
     const SubnormalsKept kept(m);

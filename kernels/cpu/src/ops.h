@@ -138,7 +138,7 @@ struct Ops {
     Index lanes;
     void (*pack)(Team&, const Source&, const Matrix&);
     void (*embed)(const Matrix&, const int64_t* tokens, Index count, float* out);
-    // The matrices have one shape and format. The team divides all the products at once, however small each is.
+    // The matrices have one shape and arithmetic. The team divides all the products at once, however small each is.
     void (*matmul)(Team&, const std::vector<Product>&, bool accumulate);
     void (*sigmoid_gate)(Team&, float* x, const float* gates, Index rows, Index width, Index gate_width);
     void (*joint_squares)(Team&, const float* qkv, Index rows, const JointNorm&, Index ranks, float* squares);

@@ -1,12 +1,10 @@
 // A panel's weights, widened in registers, four inputs at a time. For each input, a panel holds:
 //   float32, float16  the first vector, then the second
 //   bfloat16          the two interleaved, so that a shift and a mask widen them
-//   AWQ               a nibble of each lane for each vector, four inputs to a 32-bit lane. Each group opens with its
-//                     16-bit scales, and every fourth with the zero points of four groups, laid out like four inputs.
+//   4 bits            as in layouts.h
 //   FP8               the first vector, then the second, four inputs to a 32-bit lane. Each group opens with its
 //                     float32 scales, times FP8_SHORTFALL.
 
-struct Nibbles {};
 struct ScaledBytes {};
 
 // E4M3's bits, moved to their places in a float32, stand for a number this many times too small. Subnormals do too.
@@ -36,18 +34,18 @@ struct Stream {
     const char* ahead;
     Index pace;
 
-    INLINE const char* next(int vectors) {
-        UNROLLED for (int i = 0; i < vectors; i += 64 / sizeof(Vec)) __builtin_prefetch(ahead + i * pace, 0, 2);
-        ahead += vectors * pace;
-        from += vectors * sizeof(Vec);
-        return from - vectors * sizeof(Vec);
+    INLINE const char* next(Index bytes) {
+        UNROLLED for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(ahead + i * pace / sizeof(Vec), 0, 2);
+        ahead += bytes * pace / sizeof(Vec);
+        from += bytes;
+        return from - bytes;
     }
 };
 
 // Calls body(weight) for each quad, where weight(input, half) is one of its eight vectors.
 template <class T, class Body> INLINE void each_quad(T, const Matrix& m, Stream stream, Body body) {
     for (Index left = m.quads(); left; --left) {
-        const T* quad = reinterpret_cast<const T*>(stream.next(2 * sizeof(T)));
+        const T* quad = reinterpret_cast<const T*>(stream.next(2 * sizeof(T) * sizeof(Vec)));
         body([&](int input, int half) INLINED {
             if constexpr (std::is_same_v<T, Bfloat16>) {
                 const Bits both = load_as<Bits>(quad + input * 2 * LANES);
@@ -59,22 +57,18 @@ template <class T, class Body> INLINE void each_quad(T, const Matrix& m, Stream 
     }
 }
 
-// nibble * scale - zero * scale is exact in float32, so this gives the bits of the dequantized weight.
-template <class Body> INLINE void each_quad(Nibbles, const Matrix& m, Stream stream, Body body) {
-    const char* zeros = nullptr;
-    for (Index group = 0, groups = m.inputs / m.group; group < groups; ++group) {
-        if (group % 4 == 0) zeros = stream.next(1);
-        const char* header = stream.next(1);
-        Vec scales[2], offsets[2];
-        UNROLLED for (int half = 0; half < 2; ++half) {
-            scales[half] = m.format == AWQ_FLOAT16 ? load(reinterpret_cast<const Float16*>(header) + half * LANES)
-                                                   : load(reinterpret_cast<const Bfloat16*>(header) + half * LANES);
-            offsets[half] = -low_nibble(Vec(load_as<Bits>(zeros) >> int(group % 4 * 8 + half * 4))) * scales[half];
-        }
-        for (Index left = m.group / 4; left; --left) {
-            const Bits nibbles = load_as<Bits>(stream.next(1));
+// An integer times its scale is exact in float32, so this gives the bits of the dequantized weight.
+template <class Layout, class Body> INLINE void each_quad(Tag<Layout>, const Matrix& m, Stream stream, Body body) {
+    for (Index first = 0, run = m.run(); first < m.inputs; first += run) {
+        Layout layout(m, stream.next(Layout::HEADER_BYTES));
+        const Vec scales[2] = {layout.scales(0) * 0x1p-16f, layout.scales(1) * 0x1p-16f};
+        for (Index left = std::min(run, m.inputs - first) / 4; left; --left) {
+            const char* quad = stream.next(Layout::QUAD_BYTES);
             body([&](int input, int half) INLINED {
-                return fma(low_nibble(Vec(nibbles >> (input * 8 + half * 4))), scales[half], offsets[half]);
+                Halves both = layout.widen(quad, input / 2);
+                const Ints pair = half ? both.second : both.first;
+                const Ints on_top = input % 2 ? Ints(high_halves(Vec(pair))) : Ints(Bits(pair) << 16);
+                return __builtin_convertvector(on_top, Vec) * scales[half];
             });
         }
     }
@@ -83,10 +77,10 @@ template <class Body> INLINE void each_quad(Nibbles, const Matrix& m, Stream str
 // One rounding, of value * scale, so this too gives the bits of the dequantized weight.
 template <class Body> INLINE void each_quad(ScaledBytes, const Matrix& m, Stream stream, Body body) {
     for (Index first = 0; first < m.inputs; first += m.group) {
-        const float* header = reinterpret_cast<const float*>(stream.next(2));
+        const float* header = reinterpret_cast<const float*>(stream.next(2 * sizeof(Vec)));
         const Vec scales[2] = {load(header), load(header + LANES)};
         for (Index left = std::min(m.group, m.inputs - first) / 4; left; --left) {
-            const char* quad = stream.next(2);
+            const char* quad = stream.next(2 * sizeof(Vec));
             body([&](int input, int half) INLINED {
                 const Ints on_top = Ints(load_as<Bits>(quad + half * sizeof(Vec)) << (24 - 8 * input));
                 return Vec(Bits(on_top >> 4) & 0x87f00000) * scales[half];
@@ -96,7 +90,7 @@ template <class Body> INLINE void each_quad(ScaledBytes, const Matrix& m, Stream
 }
 
 template <class Body> INLINE void with_weights(const Matrix& m, Body body) {
-    if (m.awq()) body(Nibbles{});
+    if (m.awq() || m.fp4()) with_nibbles(m, body);
     else if (m.fp8()) body(ScaledBytes{});
     else with_element(m.format, body);
 }
