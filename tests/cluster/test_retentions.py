@@ -1,4 +1,4 @@
-"""Windows and snapshots between real pipelines. Answers are compared, bit for bit, with those of one lone stage."""
+"""Each kind of state between real pipelines. Answers are compared, bit for bit, with those of one lone stage."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,11 +14,27 @@ from tests.support.generating import Generator, ask
 from tests.support.pipelines import LocalPipeline
 
 FLAGS = "--kv-cache-dtype float32 --chunked-prefill-size 16 --local-prefill-tokens 0 --speculative-algorithm ngram"
-ANSWER = 24
+ANSWER, POOL = 24, 1024
+SLOW = [  # family, PP of prefill, PP of decode, TP of both
+    ("glm4-moe", 2, 1, 1),
+    ("minimax-m2", 1, 1, 2),
+    ("qwen2-moe", 1, 2, 1),
+    ("qwen3-next", 1, 1, 2),
+    ("qwen3.5", 2, 1, 1),
+    ("qwen3.5-moe-multimodal", 1, 2, 1),
+    ("deepseek-v3", 2, 1, 1),
+    ("glm4-moe-lite", 1, 2, 1),
+    ("deepseek-v32", 1, 1, 2),
+    ("glm-moe-dsa", 2, 3, 1),
+    ("nemotron-h", 1, 2, 1),
+    ("gpt-oss", 1, 2, 1),
+    ("gemma3", 2, 1, 1),
+    ("gemma4", 2, 1, 1),
+]
 
 
-def expected(folder, prompt):
-    (answer,) = Generator(LocalPipeline(folder, kernels="native")).generate(ask(0, prompt, ANSWER))
+def expected(lone, prompt, count=ANSWER):
+    (answer,) = Generator(lone).generate(ask(0, prompt, count))
     return [token for token, _ in answer], [logprob.value for _, logprob in answer]
 
 
@@ -29,36 +45,46 @@ def answer_of(reply):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("family", "layout"),
+    ("family", "prefill_pp", "decode_pp", "tp", "transport"),
     [
-        ("lfm2", "--prefill-pp 2 --decode-pp 1"),
-        pytest.param("lfm2", "--prefill-pp 1 --decode-pp 3 --kv-transport torch", marks=pytest.mark.slow),
-        pytest.param("glm4-moe", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
-        pytest.param("deepseek-v3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
-        pytest.param("glm-moe-dsa", "--prefill-pp 2 --decode-pp 3", marks=pytest.mark.slow),
-        pytest.param("qwen3.5", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
-        pytest.param("nemotron-h", "--prefill-pp 1 --decode-pp 2", marks=pytest.mark.slow),
-        pytest.param("gemma3", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
-        pytest.param("gemma4", "--prefill-pp 2 --decode-pp 1", marks=pytest.mark.slow),
-        pytest.param("gpt-oss", "--prefill-pp 1 --decode-pp 2", marks=pytest.mark.slow),
+        ("lfm2", 2, 1, 1, "zmq"),
+        pytest.param("lfm2", 1, 3, 1, "torch", marks=pytest.mark.slow),
+        *(pytest.param(*case, "zmq", marks=pytest.mark.slow) for case in SLOW),
     ],
 )
-def test_a_chat_keeps_its_bits_through_the_cache_and_a_kill_of_each_stage(tmp_path, family, layout):
+def test_a_chat_keeps_its_bits_through_the_cache_preemption_and_a_kill_of_each_stage(
+    tmp_path, family, prefill_pp, decode_pp, tp, transport
+):
     folder = WRITERS[family](tmp_path / "model")
-    with FaultyServer(tmp_path, folder, *FLAGS.split(), *layout.split()) as server, ThreadPoolExecutor(1) as client:
+    lone = LocalPipeline(folder, tp=tp, kernels="native")
+    layout = f"--prefill-pp {prefill_pp} --decode-pp {decode_pp} --prefill-tp {tp} --decode-tp {tp}"
+    flags = f"{FLAGS} {layout} --kv-transport {transport} --max-total-tokens {POOL}"
+    with FaultyServer(tmp_path, folder, *flags.split()) as server, ThreadPoolExecutor(3) as client:
         complete = partial(server.complete, max_tokens=ANSWER, return_token_ids=True)
         prompt = random_prompt(900)
         tokens, _ = first = answer_of(complete(prompt))
-        assert first == expected(folder, prompt)
+        assert first == expected(lone, prompt)
         server.assert_clean()
-        paging = LocalPipeline(folder).plan.paging
+        paging = lone.plan.paging
         sent = server.pipeline("prefill-0")["counters"]["kv_bytes_sent"]
-        assert sent <= 899 * paging.token_bytes + 12 * paging.largest_point, "other state goes only at resume points"
+        assert sent <= tp * (899 * paging.token_bytes + 12 * paging.largest_point), (
+            "other state goes only at resume points"
+        )
 
         turn = prompt + tokens + random_prompt(40, seed=1)
         reply = complete(turn)
-        assert answer_of(reply) == expected(folder, turn)
+        assert answer_of(reply) == expected(lone, turn)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == (900 + ANSWER - 1) // 16 * 16
+
+        server.rules.set("pause", "decode-*", at=0)
+        prompts = [random_prompt(40, seed) for seed in (20, 21, 22)]
+        replies = [client.submit(complete, each, max_tokens=POOL // 2) for each in prompts]
+        wait_for(
+            lambda: sum(server.metric(f"vllm:num_requests_{state}") for state in ("waiting", "running")) == 3, "all"
+        )
+        server.rules.clear()
+        assert [answer_of(each.result()) for each in replies] == [expected(lone, each, POOL // 2) for each in prompts]
+        assert server.pipeline("decode-0")["counters"]["preemptions"]
 
         stages = [(each["id"], stage) for each in server.state()["pipelines"] for stage in range(len(each["stages"]))]
         for seed, (name, stage) in enumerate(stages):
@@ -69,7 +95,7 @@ def test_a_chat_keeps_its_bits_through_the_cache_and_a_kill_of_each_stage(tmp_pa
             server.rules.struck("pause")
             process.kill()
             server.rules.clear()
-            assert answer_of(reply.result()) == expected(folder, prompt)
+            assert answer_of(reply.result()) == expected(lone, prompt)
             if name == "prefill-0":
                 assert_tiles(server.trace(reply.result()["id"])["chunks"], 0, 299)
             wait_for(lambda name=name, epoch=epoch: server.pipeline(name)["epoch"] == epoch + 1, "one replacement")
