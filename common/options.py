@@ -110,10 +110,11 @@ class Options(BaseModel):
         ge=2,
         description="Chunks of KV that may be on their way into each decode pipeline. Default: 8 to 32, by memory.",
     )
-    speculative_algorithm: Literal["auto", "none", "ngram", "standalone", "eagle3"] = Field(
+    speculative_algorithm: Literal["auto", "none", "ngram", "standalone", "eagle3", "mtp"] = Field(
         default="auto",
         description="What guesses tokens ahead, which changes no answer: a lookup in the request itself (ngram), "
-        "a draft model (standalone) or an EAGLE-3 head. auto follows --speculative-draft-model-path, "
+        "a draft model (standalone), an EAGLE-3 head, or the checkpoint's own multi-token-prediction layers "
+        "(mtp, also called NEXTN or EAGLE). auto follows --speculative-draft-model-path, "
         "and without it picks ngram on a CPU and none on a GPU.",
     )
     speculative_num_draft_tokens: int = Field(
@@ -148,7 +149,7 @@ class ResolvedOptions(Options):
     kv_cache_dtype: KvDtype
     device: Literal["cpu", "cuda"]
     kv_transport: Literal["zmq", "torch"]
-    speculative_algorithm: Literal["none", "ngram", "standalone", "eagle3"] = "none"
+    speculative_algorithm: Literal["none", "ngram", "standalone", "eagle3", "mtp"] = "none"
 
     @property
     def arithmetic(self) -> Arithmetic:

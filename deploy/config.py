@@ -26,7 +26,12 @@ from baton.common.options import Options
 from baton.deploy.data_parallel import without_data_parallel_attention
 from baton.deploy.foreign_flags import SWITCHES, rule_of
 from baton.deploy.setting import Setting, plain_name
-from baton.deploy.speculative_config import SPECULATIVE_CONFIG, speculative_settings
+from baton.deploy.speculative_config import (
+    SPECULATIVE_CONFIG,
+    algorithm_of,
+    is_speculative_config,
+    speculative_settings,
+)
 from baton.router.parsing.formats import CALL_PARSERS, REASONING_PARSERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -160,6 +165,10 @@ class Config(Options):
             return None, None
         return self.speculative_draft_model_path, self.speculative_draft_model_revision
 
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return self.speculative_algorithm == "mtp"
+
     def hub_environment(self) -> dict[str, str]:
         """For the processes that download. The hub's client reads it when it is imported."""
         if self.download_dir is None:
@@ -176,7 +185,6 @@ class Config(Options):
         "device",
         "kernels",
         "kv_transport",
-        "speculative_algorithm",
         "log_level",
         mode="before",
     )
@@ -185,6 +193,11 @@ class Config(Options):
         if not isinstance(value, str):
             return value
         return _DTYPE_NAMES.get(value.lower(), value.lower())
+
+    @field_validator("speculative_algorithm", mode="before")
+    @classmethod
+    def _peers_algorithms(cls, value: object) -> object:
+        return algorithm_of(value) if isinstance(value, str) else value
 
     @field_validator("context_length", "chunked_prefill_size", "max_total_tokens", mode="before")
     @classmethod
@@ -295,6 +308,7 @@ ENVIRONMENT = {
 # What SGLang and vLLM call the same thing.
 ALIASES = {
     "model_path": "model",
+    "speculative_algo": "speculative_algorithm",
     "speculative_draft_model": "speculative_draft_model_path",
     "max_model_len": "context_length",
     "gpu_memory_utilization": "mem_fraction_static",
@@ -406,10 +420,10 @@ def _as_expert_switch(ep_size: Setting) -> Setting:
 
 def _unpacked(settings: Iterable[Setting]) -> Iterator[Setting]:
     for setting in settings:
-        if setting.name != SPECULATIVE_CONFIG:
+        if not is_speculative_config(setting.name):
             yield setting
         elif setting.text is not None:
-            yield from starmap(Setting, speculative_settings(setting.text, setting.where))
+            yield from starmap(Setting, speculative_settings(setting.name, setting.text, setting.where))
 
 
 def _canonical(setting: Setting) -> Setting:

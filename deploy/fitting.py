@@ -30,11 +30,14 @@ class Fitted(NamedTuple):
 
 def read_configs(config: Config) -> ModelConfig:
     """Of the model and its drafter. It downloads no weights."""
-    model = read_config(locate(config.model, config.revision, weights=False))
+    folder = locate(config.model, config.revision, weights=False)
+    model = read_config(folder)
     name, revision = config.draft
-    if name is None:
+    if name is not None:
+        folder = locate(name, revision, weights=False)
+    elif not config.drafts_with_mtp:
         return model
-    return replace(model, draft=read_draft_config(model, locate(name, revision, weights=False)))
+    return replace(model, draft=read_draft_config(model, folder, mtp=config.drafts_with_mtp))
 
 
 def fit(config: Config, model: ModelConfig, cards: Cards) -> Fitted:

@@ -7,6 +7,8 @@ import math
 import re
 from dataclasses import dataclass
 
+from baton.deploy.speculative_config import is_speculative_config
+
 _ANY = ".*"
 _OFF = "false|no|off|0"
 
@@ -108,6 +110,11 @@ RULES = (
     Rule(
         "speculative-num-steps= speculative-eagle-topk=",
         "a draft is one chain of at most --speculative-num-draft-tokens, whose length adapts",
+    ),
+    Rule(
+        "speculative-attention-mode= speculative-draft-attention-backend= speculative-moe-runner-backend= "
+        "speculative-moe-a2a-backend= speculative-draft-model-quantization=",
+        "a drafter runs on the model's kernels, in the format of its checkpoint",
     ),
     # Accepted with the values that Baton uses anyway
     Rule(
@@ -273,4 +280,6 @@ def most_values(name: str) -> float:
     """How many of the words after a flag may belong to it. All of them do if it is unknown, and so an error anyway."""
     if name in SWITCHES or name.startswith("no_"):
         return 0
+    if is_speculative_config(name):
+        return 1
     return 1 if rule_of(name) and name not in _LISTS else math.inf

@@ -1,6 +1,6 @@
 """Gives a step the room for an indexer's choice, and takes that choice over a stage's edge where layers share it.
 
-It rides at the end of each row of the activations, behind EAGLE-3's taps, and `activation_width` counts both. Each
+It rides at the end of each row of the activations, behind a drafter's taps, and `activation_width` counts both. Each
 position is the bits of two activations, so no type rounds it.
 """
 
@@ -23,10 +23,10 @@ def with_choice(program: Program, config: ModelConfig, layers: Range) -> Program
     if not config.family.chosen_tokens():
         return program
     takes, gives = map(config.family.shares_choice, layers)
-    return _ChoosingProgram(program, config.family.chosen_tokens(), takes=takes, gives=gives)
+    return ChoosingProgram(program, config.family.chosen_tokens(), takes=takes, gives=gives)
 
 
-class _ChoosingProgram(Program):
+class ChoosingProgram(Program):
     def __init__(self, program: Program, top_k: int, *, takes: bool, gives: bool) -> None:
         self._program, self._top_k = program, top_k
         self._takes, self._gives = takes, gives
@@ -42,5 +42,6 @@ class _ChoosingProgram(Program):
         hidden = self._program.run(hidden, [replace(batch, chosen=chosen) for batch in batches], keep)
         if not self._gives:
             return hidden
-        assert keep is None, "the next stage reads every row"
+        if keep is not None:
+            chosen = chosen[keep]
         return torch.cat([hidden, chosen.to(integer).view(hidden.dtype)], dim=1)

@@ -1,25 +1,26 @@
 """Reads the config of a draft model or an EAGLE-3 head, and refuses one that does not fit the model.
 
 A head reads the residual stream as it enters layers 2, L // 2 and L - 3, unless its config names others.
-A head without `embed_tokens` uses the model's.
+A head without `embed_tokens` or `lm_head` uses the model's.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from baton.common.checkpoints.config import config_of, read_config
 from baton.common.checkpoints.files import read_json, read_tensors
+from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.families.eagle3 import Eagle3
+from baton.common.models.families.head import Head
 from baton.common.models.fields import Count, convert
 from baton.common.models.shard import model_states
-
-_OF_THE_LAYER_ONLY = ("architectures", "auto_map")  # a head's config may name a class that is not its layer's
 
 _ONLY_VALUES = {
     "use_aux_hidden_state": True,
@@ -52,6 +53,23 @@ class _HeadKeys(_SglangKeys):
     target_hidden_size: Count | None = None
 
 
+class _LayerKeys(msgspec.Struct):
+    """Writers copy these from the model's config, so a `sliding_window` is often there and switched off."""
+
+    model_type: str = "qwen3"  # the default of `speculators`, which alone leaves it out
+    sliding_window: Count | None = None
+    use_sliding_window: bool | None = None
+    max_window_layers: int | None = None  # the first layer that slides
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def window(self, index: int) -> int:
+        if self.layer_types:
+            slides = self.layer_types[index : index + 1] == ["sliding_attention"]
+        else:
+            slides = self.use_sliding_window is not False and index >= (self.max_window_layers or 0)
+        return (self.sliding_window or 0) if slides else 0
+
+
 class _Vocabulary(msgspec.Struct):
     vocab: Any = None
 
@@ -60,13 +78,15 @@ class _Tokenizer(msgspec.Struct):
     model: _Vocabulary
 
 
-def read_draft_config(model: ModelConfig, folder: Path) -> ModelConfig:
-    """Of the drafter in `folder`. Needs no weights."""
+def read_draft_config(model: ModelConfig, folder: Path, *, mtp: bool = False) -> ModelConfig:
+    """Of the drafter in `folder`, which with `mtp` is a model's multi-token-prediction layers. Needs no weights."""
     path = folder / "config.json"
     raw = read_json(path) if path.is_file() else {}
     marks = {"draft_vocab_size", "speculators_model_type", "eagle_config"}
     if marks & raw.keys() or "eagle3" in str(raw.get("architectures")).lower():
         return _read_head(raw, folder, model)
+    if mtp:
+        return read_mtp_config(model, folder)
     draft = read_config(folder)
     if any(state.is_snapshot for state in model_states(draft, draft.context_length)):
         raise UserError(
@@ -79,9 +99,8 @@ def _read_head(raw: dict[str, Any], folder: Path, model: ModelConfig) -> ModelCo
     keys = convert(raw, _HeadKeys, "EAGLE-3 head's config.json")
     if keys.speculators_model_type != "eagle3":
         raise UserError(f"{folder} is a speculator of the type {keys.speculators_model_type!r}, and not eagle3.")
-    layer = {
-        key: value for key, value in (keys.transformer_layer_config or raw).items() if key not in _OF_THE_LAYER_ONLY
-    }
+    layer = keys.transformer_layer_config or raw
+    layer_keys = convert(layer, _LayerKeys, "EAGLE-3 head's config.json")
     stated_hidden_size = keys.target_hidden_size or layer.get("hidden_size")
     for what, of_head, of_model in (
         ("hidden size", stated_hidden_size, model.hidden_size),
@@ -91,22 +110,30 @@ def _read_head(raw: dict[str, Any], folder: Path, model: ModelConfig) -> ModelCo
             raise UserError(f"The EAGLE-3 head is for a model with a {what} of {of_head}, but this one has {of_model}.")
     draft_vocab_size = keys.draft_vocab_size or model.vocab_size
     stored = _tensor_names(folder)
+
+    def holds(module: str, *, without_weights: bool) -> bool:
+        return any(module in name.split(".") for name in stored) if stored else without_weights
+
+    is_qwen3 = layer_keys.model_type == "qwen3"  # some writers say so of a Llama layer, so the tensors decide
     settled = {
         **_norms(raw),
         "model_type": "eagle3",
+        "architectures": None,  # which need not name its layer's class
+        "sliding_window": None,
         "tie_word_embeddings": False,
         "taps": _taps(keys, model.layers),
         "target_hidden_size": model.hidden_size,
         "draft_vocab_size": draft_vocab_size,
-        "has_token_offsets": draft_vocab_size != model.vocab_size or any(name.endswith("d2t") for name in stored),
-        "borrows_embedding": bool(stored) and not any(name.endswith("embed_tokens.weight") for name in stored),
+        "has_token_offsets": draft_vocab_size != model.vocab_size or holds("d2t", without_weights=False),
+        "qk_norm": holds("q_norm", without_weights=is_qwen3),
+        "borrows_embedding": not holds("embed_tokens", without_weights=True),
+        "borrows_head": draft_vocab_size == model.vocab_size and not holds("lm_head", without_weights=True),
     }
     head = config_of(layer | settled, Eagle3, folder)
-    if head.layers != 1:
-        raise UserError(f"The EAGLE-3 head has {head.layers} layers, and Baton runs only heads of one.")
-    if settled["borrows_embedding"] and head.hidden_size != model.hidden_size:
-        raise UserError("The EAGLE-3 head has no embed_tokens, and the model's are of another width.")
-    return head
+    if (head.borrows_embedding or head.borrows_head) and head.hidden_size != model.hidden_size:
+        raise UserError("The EAGLE-3 head lacks embed_tokens or lm_head, and the model's are of another width.")
+    # It runs at the model's context length, so a window counts even beyond its own max_position_embeddings.
+    return replace(head, windows=tuple(map(layer_keys.window, range(head.layers))))
 
 
 def _taps(keys: _HeadKeys, layers: int) -> list[int]:
@@ -144,7 +171,7 @@ def _tensor_names(folder: Path) -> list[str]:
 def check_vocabulary(model: ModelConfig, files: Mapping[str, bytes], draft_files: Mapping[str, bytes]) -> None:
     """Sizes of one family often pad the same tokenizer differently, so the tokenizers decide where both are given."""
     assert model.draft is not None
-    if isinstance(model.draft.family, Eagle3):
+    if isinstance(model.draft.family, Head):
         return
     vocabularies = []
     for each in (files, draft_files):

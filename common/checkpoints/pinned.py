@@ -17,6 +17,7 @@ import xxhash
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
 from baton.common.checkpoints.files import INDEX, Stored, held_open, weight_files
+from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
 from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
@@ -36,7 +37,7 @@ class PinnedCheckpoint:
     files: Mapping[str, bytes]  # configs, tokenizer and chat templates, by their names in the folder
     tensors: Mapping[str, Stored]
     stamps: Mapping[Path, tuple[int, int]]  # each file's size and time of change, from before anything was read
-    draft: "PinnedCheckpoint | None" = None  # of the draft model or EAGLE-3 head
+    draft: "PinnedCheckpoint | None" = None  # of the draft model or head
     has_own_tokenizer: bool = True  # and not that of --tokenizer
 
     def fingerprint(self, options: ResolvedOptions) -> str:
@@ -84,17 +85,39 @@ class PinnedCheckpoint:
 
 
 def pin_checkpoint(
-    model: str, revision: str | None = None, draft: str | None = None, draft_revision: str | None = None
+    model: str,
+    revision: str | None = None,
+    draft: str | None = None,
+    draft_revision: str | None = None,
+    *,
+    mtp: bool = False,
 ) -> PinnedCheckpoint:
-    """Finds the model and its drafter, checks them, and reads every byte of them."""
+    """Finds the model and its drafter, checks them, and reads every byte of them.
+
+    With `mtp`, the drafter is the multi-token-prediction layers of `draft`, or without one, of the model.
+    """
+    if mtp and draft is None:
+        folder = locate(model, revision, weights=False)
+        read_mtp_config(read_config(folder), folder)  # refuses a model without them before its gigabytes are read
     checkpoint = _read(model, locate(model, revision), read_config)
-    if draft is None:
+    if draft is not None:
+        folder = locate(draft, draft_revision, is_draft=True)
+        of_draft = _read(draft, folder, partial(read_draft_config, checkpoint.config, mtp=mtp))
+    elif mtp:
+        of_draft = pin_own_mtp(checkpoint)
+    else:
         return checkpoint
-    folder = locate(draft, draft_revision, is_draft=True)
-    of_draft = _read(draft, folder, partial(read_draft_config, checkpoint.config))
     config = replace(checkpoint.config, draft=of_draft.config)
     check_vocabulary(config, checkpoint.files, of_draft.files)
     return replace(checkpoint, config=config, draft=of_draft)
+
+
+def pin_own_mtp(checkpoint: PinnedCheckpoint) -> PinnedCheckpoint:
+    """Its multi-token-prediction layers, as a drafter."""
+    name = checkpoint.hub_id or str(checkpoint.folder)
+    layers = _read(name, checkpoint.folder, partial(read_mtp_config, checkpoint.config))
+    checkpoint.check_unchanged()
+    return replace(layers, files={})
 
 
 def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) -> PinnedCheckpoint:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -11,11 +12,12 @@ import numpy as np
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.files import DIGEST_SPAN, WEIGHTS, Stored, listing
 from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
-from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint
+from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, pin_own_mtp
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
 from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
+from baton.common.models.families.mtp import Mtp
 
 _CURE = "a rollout changes only the weights, so start Baton again to serve it"
 _NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}
@@ -32,7 +34,7 @@ _OTHER_WEIGHTS = (
 
 
 def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) -> PinnedCheckpoint:
-    """Raises UserError unless it has the same architecture and tokenizer, and sound weights. It keeps the drafter."""
+    """Raises UserError unless it has the same architecture and tokenizer, and sound weights."""
     if not is_folder(model):
         folder = fetch_configs(model, revision)
         revision = folder.name
@@ -57,7 +59,18 @@ def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) 
     for name, stored in new.tensors.items():
         if not _is_finite(stored):
             raise UserError(f"The tensor {name} in {stored.path} holds NaN or infinity.")
-    return replace(new, config=serving.config, draft=serving.draft, has_own_tokenizer=serving.has_own_tokenizer)
+    draft = _drafter(serving, new)
+    return replace(new, config=serving.config, draft=draft, has_own_tokenizer=serving.has_own_tokenizer)
+
+
+def _drafter(serving: PinnedCheckpoint, new: PinnedCheckpoint) -> PinnedCheckpoint | None:
+    """It stays, unless it is MTP layers and the new checkpoint has its own. Trainers often save none."""
+    if serving.draft and isinstance(serving.draft.config.family, Mtp):
+        with suppress(UserError):
+            layers, ours = pin_own_mtp(new), serving.draft.config
+            if replace(layers.config, dtype=ours.dtype) == ours:
+                return replace(layers, config=ours)
+    return serving.draft
 
 
 def _check_config(serving: ModelConfig, new: ModelConfig, model: str) -> None:

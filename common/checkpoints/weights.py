@@ -48,6 +48,10 @@ class Weights:
         return self.by_name[self.shard.lent_embedding.name] if self.shard.lent_embedding else None
 
     @property
+    def lent_head(self) -> Linear | None:
+        return self.by_name[self.shard.lent_head.name] if self.shard.lent_head else None
+
+    @property
     def norm(self) -> Tensor | None:
         return self.by_name[self.shard.norm.name] if self.shard.norm else None
 

@@ -7,6 +7,7 @@ work from this one record.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from baton.common.errors import UserError
@@ -73,6 +74,7 @@ class Layer:
         self._context = context
         self._norm_offset = norm_offset
         self._weight_bytes: dict[str, dict[str, int]] = {}
+        self._at_last_write = 0, 0  # how many operations and parameters it had then
 
     # State
 
@@ -228,7 +230,18 @@ class Layer:
 
     def record(self, operation: Operation) -> Value:
         self.operations.append(operation)
+        if isinstance(operation, operations.RopeWrite | operations.WriteRows):
+            self._at_last_write = len(self.operations), len(self.parameters)
         return operation.output
+
+    def up_to_its_rows(self) -> "Layer":
+        """The start of the layer, which stores its rows of each token and gives no result."""
+        start = Layer(self.config, self.index, self._context, self.tp, self.rank, self._norm_offset)
+        operation_count, parameter_count = self._at_last_write
+        start.operations, start.states = self.operations[:operation_count], self.states
+        start.parameters = dict(islice(self.parameters.items(), parameter_count))
+        start.row_floats, start.row_activations = self.row_floats, self.row_activations
+        return start
 
     def _norm(self, name: str, length: int) -> Norm:
         return self.declare(Norm(self.prefix + name, length, self._norm_offset))

@@ -28,12 +28,13 @@ class ModelShard:
     norm: Norm | None  # on the last stage
     head: Matrix | None  # on the last stage: the same share
     gathers_logits: bool  # whether it is rank 0 of the last stage, which scores, samples and holds the drafter
-    lent_embedding: Matrix | None  # whole, for that drafter
+    lent_embedding: Matrix | None  # this and the next: whole, for that drafter
+    lent_head: Matrix | None
 
     @property
     def ends(self) -> list[Parameter]:
         """What it has beside its layers."""
-        return [end for end in (self.lent_embedding, self.embedding, self.head, self.norm) if end]
+        return [end for end in (self.lent_embedding, self.lent_head, self.embedding, self.head, self.norm) if end]
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -76,22 +77,26 @@ def model_shard(
     """`context` sizes the RoPE tables. A tied head is the embedding, so a shard that needs both holds one."""
     first, last = layers[0] == 0, layers[1] == config.layers
     gathers_logits = last and rank == 0
-    lends_embedding = gathers_logits and config.draft is not None and config.draft.borrows_embedding
+    draft = config.draft if gathers_logits else None
     recorded = record_layers(config, context or config.context_length, tp, rank, whole_experts=whole_experts)
     return ModelShard(
         layers=recorded[slice(*layers)],
         embedding=_embedding(config, tp, rank) if first and not config.borrows_embedding else None,
         norm=Norm("model.norm", config.hidden_size, config.family.norm_offset) if last else None,
-        head=_head(config, tp, rank) if last else None,
+        head=_head(config, tp, rank) if last and not config.borrows_head else None,
         gathers_logits=gathers_logits,
-        lent_embedding=_embedding(config, 1, 0) if lends_embedding else None,
+        lent_embedding=_embedding(config, 1, 0) if draft and draft.borrows_embedding else None,
+        lent_head=_head(config, 1, 0) if draft and draft.borrows_head else None,
     )
 
 
 def draft_shard(draft: ModelConfig, context: int, role: Role) -> ModelShard:
-    """Rank 0 of a pipeline's last stage holds a drafter whole. On prefill it only stores KV."""
+    """Rank 0 of a pipeline's last stage holds a drafter whole. On prefill, only what it needs to store KV."""
     whole = model_shard(draft, (0, draft.layers), context)
-    return whole if role == "decode" else replace(whole, norm=None, head=None)
+    if role == "decode":
+        return whole
+    last = max(layer.index for layer in whole.layers if layer.states)
+    return replace(whole, layers=(*whole.layers[:last], whole.layers[last].up_to_its_rows()), norm=None, head=None)
 
 
 def record_layers(

@@ -8,6 +8,7 @@ from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
 from baton.common.models.dtypes import DTYPE_BYTES
+from baton.common.models.families.head import Head
 from baton.common.models.shard import head_sizes, kv_states, model_shard, tp_obstacle
 from baton.common.options import KernelSet, Options, ResolvedOptions
 from baton.common.plan.layout import choose_layout, roles, shard_count
@@ -119,12 +120,14 @@ def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_l
     if config.draft is None:
         if asked in ("standalone", "eagle3"):
             raise UserError(f"--speculative-algorithm {asked} needs --speculative-draft-model-path.")
+        assert asked != "mtp", "whoever reads the model's config reads that of its MTP layers too"
         if asked != "auto":
             return asked
         return "none" if has_lookahead else "ngram"  # speculation ends lookahead, which a lookup may not repay
-    found = "eagle3" if config.taps else "standalone"
+    found, what = "standalone", "a draft model"
+    if isinstance(head := config.draft.family, Head):
+        found, what = head.algorithm, head.architecture
     if asked not in ("auto", found):
-        what = "an EAGLE-3 head" if config.taps else "a draft model"
         raise UserError(f"--speculative-draft-model-path names {what}, so --speculative-algorithm cannot be {asked}.")
     unusual = head_sizes(config.draft).difference(HEAD_SIZES)
     if unusual and kernels != "reference":

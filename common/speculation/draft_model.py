@@ -5,6 +5,7 @@ for its guesses lies beyond those tokens, and is written again once they are set
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -18,10 +19,11 @@ from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
+from baton.common.models.layer import Layer
 from baton.common.models.logits import adjust_logits
 from baton.common.models.shard import OF_DRAFT
 from baton.common.speculation.drafter import Guess, Progress
-from baton.kernels.interface import Linear, Place
+from baton.kernels.interface import Place
 from baton.kernels.program import KernelSet, Program
 
 
@@ -30,36 +32,44 @@ class DraftModel:
         self,
         model: ModelConfig,
         weights: Weights,
-        embedding: Linear,
+        of_model: Weights,
         kernels: KernelSet,
         places: Mapping[str, Place],
         tables: BlockTables,
     ) -> None:
-        """`model` is the one that it drafts for, and `places` and `tables` are that model's."""
+        """`model` is the one that it drafts for, and `of_model`, `places` and `tables` are that model's."""
         assert model.draft is not None
         self._places = {
             name.removeprefix(OF_DRAFT): place for name, place in places.items() if name.startswith(OF_DRAFT)
         }
         self.graphs: DecodeGraphs | None = None
         self._config = model.draft
-        self._vocab_size = model.vocab_size
+        self._model = model
         self.weights = weights
-        self._embedding = embedding
+        self._of_model = of_model
+        self._embedding = of_model.lent_embedding if model.draft.borrows_embedding else weights.embedding
+        self._head = of_model.lent_head if model.draft.borrows_head else weights.head
         self._kernels = kernels
         self._tables = tables
         self._program = self._compile()
         # What the latest pass left, for the requests that may be asked for a guess.
         self._rows: dict[int, int] = {}
         self._results = torch.empty(0)
+        self._settled_ends: dict[int, int] = {}
         self._next_positions: dict[int, int] = {}
         self._last_guesses: dict[int, int] = {}
 
-    # What an EAGLE-3 head does differently
+    # What a head does differently
 
     def _compile(self) -> Program:
-        operations = [layer.operations for layer in self.weights.shard.layers]
-        program = self._kernels.compile(operations, self.weights.by_name, self._places)
-        return with_choice(program, self._config, (0, len(operations)))
+        return with_choice(self._compile_layers(self.weights.shard.layers), self._config, (0, self._config.layers))
+
+    def _result_width(self) -> int:
+        return self._config.hidden_size
+
+    def _final_norm(self, results: Tensor) -> Tensor:
+        assert self.weights.norm is not None
+        return self._normalised(results, self.weights.norm)
 
     def _settled_tokens(self, progress: Progress) -> list[int]:
         """The token that each row reads, from position `start` on. The last row's result gives the first guess."""
@@ -79,6 +89,11 @@ class DraftModel:
     def _model_tokens(self, choices: Tensor) -> Tensor:
         return choices
 
+    def _run_guesses(self, requests: Sequence[int], results: Tensor) -> None:
+        """A pass over each request's last guess. `results` gave those guesses."""
+        works = [Work(each, self._next_positions[each], [self._last_guesses[each]]) for each in requests]
+        self._run(works, self._guessed_states(results), {request: row for row, request in enumerate(requests)})
+
     # `Drafter`
 
     def begin(self, opened: Open) -> None:
@@ -95,6 +110,7 @@ class DraftModel:
         ends = accumulate(len(work.tokens) for work in works)
         last_rows = {each.request: end - 1 for each, end in zip(progress, ends, strict=True) if each.room}
         self._run(works, self._settled_states(progress, taps), last_rows)
+        self._settled_ends = {work.request: work.known_end for work in works}
 
     def guess(self, requests: Sequence[int]) -> list[Guess]:
         best, choices = self.logits(requests).softmax(dim=1).max(dim=1)
@@ -106,34 +122,40 @@ class DraftModel:
         """Of each request's next guess."""
         results = self._results[upload([self._rows[request] for request in requests], self._kernels.device)]
         if self._last_guesses:
-            works = [Work(each, self._next_positions[each], [self._last_guesses[each]]) for each in requests]
-            self._run(works, self._guessed_states(results), {request: row for row, request in enumerate(requests)})
+            self._run_guesses(requests, results)
             results = self._results
-        assert self.weights.norm is not None and self.weights.head is not None
-        normalised = self._kernels.rms_norm(results, self.weights.norm, self._config.eps)
-        logits = self._kernels.linear(normalised, self.weights.head)[:, : self._vocab_size].float()
+        assert self._head is not None
+        logits = self._kernels.linear(self._final_norm(results), self._head)[:, : self._model.vocab_size].float()
         return adjust_logits(logits, self._config.family)
 
     # Its passes
 
     def use_graphs(self, buckets: Sequence[int], max_context: int) -> None:
-        outputs = torch.zeros(
-            buckets[-1], self._config.hidden_size, dtype=self._kernels.dtype, device=self._kernels.device
-        )
-        inputs = self._inputs(outputs, outputs).clone()
+        zeros = partial(torch.zeros, buckets[-1], dtype=self._kernels.dtype, device=self._kernels.device)
+        stream, outputs = zeros(self._config.hidden_size), zeros(self._result_width())
+        inputs = self._inputs(stream, stream).clone()
         self.graphs = DecodeGraphs(self._program.run, inputs, outputs, self._tables.on_device, buckets, max_context)
 
-    def _run(self, works: Sequence[Work], states: Tensor | None, kept_rows: dict[int, int]) -> None:
-        device = self._kernels.device
+    def _compile_layers(self, layers: Sequence[Layer]) -> Program:
+        return self._kernels.compile([layer.operations for layer in layers], self.weights.by_name, self._places)
+
+    def _normalised(self, rows: Tensor, weight: Tensor) -> Tensor:
+        return self._kernels.rms_norm(rows, weight, self._config.eps)
+
+    def _embedded(self, works: Sequence[Work]) -> Tensor:
+        assert self._embedding is not None
         # Its vocabulary may be padded less than the model's.
         tokens = [min(token, self._config.vocab_size - 1) for work in works for token in work.tokens]
-        embedded = self._kernels.embed(self._embedding, upload(tokens, device))
-        inputs = self._inputs(embedded.mul_(self._config.embedding_scale), states)
-        keep = upload(list(kept_rows.values()), device)
-        if self.graphs is not None and len(tokens) <= self.graphs.most_rows:
+        embedded = self._kernels.embed(self._embedding, upload(tokens, self._kernels.device))
+        return embedded.mul_(self._config.embedding_scale)
+
+    def _run(self, works: Sequence[Work], states: Tensor | None, kept_rows: dict[int, int]) -> None:
+        inputs = self._inputs(self._embedded(works), states)
+        keep = upload(list(kept_rows.values()), self._kernels.device)
+        if self.graphs is not None and len(inputs) <= self.graphs.most_rows:
             self._results = self.graphs.run(inputs, build_batches(works, self._tables, row_by_row=True))[keep]
         else:
             batches = build_batches(works, self._tables)
-            self._results = self._program.run(inputs, batches, keep if len(keep) < len(tokens) else None)
+            self._results = self._program.run(inputs, batches, keep if len(keep) < len(inputs) else None)
         self._rows = {request: row for row, request in enumerate(kept_rows)}
         self._next_positions = {work.request: work.known_end for work in works}

@@ -28,7 +28,7 @@ from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, tab
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
 from baton.common.retention import Keeps
 from baton.common.speculation.draft_model import DraftModel
-from baton.common.speculation.eagle3 import Eagle3Head
+from baton.common.speculation.kinds import drafter_class
 from baton.common.speculation.length import Prices
 from baton.common.speculation.lookup import Lookup
 from baton.common.speculation.speculator import Speculator
@@ -112,12 +112,9 @@ class Runner:
         return self._kernels.compile(operations, self.weights.by_name, self.pages.places, self._reduce)
 
     def _make_draft_model(self, weights: Weights) -> DraftModel:
-        draft = self._config.draft
-        assert draft is not None
-        embedding = self.weights.lent_embedding if draft.borrows_embedding else weights.embedding
-        assert embedding is not None
-        kind = Eagle3Head if self._config.taps else DraftModel
-        return kind(self._config, weights, embedding, self._kernels, self.pages.places, self._tables)
+        assert self._config.draft is not None
+        kind = drafter_class(self._config.draft)
+        return kind(self._config, weights, self.weights, self._kernels, self.pages.places, self._tables)
 
     def _make_graphs(self) -> DecodeGraphs:
         buckets = graph_buckets(sampled_rows(self._options))

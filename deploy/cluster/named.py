@@ -157,6 +157,9 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
         return f"the model {_model(current.model, current.revision)}", _model(config.model, config.revision)
     if config.draft != state.spec.draft:
         return _drafter(*state.spec.draft), _drafter(*config.draft)
+    if config.drafts_with_mtp != (state.options.speculative_algorithm == "mtp"):
+        name = "speculative_algorithm"
+        return _setting(name, state.options.speculative_algorithm), _setting(name, config.speculative_algorithm)
     if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
     given = Options(**{**state.spec.chosen_layout, **config.options().model_dump(exclude_unset=True)})

@@ -224,10 +224,26 @@ def test_speculation_is_asked_for_as_in_vllm_and_sglang(load, vllm, sglang):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        "--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-num-draft-tokens 3",
+        "--speculative-algo EAGLE --speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
+        '--speculative-config {"method":"mtp","num_speculative_tokens":3,"enforce_eager":true}',
+        '--speculative-config {"method":"qwen3_next_mtp","num_speculative_tokens":3}',
+        "--speculative-config.method deepseek_mtp --speculative_config.num_speculative_tokens 3",
+        "--speculative-config.num-speculative-tokens=3 --speculative-config.method=mtp",
+    ],
+)
+def test_a_checkpoints_own_drafter_is_asked_for_as_in_vllm_and_sglang(line):
+    config = parse_serve_args([*line.split(), "org/model"])
+    assert (config.model, config.drafts_with_mtp, config.speculative_num_draft_tokens) == ("org/model", True, 3)
+
+
+@pytest.mark.parametrize(
     ("given", "message"),
     [
         ("ngram", "--speculative-config should be a JSON object"),
-        ('{"method": "medusa"}', "'method' in --speculative-config should be .* 'eagle3', not 'medusa'"),
+        ('{"method": "medusa"}', "'method' in --speculative-config should be .* 'eagle3' or 'mtp', not 'medusa'"),
         ('{"num_speculative_tokens": 0}', "'num_speculative_tokens' in --speculative-config should be greater"),
         ('{"tree": 1}', "has the key 'tree'"),
     ],

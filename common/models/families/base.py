@@ -54,6 +54,10 @@ class Family(msgspec.Struct, frozen=True):
         """Whether there is such a layer, and it attends to what an earlier layer's indexer chose."""
         return False
 
+    def mtp(self) -> "MtpModule | None":
+        """If its config gives it layers for multi-token prediction."""
+        return None
+
     def embedding_scale(self, hidden_size: int, dtype: str) -> float:
         """`dtype` is the checkpoint's."""
         return 1.0
@@ -76,6 +80,18 @@ class Family(msgspec.Struct, frozen=True):
     def tensor_name(self, stored: str) -> str | None:
         """A stored tensor's name in Llama's scheme, or None if the model runs without it."""
         return stored
+
+
+class MtpModule(msgspec.Struct, frozen=True, kw_only=True):
+    """A checkpoint's first module for multi-token prediction, by its stored names. `mtp.py` says what it computes."""
+
+    family: Family  # records its layers, which count from 0
+    prefixes: tuple[str, ...]  # of each of those layers
+    embedding_norm: str
+    hidden_norm: str
+    fusion: str
+    final_norm: str
+    later_family: Family | None = None  # records them for later guesses, if those take the first one's choice
 
 
 def is_in_layers(stored: str, first: int, count: int) -> bool:

@@ -7,6 +7,7 @@ import msgspec
 
 from baton.common.errors import UserError
 from baton.common.models.experts import ExpertCount
+from baton.common.models.families.base import MtpModule
 from baton.common.models.families.deepseek_moe import DeepseekMoe, Few
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.latent import EPS, Indexer, LatentShape, latent_attention
@@ -133,9 +134,17 @@ class GlmMoeDsa(DeepseekV32, frozen=True):
     index_n_heads: IndexHeads = 32
     indexer_rope_interleave: bool = True
     indexer_types: tuple[Literal["full", "shared"], ...] = ()
+    index_share_for_mtp_iteration: bool = False
 
     def shares_choice(self, index: int) -> bool:
         return index < len(self.indexer_types) and self.indexer_types[index] == "shared"
+
+    def mtp(self) -> MtpModule | None:
+        module = super().mtp()
+        if module is None or not self.index_share_for_mtp_iteration:
+            return module
+        without_indexer = msgspec.structs.replace(module.family, indexer_types=("shared",))
+        return msgspec.structs.replace(module, later_family=without_indexer)
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:

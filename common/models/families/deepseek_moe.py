@@ -6,13 +6,16 @@ import msgspec
 
 from baton.common.models.blocks import Mlp, gated_mlp
 from baton.common.models.experts import ExpertCount, Router, mixture
-from baton.common.models.families.base import Family, is_in_layers
+from baton.common.models.families.base import Family, MtpModule, is_in_layers
 from baton.common.models.fields import Count, Factor
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
 from baton.kernels.routing import Routing, Scores
 
 Few = Annotated[int, msgspec.Meta(ge=0, le=4096)]
+
+_OF_AN_MTP_LAYER = {"first_k_dense_replace": 0, "mlp_layer_types": None, "indexer_types": ()}
+"""It has experts, and any indexer is its own, whatever these keys say of the model's layers."""
 
 
 class DeepseekMoe(Family, frozen=True):
@@ -53,6 +56,20 @@ class DeepseekMoe(Family, frozen=True):
             scale=self.routed_scaling_factor,
         )
         return Router(module, self.n_routed_experts, routing, correction=f"{module}.e_score_correction_bias")
+
+    def mtp(self) -> MtpModule | None:
+        if not self.num_nextn_predict_layers:
+            return None
+        changes = {key: value for key, value in _OF_AN_MTP_LAYER.items() if key in self.__struct_fields__}
+        layer = f"model.layers.{self.num_hidden_layers}"
+        return MtpModule(
+            family=msgspec.structs.replace(self, **changes),
+            prefixes=(layer,),
+            embedding_norm=f"{layer}.enorm",
+            hidden_norm=f"{layer}.hnorm",
+            fusion=f"{layer}.eh_proj",
+            final_norm=f"{layer}.shared_head.norm",
+        )
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:

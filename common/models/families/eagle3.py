@@ -1,4 +1,4 @@
-"""An EAGLE-3 head: one Llama layer that drafts from another model's hidden states. It is never served by itself."""
+"""An EAGLE-3 head: a Llama or Qwen3 layer, seldom more, that drafts from a few of another model's hidden states."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from baton.common.errors import UserError
 from baton.common.models.blocks import gated_mlp, self_attention
-from baton.common.models.families.base import Family
+from baton.common.models.families.head import Head
 from baton.common.models.fields import Count
 from baton.common.models.format import Expected, Reader
 from baton.common.models.layer import Layer
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from baton.kernels.interface import Kernels
 
 EMBEDDED = -1
-"""The number of the layer's second input: the embedding of the token after each hidden state."""
+"""The number of the first layer's second input: the embedding of the token after each hidden state."""
 
 _LAYER = "model.layers.0."
 FUSION = f"{_LAYER}fc"
@@ -60,15 +60,16 @@ class TokenOffsets(Parameter):
         return offsets.to(kernels.device)
 
 
-class Eagle3(Family, frozen=True, kw_only=True):
+class Eagle3(Head, frozen=True, kw_only=True):
     architecture = "an EAGLE-3 head"
+    algorithm = "eagle3"
     defaults = {"max_position_embeddings": 2048}
+    partial_rotation = True
 
-    taps: tuple[int, ...]  # it reads the model's residual stream after this many layers; rising
     target_hidden_size: Count
     draft_vocab_size: Count
     has_token_offsets: bool
-    borrows_embedding: bool
+    qk_norm: bool  # as in Qwen3
     norm_before_residual: bool = False
     norm_before_fc: bool = False  # one norm over all the taps
     fc_norm: bool = False  # a norm for each tap
@@ -77,16 +78,19 @@ class Eagle3(Family, frozen=True, kw_only=True):
     mlp_bias: bool = False
 
     def forward(self, layer: Layer, hidden: Value) -> None:
-        """`hidden` is the fused taps, or this layer's own last result. The last operation gives the result."""
-        self._declare_fusion(layer, hidden.width)
-        if self.has_token_offsets:
-            layer.declare(TokenOffsets(TOKEN_OFFSETS, self.draft_vocab_size, layer.config.vocab_size))
-
-        embedded = layer.rms_norm(Value(EMBEDDED, hidden.width), "input_layernorm")
-        normed = layer.rms_norm(hidden, "hidden_norm")
-        stream = normed if self.norm_before_residual else hidden
-        x = layer.join(embedded, normed)
-        layer.add(stream, self_attention(layer, x, qkv_bias=self.attention_bias, out_bias=self.attention_bias))
+        """At first `hidden` is the fused taps, or the head's own last result. The last operation gives the result."""
+        if layer.index == 0:
+            self._declare_fusion(layer, hidden.width)
+            if self.has_token_offsets:
+                layer.declare(TokenOffsets(TOKEN_OFFSETS, self.draft_vocab_size, layer.config.vocab_size))
+            embedded = layer.rms_norm(Value(EMBEDDED, hidden.width), "input_layernorm")
+            normed = layer.rms_norm(hidden, "hidden_norm")
+            stream = normed if self.norm_before_residual else hidden
+            x = layer.join(embedded, normed)
+        else:
+            stream, x = hidden, layer.rms_norm(hidden, "input_layernorm")
+        bias = self.attention_bias
+        layer.add(stream, self_attention(layer, x, qkv_bias=bias, out_bias=bias, qk_norm=self.qk_norm))
         x = layer.rms_norm(stream, "post_attention_layernorm")
         layer.add(stream, gated_mlp(layer, x, bias=self.mlp_bias))
 

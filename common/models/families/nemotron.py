@@ -9,7 +9,7 @@ import msgspec
 from baton.common.errors import UserError
 from baton.common.models.blocks import Mlp, mlp, self_attention
 from baton.common.models.experts import ExpertCount, Latent, Router, mixture
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Family, MtpModule
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.layer import Layer
 from baton.common.models.recurrent import ConvLength, HeadCount, KeySize, ValueSize, group_shape, mamba2
@@ -39,6 +39,7 @@ class NemotronH(Family, frozen=True):
     }
 
     pattern: str = ""  # a symbol for each layer
+    mtp_pattern: str = ""  # likewise, of its module for multi-token prediction
     attention_bias: bool = False
     mlp_bias: bool = False
     mamba_num_heads: HeadCount = 128
@@ -92,6 +93,21 @@ class NemotronH(Family, frozen=True):
             latent = Latent("mixer.fc1_latent_proj", "mixer.fc2_latent_proj", self.moe_latent_size, self.mlp_bias)
         return mixture(layer, x, router, expert, shared=shared, latent=latent)
 
+    def mtp(self) -> MtpModule | None:
+        if not self.mtp_pattern:
+            return None
+        if "M" in self.mtp_pattern or "*" not in self.mtp_pattern:
+            raise UserError("The model's multi-token-prediction layers must have attention, and no Mamba.")
+        layers = tuple(f"mtp.layers.{index}" for index in range(len(self.mtp_pattern)))
+        return MtpModule(
+            family=msgspec.structs.replace(self, pattern=self.mtp_pattern),
+            prefixes=layers,
+            embedding_norm=f"{layers[0]}.enorm",
+            hidden_norm=f"{layers[0]}.hnorm",
+            fusion=f"{layers[0]}.eh_proj",
+            final_norm=f"{layers[-1]}.final_layernorm",
+        )
+
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
         own = convert(raw, _Spelling, "config.json")
@@ -101,7 +117,7 @@ class NemotronH(Family, frozen=True):
         if own.num_hidden_layers not in (None, len(pattern)):
             raise UserError(f"The model's config gives blocks to {len(pattern)} of {own.num_hidden_layers} layers.")
         shared = {"num_hidden_layers": len(pattern), "rms_norm_eps": own.layer_norm_epsilon, "layer_types": None}
-        return raw | own.under_other_names() | shared | {"pattern": pattern}
+        return raw | own.under_other_names() | shared | {"pattern": pattern, "mtp_pattern": own.mtp_pattern()}
 
     def tensor_name(self, stored: str) -> str | None:
         if stored.startswith("mtp."):
@@ -112,6 +128,7 @@ class NemotronH(Family, frozen=True):
 
 
 _Blocks = list[Literal["linear_attention", "mamba", "full_attention", "attention", "mlp", "moe"]]
+_Pattern = Annotated[str, msgspec.Meta(pattern=r"^[-M*E]*\Z")]
 
 
 class _Spelling(msgspec.Struct):
@@ -121,6 +138,9 @@ class _Spelling(msgspec.Struct):
     layer_types: _Blocks | None = None
     layers_block_type: _Blocks | None = None
     hybrid_override_pattern: Annotated[str, msgspec.Meta(pattern=r"^[-M*E]+\Z")] = "ME*-"
+    num_nextn_predict_layers: int | None = None
+    mtp_hybrid_override_pattern: _Pattern | None = None
+    mtp_layers_block_type: _Blocks | None = None
     layer_norm_epsilon: Factor = 1e-5
     mamba_n_groups: int | None = None
     mamba_d_conv: int | None = None
@@ -139,3 +159,9 @@ class _Spelling(msgspec.Struct):
     def pattern(self) -> str:
         blocks = self.layer_types or self.layers_block_type
         return "".join(_SYMBOLS[block] for block in blocks) if blocks else self.hybrid_override_pattern
+
+    def mtp_pattern(self) -> str:
+        if not self.num_nextn_predict_layers:
+            return ""
+        listed = "".join(_SYMBOLS[block] for block in self.mtp_layers_block_type or ())
+        return self.mtp_hybrid_override_pattern or listed or "*E"

@@ -7,7 +7,7 @@ import msgspec
 from baton.common.errors import UserError
 from baton.common.models.blocks import Mlp, gated_mlp, self_attention
 from baton.common.models.experts import ExpertCount, Router, mixture
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Family, MtpModule
 from baton.common.models.fields import Count, convert
 from baton.common.models.layer import Layer
 from baton.common.models.recurrent import ConvLength, HeadCount, KeySize, ValueSize, gated_delta_net, group_shape
@@ -37,6 +37,8 @@ class Qwen35Text(Family, frozen=True):
     linear_num_key_heads: HeadCount = 16
     linear_num_value_heads: HeadCount = 32
     attends: tuple[bool, ...] = ()
+    mtp_num_hidden_layers: int = 1  # Qwen3-Next has one, and its config does not say so
+    mtp_use_dedicated_embeddings: bool = False
 
     def forward(self, layer: Layer, hidden: Value) -> None:
         x = layer.rms_norm(hidden, "input_layernorm")
@@ -53,6 +55,23 @@ class Qwen35Text(Family, frozen=True):
 
     def feed_forward(self, layer: Layer, x: Value) -> Value:
         return gated_mlp(layer, x)
+
+    def mtp(self) -> MtpModule | None:
+        if self.mtp_num_hidden_layers < 1:
+            return None
+        if self.mtp_use_dedicated_embeddings:
+            raise UserError("The model's config sets mtp_use_dedicated_embeddings, which Baton does not support.")
+        return MtpModule(
+            family=self.as_mtp_layer(),
+            prefixes=("mtp.layers.0",),
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            fusion="mtp.fc",
+            final_norm="mtp.norm",
+        )
+
+    def as_mtp_layer(self) -> Family:
+        return msgspec.structs.replace(self, attends=(True,))
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:
@@ -96,6 +115,9 @@ class Qwen3Next(Qwen35MoeText, frozen=True):
         if layer.index in self.mlp_only_layers or (layer.index + 1) % self.decoder_sparse_step:
             return gated_mlp(layer, x)
         return super().feed_forward(layer, x)
+
+    def as_mtp_layer(self) -> Family:
+        return msgspec.structs.replace(super().as_mtp_layer(), decoder_sparse_step=1, mlp_only_layers=())
 
 
 class _LayerTypes(msgspec.Struct):

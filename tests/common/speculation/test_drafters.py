@@ -1,6 +1,8 @@
 """The drafters that have weights: what they compute, and that their KV follows the model's everywhere."""
 
-import msgspec
+import shutil
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -12,12 +14,19 @@ from baton.common.plan.sharing import stored_bytes
 from baton.kernels.cpu.kernels import available
 from benchmarks.harness.checkpoints import VOCAB_SIZE, Oracle, edit_config, random_prompt, write_checkpoint
 from benchmarks.harness.eagle3 import Head
+from benchmarks.harness.families import WRITERS
+from tests.support.drafts import (
+    GUESSES,
+    PROMPT,
+    assert_plain_logits_after_transfer,
+    assert_plain_logits_and_same_answers,
+    draft_after_transfer,
+    record_logits,
+)
 from tests.support.generating import Generator, ask
 from tests.support.pipelines import CPU_KERNELS, LocalPipeline
 
 needs_native = pytest.mark.skipif(not available(), reason="the native kernels are not built")
-PROMPT = random_prompt(30)
-GUESSES = 3
 SOME_TOKENS = list(range(1, VOCAB_SIZE, 3))
 HEADS = {
     "original": {"speculators": False},
@@ -26,6 +35,9 @@ HEADS = {
     "norm_output": {"speculators": False, "switches": ["norm_output"]},
     "EAGLE 3.1": {"speculators": True, "switches": ["fc_norm", "norm_output"]},
     "norm_before_fc": {"speculators": True, "switches": ["norm_before_fc"]},
+    "Qwen3 with a window": {"speculators": True, "qwen3": True, "windows": [9]},
+    "two layers": {"speculators": True, "windows": [0, 5], "norm_before_residual": True},
+    "the model's LM head": {"speculators": False, "tokens": None, "windows": [7]},
 }
 
 
@@ -46,12 +58,8 @@ def small(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("small"), "qwen3", vocab_size=VOCAB_SIZE + 16, **shape)
 
 
-def random_head(oracle, folder, speculators=False, **settings):
-    torch.manual_seed(0)
-    head = Head(oracle.model, SOME_TOKENS, **settings)
-    for name, weight in head.named_parameters():  # as in `write_checkpoint`, so that every mistake shows
-        noise = torch.randn_like(weight)
-        weight.data = 1 + 0.2 * noise if "norm" in name else 1.5 * noise / weight.shape[1] ** 0.5
+def random_head(oracle, folder, speculators=False, tokens=SOME_TOKENS, **settings):
+    head = Head(oracle.model, tokens, **settings).randomize()
     return head, head.save(folder, speculators=speculators)
 
 
@@ -60,56 +68,67 @@ def head(oracle, tmp_path_factory):
     return random_head(oracle, tmp_path_factory.mktemp("head"))[1]
 
 
-def record_logits(pipeline):
-    """A list that gets the drafter's logits for each round of guesses."""
-    drafter, seen = pipeline.stages[-1][0].draft_model, []
-    logits = drafter.logits
-    drafter.logits = lambda requests: seen.append(logits(requests)) or seen[-1]
-    return seen
-
-
-def draft_after_transfer(prefill, decode, prompt):
-    """The first token, its draft and the draft's logits, after the prompt was read in chunks on another pipeline."""
-    Generator(decode)  # which makes drafts free
-    seen, last = record_logits(decode), len(prompt) - 1
-    for start in range(0, last, 11):
-        end = min(start + 11, last)
-        prefill.step([prefill.work(0, start, prompt[start:end], following=prompt[end])])
-    prefill.send(decode, 0, last)
-    decode.begin(0, prompt)
-    work = decode.work(0, last, prompt[last:], sample=True, draft_room=GUESSES)
-    work = msgspec.structs.replace(work, new_blocks=decode.blocks(0, len(prompt) + 1 + GUESSES))
-    (sample,) = decode.step([work]).samples()
-    return sample, torch.cat(seen)
-
-
 @pytest.mark.parametrize(
     ("kind", "kernels", "prefill", "decode"),
     [
         ("original", "reference", {"pp": 3}, {"pp": 1}),
         ("norm_output", "reference", {}, {}),
+        ("Qwen3 with a window", "reference", {}, {}),
+        ("the model's LM head", "reference", {}, {"tp": 2}),
+        pytest.param("two layers", "native", {}, {}, marks=needs_native),
         pytest.param("EAGLE 3.1", "native", {}, {}, marks=needs_native),
         pytest.param("norm_before_fc", "native", {}, {}, marks=needs_native),
         pytest.param("original with SGLang's layer ids", "native", {"pp": 1}, {"pp": 2, "tp": 4}, marks=needs_native),
         pytest.param("speculators", "native", {"pp": 7}, {"pp": 2}, marks=needs_native),
     ],
 )
-@torch.no_grad()
 def test_an_eagle_head_gives_the_logits_of_plain_torch(model, oracle, tmp_path, kind, kernels, prefill, decode):
     plain, folder = random_head(oracle, tmp_path, **HEADS[kind])
     flags = {"draft": folder, "kernels": kernels, "page_size": 4}
     pipelines = LocalPipeline(model, "prefill", **prefill, **flags), LocalPipeline(model, **decode, **flags)
-    sample, logits = draft_after_transfer(*pipelines, PROMPT)
+    draft, expected = assert_plain_logits_after_transfer(plain, *pipelines)
+    tokens = HEADS[kind].get("tokens", SOME_TOKENS) or range(VOCAB_SIZE)
+    assert list(draft) == [tokens[choice] for choice in expected.argmax(dim=1)]
 
-    states = plain.fc(plain.tapped(oracle.model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states))
-    tokens = [*PROMPT[1:], sample.token]
-    for guess in range(GUESSES):
-        result = plain(states, torch.tensor([tokens]))[:, -1:]
-        expected = plain.logits(result)[0, 0]
-        torch.testing.assert_close(logits[guess], expected, atol=2e-4, rtol=0)
-        tokens.append(SOME_TOKENS[expected.argmax()])
-        states = torch.cat([states, result], dim=1)
-    assert list(sample.draft) == tokens[-GUESSES:]
+
+@needs_native
+@pytest.mark.parametrize(
+    ("family", "settings", "layout"),
+    [
+        ("llama", {"qwen3": True, "windows": [6], "switches": ["fc_norm", "norm_output"]}, {"tp": 2}),
+        ("glm-moe-dsa", {}, {"pp": 4}),  # taps and the indexer's choice cross the same edges
+        pytest.param("glm-moe-dsa", {}, {}, marks=pytest.mark.slow),  # a tap cuts between layers that share a choice
+        pytest.param("qwen3-next", {"qwen3": True}, {"pp": 2}, marks=pytest.mark.slow),
+        pytest.param("gpt-oss", {"windows": [24], "switches": ["norm_before_fc"]}, {"pp": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_an_eagle_head_stays_right_through_rejections_and_cache_hits_and_changes_no_bit(
+    tmp_path, family, settings, layout
+):
+    model = WRITERS[family](tmp_path / "model")
+    plain, head = random_head(Oracle(model), tmp_path / "head", tokens=None, taps=[1, 2, 3], **settings)
+    flags = {"kernels": "native", "page_size": 4, "speculative_num_draft_tokens": GUESSES, **layout}
+    assert_plain_logits_and_same_answers(
+        plain, LocalPipeline(model, draft=head, **flags), LocalPipeline(model, **flags)
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "window"),
+    [
+        ({"sliding_window": 512, "use_sliding_window": False}, 0),  # SpecForge's head for Gemma 3
+        ({"sliding_window": 512, "use_sliding_window": True, "max_window_layers": 28}, 0),
+        ({"sliding_window": 4096, "use_sliding_window": True}, 4096),  # beyond its own max_position_embeddings
+        ({"sliding_window": 512, "layer_types": ["full_attention"]}, 0),
+        ({"sliding_window": 512, "layer_types": ["sliding_attention"]}, 512),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}, 0),
+    ],
+)
+def test_keys_that_a_head_took_from_its_model_count_only_if_they_are_switched_on(model, head, tmp_path, keys, window):
+    edit_config(shutil.copytree(head, tmp_path / "head"), **keys)
+    found = pin_checkpoint(str(model), draft=str(tmp_path / "head")).config.draft
+    assert replace(found, windows=(0,)) == pin_checkpoint(str(model), draft=str(head)).config.draft
+    assert found.windows == (window,)
 
 
 @pytest.mark.parametrize("kernels", CPU_KERNELS)
@@ -196,7 +215,7 @@ def test_the_plan_counts_a_drafters_weights_and_kv_and_warm_up_runs_it(model, dr
     [
         ({"hidden_size": 64}, "is for a model with a hidden size of 64, but this one has 128"),
         ({"vocab_size": 500}, "is for a model with a vocabulary of 500, but this one has 384"),
-        ({"num_hidden_layers": 2}, "has 2 layers"),
+        ({"num_hidden_layers": 2}, "lacks the tensor model.layers.1"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 4, 8]}, "after 2, 4, 8 layers, which are not distinct places"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 4]}, r"fc.weight .* has the shape \[128, 384\]"),
         ({"speculators_model_type": "mlp"}, "of the type 'mlp', and not eagle3"),

@@ -21,6 +21,10 @@ NAMED = ["--ray-address=127.0.0.1:1", "--cluster-name=prod", "--prefill-replicas
             ["--speculative-draft-model-path=small", "--speculative-draft-model-revision=v2"],
             "no --speculative-draft-model-path, but this router has --speculative-draft-model-path small at v2",
         ),
+        (
+            ["--speculative-algo=NEXTN"],
+            "--speculative-algorithm ngram, but this router has --speculative-algorithm mtp",
+        ),
         ([f"--cluster-secret={'x' * 16}"], "one --cluster-secret, but this router has another"),
     ],
 )
