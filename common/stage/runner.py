@@ -316,7 +316,7 @@ class Runner:
 
     def _send_logits(self, scored: Tensor, sampled: Tensor) -> None:
         """In the order in which rank 0 asks for them."""
-        for rows in (*scored.split(score_rows(self._config.vocab_size)), sampled):
+        for rows in (*torch.split(scored, score_rows(self._config.vocab_size)), sampled):
             if len(rows):
                 self._vocabulary.send_logits(rows)
 

@@ -1,7 +1,6 @@
 """torch.distributed groups, built one by one with no world around them: gloo on CPUs, NCCL between GPUs."""
 
 import socket
-from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -49,7 +48,7 @@ class TensorGroup:
         """On rank 0, every rank's tensor, on the group's device. The others get none. All must have one shape."""
         own = tensor.to(self.device)
         parts = [torch.empty_like(own) for _ in range(self.size)] if self.rank == 0 else []
-        with device_lock(self.device.index).held() if self.device.type == "cuda" else nullcontext():
+        with device_lock(self.device.index).held():
             self.raw.gather([parts] if parts else [], [own]).wait()
         return parts
 

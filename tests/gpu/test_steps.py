@@ -63,6 +63,7 @@ def test_a_graph_holds_the_sums_of_a_one_rank_nccl_group(gpu, kernels):
     group = join_group(rendezvous.address, 0, 1, host="127.0.0.1", device=gpu, timeout=60)
     assert group.device == gpu
     assert group.sum(torch.ones(4, device=gpu)).tolist() == [1] * 4  # NCCL starts here, before any capture
+    assert group.gather(torch.ones(4, device=gpu))[0].tolist() == [1] * 4
     streams = Streams(kernels, first_stage=True, reduce=group.sum)
     streams.graphs.capture()
     streams.check(SCHEDULE, TOLERANCE[kernels.dtype])

@@ -75,6 +75,7 @@ def experts(drain):
     gates = Gate.CLAMPED_SILU, Gate.RELU_SQUARED
     biased = partial(synthetic.RandomExperts, 6, 256, 384, matrices[0], extras=True)
     grouped = [biased(gate=gate).pack(kernels) for gate in gates]
+    mixtures.append(synthetic.RandomExperts(6, 256, 384, matrices[0]).pack(kernels, own=range(1, 2)))
     norms = torch.empty(128), torch.empty(64)
     routing = Routing(2, scores=Scores.SIGMOID, groups=3, top_groups=2, scale=2.5)
     for counts in ([2, 200], [1, 16, 49]):
