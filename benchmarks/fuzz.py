@@ -14,6 +14,7 @@ _INSTRUMENTED = [
     "baton.router.front.body",
     "baton.router.front.protobuf_input",
     "baton.router.intake.json_input",
+    "baton.router.parsing.channels",
     "baton.router.parsing.text",
     "baton.router.parsing.tool_calls",
 ]

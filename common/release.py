@@ -9,7 +9,7 @@ import xxhash
 import baton
 
 PACKAGE = Path(baton.__file__).parent
-_SOURCES = (".py", ".cpp", ".h", ".proto", ".html", ".css", ".js")
+_SOURCES = (".py", ".cpp", ".h", ".proto", ".html", ".css", ".js", ".jinja")
 
 
 @cache

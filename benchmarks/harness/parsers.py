@@ -28,10 +28,11 @@ from baton.router.front.sglang import GenerateRequest
 from baton.router.intake import json_input, limits
 from baton.router.intake.errors import RequestError
 from baton.router.parsing import formats
+from baton.router.parsing.channels import ChannelReader, MessageCutter
 from baton.router.parsing.signature import read_signature
 from baton.router.parsing.text import StopFinder, StopStrings
 from baton.router.parsing.thinking import ThinkingReader
-from baton.router.parsing.tool_calls import AutoReader, CallPart, ForcedReader, Thought
+from baton.router.parsing.tool_calls import AutoReader, CallPart, ForcedReader, TextReader, Thought
 
 
 def cut(sequence, rng):
@@ -118,7 +119,7 @@ def check_tool_calls(data):
     """The cuts between tokens change nothing, a call is a valid one, and text without a call is not touched."""
     text = data.decode(errors="replace")
     pieces = cut(text, random.Random(len(data)))
-    call_format = random.Random(data).choice(list(formats.CALL_PARSERS.values()))
+    call_format = random.Random(data).choice([each for each in formats.CALL_PARSERS.values() if each.openers])
 
     def reader(split=False, **options):
         answer = AutoReader(call_format, _FUNCTIONS, **options)
@@ -134,6 +135,22 @@ def check_tool_calls(data):
         msgspec.json.decode(arguments, type=msgspec.Raw)
     for named in (None, "f"):
         assert read_calls(ForcedReader(named), pieces) == read_calls(ForcedReader(named), [text])
+
+
+def check_channels(data):
+    """The cuts between tokens change nothing, the cutter loses nothing, and a call is a valid one."""
+    text = data.decode(errors="replace")
+    pieces = cut(text, random.Random(len(data)))
+    for constrained in (False, True):
+        cutter = MessageCutter(constrained=constrained)
+        spans = [span for piece in pieces for span in cutter.feed(piece, False)] + cutter.feed("", True)
+        assert "".join(words for _, words in spans) == text
+        cutters = (MessageCutter(constrained=constrained) for _ in range(2))
+        first, second = (ChannelReader(each, TextReader(), _FUNCTIONS, parallel=True) for each in cutters)
+        content, calls = read_calls(first, [text])
+        assert read_calls(second, pieces) == (content, calls)
+        for name, arguments in calls:
+            assert name in _FUNCTIONS and isinstance(msgspec.json.decode(arguments, type=dict[str, msgspec.Raw]), dict)
 
 
 def check_stop_strings(data):
@@ -219,6 +236,17 @@ PARSERS = {
             f'[TOOL_CALLS] [{_CALL}][TOOL_CALLS]g[CALL_ID]abcdef123[ARGS]{{"a": 1}}'.encode(),
             f"<|tool_call|>[{_CALL}]<|/tool_call|> functools[{_CALL}]".encode(),
             b"<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call><function=g></function>",
+            b"<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call><tool_call>g</tool_call>",
+            b'<minimax:tool_call><invoke name="f"><parameter name="a">1</parameter></invoke></minimax:tool_call>',
+            b'<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"a": 1}',
+            b'<|tool_call>call:f{a:[<|"|>}<|"|>,{b:null}]}<tool_call|>',
+        ],
+    ),
+    "channels": (
+        check_channels,
+        [
+            b"<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes<|return|>",
+            b' to=functions.f<|channel|>commentary json<|message|>{"a": "<|end|><|start|>assistant"}<|call|>',
         ],
     ),
     "stop_strings": (check_stop_strings, [b"aab\nab\nbaaa\naaaaab", "é€\n€€a\nabé€€€a".encode(), b"abcd\nbc\nababcd"]),

@@ -23,6 +23,7 @@ def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tup
             exported=exported,
             model=config.model,
             served_name=config.served_name,
+            model_type=checkpoint.config.model_type,
             vocab_size=checkpoint.config.vocab_size,
             eos_token_ids=checkpoint.config.eos_token_ids,
             chat_template=config.chat_template,

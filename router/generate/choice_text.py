@@ -3,10 +3,12 @@
 from baton.common.thinking import Phase, ThinkingCounter, ThinkingCutter
 from baton.router.generate.thinking_budget import text_for_counting
 from baton.router.intake.params import GenerationRequest
+from baton.router.parsing.channels import MessageCutter, Span
 from baton.router.parsing.text import StopFinder, StopStrings, utf8_decoder
 from baton.router.prompts.tokenizer import Tokenizer
 
 _SURROGATES = range(0xD800, 0xE000)  # neither decoded text nor a client's JSON can hold one
+_SEARCHED = (Span.ANSWER, Span.CALL)
 
 
 def answer_stop_tokens(tokenizer: Tokenizer, request: GenerationRequest) -> set[int]:
@@ -34,6 +36,7 @@ class TextRules:
         self.call_starts = StopStrings(request.call_starts) if request.call_starts else None
         self.begins_text = request.begins_text
         self.thinking = request.thinking
+        self.constrained = request.grammar is not None
         self.answer_stop_tokens = answer_stop_tokens(tokenizer, request)
         self.shows_stop = params.include_stop_str_in_output
         self.stand_ins: dict[int, str] = {}
@@ -58,6 +61,7 @@ class ChoiceText:
         "_decoder",
         "_finder",
         "_hidden",
+        "_messages",
         "_rules",
         "matched",
     )
@@ -72,9 +76,12 @@ class ChoiceText:
         self.matched: str | None = None  # the stop string that ended it
         self._counter: ThinkingCounter | None = None
         self._cutter: ThinkingCutter | None = None
+        self._messages: MessageCutter | None = None
         if thinking := rules.thinking:
             self._counter = ThinkingCounter(thinking.opener, thinking.closer, opened=thinking.opened)
-            if thinking.apart and rules.stops:
+            if thinking.in_channels and rules.stops:
+                self._messages = MessageCutter(constrained=rules.constrained)
+            elif thinking.apart and rules.stops:
                 self._cutter = ThinkingCutter(thinking.opener, thinking.closer, opened=thinking.opened)
 
     @property
@@ -110,15 +117,30 @@ class ChoiceText:
                 self._hidden = frozenset()
         if self._finder is None:
             return text
+        stand_in = rules.stand_ins.get(token, "") if is_hidden and not is_stop_token else ""
+        if self._messages:
+            return self._search_messages(self._messages, text, stand_in, final, armed)
         before_answer = ""
         if self._cutter and self._cutter.phase is not Phase.ANSWER:
             opening, thought, closing, text = self._cutter.feed(text, final)
             before_answer = opening + thought + closing
-        if is_hidden and not is_stop_token:
-            text += rules.stand_ins.get(token, "")
-        text = self._finder.feed(text, final, armed)
-        if (matched := self._finder.matched) is not None:
+        return before_answer + self._search(text + stand_in, final, armed)
+
+    def _search_messages(self, messages: MessageCutter, text: str, stand_in: str, final: bool, armed: bool) -> str:
+        sent = ""
+        for span, words in messages.feed(text, final):
+            if span in _SEARCHED:
+                sent += self._search(words, False, armed)
+            else:
+                sent += self._search("", True, armed) + words
+            if self.matched is not None:
+                return sent
+        return sent + self._search(stand_in if messages.span in _SEARCHED else "", final, armed)
+
+    def _search(self, text: str, final: bool, armed: bool) -> str:
+        rules, finder = self._rules, self._finder
+        assert finder is not None
+        text = finder.feed(text, final, armed)
+        if (matched := finder.matched) is not None:
             self.matched = rules.as_written.get(matched, matched)
-        if rules.stand_ins:
-            text = text.translate(rules.drop_stand_ins)
-        return before_answer + text
+        return text.translate(rules.drop_stand_ins) if rules.stand_ins else text

@@ -32,7 +32,7 @@ from baton.router.intake.keys import Keys
 from baton.router.intake.params import Constraint, Defaults, GenerationRequest, Params
 from baton.router.intake.reply_budget import replying
 from baton.router.intake.threads import Threads
-from baton.router.prompts.template import ChatTemplate
+from baton.router.prompts.template import ChatTemplate, supplied_templates
 from baton.router.prompts.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class Service:
         reasoning_parser: str | None = None,
         admin_api_key: str | None = None,
         exported: Exported | None = None,
+        model_type: str = "",
         other_names: Sequence[str] = (),
         template_variables: Mapping[str, object] | None = None,
         seed: int | None = None,
@@ -80,6 +81,7 @@ class Service:
         self.refusals = Refusals()
         exported = exported or export(folder)
         templates = {"default": _read_template(chat_template)} if chat_template else exported.templates
+        templates = templates or supplied_templates(model_type)
         self.tokenizer = Tokenizer(exported)
         template = ChatTemplate(templates, {**exported.special_tokens, **(template_variables or {})})
         self.chat = Chat(template, self.tokenizer, tool_call_parser, reasoning_parser)
@@ -225,7 +227,7 @@ class Service:
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")
         stops = set(params.stop_token_ids or ()) - answer_stop_tokens(self.tokenizer, request)
         if request.grammar is not None or not params.ignore_eos:  # a finished grammar allows nothing but EOS
-            stops |= self._eos
+            stops |= self._eos | {token for token in request.end_tokens if token < self.vocab_size}
         if request.grammar is not None and not stops:
             raise RequestError("Structured output needs stop_token_ids, as this model has no EOS.", "stop_token_ids")
         if params.min_tokens and len(stops) >= self.vocab_size:

@@ -26,9 +26,9 @@ def budget_for_sampler(tokenizer: Tokenizer, thinking: Thinking, tokens: int, vo
 
 
 def text_for_counting(tokenizer: Tokenizer, token: int, opener: str, closer: str) -> str:
-    """A special token adds no text, unless it is a marker. Part of a character is part of no marker."""
+    """A special token adds no text, unless it is in a marker. Part of a character is part of no marker."""
     text = tokenizer.bytes_of(token).decode(errors="replace")
-    return "" if token in tokenizer.special and text not in (opener, closer) else text
+    return "" if token in tokenizer.special and text not in opener and text not in closer else text
 
 
 @lru_cache(maxsize=4)

@@ -75,6 +75,7 @@ class Thinking:
     closer: str
     opened: bool  # the prompt has begun it
     apart: bool  # the client gets it apart from the answer, so stops apply to the answer only
+    in_channels: bool = False  # the reply is Harmony's messages, and stops apply to no header either
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,6 +97,7 @@ class GenerationRequest:
     thinking_budget: int | None = None  # in tokens; None and -1 set no limit
     shown_tokens: frozenset[int] = frozenset()  # stay in the text even if they are special, for a reader to find
     call_starts: tuple[str, ...] = ()  # after one of these all special tokens stay, as an argument may hold one
+    end_tokens: frozenset[int] = frozenset()  # end the reply as the model's EOS does
     begins_text: bool = False  # the answer is a text of its own, and does not continue the prompt's
     reader_bytes: int = 0  # what the readers of the reply keep of the request's tools
     per_prompt: Sequence["GenerationRequest"] = ()  # if the prompts have their own params and grammar, but the same n

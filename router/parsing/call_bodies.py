@@ -6,12 +6,11 @@ A call has all the arguments that the model wrote, unchanged. A body that cannot
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import msgspec
 
-from baton.router.parsing.call_json import Brackets, mended
+from baton.router.parsing.call_json import Brackets, QuotedBrackets, mended, with_json_quotes
 from baton.router.parsing.signature import Signature
 
 _ARGUMENTS_KEYS = frozenset(("arguments", "parameters"))
@@ -20,6 +19,8 @@ _LONGEST_GAP = 64  # characters after the last bracket in which more arguments a
 _GAP = re.compile(r"(?P<brackets>(?:\s*[]}])*)\s*(?P<comma>,\s*)?")
 _KEY = re.compile(r"""(?P<brace>\{\s*)?(?P<key>(?P<quote>["']?)[\w.-]+(?P=quote))\s*:""")
 _START_OF_A_KEY = re.compile(r"""(?:\{\s*)?["']?[\w.-]*["']?\s*""")
+_FIELDS = {"{name}": r"(\S{1,256}?)", "{number}": r"\d*+", "{id}": r"[\w-]*+"}
+_WORD_OF_A_HEAD = re.compile(r"\{\w+}|<[^<>]+>|\[\w+]|[^\s{<[]+")
 
 
 class ToolCall(NamedTuple):
@@ -37,17 +38,11 @@ class Body(Protocol):
         """The calls in the whole body. None, if it is malformed."""
 
 
-class Syntax(Protocol):
-    """A way to write a body that is not JSON."""
-
-    def body(self) -> Body: ...
-
-
 class JsonBody:
     """`{"name": …, "arguments": {…}}`, or a list of those."""
 
-    def __init__(self) -> None:
-        self._brackets = Brackets()
+    def __init__(self, brackets: Brackets | None = None) -> None:
+        self._brackets = brackets or Brackets()
         self._length = 0
         self._after: str | None = None  # the text after the last bracket
         self._spare = 0  # characters of closing brackets that close nothing
@@ -79,10 +74,11 @@ class JsonBody:
         except (msgspec.DecodeError, ValueError, RecursionError):
             return []
 
-    def _json(self, written: str) -> str | None:
+    def _json(self, written: str, quote: str = "") -> str | None:
         if _leaves_arguments_outside(written, self._after or ""):
             return None
-        return mended(written[: len(written) - self._spare])
+        written = written[: len(written) - self._spare]
+        return mended(with_json_quotes(written, quote) if quote else written)
 
 
 def _leaves_arguments_outside(written: str, after: str) -> bool:
@@ -127,20 +123,36 @@ def _text(raw: msgspec.Raw | bytes) -> str:
     return bytes(raw).decode()
 
 
-@dataclass(frozen=True, slots=True)
 class Named:
-    """A head with the function's name, and then its arguments as JSON."""
+    """A head with the function's name, then its arguments as JSON, and then the markers `ends`.
 
-    head: str  # a regex, whose first group is the name
+    A head is plain text with `{name}`, and perhaps a call's `{number}` or `{id}`. The first head is the usual one.
+    With a `quote`, strings may stand between two of those, and keys need none.
+    """
+
+    def __init__(self, *heads: str, ends: tuple[str, ...] = (), quote: str = "") -> None:
+        self.heads = heads
+        self.ends = ends
+        self.quote = quote
+        self.patterns = [_pattern_of(head) for head in heads]
 
     def body(self) -> Body:
-        return _NamedBody(self.head)
+        return _NamedBody(self)
+
+    def write(self, call: ToolCall, number: int) -> str:
+        return self.heads[0].format(name=call.name, number=number) + call.arguments + "".join(self.ends)
+
+
+def _pattern_of(head: str) -> re.Pattern[str]:
+    """Models put blank space around markers as they like."""
+    words = _WORD_OF_A_HEAD.findall(head)
+    return re.compile(r"\s*+".join(_FIELDS.get(word) or re.escape(word) for word in words))
 
 
 class _NamedBody(JsonBody):
-    def __init__(self, head: str) -> None:
-        super().__init__()
-        self._head = head
+    def __init__(self, syntax: Named) -> None:
+        super().__init__(QuotedBrackets(syntax.quote) if syntax.quote else None)
+        self._syntax = syntax
         self._in_head = True
 
     def length(self, text: str, final: bool) -> int | None:
@@ -153,6 +165,17 @@ class _NamedBody(JsonBody):
 
     def calls(self, written: str, functions: Mapping[str, Signature]) -> list[ToolCall]:
         head, brace, rest = written.partition("{")
-        name = re.fullmatch(self._head, head.strip())
-        arguments = self._json(brace + rest)
-        return [ToolCall(name[1], arguments)] if name and arguments else []
+        matches = (pattern.fullmatch(head.strip()) for pattern in self._syntax.patterns)
+        name = next((match[1] for match in matches if match and match[1] in functions), None)
+        arguments = self._json(brace + rest, self._syntax.quote)
+        if not name or not arguments or self._runs_into_the_next_call(rest):
+            return []
+        return [ToolCall(name, arguments)]
+
+    def _runs_into_the_next_call(self, written: str) -> bool:
+        """As a string does whose closing quote was left out: it ends where that call's first string begins."""
+        if not self._syntax.quote:
+            return False
+        head = re.compile(self._syntax.patterns[0].pattern + r"\{")
+        strings = written.split(self._syntax.quote)[1::2]
+        return any(string.endswith((":", ",", "[", "{")) and head.search(string) for string in strings)

@@ -9,10 +9,9 @@ import msgspec
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them in a history
 
-_MAY_NEED_MENDING = re.compile(
-    r"""  "(?:[^"\\]|\\.)*+"?  |  '(?:[^'\\]|\\.)*+'?  |  \b(?:True|False|None)\b  |  ,(?=\s*[]}])  """,
-    re.VERBOSE | re.DOTALL,
-)
+_STRING = r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+_BARE_KEY = r"""(?<=[{,])(?P<key>[^][{},:<"']++)(?=:)"""
+_MAY_NEED_MENDING = re.compile(rf"{_STRING}|\b(?:True|False|None)\b|,(?=\s*[]}}])", re.DOTALL)
 # With any other escape, as in 'C:\new\dir', there is no telling which backslashes are meant to stay.
 _PYTHON_ESCAPES = re.compile(r"""(?:[^\\]|\\[\\'"nrtxuU])*+""")
 
@@ -48,6 +47,45 @@ class Brackets:
                     return position
                 self._previous = letter
         return None
+
+
+class QuotedBrackets(Brackets):
+    """The same, where a string may also stand between two of `quote`, with nothing in it escaped."""
+
+    def __init__(self, quote: str) -> None:
+        super().__init__()
+        self._long_quote = quote
+        self._matched = ""  # the start of a quote, with which the text so far ends
+        self._is_quoted = False
+
+    def end(self, text: str) -> int | None:
+        for position, letter in enumerate(text):
+            if not self._quote:
+                self._follow_quote(letter)
+                if self._matched or self._is_quoted:
+                    continue
+            if super().end(letter) is not None:
+                return position + 1
+        return None
+
+    def _follow_quote(self, letter: str) -> None:
+        self._matched += letter
+        while not self._long_quote.startswith(self._matched):
+            self._matched = self._matched[1:]
+        if self._matched == self._long_quote:
+            self._is_quoted = not self._is_quoted
+
+
+def with_json_quotes(text: str, quote: str) -> str:
+    """Gives JSON's quotes to the strings that stand between two of `quote`, and to the keys that have none."""
+
+    def quoted(found: re.Match[str]) -> str:
+        if found["string"] is not None:
+            return json_line(found["string"])
+        return json_line(found["key"].strip()) if found["key"] else found[0]
+
+    string = rf"{re.escape(quote)}(?P<string>.*?){re.escape(quote)}"
+    return re.sub(f"{string}|{_STRING}|{_BARE_KEY}", quoted, text, flags=re.DOTALL)
 
 
 def mended(text: str) -> str | None:

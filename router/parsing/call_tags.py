@@ -1,4 +1,4 @@
-"""Tool calls whose arguments are plain text between tags, as Qwen3-Coder writes them.
+"""Tool calls whose arguments are plain text between tags, as Qwen3-Coder, GLM, MiniMax and DeepSeek V3.2 write them.
 
 Nothing in a value is escaped, and models leave tags out. So whether a tag is markup or part of a value is decided by
 where it stands and by the function's signature. Where both readings are likely, there is no call.
@@ -10,15 +10,22 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from baton.router.parsing.call_bodies import Body, ToolCall
-from baton.router.parsing.call_json import json_line, mended
-from baton.router.parsing.signature import Signature
+from baton.router.parsing.call_json import is_json, json_line, mended
+from baton.router.parsing.signature import Parameter, Signature
 from baton.router.parsing.text import StopFinder, StopStrings
+from baton.router.schemas.parts import TYPES
 
 _TAG_OR_END = re.compile(r"\s*(<|\Z)")
+_WORD_IN_A_TAG = re.compile(r"""(?<![\w.-])([\w.-]++)["']?\s*+[<>]""")
+_MISSPELT_PARAMETER_END = r"</param\w{0,8}(?:=\w{1,64})?>?"
+_STATED = {"true": Parameter(frozenset(("string",))), "false": Parameter(TYPES - {"string"})}
 
 
 class Tagged:
-    """A family's tags, as regexes. `function` and `parameter` have one group each, for the name."""
+    """A family's tags, as regexes. The first group of `function` and of `parameter` is the name.
+
+    A second group of `parameter` says whether the value is a string, with `true` or `false`.
+    """
 
     def __init__(
         self,
@@ -27,20 +34,22 @@ class Tagged:
         function: str,
         parameter: str,
         parameter_end: str,
-        misspelt_parameter_end: str,
         function_end: str,
-        call_end: str,
+        call_end: str = "(?!)",  # if the format has one apart from the function's
+        gap: str = "\n",  # between two elements
+        padded: bool = False,  # whether a value has a line break on each side, which is no part of it
     ) -> None:
         self.starts = StopStrings(starts)
         self.function = re.compile(rf"{function}\s*")
         self.parameter = re.compile(parameter)
         self.parameter_end = re.compile(parameter_end)
-        self.misspelt_parameter_end = misspelt_parameter_end
+        self.gap = gap
+        self.padded = padded
         self.closer = re.compile(f"{function_end}|{call_end}")
         # Any two of the three closing tags end a call. One alone may be in a value that max_tokens has cut short.
         ending = rf"{parameter_end}\s*(?:{function_end}(?:\s*{call_end})?|{call_end})|{function_end}\s*{call_end}"
         self.ending = re.compile(ending)
-        self.whole_head = re.compile(rf"{function}\s*(?:{parameter}|(?={function_end}))")
+        self.whole_head = re.compile(rf"{function}\s*(?:{parameter}|(?={function_end}\s*{call_end}))")
         self.quoted_call = re.compile(rf"{self.whole_head.pattern}.*?(?:{ending}|\Z)", re.DOTALL)
         self.boundary = re.compile(rf"(?P<closer>{parameter_end}\s*)?{parameter}")
 
@@ -99,7 +108,7 @@ class _TaggedBody:
         after = section[last.end() :].strip()
         if after and (not tags.parameter_end.match(last[0]) or tags.parameter.search(after)):
             return None
-        if after and "\n" in section[: last.start()] and "\n" not in section[last.start() - 1 : last.end()]:
+        if after and "\n" in section[: last.start()] and tags.gap not in section[last.start() - 1 : last.end()]:
             return None  # in running text
         return last.end()
 
@@ -122,8 +131,14 @@ class _TaggedBody:
 class _Value:
     key: str
     start: int
+    stated: Parameter | None  # what its tag says of its type
     end: int = 0
     closed: bool = False
+
+    @classmethod
+    def after(cls, boundary: re.Match[str]) -> "_Value":
+        _, key, *is_string = boundary.groups("")
+        return cls(key, boundary.end(), _STATED.get("".join(is_string)))
 
 
 class _Parameters:
@@ -145,14 +160,15 @@ class _Parameters:
             text = self._text_of(value)
             if self._is_in_doubt(value, keys) or texts.setdefault(value.key, text) != text:
                 return None
-        return json_line({key: self._signature.parameter(key).value(text) for key, text in texts.items()})
+        parameters = {value.key: value.stated or self._signature.parameter(value.key) for value in values}
+        return json_line({key: parameters[key].value(text) for key, text in texts.items()})
 
     def _values(self) -> list[_Value]:
         endings = list(self._tags.ending.finditer(self._markup))
         if not endings or endings[-1].end() < len(self._markup):
             return []
         first, *boundaries = self._tags.boundary.finditer(self._markup, 0, endings[-1].start())
-        values = [_Value(first[2], first.end())]
+        values = [_Value.after(first)]
         taken = {first[2]}
         plainly_given = {each[2] for each in boundaries if each["closer"] and "\n" in each["closer"]}
         for previous, boundary in pairwise([first, *boundaries]):
@@ -163,43 +179,59 @@ class _Parameters:
                 is_markup = is_awaited or previous.end() == value.start
                 is_markup &= self._breaks_line(value, boundary.start() - 1, boundary.end() + 1)
             else:
-                is_markup = is_awaited and key not in plainly_given
+                is_markup = self._tags.padded and is_awaited and key not in plainly_given
                 is_markup &= self._breaks_line(value, boundary.start() - 1, boundary.start())
             if is_markup:
                 value.end, value.closed = boundary.start(), bool(boundary["closer"])
-                values.append(_Value(key, boundary.end()))
+                values.append(_Value.after(boundary))
                 taken.add(key)
         values[-1].end = endings[-1].start()
         values[-1].closed = bool(self._tags.parameter_end.match(endings[-1][0]))
         return values
 
     def _breaks_line(self, value: _Value, start: int, end: int) -> bool:
-        """A value that begins on a new line ends at a line break. Tags in the middle of its lines are text."""
-        return not self._markup.startswith("\n", value.start) or "\n" in self._markup[start:end]
+        """A padded value ends at a line break. Tags in the middle of its lines are text."""
+        is_padded = self._tags.padded and self._markup.startswith("\n", value.start)
+        return not is_padded or "\n" in self._markup[start:end]
 
     def _text_of(self, value: _Value) -> str:
         text = self._text[value.start : value.end]
         if not value.closed and f"<{value.key}" not in text:
-            wrong_end = rf"(?:</{re.escape(value.key)}>|{self._tags.misspelt_parameter_end})\n?\Z"
+            wrong_end = rf"(?:</{re.escape(value.key)}>|{_MISSPELT_PARAMETER_END})\n?\Z"
             text = re.sub(wrong_end, "", text)
-        return text.removeprefix("\n").removesuffix("\n")
+        if self._tags.padded:
+            return text.removeprefix("\n").removesuffix("\n")
+        return text if value.closed else text.removesuffix(self._tags.gap)
 
     def _is_in_doubt(self, value: _Value, keys: set[str]) -> bool:
         """Whether tags within the value may be slips, behind which another argument is hidden."""
         markup = self._markup[value.start : value.end]
         openers = list(self._tags.parameter.finditer(markup))
         closers = list(self._tags.parameter_end.finditer(markup))
-        if (openers or closers) and not self._signature.required <= keys:
-            return True
-        for opener in openers:
-            is_missing = opener[1] in self._signature.named and opener[1] not in keys
-            if is_missing and markup.startswith("\n", opener.end()) and opener.end() + 1 < len(markup):
-                return True
-        if len(closers) <= len(openers) or markup == f"\n{closers[0][0]}\n":
+        if not openers and not closers:
             return False
+        if markup.lstrip().startswith(("{", "[")) and is_json(markup):  # the tags are within its strings
+            return False
+        if not self._signature.required <= keys:
+            return True
+        missing = self._signature.named.keys() - keys
+        if any(opener[1] in missing and self._stands_like_markup(opener) for opener in openers):
+            return True
+        padding = "\n" if self._tags.padded else ""
+        if len(closers) <= len(openers) or markup == f"{padding}{closers[0][0]}{padding}":
+            return False
+        if not value.closed:
+            return True
+        if not self._tags.padded:
+            after = markup[closers[0].end() :]
+            return not after.strip() or not missing.isdisjoint(_WORD_IN_A_TAG.findall(after))
         for closer in closers:
             start = value.start + closer.start()
-            before_tag = _TAG_OR_END.match(markup, closer.end())
-            if not value.closed or (before_tag and self._breaks_line(value, start - 1, start)):
+            if _TAG_OR_END.match(markup, closer.end()) and self._breaks_line(value, start - 1, start):
                 return True
         return False
+
+    def _stands_like_markup(self, opener: re.Match[str]) -> bool:
+        """Without padding, any place will do."""
+        after = opener.string[opener.end() : opener.end() + 2]
+        return not self._tags.padded or (after.startswith("\n") and after != "\n")

@@ -120,7 +120,7 @@ class AutoReader:
         self._guarded = guarded
         self._only_first = only_first
         self._openers = call_format.openers if guarded else (*call_format.openers, *HERMES.openers)
-        self._closers = tuple(filter(None, (call_format.closer, HERMES.closer)))
+        self._closers = tuple(dict.fromkeys((*call_format.closers, HERMES.closer)))
         self._unmarked = (call_format.unmarked,) if call_format.unmarked and not guarded else ()
         self._starts = StopStrings([*self._openers, *self._unmarked])
         self._state: Literal["opening", "content", "call"] = "opening"  # opening: at the start, or after a call
@@ -150,8 +150,9 @@ class AutoReader:
         return after_call and _may_become(self._after_closer(self._held).rstrip(), self._closers)
 
     def _after_closer(self, text: str) -> str:
-        text = text.lstrip()
-        return text.removeprefix(_first_at_start(text, self._closers)).lstrip().lstrip(";,").lstrip()
+        for closer in self._closers:
+            text = text.lstrip().removeprefix(closer)
+        return text.lstrip().lstrip(";,").lstrip()
 
     def _read_opening(self, text: str, parts: Parts) -> str:
         """Holds text until it is clear whether a call begins here."""
@@ -224,6 +225,8 @@ class AutoReader:
             if self._parallel or not self.calls:
                 parts.append(CallPart(self.calls, name, arguments))
                 self.calls += 1
+        if self._format.unmarked:  # after a call, even a grammar has checked these
+            self._unmarked = (self._format.unmarked,)
         self._state = "opening"
         self._held = ""
         return rest

@@ -89,7 +89,8 @@ def render(template: ChatTemplate, adapter: TemplateAdapter, conversation: Conve
         turns[-1]["content"] += f"{_END_MARK} "
     template_inputs = islice(adapter.template_inputs(turns, tools), None if reworded else 1)
     add_generation_prompt = conversation.add_generation_prompt and not continues
-    rendered = template.render_first(template_inputs, add_generation_prompt, _variables(conversation))
+    variables = adapter.variables(_variables(conversation))
+    rendered = template.render_first(template_inputs, add_generation_prompt, variables)
     if not continues:
         return rendered
     text, mark, after = rendered.rpartition(_END_MARK)

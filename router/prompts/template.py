@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from importlib import resources
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
@@ -59,6 +60,12 @@ def _tojson(
 
 def _mentions_tools(tree: jinja2.nodes.Template) -> bool:
     return any(variable.name == "tools" for variable in tree.find_all(jinja2.nodes.Name))
+
+
+def supplied_templates(model_type: str) -> dict[str, str]:
+    """For a family whose authors publish a program in place of a template."""
+    file = resources.files("baton.router.prompts") / f"{model_type}.jinja"
+    return {"default": file.read_text(encoding="utf-8")} if file.is_file() else {}
 
 
 class ChatTemplate:

@@ -61,7 +61,7 @@ def test_however_a_reply_is_cut_all_apis_agree_streamed_or_not_and_take_it_back(
     for turn in range(4):
         calls = [random_call(rng) for _ in range((2, 0, 1, 3)[turn])]
         expected = Answer(rng.choice(["", DRAFT]), "Let me see <b>." if turn < 2 else "", calls)
-        text = f"<think>\n{expected.thinking}\n</think>\n\n" * bool(expected.thinking) + expected.text
+        text = family.thinking.format(expected.thinking) * bool(expected.thinking) + expected.text
         text += family.write(calls) if calls else ""
         new_results = [f"result-{turn}-{number}" for number in range(len(calls))]
         prompts = set()

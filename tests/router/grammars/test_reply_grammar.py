@@ -17,7 +17,7 @@ from baton.router.prompts.template import ChatTemplate
 from baton.router.prompts.tokenizer import Tokenizer
 from benchmarks.harness.parsers import cut, read_calls
 from tests.router.front.fake import export_once
-from tests.router.front.families import FAMILIES, OPENS_THINKING, with_markers
+from tests.router.front.families import FAMILIES, HARMONY, OPENS_THINKING, with_markers
 
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": False}
 NAME = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
@@ -55,8 +55,7 @@ def model(folder):
 
 
 def writer(family):
-    """A checked call is JSON, even where the model would write XML."""
-    return FAMILIES["qwen3"].write if family is FAMILIES["qwen3_coder"] else family.write
+    return family.write_checked or family.write
 
 
 @every_family
@@ -64,7 +63,7 @@ def test_a_strict_call_must_fit_its_schema_and_all_else_is_free(model, family):
     allows, _ = model.plan(family.template)
     write, rng = writer(family), random.Random(0)
     good = write([("count", {"n": 1}), ("free", {"any": [1]})])
-    for before in ("", "Let me see.\n", '<think>\n{"n": "?"}\n</think>\n\n'):
+    for before in ("", "Let me see.\n", family.thinking.format('{"n": "?"}')):
         assert allows(before + good) and allows(*cut(before + good, rng))
         for call in (("count", {"n": "1"}), ("count", {}), ("other", {})):
             assert not allows(before + write([call])) and not allows(*cut(before + write([call]), rng))
@@ -77,7 +76,8 @@ def test_the_reader_takes_no_strict_call_that_the_grammar_did_not_check(model, f
     allows, _ = model.plan(family.template)
     rng = random.Random(0)
     calls = [[("count", {"n": n})] for n in (1, "x")]
-    pieces = [each.write(call) for each in (family, *rng.sample(list(FAMILIES.values()), 3)) for call in calls]
+    writers = [writer(family), *(each.write for each in (family, *rng.sample(list(FAMILIES.values()), 3)))]
+    pieces = [write(call) for write in writers for call in calls]
     for n in ("1", '"x"'):
         arguments = f'"arguments": {{"n": {n}}}'
         pieces += [f'{{"name": "count", {arguments}}}', f'{{{arguments}, "name": "count"}}']
@@ -98,6 +98,37 @@ def test_beside_a_schema_a_call_stays_possible_and_so_does_an_answer_that_begins
     assert allows(writer(family)([("count", {"n": 1})])) and allows('{"name": "count", "parameters": {"n": 1}}')
     assert allows('{"name": "count", "age": 3}') and allows('{"name": "Ada"}') and allows('{"age":3}')
     assert not allows("Text") and not allows('{"name": "count", "parameters": {}}')
+
+
+THOUGHT = "<|channel|>analysis<|message|>Hm {<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize("before", ["", THOUGHT, THOUGHT + THOUGHT.replace("analysis", "commentary")])
+@pytest.mark.parametrize(
+    "head",
+    [
+        "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>",
+        " to=functions.{}<|channel|>commentary json<|message|>",
+    ],
+)
+def test_a_strict_call_in_harmony_is_a_message_that_fits_its_schema(model, before, head):
+    allows, reader = model.plan(HARMONY)
+    good = before + head.format("count") + '{"n": 1}'
+    assert allows(good) and allows(*good) and allows(*cut(good, random.Random(0)))
+    assert read_calls(reader, good)[1] == [("count", '{"n": 1}')]
+    assert allows(before + head.format("free") + '{"n": "x"}')
+    assert not allows(before + head.format("count") + '{"n": "x"}') and not allows(before + head.format("other") + "{}")
+
+
+def test_harmonys_final_message_holds_the_answer_and_no_call_that_the_grammar_did_not_check(model):
+    unchecked = '<|end|><|start|>assistant to=functions.count<|channel|>commentary<|message|>{"n": "x"}'
+    allows, reader = model.plan(HARMONY)
+    assert allows(THOUGHT, FINAL, *unchecked) and read_calls(reader, [FINAL, *unchecked]) == (unchecked, [])
+    for functions in ([], FUNCTIONS):
+        allows, _ = model.plan(HARMONY, functions, from_schema(NAME, "format"))
+        assert allows(THOUGHT + FINAL + '{"age": 3}') and allows(FINAL + "{}")
+        assert not allows(THOUGHT + FINAL + "Text") and not allows("{}") and not allows(THOUGHT)
 
 
 def test_a_regex_begins_after_the_thinking(model):

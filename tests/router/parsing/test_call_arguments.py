@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from baton.router.parsing.formats import HERMES, MISTRAL, QWEN3_CODER
+from baton.router.parsing.formats import DEEPSEEK_V32, GEMMA4, GLM, HERMES, KIMI, MINIMAX, MISTRAL, QWEN3_CODER
 from baton.router.parsing.tool_calls import AutoReader
 from baton.router.parsing.tools import Function
 from benchmarks.harness.parsers import cut, read_calls
@@ -69,12 +69,14 @@ def exactly(calls):
     return [json.dumps(json.loads(call) if isinstance(call, str) else call) for call in calls]
 
 
-def random_calls(rng, markers=MARKERS):
+def random_calls(rng, family, markers=MARKERS):
+    quoted = written(family, [{"port": "Cobh", "berth": "B"}])
+
     def text():
         words = rng.choices(PLAIN + LOOKALIKES, k=rng.choice((0, 1, 1, 2, 4)))
         if markers and rng.random() < 0.6:
             # Tags at the edge of a line can be the very text of other arguments. The tables below have those.
-            words.insert(rng.randint(0, len(words)), rng.choice([*(f"({each})" for each in markers), QUOTED_CALL]))
+            words.insert(rng.randint(0, len(words)), rng.choice([*(f"({each})" for each in markers), quoted]))
         return "".join(words)
 
     def arguments():
@@ -100,7 +102,7 @@ def written(family, calls):
 def test_arguments_come_back_as_they_were_written(family):
     rng = random.Random(0)
     for _ in range(120):
-        calls = random_calls(rng)
+        calls = random_calls(rng, family)
         before, after = rng.choice(["", "Well.\n"]), rng.choice(["", "Done."])
         text = before + written(family, calls) + after
         content, found = read(family.call_format, text)
@@ -111,7 +113,7 @@ def test_arguments_come_back_as_they_were_written(family):
 def test_a_call_that_max_tokens_cuts_short_is_whole_or_content(family):
     rng = random.Random(1)
     for _ in range(30):
-        calls = random_calls(rng)
+        calls = random_calls(rng, family)
         text = written(family, calls)
         for end in rng.sample(range(len(text)), 8):
             found = read(family.call_format, text[:end])[1]
@@ -132,6 +134,11 @@ READABLE_SLIPS = [
     ('"book", "arguments"', '"book", "id": "abcDEF123", "params"'),
     ('{"name": "book"', "{'name': 'book'"),
     ("[ARGS]", ""),
+    ("<|tool_calls_section_begin|>", ""),
+    ("<|tool_call_begin|>functions.book:0", " <|tool_call_begin|> book:7 "),
+    ("<｜tool▁call▁end｜>", ""),
+    ("<minimax:tool_call>\n", ""),
+    (' string="true"', ""),
 ]
 OTHER_SLIPS = [
     ("<parameter=port>", '<parameter name="port">'),
@@ -153,6 +160,10 @@ OTHER_SLIPS = [
     ('"book", "parameters": ', '"book"}\n{"parameters": '),
     (', "port": ', '}, "arguments": {"port": '),
     ("[ARGS]", "[ARGS][TOOL_CALLS]other[ARGS]"),
+    *((tag, "") for tag in ("</invoke>", "</｜DSML｜parameter>", "</｜DSML｜invoke>")),
+    *((tag, "") for tag in ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>", '<|"|>')),
+    ('<parameter name="port">', "<parameter=port>"),
+    (",port:", "},port:"),
 ]
 
 
@@ -161,7 +172,7 @@ OTHER_SLIPS = [
 def test_after_a_slip_a_call_has_all_its_arguments_or_is_content(family, slips):
     rng = random.Random(2)
     for _ in range(25):
-        calls = random_calls(rng, markers=())
+        calls = random_calls(rng, family, markers=())
         text = written(family, calls)
         for right, wrong in slips:
             if right not in text:
@@ -169,7 +180,9 @@ def test_after_a_slip_a_call_has_all_its_arguments_or_is_content(family, slips):
             start = rng.choice([at for at in range(len(text)) if text.startswith(right, at)])
             slipped = text[:start] + wrong + text[start + len(right) :]
             found = exactly(read(family.call_format, slipped)[1])
-            assert found == exactly(calls) or (slips is OTHER_SLIPS and set(found) <= set(exactly(calls))), slipped
+            # Without its end, such a call cannot be told from one that was cut short in a value.
+            may_be_content = slips is OTHER_SLIPS or (family.call_format in (GLM, MINIMAX) and "</" in right)
+            assert found == exactly(calls) or (may_be_content and set(found) <= set(exactly(calls))), slipped
 
 
 @pytest.mark.parametrize("key", ["args", "params", "input"])
@@ -309,6 +322,28 @@ def test_a_tagged_value_gets_its_type_from_the_resolved_schema(placed, schema, t
     assert read(QWEN3_CODER, call, placed(schema) | {"$defs": DEFS}) == ("So:", [json.dumps({"a": value})])
 
 
+@pytest.mark.parametrize("name", ["minimax", "glm45", "glm47", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "value",
+    ["\n a \n", "<parameter>a</parameter>\n<b/>", '<parameter name="x">1</parameter>', "a</invoke>", "</arg_value>"],
+)
+def test_a_value_that_is_not_padded_keeps_its_line_breaks_and_its_xml(name, value):
+    calls = [{"port": value, "berth": "A"}, {"berth": "A", "port": value}]
+    assert exactly(read(FAMILIES[name].call_format, written(FAMILIES[name], calls))[1]) == exactly(calls)
+
+
+@pytest.mark.parametrize(("stated", "value"), [("true", "12"), ("false", 12)])
+def test_a_type_that_a_tag_states_needs_no_schema(stated, value):
+    parameter = f'<｜DSML｜parameter name="a" string="{stated}">12</｜DSML｜parameter>'
+    text = f'<｜DSML｜invoke name="book">{parameter}</｜DSML｜invoke>'
+    assert read(DEEPSEEK_V32, text, {}) == ("", [json.dumps({"a": value})])
+
+
+def test_gemmas_keys_need_no_quotes_and_its_strings_no_escapes():
+    text = '<|tool_call>call:book{ a b :<|"|>\\n",c:<<|"|>,d:[1.50,{e-f:None}],<|"|>g<|"|>:"<|"}<tool_call|>'
+    assert read(GEMMA4, text) == ("", ['{"a b":"\\\\n\\",c:<","d":[1.50,{"e-f":null}],"g":"<|"}'])
+
+
 @pytest.mark.parametrize("number", ["0.1234567890123456789012345", "1e400", "9" * 5000])
 def test_a_number_keeps_all_its_digits(number):
     mended = f"<tool_call>{{'name': 'book', 'args': {{'rate': {number},}}}}"
@@ -322,4 +357,19 @@ def test_a_model_that_repeats_a_tag_does_not_have_its_text_read_again_each_time(
     reader = AutoReader(QWEN3_CODER, {"book": Function("book", parameters=BOOK).signature()})
     began = time.thread_time()
     read_calls(reader, ["<function=book>\n<parameter=port>\n", *[token] * 10_000, "\n</parameter></function>"])
+    assert time.thread_time() - began < 3
+
+
+@pytest.mark.parametrize(
+    ("call_format", "start", "token", "end"),
+    [
+        (GLM, "<tool_call>book<arg_key>port</arg_key><arg_value>", "<tool_call>", "</arg_value></tool_call>"),
+        (GLM, "<tool_call>book<arg_key>port</arg_key><arg_value>", "</arg_value>  ", "</tool_call>"),
+        (KIMI, "<|tool_call_begin|>functions.", "book:  ", "{}"),
+        (GEMMA4, "<|tool_call>call:book{", "a,   ", "}"),
+    ],
+)
+def test_reading_a_call_takes_time_in_proportion_to_its_length(call_format, start, token, end):
+    began = time.thread_time()
+    read_calls(AutoReader(call_format, {"book": Function("book").signature()}), [start, *[token] * 10_000, end])
     assert time.thread_time() - began < 3
