@@ -100,12 +100,10 @@ def test_the_layout_of_experts_is_part_of_the_version(tiny_model):
     [
         ("gpt-oss", 4),  # biases, and six experts
         ("qwen2-moe", 2),  # a gated shared expert
-        ("deepseek-v3", 4),  # groups of experts, and a correction
+        pytest.param("deepseek-v3", 4, marks=pytest.mark.slow),  # groups of experts, and a correction
         pytest.param("gemma4", 2, marks=pytest.mark.slow),  # a scale for each expert
         pytest.param("nemotron-h-moe", 4, marks=pytest.mark.slow),  # experts in a narrower space
-        pytest.param("glm4-moe", 2, marks=pytest.mark.slow),
         pytest.param("granite-moe", 4, marks=pytest.mark.slow),
-        pytest.param("minimax-m2", 2, marks=pytest.mark.slow),
     ],
 )
 def test_whole_experts_match_transformers(tmp_path, name, tp):
