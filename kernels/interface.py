@@ -41,7 +41,7 @@ class Tiles(NamedTuple):
 
     load: Any
     values: Tensor
-    zeros: Tensor | None = None
+    zeros: Tensor | None = None  # AWQ's zero points, or FP4's group scales, which `load` applies itself
     scales: Tensor | None = None
     group: int = 0  # the inputs that share a scale, which DEPTH divides; 0: all
 
@@ -60,6 +60,10 @@ class Quantized(ABC):
 
     @abstractmethod
     def to(self, device: torch.device) -> Quantized: ...
+
+    @abstractmethod
+    def __getitem__(self, outputs: Tensor) -> Quantized:
+        """With its outputs in that order."""
 
     @abstractmethod
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:

@@ -55,6 +55,9 @@ class RandomReader(FileReader):
     def fill(self, target, name, row=0, column=0):
         target.copy_(torch.randn(target.shape, **self._random))
 
+    def stored_dtype(self, name):
+        return "F32"
+
     def bias(self, parts):
         return torch.randn(sum(part.shape[0] for part in parts), **self._random) / 4
 

@@ -1,19 +1,30 @@
 """Reads config.json, in transformers' older and newer spellings, and refuses what Baton cannot honour."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from baton.common.checkpoints.files import ADAPTER, EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, read_json, read_tensors
+from baton.common.checkpoints.files import (
+    ADAPTER,
+    EMBEDDING,
+    HEAD,
+    INDEX,
+    WEIGHTS,
+    Stored,
+    indexed_files,
+    read_json,
+    read_tensors,
+)
 from baton.common.checkpoints.formats import read_format
 from baton.common.checkpoints.generation import GENERATION_CONFIG
-from baton.common.checkpoints.transposed import transposed_stacks, unstack_transposed
-from baton.common.checkpoints.unstack import unstack
+from baton.common.checkpoints.unstack import unstacked
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
+from baton.common.models.dense import Dense
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.families import FAMILIES
 from baton.common.models.families.base import Family
@@ -21,6 +32,7 @@ from baton.common.models.families.multimodal import MULTIMODAL, text_name
 from baton.common.models.fields import Count, Factor, convert
 from baton.common.models.rope import Rope, read_rope, with_one_type
 from baton.common.models.shard import tp_obstacle
+from baton.common.models.stacks import names_in_stack
 
 ONLY_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -88,7 +100,7 @@ class _RopeByLayerType(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_config(folder: Path) -> ModelConfig:
-    """Needs no weights. Where they are present, they settle the dtype and whether the embeddings are tied."""
+    """Needs no weights. Where present, they settle the dtype, what is quantized, and whether the head is tied."""
     path = folder / "config.json"
     if (folder / ADAPTER).is_file():  # transformers would apply it, so the weights beside it are not the whole model
         raise UserError(f"{folder} holds {ADAPTER}; Baton loads no LoRA adapters, so serve a merged model without it.")
@@ -136,9 +148,9 @@ def config_of(raw: dict[str, Any], kind: type[Family], folder: Path) -> ModelCon
         windows=_windows(published, family, context_length),
         tied=published.tie_word_embeddings,
         dtype=dtype if dtype is not None and dtype in FLOATS.values() else "bfloat16",
-        format=read_format(published.quantization_config or published.compression_config, folder),
+        format=read_format(published.quantization_config or published.compression_config, folder, kind.own_names),
     )
-    config = _as_stored(config, folder)
+    config = _as_stored(_as_quantized(config, folder), folder)
     if obstacle := tp_obstacle(config, 1):
         raise UserError(f"The model's config cannot be used: even one rank {obstacle}.")
     return config
@@ -153,13 +165,10 @@ def tensor_name(stored: str, family: Family) -> str | None:
 def text_tensors(folder: Path, family: Family) -> dict[str, Stored]:
     """The tensors of the checkpoint's text model, by their names in Llama's scheme."""
     named = [(name, each) for key, each in read_tensors(folder).items() if (name := tensor_name(key, family))]
-    transposed = transposed_stacks(dict(named), family.stacks)
     tensors: dict[str, Stored] = {}
-    for name, stored in named:
-        split = unstack_transposed if name in transposed else unstack
-        for own_name, own in split(name, stored, family.stacks):
-            if tensors.setdefault(own_name, own) is not own:
-                raise UserError(f"The checkpoint in {folder} holds the tensor {own_name} under two names.")
+    for name, stored in unstacked(named, family.stacks):
+        if tensors.setdefault(name, stored) is not stored:
+            raise UserError(f"The checkpoint in {folder} holds the tensor {name} under two names.")
     return tensors
 
 
@@ -251,6 +260,31 @@ def _eos_token_ids(published: _Published, folder: Path) -> tuple[int, ...]:
         else:
             tokens += source.eos_token_id or []
     return tuple(token for token in dict.fromkeys(tokens) if 0 <= token < published.vocab_size)
+
+
+def _stored_names(folder: Path) -> Iterable[str]:
+    """Absent or damaged weights are for checked_tensors to report."""
+    with contextlib.suppress(UserError):
+        return read_tensors(folder)
+    with contextlib.suppress(UserError):
+        if indexed_files(folder):
+            return list(read_json(folder / INDEX)["weight_map"])
+    return ()
+
+
+def _as_quantized(config: ModelConfig, folder: Path) -> ModelConfig:
+    """The tensors' names tell which matrices are quantized, and an index has them before the weights arrive."""
+    if config.format == Dense():
+        return config
+    names = []
+    for stored in _stored_names(folder):
+        if name := tensor_name(stored, config.family) or text_name(stored):  # a drafter's keep their names
+            names += names_in_stack(name, config.family.stacks) or [name]
+    if not names:
+        return config
+    formats = config.format.as_stored(names)
+    has_own_head = formats.of_module("lm_head", usually=False) != Dense()
+    return replace(config, format=formats, tied=config.tied and not has_own_head)
 
 
 def _as_stored(config: ModelConfig, folder: Path) -> ModelConfig:

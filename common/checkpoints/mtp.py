@@ -4,8 +4,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
 from baton.common.checkpoints.config import read_config, text_tensors
 from baton.common.checkpoints.files import Stored
 from baton.common.errors import UserError
@@ -25,9 +23,7 @@ def read_mtp_config(model: ModelConfig, folder: Path) -> ModelConfig:
         raise UserError(f"{folder} has no multi-token-prediction layers; {_INSTEAD}.")
     if (source.hidden_size, source.vocab_size) != (model.hidden_size, model.vocab_size):
         raise UserError(f"The multi-token-prediction layers in {folder} are for a model of another size.")
-    family = Mtp(
-        taps=(model.layers,), borrows_embedding=True, borrows_head=True, module=module, fusion_is_quantized=False
-    )
+    family = Mtp(taps=(model.layers,), borrows_embedding=True, borrows_head=True, module=module)
     stored_format = source.format
     stored = _stored(folder, family)
     if stored is not None:
@@ -35,11 +31,9 @@ def read_mtp_config(model: ModelConfig, folder: Path) -> ModelConfig:
             raise UserError(
                 f"The checkpoint in {folder} was saved without its multi-token-prediction layers; {_INSTEAD}."
             )
-        quantized = [name for name, each in stored.items() if len(each.shape) > 1 and each.dtype not in FLOATS]
-        if not quantized:  # quantizers copy what transformers does not load, and leave it out of their lists
-            stored_format = Dense()
-        if any(name.startswith(f"{module.fusion}.") for name in quantized):
-            family = msgspec.structs.replace(family, fusion_is_quantized=True)
+        stored_format = stored_format.as_stored(stored)
+        if all(each.dtype in FLOATS for each in stored.values() if len(each.shape) > 1):
+            stored_format = Dense()  # quantizers copy what transformers does not load, and leave it out of their lists
     layers = len(module.prefixes)
     return replace(
         source,

@@ -38,8 +38,7 @@ def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) 
     if not is_folder(model):
         folder = fetch_configs(model, revision)
         revision = folder.name
-        # Before its gigabytes arrive. Only the weights settle whether the embeddings are tied.
-        _check_config(serving.config, replace(read_config(folder), tied=serving.config.tied), model)
+        _check_config(_as_stated(serving.config), _as_stated(read_config(folder)), model)  # before its gigabytes arrive
     new = pin_checkpoint(model, revision)
     _check_config(serving.config, new.config, model)
     if new.hub_id is None:
@@ -71,6 +70,11 @@ def _drafter(serving: PinnedCheckpoint, new: PinnedCheckpoint) -> PinnedCheckpoi
             if replace(layers.config, dtype=ours.dtype) == ours:
                 return replace(layers, config=ours)
     return serving.draft
+
+
+def _as_stated(config: ModelConfig) -> ModelConfig:
+    """Without what only the weights settle."""
+    return replace(config, tied=False, format=config.format.as_stored(None))
 
 
 def _check_config(serving: ModelConfig, new: ModelConfig, model: str) -> None:

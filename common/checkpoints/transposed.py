@@ -21,11 +21,16 @@ def transposed_stacks(tensors: Mapping[str, Stored], stacks: Stacks) -> set[str]
     modules = set()
     for name, gate_up in tensors.items():
         module, _, ending = name.rpartition(".")
-        if ending == "gate_up_proj" and len(names_in_stack(name, stacks)) == 2:
+        if ending != "gate_up_proj":
+            continue
+        if len(names_in_stack(name, stacks)) == 2:
             down = tensors.get(f"{module}.down_proj")
             if down and len(gate_up.shape) == len(down.shape) == 3 and gate_up.shape[1] == down.shape[2]:
                 modules.add(module)
-    return {name for name in tensors if name.rpartition(".")[0] in modules and names_in_stack(name, stacks)}
+        elif f"{name}_weight_scale" in tensors:  # ModelOpt leaves gpt-oss's transposed, unlike OpenAI's MXFP4
+            modules.add(module)
+    in_modules = (name for name in tensors if name.rpartition(".")[0] in modules)
+    return {name for name in in_modules if len(tensors[name].shape) == 3 and names_in_stack(name, stacks)}
 
 
 def unstack_transposed(name: str, stored: Stored, stacks: Stacks) -> Iterator[tuple[str, Stored]]:

@@ -87,6 +87,9 @@ class FileReader:
     def content(self, name: str) -> bytes:
         return self.tensors[name].content()
 
+    def stored_dtype(self, name: str) -> str:
+        return self.tensors[name].dtype
+
     def vector(self, name: str, length: int) -> Tensor:
         vector = torch.empty(length, dtype=torch.float32)
         self.fill(vector[:, None], name)

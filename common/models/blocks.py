@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Self
 
 from baton.common.messages import Range
+from baton.common.models.dense import Dense
 from baton.common.models.format import Format, Part
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Vector
@@ -98,7 +99,7 @@ class Mlp:
     gate: Gate = Gate.SILU
     bias: bool = False
     interleaved: bool = False  # whether the outputs of that one matrix alternate between the gate's and up's
-    format: Format | None = None  # where it is not the config's
+    stacked: Format | None = None  # of an expert that checkpoints always stack, where they leave it unquantized
 
     @classmethod
     def under(cls, module: str, width: int, *, gate: Gate = Gate.SILU, bias: bool = False) -> Self:
@@ -121,9 +122,13 @@ class Mlp:
         gate_up = replace(layer.matrix(parts, bias=self.bias, gate=self.gate), interleaved=self.interleaved)
         part = layer.part(self.down, (features, self.width), inputs=own)
         down = layer.matrix([part], bias=self.bias and start == 0)
-        if self.format:
-            return replace(gate_up, format=self.format), replace(down, format=self.format)
-        return gate_up, down
+        return self._as_stacked(layer, gate_up), self._as_stacked(layer, down)
+
+    def _as_stacked(self, layer: Layer, matrix: Matrix) -> Matrix:
+        if self.stacked is None:
+            return matrix
+        stored = layer.config.format.of_module(matrix.name, usually=False)
+        return replace(matrix, format=self.stacked if stored == Dense() else stored)
 
 
 def mlp(layer: Layer, x: Value, stored: Mlp) -> Value:

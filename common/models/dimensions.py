@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.common.models.format import Format
+from baton.common.models.format import Formats
 from baton.common.models.rope import Rope
 
 
@@ -18,4 +18,4 @@ class Dimensions:
     eps: float
     ropes: tuple[Rope, ...]  # of each layer
     windows: tuple[int, ...]  # of each layer; 0: none
-    format: Format  # of the layers' matrices
+    format: Formats

@@ -91,7 +91,8 @@ def _add_shared(layer: Layer, total: Value, x: Value, shared: Mlp, shared_gate: 
     result = layer.multiply(layer.multiply(x, gate_up), down)
     if shared_gate:
         gate = layer.part(shared_gate, (1, x.width))
-        layer.sigmoid_gate(result, layer.multiply(x, Matrix(gate.module, (gate,), Dense())))
+        stored = layer.config.format.of_module(gate.module, usually=False)
+        layer.sigmoid_gate(result, layer.multiply(x, Matrix(gate.module, (gate,), stored)))
     layer.add(total, result)
 
 
@@ -120,7 +121,7 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
     gate_up, down = first_expert.matrices(layer, x.width, first_expert.slices(layer, sharers)[place])
     correction, scales = (name and layer.prefix + name for name in (router.correction, router.scales))
     weights = Experts(part.module, matrix, gate_up, down, own, routing.top_k, correction, scales)
-    if layer.tp == 1 and not first_expert.format:  # every config is first recorded for one rank
+    if layer.tp == 1 and not first_expert.stacked:  # every config is first recorded for one rank
         _check_formats(weights, layer.config)
 
     # A token has a row in each of its experts, and no kernel set pads a group. So no routing needs more than this.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 from baton.common.messages import Range
 
@@ -55,6 +55,8 @@ class Reader(Protocol):
 
     def content(self, name: str) -> bytes: ...
 
+    def stored_dtype(self, name: str) -> str: ...
+
     def vector(self, name: str, length: int) -> Tensor: ...
 
     def fill(self, target: Tensor, name: str, row: int = 0, column: int = 0) -> None: ...
@@ -74,8 +76,8 @@ class Reader(Protocol):
     def block_scales(self, parts: Sequence[Part], suffix: str, block: tuple[int, int]) -> Tensor: ...
 
 
-class Format(ABC):
-    """A subclass is a frozen dataclass. The plan uses it without torch, so only `read` may import the kernels.
+class Formats(ABC):
+    """How a checkpoint stores each of its matrices. A subclass is a frozen dataclass.
 
     `dtype` is always that of the weights that are not quantized.
     """
@@ -83,6 +85,30 @@ class Format(ABC):
     @abstractmethod
     def describe(self, dtype: str) -> str:
         """For people, as in "4-bit AWQ weights"."""
+
+    @abstractmethod
+    def of_module(self, module: str, *, usually: bool = True) -> Format:
+        """A matrix that is not `usually` quantized, such as the head, is so only where the checkpoint says it."""
+
+    def as_stored(self, tensors: Iterable[str] | None) -> Self:
+        """With what the names of all the checkpoint's tensors tell. With None: as its config alone tells it."""
+        return self
+
+    def tensor_name(self, stored: str) -> str:
+        """The name that `Format.tensors` gives to a tensor which writers name in several ways."""
+        return stored
+
+    def can_skip(self, name: str, stored: StoredTensor) -> bool:
+        """Whether a tensor that nothing expects can be left unread without changing the model."""
+        return False
+
+    def grain(self) -> int:
+        """Ranks divide an MLP at multiples of this. 0: anywhere."""
+        return 0
+
+
+class Format(Formats):
+    """Of one matrix, or of all of a model's. The plan uses it without torch, so only `read` may import the kernels."""
 
     @abstractmethod
     def tensors(self, part: Part) -> Iterator[Expected]:
@@ -96,21 +122,8 @@ class Format(ABC):
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
         """The parts, joined output after output, in a form that every kernel set can pack."""
 
-    def of_module(self, module: str) -> Format:
-        """A checkpoint may leave some matrices in another format."""
+    def of_module(self, module: str, *, usually: bool = True) -> Format:
         return self
-
-    def tensor_name(self, stored: str) -> str:
-        """The name that `tensors` gives to a tensor which writers name in several ways."""
-        return stored
-
-    def can_skip(self, name: str, stored: StoredTensor) -> bool:
-        """Whether a tensor that nothing expects can be left unread without changing the model."""
-        return False
-
-    def grain(self) -> int:
-        """Ranks divide an MLP at multiples of this. 0: anywhere."""
-        return 0
 
     def cut_through(self, part: Part) -> str | None:
         """What this part would cut through, such as "AWQ groups of 128", if it cannot be read alone."""

@@ -99,7 +99,8 @@ def _choose(layer: Layer, x: Value, query_source: Value, indexer: Indexer, rotat
     _write(layer, _whole(layer, x, "indexer.wk", size), state, RowForm(norm.name, bias.name, EPS, rotation))
     queries = _whole(layer, query_source, "indexer.wq_b", indexer.heads * size)
     part = layer.part("self_attn.indexer.weights_proj", (indexer.heads, x.width))
-    weights = layer.multiply(x, Matrix(part.module, (part,), Dense()))  # the publishers never quantize it
+    stored = layer.config.format.of_module(part.module, usually=False)
+    weights = layer.multiply(x, Matrix(part.module, (part,), stored))
     layer.record(operations.ChooseTokens((weights, queries), weights, state.name, rotation))
     layer.row_readers.append(RowReaders(indexer.heads, size))
     layer.row_floats += 3 * queries.width

@@ -150,18 +150,18 @@ class Matrix(Parameter):
         bias = reader.bias(self.parts) if self.bias else None
         weight = self.format.read(reader, self.parts)
         if self.interleaved:
-            weight, bias = _uninterleave(weight), None if bias is None else _uninterleave(bias)
+            weight, bias = _uninterleave(weight, bias)
         return kernels.pack(weight, bias, gate=self.gate)
 
     def matrices(self, rows: int = 1) -> Iterator[tuple[Matrix, float]]:
         yield self, 1.0
 
 
-def _uninterleave(outputs: Weight) -> Tensor:
+def _uninterleave(weight: Weight, bias: Tensor | None) -> tuple[Weight, Tensor | None]:
     import torch
 
-    assert isinstance(outputs, torch.Tensor), "no quantized format is interleaved"
-    return torch.cat([outputs[0::2], outputs[1::2]])
+    order = torch.arange(weight.shape[0]).view(-1, 2).T.flatten()
+    return weight[order], None if bias is None else bias[order]
 
 
 @dataclass(frozen=True)

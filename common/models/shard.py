@@ -151,7 +151,8 @@ def _embedding(config: ModelConfig, tp: int, rank: int) -> Matrix:
 def _head(config: ModelConfig, tp: int, rank: int) -> Matrix:
     if config.tied:
         return _embedding(config, tp, rank)
-    return _table(config, "lm_head", config.family.logit_count(config.vocab_size), tp, rank)
+    table = _table(config, "lm_head", config.family.logit_count(config.vocab_size), tp, rank)
+    return replace(table, format=config.format.of_module("lm_head", usually=False))
 
 
 def _table(config: ModelConfig, module: str, rows: int, tp: int, rank: int) -> Matrix:
@@ -171,6 +172,9 @@ def tp_obstacle(config: ModelConfig, tp: int) -> str | None:
         if state.heads % tp and tp % state.heads:
             return f"neither divides nor is a multiple of the model's {state.heads} KV heads"
     for rank in range(tp):
+        head = _head(config, tp, rank)
+        if unit := head.format.cut_through(head.parts[0]):
+            return f"would cut through the head's {unit}"
         for layer in record_layers(config, config.context_length, tp, rank):
             if uneven := [state.heads for state in layer.states if state.is_snapshot and state.heads % tp]:
                 return f"does not divide the {uneven[0]} channels or groups of heads of the model's recurrent layers"

@@ -15,11 +15,26 @@ STACKS: Stacks = {
 
 FUSED_STACKS: Stacks = {
     "experts.gate_up_proj": ("experts.0.gate_up_proj.weight",),
-    "experts.gate_up_proj_bias": ("experts.0.gate_up_proj.bias",),
     "experts.down_proj": ("experts.0.down_proj.weight",),
-    "experts.down_proj_bias": ("experts.0.down_proj.bias",),
 }
 """Where the gate's outputs and up's do not lie apart."""
+
+COMPANIONS = {
+    "bias": "bias",
+    "blocks": "weight",
+    "scales": "weight_scale",
+    "scale": "weight_scale",
+    "scale_inv": "weight_scale_inv",
+    "activation_scale": "activation_scale",
+    "input_scale": "input_scale",
+    "input_global_scale": "input_global_scale",
+    "weight_packed": "weight_packed",
+    "weight_scale": "weight_scale",
+    "weight_scale_inv": "weight_scale_inv",
+    "weight_scale_2": "weight_scale_2",
+    "weight_global_scale": "weight_global_scale",
+}
+"""By what follows a stack's name, after "_" or ".": what an expert's share has in the place of "weight"."""
 
 
 def of_expert(first: str, expert: int) -> str:
@@ -33,5 +48,9 @@ def of_first_expert(name: str) -> str:
 
 def names_in_stack(name: str, stacks: Stacks) -> list[str]:
     """Expert 0's tensors in the tensor of that name; none if it is no stack."""
-    ending = next((each for each in stacks if name.endswith(each)), None)
-    return [name.removesuffix(ending) + first for first in stacks[ending]] if ending else []
+    for ending, firsts in stacks.items():
+        prefix, stem, rest = name.rpartition("." + ending.removesuffix(".weight"))
+        suffix = "weight" if name.endswith(ending) else COMPANIONS.get(rest[1:])
+        if stem and suffix:
+            return [f"{prefix}.{first.removesuffix('weight')}{suffix}" for first in firsts]
+    return []

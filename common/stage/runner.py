@@ -197,9 +197,17 @@ class Runner:
                 formats = {matrix.format for matrix in self.weights.shard.matrices()}
                 for rows in sorted({2}.union(*(each.triton_row_counts() for each in formats))):
                     self._dummy_step(min(rows, self._context), min(rows, self._context), 0)
+                self._compile_head()
             if self.kernels_name != "triton" or self.device.type != "cpu":  # the interpreter would take minutes
                 self._dummy_step(min(self._options.chunked_prefill_size, self._context), self._context, sampled)
         release_garbage(self.device)
+
+    def _compile_head(self) -> None:
+        """A quantized head meets other counts of rows than the layers do."""
+        declared, head = self.weights.shard.head, self.weights.head
+        if declared and head:
+            for rows in declared.format.triton_row_counts():
+                self._kernels.linear(torch.ones(rows, head.inputs, dtype=self._kernels.dtype, device=self.device), head)
 
     def _dummy_step(self, chunk: int, context: int, sampled: int) -> None:
         blocks = self._dummy_blocks(context)

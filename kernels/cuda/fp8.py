@@ -50,6 +50,8 @@ def load_tile(
 ):  # fmt: skip
     """As `Tiles` describes it."""
     columns, inputs = tile * COLUMNS + tl.arange(0, COLUMNS), k + tl.arange(0, DEPTH)
+    if INPUTS * OUTPUTS >= 2**31:  # a large head
+        columns = columns.to(tl.int64)
     real = (columns < OUTPUTS)[:, None] & (inputs < INPUTS)[None, :]
     stored = tl.load(values + columns[:, None] * INPUTS + inputs[None, :], mask=real, other=0)
     scale = tl.load(scales + k // GROUP * OUTPUTS + columns, mask=columns < OUTPUTS, other=0.0)

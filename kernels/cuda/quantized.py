@@ -63,9 +63,9 @@ def widen_slab(
 ):  # fmt: skip
     tile, k = tl.program_id(0), tl.program_id(1) * DEPTH
     levels, scale = LOAD(
-        values, zeros, scales, k, first_tile + tile, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, tl.float16
+        values, zeros, scales, k, first_tile + tile, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, tl.float32
     )
-    wide = levels.to(tl.float32) * scale[None, :]
+    wide = levels * scale[None, :]
     columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     tl.store(slab + (k + tl.arange(0, DEPTH))[:, None] * width + columns, wide, mask=columns < width)
 

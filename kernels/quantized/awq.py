@@ -59,6 +59,10 @@ class AwqWeight(Quantized):
     def to(self, device: torch.device) -> "AwqWeight":
         return AwqWeight(self.qweight.to(device), self.qzeros.to(device), self.scales.to(device))
 
+    def __getitem__(self, outputs: Tensor) -> "AwqWeight":
+        qweight, qzeros = (pack(unpack(words)[:, outputs]) for words in (self.qweight, self.qzeros))
+        return AwqWeight(qweight, qzeros, self.scales[:, outputs])
+
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:
         words = slice(start // 8, None if end is None else end // 8)
         scales = self.scales[:, start:end].float().unsqueeze(1)

@@ -48,6 +48,9 @@ class Fp4Weight(Quantized):
     def to(self, device: torch.device) -> "Fp4Weight":
         return Fp4Weight(*(tensor.contiguous().to(device) for tensor in self._tensors()))
 
+    def __getitem__(self, outputs: Tensor) -> "Fp4Weight":
+        return Fp4Weight(*(tensor.index_select(0, outputs) for tensor in self._tensors()))
+
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:
         values = self.values[start:end]
         numbers = _PAIRS.to(values.device).index_select(0, values.flatten().int()).view(len(values), -1, self.group)
@@ -68,7 +71,10 @@ class Fp4Weight(Quantized):
         return self.to(device)
 
     def triton_tiles(self) -> Tiles:
-        raise NotImplementedError("The Triton kernels do not multiply by FP4 yet.")
+        from baton.kernels.cuda import fp4  # imports Triton
+
+        load = fp4.load_mxfp4_tile if self.group_scales.dtype == MXFP4_SCALE else fp4.load_nvfp4_tile
+        return Tiles(load, self.values, self.group_scales.view(torch.uint8), self.output_scales)
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.values, self.group_scales, self.output_scales

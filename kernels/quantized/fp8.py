@@ -30,6 +30,9 @@ class Fp8Weight(Quantized):
     def to(self, device: torch.device) -> "Fp8Weight":
         return Fp8Weight(self.values.contiguous().to(device), self.scales.contiguous().to(device), self.group)
 
+    def __getitem__(self, outputs: Tensor) -> "Fp8Weight":
+        return Fp8Weight(self.values[outputs], self.scales[:, outputs], self.group)
+
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:
         scales = self.scales[:, start:end].T.repeat_interleave(self.group, 1)
         return self.values[start:end].float().mul_(scales[:, : self.shape[1]])

@@ -184,6 +184,15 @@ def test_fp8_matches_its_dequantized_weight(kernels, rows, inputs, outputs, grou
     close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight)))
 
 
+@pytest.mark.parametrize("rows", [1, scratch.FUSED_ROWS + 1])
+@pytest.mark.parametrize(("matrix", "inputs"), [(synthetic.mxfp4, 192), (synthetic.nvfp4, 48)])
+def test_fp4_matches_its_dequantized_weight(kernels, rows, matrix, inputs):
+    x, weight, bias = random(kernels, rows, inputs), matrix(inputs, 70), torch.randn(70)
+    packed, plain = kernels.pack(weight, bias), reference(kernels)
+    assert packed.nbytes < 0.75 * inputs * 70
+    close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
+
+
 @pytest.mark.parametrize("kv_dtype", FP8)
 def test_fp8_kv_rounds_to_nearest_even_saturates_and_keeps_nan(kernels, kv_dtype):
     pool = kernels.new_pool(1, 1, 8, 1, 256, kv_dtype)

@@ -16,7 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 from baton.common.checkpoints.formats.awq import Awq
 from baton.common.checkpoints.formats.fp8 import Fp8
-from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.checkpoints.formats.schemes import Scheme, Schemes
+from baton.common.checkpoints.formats.scope import Modules
 from baton.common.checkpoints.weights import torch_dtype
 from baton.common.models.families.qwen import Qwen3
 from baton.kernels.cuda.deterministic import DeterministicKernels
@@ -28,22 +29,27 @@ from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 
-ONE_SHAPE = Scope(targets=Modules(("down_proj",)))  # each shape of quantized matrix is compiled apart
+
+def in_one_shape(stored):
+    """Each shape of quantized matrix is compiled apart."""
+    return Schemes((Scheme(stored, Modules.listed(["down_proj"])),))
+
+
 BY_KV_DTYPE = {
     # heads, head size, page size, and the rest of the config
-    "bfloat16": (8, 128, 16, {"format": Awq(128, scope=ONE_SHAPE)}),
+    "bfloat16": (8, 128, 16, {"format": in_one_shape(Awq(128))}),
     "float16": (
         14,
         96,
         5,
         {
-            "format": Awq(64, scope=ONE_SHAPE),
+            "format": in_one_shape(Awq(64)),
             "family": Qwen3(),
             "rotary": 0.75,
             "dtype": "float16",
         },
     ),
-    "fp8": (2, 128, 16, {"format": Fp8((128, 128), scope=ONE_SHAPE)}),
+    "fp8": (2, 128, 16, {"format": in_one_shape(Fp8((128, 128)))}),
 }
 
 
@@ -87,6 +93,19 @@ def experts(drain):
             slots = torch.zeros(2 * count, dtype=torch.int32)[count:]
             kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots)
         yield drain()
+
+
+def four_bit_floats(drain):
+    """Through every kernel that multiplies. gpt-oss's 2880 inputs end in a short tile."""
+    for matrix, kind in (synthetic.mxfp4, TritonKernels), (synthetic.nvfp4, DeterministicKernels):
+        kernels, plain = kind("cpu", torch.bfloat16), TritonKernels("cpu", torch.bfloat16)
+        x = torch.empty(200, 2880, dtype=kernels.dtype)
+        weight = kernels.pack(matrix(2880, 64))
+        for rows in (1, 200):
+            plain.linear(x[:rows], weight)
+        kernels.linear(x[:1], weight)
+        kernels.experts(x[:1], synthetic.RandomExperts(2, 2880, 96, matrix).pack(kernels), Routing(2))
+    return drain()
 
 
 def snapshots(drain):
@@ -210,6 +229,7 @@ def main(capability):
     report["experts"], report["experts again"] = experts(drain)
     report["deterministic"], report["deterministic again"] = deterministic(drain)
     report["latent"], report["latent again"] = latent(drain)
+    report["fp4"] = four_bit_floats(drain)
     print(json.dumps(report))
 
 

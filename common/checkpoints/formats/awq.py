@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
-from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.checkpoints.formats.schemes import Scheme, Schemes
+from baton.common.checkpoints.formats.scope import Modules
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import convert
 from baton.common.models.format import Expected, Part, Reader
@@ -26,7 +27,7 @@ class _Settings(msgspec.Struct):
 @dataclass(frozen=True)
 class Awq(Int4):
     @classmethod
-    def from_settings(cls, raw: dict[str, Any]) -> Awq:
+    def from_settings(cls, raw: dict[str, Any]) -> Schemes:
         group = raw.get("group_size", raw.get("q_group_size", 128))
         demand("AWQ", "bits", raw.get("bits", raw.get("w_bit", 4)), [4])
         for key in ("version", "format", "checkpoint_format"):  # three libraries' names for the layout
@@ -37,7 +38,7 @@ class Awq(Int4):
         demand("AWQ", "backend", raw.get("backend") or "auto", ["auto", "autoawq"])
         demand("AWQ", "group_size", group, GROUPS)
         ignored = convert(raw, _Settings, "quantization_config").modules_to_not_convert
-        return cls(int(group), scope=Scope(Modules.listed(ignored)))
+        return Schemes((Scheme(cls(int(group))),), Modules.listed(ignored))
 
     def describe(self, dtype: str) -> str:
         return "4-bit AWQ"

@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: FP8, or 4 bits with eight neighbouring inputs in each int32."""
+"""compressed-tensors, which llm-compressor writes: FP8, FP4, or 4-bit integers with eight inputs in each int32."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from baton.common.checkpoints.formats.fp4 import Mxfp4, Nvfp4
 from baton.common.checkpoints.formats.fp8 import Fp8
 from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
-from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.checkpoints.formats.schemes import HEAD, Scheme, Schemes
+from baton.common.checkpoints.formats.scope import Modules
 from baton.common.errors import UserError
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import Count, convert
@@ -20,7 +22,12 @@ if TYPE_CHECKING:
     from baton.kernels.interface import Weight
 
 METHOD = "compressed-tensors"
-_LAYOUTS = {"float": ["float-quantized", "naive-quantized"], "int": ["pack-quantized"]}
+_LAYOUTS = {
+    "float8": ["float-quantized", "naive-quantized", "mxfp8-quantized"],
+    "float4": ["nvfp4-pack-quantized", "mxfp4-pack-quantized"],
+    "int4": ["pack-quantized"],
+}
+_FP4_BY_GROUP = {16: Nvfp4("weight_packed", "weight_global_scale", global_divides=True), 32: Mxfp4("weight_packed")}
 
 
 class _Weights(msgspec.Struct, frozen=True):
@@ -50,36 +57,59 @@ class _Settings(msgspec.Struct):
     moe_sparsity_config: dict[str, Any] | None = None
 
 
-def read_settings(raw: dict[str, Any]) -> Format:
+def read_settings(raw: dict[str, Any]) -> Schemes:
     settings = convert(raw, _Settings, "quantization_config")
     demand(METHOD, "the sparsity format", (settings.sparsity_config or {}).get("format", "dense"), ["dense"])
     if settings.transform_config or settings.moe_sparsity_config:
         key = "transform_config" if settings.transform_config else "moe_sparsity_config"
         raise UserError(f"{METHOD} with a {key} is not supported.")
-    schemes = {group.weights for group in settings.config_groups.values() if group.weights}
-    if len(schemes) != 1:
-        raise UserError(f"{METHOD} with {len(schemes)} schemes for its weights is not supported, only with one.")
-    targets = [target for group in settings.config_groups.values() if group.weights for target in group.targets]
-    scope = Scope(Modules.listed(settings.ignore), None if "Linear" in targets else Modules.listed(targets))
-    if "lm_head" in scope or "Embedding" in targets:
-        raise UserError(f"{METHOD} with a quantized lm_head or embedding is not supported.")
+    formats = {}
+    for group in settings.config_groups.values():
+        if group.weights:
+            formats |= dict.fromkeys(group.targets, _format(group.weights, group.format or settings.format))
+    if not formats:
+        raise UserError(f"{METHOD} with 0 schemes for its weights is not supported.")
+    if "Embedding" in formats:
+        raise UserError(f"{METHOD} with a quantized embedding is not supported.")
+    return Schemes(tuple(_by_precedence(formats)), Modules.exactly(settings.ignore))
 
-    [weights] = schemes
-    demand(METHOD, "weights of", f"{weights.type}{weights.num_bits}", ["float8", "int4"])
+
+def _by_precedence(formats: dict[str, Format]) -> Iterator[Scheme]:
+    """The library tries a module's name, then the patterns in the order of their text, then the module's class."""
+    patterns = sorted(target for target in formats if target.startswith("re:"))
+    names = formats.keys() - {*patterns, "Linear"}
+    for each in dict.fromkeys(formats.values()):
+        yield Scheme(each, Modules.exactly([name for name in names if formats[name] == each]))
+    for pattern in patterns:
+        yield Scheme(formats[pattern], Modules.exactly([pattern]))
+    if "Linear" in formats:
+        yield Scheme(formats["Linear"], HEAD)
+        yield Scheme(formats["Linear"])
+
+
+def _format(weights: _Weights, layout: str) -> Format:
+    kind = f"{weights.type}{weights.num_bits}"
+    method = f"{kind} {METHOD}"
+    demand(METHOD, "weights of", kind, list(_LAYOUTS))
     demand(METHOD, "dynamic weights", weights.dynamic, [False])
     demand(METHOD, "sub_block_structure", weights.sub_block_structure, [None])
-    layouts = [group.format or settings.format for group in settings.config_groups.values() if group.weights]
-    for layout in layouts:
-        demand(f"{METHOD} {weights.type}{weights.num_bits}", "format", layout, _LAYOUTS[weights.type])
-    if weights.type == "float":
-        demand(f"FP8 {METHOD}", "strategy", weights.strategy, ["tensor", "channel", "block"])
-        demand(f"FP8 {METHOD}", "symmetric", weights.symmetric, [True])
-        return Fp8(weights.block_structure if weights.strategy == "block" else None, scope=scope)
-    demand(f"4-bit {METHOD}", "strategy", weights.strategy or "group", ["group"])
-    demand(f"4-bit {METHOD}", "group_size", weights.group_size, GROUPS)
-    demand(f"4-bit {METHOD}", "actorder", weights.actorder or None, [None, "weight", "static"])
-    assert weights.group_size is not None
-    return PackedInt4(weights.group_size, weights.symmetric, scope=scope)
+    demand(method, "format", layout, [*_LAYOUTS[kind], "mixed-precision"])
+    demand(method, "actorder", weights.actorder or None, [None, "weight", "static"])
+    if kind == "int4":
+        demand(method, "strategy", weights.strategy or "group", ["group"])
+        demand(method, "group_size", weights.group_size, GROUPS)
+        assert weights.group_size is not None
+        return PackedInt4(weights.group_size, weights.symmetric)
+
+    demand(method, "symmetric", weights.symmetric, [True])
+    if kind == "float4":
+        demand(method, "group_size", weights.group_size, list(_FP4_BY_GROUP))
+        assert weights.group_size is not None
+        return _FP4_BY_GROUP[weights.group_size]
+    demand(method, "strategy", weights.strategy, ["tensor", "channel", "block", "group"])
+    if weights.strategy == "group":
+        return Fp8((1, weights.group_size or 0))
+    return Fp8(weights.block_structure if weights.strategy == "block" else None)
 
 
 @dataclass(frozen=True)
@@ -97,7 +127,7 @@ class PackedInt4(Int4):
             yield Expected(f"{part.module}.weight_zero_point", (outputs // WORD, inputs // self.group), ["I32"])
 
     def can_skip(self, name: str, stored: StoredTensor) -> bool:
-        return name.endswith(".weight_shape") or super().can_skip(name, stored)
+        return name.endswith(".weight_shape")
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
         import torch

@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from baton.common.checkpoints.formats.quantized import GROUPS, QuantizedFormat, demand
-from baton.common.checkpoints.formats.scope import Modules, Scope
-from baton.common.models.dtypes import FLOATS
+from baton.common.checkpoints.formats.quantized import GROUPS, ONE_NUMBER, QuantizedFormat, demand
+from baton.common.checkpoints.formats.schemes import Scheme, Schemes
+from baton.common.checkpoints.formats.scope import Modules
+from baton.common.models.dtypes import FLOATS, POWERS_OF_TWO
 from baton.common.models.fields import Count, convert
 from baton.common.models.format import Expected, Part, Reader
 from baton.kernels.cpu.arithmetic import BLOCK, INTEGER_BITS
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from baton.kernels.interface import Weight
 
 RUN = 16  # the kernels take inputs in multiples of this
+SCALES = (*FLOATS, *POWERS_OF_TWO)  # with a scale_fmt of ue8m0, DeepSeek stores floats, and transformers bytes
 
 
 class _Settings(msgspec.Struct):
@@ -42,15 +46,16 @@ class Fp8(QuantizedFormat):
             demand("FP8", "blocks of width", self.block[1], GROUPS)
 
     @classmethod
-    def from_settings(cls, raw: dict[str, Any]) -> Fp8:
+    def from_settings(cls, raw: dict[str, Any]) -> Schemes:
         settings = convert(raw, _Settings, "quantization_config")
-        demand("FP8", "fmt", settings.fmt, ["e4m3"])
-        demand("FP8", "scale_fmt", settings.scale_fmt or "float", ["float"])
+        demand("FP8", "fmt", settings.fmt, ["e4m3", "float8_e4m3fn"])
+        demand("FP8", "scale_fmt", settings.scale_fmt or "float", ["float", "ue8m0"])
         demand("FP8", "expert_dtype", settings.expert_dtype, ["fp8"])
         demand("FP8", "modules_to_convert", settings.modules_to_convert or None, [None])
         ignored = Modules.listed([*(settings.modules_to_not_convert or []), *(settings.ignored_layers or [])])
         block = settings.weight_block_size
-        return cls(block, "weight_scale_inv" if block else "weight_scale", scope=Scope(ignored))
+        fp8 = cls(block, "weight_scale_inv" if block else "weight_scale")
+        return Schemes((Scheme(fp8),), ignored)
 
     def describe(self, dtype: str) -> str:
         return "FP8"
@@ -60,9 +65,9 @@ class Fp8(QuantizedFormat):
         yield Expected(f"{part.module}.weight", part.stored_shape, ["F8_E4M3"])
         scale = f"{part.module}.{self.scale_name}"
         if self.block:
-            yield Expected(scale, (math.ceil(outputs / self.block[0]), self._groups(inputs)), FLOATS)
+            yield Expected(scale, (math.ceil(outputs / self.block[0]), self._groups(inputs)), SCALES)
         else:
-            yield Expected(scale, (outputs, 1), FLOATS, other_shapes=[(outputs,), (), (1,), (1, 1)])
+            yield Expected(scale, (outputs, 1), SCALES, other_shapes=[(outputs,), *ONE_NUMBER])
 
     def tensor_name(self, stored: str) -> str:
         """Writers differ on the scale's name. Under either, the stored numbers are multiplied by it."""
@@ -76,14 +81,23 @@ class Fp8(QuantizedFormat):
         return outputs * (inputs + 4 * scales)
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
+        import torch
+
         from baton.kernels.quantized.fp8 import Fp8Weight
 
-        block = self.block or (1, parts[0].stored_shape[1])
         return Fp8Weight(
             values=reader.join(parts, "weight", "fp8"),
-            scales=reader.block_scales(parts, self.scale_name, block),
-            group=block[1] if self.block else parts[0].shape[1],
+            scales=torch.cat([self._scales(reader, part) for part in parts], 1),
+            group=self.block[1] if self.block else parts[0].shape[1],
         )
+
+    def _scales(self, reader: Reader, part: Part) -> Tensor:
+        import torch
+
+        scales = reader.block_scales([part], self.scale_name, self.block or (1, part.stored_shape[1]))
+        if reader.stored_dtype(f"{part.module}.{self.scale_name}") in POWERS_OF_TWO:
+            return scales.byte().view(torch.float8_e8m0fnu).float()
+        return scales
 
     def grain(self) -> int:
         return self.block[1] if self.block else 0

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
-from baton.common.checkpoints.formats.scope import Modules, Scope
+from baton.common.checkpoints.formats.schemes import HEAD, Scheme, Schemes
+from baton.common.checkpoints.formats.scope import Modules
 from baton.common.errors import UserError
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.fields import convert
@@ -45,7 +46,7 @@ class Gptq(Int4):
     zero_offset: int = 1  # added to a stored zero point
 
     @classmethod
-    def from_settings(cls, raw: dict[str, Any]) -> Gptq:
+    def from_settings(cls, raw: dict[str, Any]) -> Schemes:
         settings = convert(raw, _Settings, "quantization_config")
         version = settings.checkpoint_format or settings.format or "gptq"
         demand("GPTQ", "bits", settings.bits, [4])
@@ -54,7 +55,6 @@ class Gptq(Int4):
         demand("GPTQ", "checkpoint_format", version, list(ZERO_OFFSETS))
         demand("GPTQ", "is_marlin_format", settings.is_marlin_format, [False])
         demand("GPTQ", "pack_dtype", settings.pack_dtype, ["int32"])
-        demand("GPTQ", "lm_head", settings.lm_head, [False])
         demand("GPTQ", "rotation", settings.rotation, [None])
         demand("GPTQ", "adapter", settings.adapter, [None])
         ignored = []
@@ -65,7 +65,11 @@ class Gptq(Int4):
         targets = None
         if settings.modules_in_block_to_quantize:
             targets = Modules.listed(name for names in settings.modules_in_block_to_quantize for name in names)
-        return cls(settings.group_size, ZERO_OFFSETS[version], scope=Scope(Modules.listed(ignored), targets))
+        gptq = cls(settings.group_size, ZERO_OFFSETS[version])
+        schemes = [Scheme(gptq, targets)]
+        if settings.lm_head:
+            schemes.append(Scheme(gptq, HEAD))
+        return Schemes(tuple(schemes), Modules.listed(ignored))
 
     def describe(self, dtype: str) -> str:
         return "4-bit GPTQ"
@@ -81,7 +85,7 @@ class Gptq(Int4):
             return stored.dtype == "I32" and stored.content() == _groups_in_order(stored.nbytes // 4, self.group)
         if name.endswith(".bias"):  # AutoGPTQ gave every matrix one, of zeros
             return not stored.content().strip(b"\0")
-        return super().can_skip(name, stored)
+        return False
 
     def read(self, reader: Reader, parts: Sequence[Part]) -> Weight:
         from baton.kernels.quantized import awq

@@ -3,22 +3,18 @@
 A checkpoint's scales for activations and KV are not used. The scales of a 4-bit format are kept in float16.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from baton.common.checkpoints.formats.scope import Scope
 from baton.common.errors import UserError
 from baton.common.models.dense import Dense
-from baton.common.models.format import Format, Part, StoredTensor
+from baton.common.models.format import Format, Part
 from baton.kernels.cuda.scratch import FEW_ROWS, quantized_scratch_bytes
-
-ACTIVATION_TENSORS = tuple(
-    f".{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")
-)
-"""Calibrated for quantizing activations or KV. Activations stay wide here, and an FP8 KV cache has no scales."""
 
 GROUPS = (32, 64, 128)
 WORD = 8  # the 4-bit numbers in one int32
+ONE_NUMBER = ((), (1,), (1, 1))  # the shapes that writers give it
 
 
 def demand(method: str, key: str, value: object, allowed: Sequence[object]) -> None:
@@ -28,13 +24,8 @@ def demand(method: str, key: str, value: object, allowed: Sequence[object]) -> N
 
 @dataclass(frozen=True)
 class QuantizedFormat(Format):
-    scope: Scope = field(default=Scope(), kw_only=True)
-
-    def of_module(self, module: str) -> Format:
-        return self if module in self.scope else Dense()
-
-    def can_skip(self, name: str, stored: StoredTensor) -> bool:
-        return name.endswith(ACTIVATION_TENSORS)
+    def of_module(self, module: str, *, usually: bool = True) -> Format:
+        return self if usually else Dense()
 
     def triton_scratch_bytes(self, outputs: int, inputs: int, itemsize: int) -> int:
         return quantized_scratch_bytes(inputs, outputs, itemsize)
@@ -50,8 +41,8 @@ class Int4(QuantizedFormat):
     group: int  # the inputs that share a scale
 
     def nbytes(self, outputs: int, inputs: int, dtype: str) -> int:
-        # A kernel set may widen each group's zero point, which is stored in 4 bits, to the 16 of its scale.
-        return outputs * inputs // 2 + 4 * outputs * inputs // self.group
+        groups = inputs // self.group
+        return outputs * (inputs // 2 + 2 * groups + 2 * math.ceil(groups / 4))  # zero points fill 16 bits in fours
 
     def grain(self) -> int:
         return self.group

@@ -33,6 +33,8 @@ class Family(msgspec.Struct, frozen=True):
     """Whether its activations stay within float16's range."""
     stacks: ClassVar[Stacks] = STACKS
     """The tensors that hold all the experts of a layer, if its checkpoints have any."""
+    own_names: ClassVar[Mapping[str, str]] = {}
+    """Undoes `tensor_name` for a matrix, which a quantizer lists under the publisher's name: by regular expression."""
 
     def forward(self, layer: Layer, hidden: Value) -> None:
         """Record one layer, which adds to `hidden` in place."""

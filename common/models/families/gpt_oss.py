@@ -47,7 +47,7 @@ class GptOss(Family, frozen=True):
             Gate.CLAMPED_SILU,
             bias=True,
             interleaved=True,
-            format=Transposed(),
+            stacked=Transposed(),
         )
         layer.add(hidden, mixture(layer, x, router, expert))
 

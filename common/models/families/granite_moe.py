@@ -29,5 +29,5 @@ class GraniteMoe(Granite, frozen=True):
         x = layer.rms_norm(hidden, "post_attention_layernorm")
         router = Router("block_sparse_moe.router.layer", self.num_local_experts, Routing(self.num_experts_per_tok))
         expert = Mlp.under("block_sparse_moe.experts.0", layer.config.intermediate_size)
-        x = mixture(layer, x, router, replace(expert, format=Dense()))  # quantizers convert no stacks
+        x = mixture(layer, x, router, replace(expert, stacked=Dense()))
         layer.add(hidden, layer.scale(x, self.residual_multiplier))

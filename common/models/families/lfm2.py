@@ -25,6 +25,7 @@ _NAMES = {
 
 class Lfm2(Family, frozen=True):
     architecture = "Lfm2ForCausalLM"
+    own_names = {standard: own for own, standard in _NAMES.items()}
     defaults = {"max_position_embeddings": 128_000, "num_key_value_heads": 8, "rope_theta": 1e6}
 
     conv_bias: bool = False

@@ -4,7 +4,6 @@ They read the embedding of the next token and the model's last hidden state, eac
 and projected back to one stream. Their result passes through a norm of its own into the model's LM head.
 """
 
-from baton.common.models.dense import Dense
 from baton.common.models.families.base import MtpModule
 from baton.common.models.families.head import Head
 from baton.common.models.format import Part
@@ -24,7 +23,6 @@ class Mtp(Head, frozen=True, kw_only=True):
     algorithm = "mtp"
 
     module: MtpModule
-    fusion_is_quantized: bool  # publishers leave it wide, and their configs often do not say so
 
     @property
     def norm_offset(self) -> float:  # type: ignore[override]
@@ -46,7 +44,7 @@ class Mtp(Head, frozen=True, kw_only=True):
         for name in (self.module.embedding_norm, self.module.hidden_norm):
             layer.declare(Norm(name, width, self.norm_offset))
         part = Part(self.module.fusion, (width, 2 * width), (0, width), (0, 2 * width))
-        layer.declare(layer.matrix([part]) if self.fusion_is_quantized else Matrix(part.module, (part,), Dense()))
+        layer.declare(Matrix(part.module, (part,), layer.config.format.of_module(part.module, usually=False)))
         layer.row_activations += 7 * width
 
     def chosen_tokens(self) -> int:

@@ -37,6 +37,7 @@ class NemotronH(Family, frozen=True):
         "mamba_dt_limit": _NO_LIMIT,
         "n_shared_experts": (1,),
     }
+    own_names = {r"^model\.": "backbone.", "self_attn": "mixer"}
 
     pattern: str = ""  # a symbol for each layer
     mtp_pattern: str = ""  # likewise, of its module for multi-token prediction

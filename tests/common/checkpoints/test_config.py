@@ -129,7 +129,7 @@ def test_awq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
     (tmp_path / "quant_config.json").write_text(
         '{"zero_point": true, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}'
     )
-    assert config_with(tmp_path).format == Awq(64)
+    assert config_with(tmp_path).format.of_module("model.layers.0.mlp.up_proj") == Awq(64)
 
 
 @pytest.mark.parametrize(

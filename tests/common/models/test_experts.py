@@ -66,7 +66,7 @@ def test_stacked_experts_stay_unquantized_beside_quantized_attention(tmp_path):
 def test_a_layer_whose_experts_differ_in_format_is_refused(tmp_path):
     @dataclass(frozen=True)
     class SparesOne(Awq):
-        def of_module(self, module):
+        def of_module(self, module, usually=True):
             return Dense() if module == "model.layers.3.mlp.experts.7.up_proj" else self
 
     with pytest.raises(UserError, match=r"layers\.3\.mlp\.experts\.7\.up_proj"):

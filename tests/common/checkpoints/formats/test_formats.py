@@ -14,10 +14,13 @@ from baton.common.checkpoints.files import INDEX, WEIGHTS, read_tensors
 from baton.common.checkpoints.formats import read_format
 from baton.common.checkpoints.formats.scope import Modules
 from baton.common.checkpoints.tensors import check_index, checked_tensors
+from baton.common.checkpoints.unstack import unstacked
 from baton.common.checkpoints.weights import FileReader
 from baton.common.errors import UserError
+from baton.common.models.dense import Dense
 from baton.common.models.format import Part
 from baton.common.models.shard import tp_obstacle
+from baton.common.models.stacks import FUSED_STACKS
 from benchmarks.harness.checkpoints import Oracle, edit_config, random_prompt, write_checkpoint
 from benchmarks.harness.quantized import schemes, write_quantized
 from tests.support.pipelines import CPU_KERNELS, LocalPipeline, assert_close
@@ -25,7 +28,17 @@ from tests.support.shapes import write_shape
 
 PROMPT = random_prompt(40)
 OTHERS = Path(__file__).with_name("written_by_others")
-OTHERS_SETTINGS = json.loads((OTHERS / "settings.json").read_text())["settings"]
+SAMPLES = {
+    name: (path.parent, settings)
+    for path in sorted(OTHERS.rglob("settings.json"))
+    for name, settings in json.loads(path.read_text())["settings"].items()
+}
+ROUNDING = {
+    "compressed-int4": 2**-11,  # its float32 scales are kept in 16 bits
+    "compressed-int4-asymmetric": 2**-11,
+    "compressed-nvfp4": 2**-7,  # the library dequantizes to bfloat16
+    "modelopt-nvfp4": 2**-22,  # the library multiplies the two scales first
+}
 FP8, GPTQ = (schemes(128)[name].settings for name in ("fp8-block", "gptq"))
 INT4_GROUP = schemes(128)["compressed-int4"].settings["config_groups"]["group_0"]
 UP = "model.layers.1.mlp.up_proj"
@@ -100,23 +113,26 @@ def test_the_plan_counts_the_weights_and_the_fp8_pool_that_are_loaded(original, 
     assert runner.pages.memory.nbytes == shard.pool_bytes == pipeline.plan.tokens * token_bytes
 
 
-@pytest.mark.parametrize("name", OTHERS_SETTINGS)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_a_matrix_is_read_as_the_library_that_wrote_it_reads_it(name):
-    stored_format = read_format(OTHERS_SETTINGS[name], OTHERS)
-    expected = load_file(OTHERS / WEIGHTS)[f"dequantized.{name}"]
-    tensors = {stored_format.tensor_name(key): each for key, each in read_tensors(OTHERS).items()}
-    tensors = {key: each for key, each in tensors.items() if key.startswith(f"{name}.")}
-    whole, corner = Part(name, (32, 64), (0, 32), (0, 64)), Part(name, (32, 64), (8, 32), (32, 64))
+    folder, settings = SAMPLES[name]
+    formats, expected = read_format(settings, folder), load_file(folder / WEIGHTS)[f"dequantized.{name}"]
+    own = [(key, each) for key, each in read_tensors(folder).items() if key.startswith(f"{name}.")]
+    tensors = {formats.tensor_name(key): each for key, each in unstacked(own, FUSED_STACKS)}
+    module = min(tensors).rpartition(".")[0]
+    stored_format = formats.of_module(module)
+    whole, corner = Part(module, (32, 64), (0, 32), (0, 64)), Part(module, (32, 64), (8, 32), (32, 64))
 
     reader = FileReader(dict(tensors), "float32")
-    tolerance = {"rtol": 2**-11 if "int4" in name else 0, "atol": 0}  # its float32 scales are kept in 16 bits
+    tolerance = {"rtol": ROUNDING.get(name, 0), "atol": 0}
+    expected = expected.float()
     torch.testing.assert_close(stored_format.read(reader, [whole]).dequantize(), expected, **tolerance)
     torch.testing.assert_close(stored_format.read(reader, [corner]).dequantize(), expected[8:, 32:], **tolerance)
     for wanted in stored_format.tensors(whole):
         stored = tensors.pop(wanted.name)
         assert stored.shape in (wanted.shape, *wanted.other_shapes)
         assert stored.dtype in wanted.dtypes
-    assert [key for key, stored in tensors.items() if not stored_format.can_skip(key, stored)] == []
+    assert [key for key, stored in tensors.items() if not formats.can_skip(key, stored)] == []
 
 
 def compressed(weights=(), targets=("Linear",), **fields):
@@ -129,9 +145,12 @@ def compressed(weights=(), targets=("Linear",), **fields):
     ("settings", "cause"),
     [
         ({"quant_method": "quark"}, "'quark' is not supported.*fp8"),
-        ({"quant_algo": "NVFP4", "config_groups": {}}, "ModelOpt with quant_algo 'NVFP4'"),
+        ({"quant_algo": "NVFP4_AWQ", "config_groups": {}}, "ModelOpt with quant_algo 'NVFP4_AWQ'"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 with group_size 32"),
+        ({"quant_algo": "MIXED_PRECISION"}, "needs its quantized_layers"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {UP: {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
-        (FP8 | {"scale_fmt": "ue8m0"}, "ue8m0"),
+        (FP8 | {"scale_fmt": "e4m3"}, "scale_fmt 'e4m3'"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
         (FP8 | {"weight_block_size": [128, 100]}, "blocks of width 100"),
         (FP8 | {"ignored_layers": "lm_head"}, "ignored_layers"),
@@ -140,18 +159,18 @@ def compressed(weights=(), targets=("Linear",), **fields):
         (GPTQ | {"desc_act": True}, "desc_act"),
         (GPTQ | {"group_size": -1}, "group_size -1"),
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin"),
-        (GPTQ | {"lm_head": True}, "lm_head"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "down_proj"),
         (compressed({"num_bits": 8}), "int8"),
         (compressed({"type": "float"}), "float4"),
         (compressed({"actorder": "group"}), "actorder 'group'"),
         (compressed({"strategy": "channel"}), "strategy 'channel'"),
-        (compressed({"type": "float", "num_bits": 8}, format="float-quantized"), "strategy 'group'"),
+        (compressed({"type": "float"}, format="nvfp4-pack-quantized"), "float4 .* group_size 128"),
+        (compressed({"type": "float", "num_bits": 8, "strategy": "token"}, format="float-quantized"), "'token'"),
         (compressed(format="marlin-24"), "marlin-24"),
         (compressed({"dynamic": True}), "dynamic"),
         (compressed({"sub_block_structure": [1, 8]}), "sub_block_structure"),
         (compressed(config_groups={"only": INT4_GROUP | {"format": "marlin-24"}}), "marlin-24"),
-        (compressed(ignore=[]), "lm_head"),
+        (compressed(targets=["Linear", "Embedding"]), "quantized embedding"),
         (compressed(ignore=["lm_head", "re:("]), "bad pattern"),
         (compressed(config_groups={}), "0 schemes"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
@@ -172,7 +191,12 @@ def test_unsupported_settings_are_refused_in_one_line_from_the_config_alone(tmp_
         ("model.layers.1", True),
         ("model.layers.*.mlp", True),
         ("re:.*up_proj$", True),
+        ("model.layers.1.*", True),
+        ("*.mlp.*", True),
+        (".*up_proj", True),
+        (r"model\.layers\.\d+\.mlp", True),
         ("language_model.model.layers.1.mlp.up_proj", True),
+        ("model.language_model.layers.1.mlp*", True),
         (r"re:model\.language_model\.layers\.1\.", True),
         ("re:.*language_model.*_proj", True),
         ("re:language_model.*proj$", True),
@@ -185,6 +209,11 @@ def test_unsupported_settings_are_refused_in_one_line_from_the_config_alone(tmp_
 )
 def test_an_ignore_list_matches_whole_words_or_patterns(entry, covered):
     assert (UP in Modules.listed([entry])) == covered
+
+
+def test_a_wildcard_after_a_dot_leaves_out_the_layers_whose_numbers_start_alike():
+    assert "model.layers.10.mlp.up_proj" not in Modules.listed(["model.layers.1.*"])
+    assert "model.layers.10.mlp.up_proj" in Modules.listed(["model.layers.1*"])
 
 
 def test_gptq_settings_are_found_where_early_checkpoints_kept_them(tmp_path):
@@ -213,7 +242,7 @@ def test_fp8_that_only_modelopts_own_file_describes_is_served(case, tmp_path):
     assert_close(LocalPipeline(folder).greedy(PROMPT, 3), expected, 2e-3)
 
 
-@pytest.mark.parametrize("algorithm", ["NVFP4", "W4A8_AWQ", "MIXED_PRECISION"])
+@pytest.mark.parametrize("algorithm", ["NVFP4_SVD", "W4A8_AWQ"])
 def test_modelopts_other_formats_are_refused_by_name_and_never_planned_as_bfloat16(tmp_path, algorithm):
     write_modelopt_settings(write_shape(tmp_path, "llama-3.1-70b"), algorithm, ["lm_head"])
     with pytest.raises(UserError, match=f"ModelOpt with quant_algo '{algorithm}'"):
@@ -242,7 +271,7 @@ def test_a_quantized_router_is_refused_from_the_index_alone(original, tmp_path):
 def test_only_the_targets_are_quantized(tmp_path):
     stored_format = read_format(compressed(targets=["re:.*mlp"], ignore=[]), tmp_path)
     modules = UP, "model.layers.1.self_attn.o_proj"
-    assert [stored_format.of_module(module) is stored_format for module in modules] == [True, False]
+    assert [stored_format.of_module(module) != Dense() for module in modules] == [True, False]
 
 
 def test_tp_may_not_cut_through_the_inputs_of_an_fp8_block(tmp_path):
@@ -264,7 +293,7 @@ def test_gptq_tensors_that_would_change_the_model_are_not_skipped(original, tmp_
 
 def test_the_second_gptq_format_stores_its_zero_points_as_they_are():
     def read(version):
-        stored_format = read_format(OTHERS_SETTINGS["autogptq"] | {"checkpoint_format": version}, OTHERS)
+        stored_format = read_format(SAMPLES["autogptq"][1] | {"checkpoint_format": version}, OTHERS).of_module(UP)
         part = Part("autogptq", (32, 64), (0, 32), (0, 64))
         return stored_format.read(FileReader(read_tensors(OTHERS), "float32"), [part])
 
