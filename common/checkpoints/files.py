@@ -5,14 +5,13 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import msgspec
-import xxhash
 
+from baton.common.checkpoints.stored import Stored as Stored
 from baton.common.errors import UserError
 from baton.common.models.dtypes import DTYPE_BYTES, DTYPES
 
@@ -26,8 +25,6 @@ _SAVED_BY_TRANSFORMERS = re.compile(r"model(.*-\d+-of-\d+)?\.safetensors")
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 LFS_POINTER = b"version "
-DIGEST_SPAN = 256 << 10  # bytes of a tensor for each digest
-_DIGEST_BYTES = 8
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -36,66 +33,6 @@ class _Header(msgspec.Struct):
     dtype: str
     shape: tuple[Size, ...]
     data_offsets: tuple[Size, Size]
-
-
-@dataclass(frozen=True)
-class Stored:
-    """One tensor on disk."""
-
-    path: Path
-    dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
-    offset: int
-    nbytes: int
-    digests: bytes | None = field(default=None, repr=False)  # of its spans, in order, once the checkpoint is pinned
-    held: Path | None = None  # where the file can still be read after `path` has been deleted or replaced
-    transposed_from: int | None = None  # if set, its rows are columns of a matrix in its bytes, from this column on
-
-    def with_digests(self) -> Self:
-        digests = bytearray()
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for first in range(0, self.nbytes, DIGEST_SPAN):
-                digests += xxhash.xxh3_64_digest(file.read(min(DIGEST_SPAN, self.nbytes - first)))
-        return replace(self, digests=bytes(digests))
-
-    def read_into(self, buffer: memoryview, start: int) -> None:
-        """Fill `buffer` with its bytes from `start` on. Raises UserError if they differ from their digests."""
-        try:
-            self._read_into(buffer.cast("B"), start, self.path)
-        except UserError:
-            if self.held:
-                with suppress(UserError):
-                    return self._read_into(buffer.cast("B"), start, self.held)
-            raise
-
-    def _read_into(self, buffer: memoryview, start: int, path: Path) -> None:
-        cure = "put the original file back, or roll out the new one"
-        end = start + len(buffer)
-        aligned = start - start % DIGEST_SPAN
-        try:
-            with path.open("rb") as file:
-                file.seek(self.offset + aligned)
-                for first in range(aligned, end, DIGEST_SPAN):
-                    last = min(first + DIGEST_SPAN, self.nbytes)
-                    # A digest covers a whole span, so one that is wanted only in part is read aside.
-                    whole = start <= first and last <= end
-                    span = buffer[first - start : last - start] if whole else memoryview(bytearray(last - first))
-                    if file.readinto(span) < len(span) or not self._has_digest(first // DIGEST_SPAN, span):
-                        raise UserError(f"{path} differs from the file that the router read at its start; {cure}.")
-                    if not whole:
-                        low, high = max(start, first), min(end, last)
-                        buffer[low - start : high - start] = span[low - first : high - first]
-        except OSError as error:
-            raise UserError(f"Cannot read {path} ({error.strerror}); {cure}.") from None
-
-    def _has_digest(self, number: int, span: memoryview) -> bool:
-        return self.digests is None or self.digests.startswith(xxhash.xxh3_64_digest(span), number * _DIGEST_BYTES)
-
-    def content(self) -> bytes:
-        buffer = bytearray(self.nbytes)
-        self.read_into(memoryview(buffer), 0)
-        return bytes(buffer)
 
 
 @contextmanager

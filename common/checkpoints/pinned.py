@@ -1,7 +1,7 @@
 """A model as the router found it at start. Every stage, however late it starts, loads exactly this or nothing.
 
-The small files travel with it. The weights stay on disk, and it holds a digest of each span of them,
-against which `Stored.read_into` checks every byte that a stage reads.
+The small files travel with it. The weights stay on disk, and it holds digests of them,
+against which `Stored` checks every byte that a stage reads.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +18,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
 from baton.common.checkpoints.files import INDEX, Stored, held_open, weight_files
 from baton.common.checkpoints.mtp import read_mtp_config
+from baton.common.checkpoints.progress import Progress
 from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
 from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
@@ -127,8 +128,7 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
         config = config_in(folder)
         tensors = checked_tensors(folder, config)
         files = {str(path.relative_to(folder)): path.read_bytes() for path in _small_files(folder)}
-        with ThreadPoolExecutor(_READERS) as readers:
-            digested = dict(zip(tensors, readers.map(Stored.with_digests, tensors.values()), strict=True))
+        digested = _with_digests(tensors, Progress(f"Checking {model}", sum(each.nbytes for each in tensors.values())))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     checkpoint = PinnedCheckpoint(
@@ -141,6 +141,18 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
     )
     checkpoint.check_unchanged()
     return checkpoint
+
+
+def _with_digests(tensors: Mapping[str, Stored], progress: Progress) -> dict[str, Stored]:
+    digested, nbytes = dict(tensors), 0
+    in_file_order = sorted(tensors, key=lambda name: (str(tensors[name].path), tensors[name].offset))
+    with ThreadPoolExecutor(_READERS) as readers:
+        results = readers.map(Stored.with_digests, (tensors[name] for name in in_file_order))
+        for name, stored in zip(in_file_order, results, strict=True):
+            digested[name] = stored
+            nbytes += stored.nbytes
+            progress.reach(nbytes)
+    return digested
 
 
 def with_tokenizer(checkpoint: PinnedCheckpoint, name: str) -> PinnedCheckpoint:

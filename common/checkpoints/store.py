@@ -21,6 +21,7 @@ import os
 import pickle
 import pkgutil
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,17 +60,25 @@ class _Place(NamedTuple):
         return memory[self.offset : self.offset + self.nbytes].view(self.dtype).as_strided(self.shape, self.strides)
 
 
-def load_through_store(path: Path, makers: Mapping[str, Callable[[], object]], device: torch.device) -> list[Any]:
+def load_through_store(
+    path: Path,
+    makers: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    on_stored: Callable[[str], object] = lambda _: None,
+) -> list[Any]:
     """What each key's maker makes. It is called only if no process has stored that key."""
-    digests = [xxhash.xxh3_128_digest(key.encode()) for key in makers]
+    digests = {key: xxhash.xxh3_128_digest(key.encode()) for key in makers}
+    missing = dict(makers)
     try:
         with path.open("r+b", buffering=0) as file:
             store = _Store(file.fileno())
             # Passing over what others are packing, and waiting for it last, divides the work among the stages.
             for wait in (False, True):
-                for digest, make in zip(digests, makers.values(), strict=True):
-                    store.add(digest, make, wait=wait)
-            return store.read(digests, device)
+                for key, make in list(missing.items()):
+                    if store.add(digests[key], make, wait=wait):
+                        del missing[key]
+                        on_stored(key)
+            return store.read(list(digests.values()), device)
     except OSError as error:
         raise UserError(f"Cannot keep the weights in this host's shared memory: {error.strerror}.") from None
 
@@ -80,13 +89,15 @@ class _Store:
         self._records: dict[bytes, _Record] = {}
         self._end = _FIRST_RECORD
 
-    def add(self, key: bytes, make: Callable[[], object], *, wait: bool) -> None:
+    def add(self, key: bytes, make: Callable[[], object], *, wait: bool) -> bool:
+        """Whether it is there now."""
         if key in self._records:
-            return
+            return True
         with self._lock(1 + int.from_bytes(key[:7]), wait=wait) as locked:
             self._catch_up()
             if locked and key not in self._records:
-                self._append(key, make())
+                self._append(key, make)
+            return locked or key in self._records
 
     def read(self, keys: list[bytes], device: torch.device) -> list[Any]:
         self._catch_up()
@@ -98,9 +109,9 @@ class _Store:
             loaded.append(_Rebuilder(description, whole[start:end], device).load())
         return loaded
 
-    def _append(self, key: bytes, weight: object) -> None:
+    def _append(self, key: bytes, make: Callable[[], object]) -> None:
         describer = _Describer()
-        description = describer.describe(weight)
+        description = describer.describe(make())
         with self._lock(_APPEND_LOCK, wait=True):
             self._catch_up()
             start = _round_up(self._end + _HEADER.size + len(description), CACHE_LINE)
@@ -108,8 +119,10 @@ class _Store:
             os.ftruncate(self._descriptor, _round_up(end, HUGE_PAGE))
             os.pwrite(self._descriptor, _HEADER.pack(key, len(description), describer.nbytes) + description, self._end)
             memory = mapped_file(self._descriptor, start, end, writable=True)
-            make_resident(memory)
-            for place, tensor in describer.tensors:
+            # Each tensor is let go as it is copied, or a layer's experts would all exist twice.
+            while describer.tensors:
+                place, tensor = describer.tensors.popleft()
+                make_resident(memory[place.offset : place.offset + place.nbytes])
                 place.within(memory).copy_(tensor)
             os.pwrite(self._descriptor, _END.pack(end), 0)
 
@@ -150,11 +163,12 @@ class _Describer(pickle.Pickler):
     def __init__(self) -> None:
         self._output = io.BytesIO()
         super().__init__(self._output)
-        self.tensors: list[tuple[_Place, Tensor]] = []
+        self.tensors: deque[tuple[_Place, Tensor]] = deque()
         self.nbytes = 0
 
     def describe(self, weight: object) -> bytes:
         self.dump(weight)
+        self.clear_memo()  # which would keep the weight alive
         return self._output.getvalue()
 
     def persistent_id(self, item: object) -> _Place | None:

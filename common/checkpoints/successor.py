@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from baton.common.checkpoints.config import read_config
-from baton.common.checkpoints.files import DIGEST_SPAN, WEIGHTS, Stored, listing
+from baton.common.checkpoints.files import WEIGHTS, Stored, listing
 from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, pin_own_mtp
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
@@ -22,7 +22,6 @@ from baton.common.models.families.mtp import Mtp
 _CURE = "a rollout changes only the weights, so start Baton again to serve it"
 _NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}
 """The bits that are all set in a NaN or an infinity."""
-_BAND_BYTES = 4 * DIGEST_SPAN
 _OTHER_WEIGHTS = (
     "*model*.safetensors",
     "consolidated*.safetensors",
@@ -142,8 +141,9 @@ def _is_finite(stored: Stored) -> bool:
     if stored.dtype not in _NOT_FINITE:
         return True
     word, bits = _NOT_FINITE[stored.dtype]
-    buffer = memoryview(bytearray(min(_BAND_BYTES, stored.nbytes)))
-    for start in range(0, stored.nbytes, _BAND_BYTES):
+    band_bytes = stored.grid.band_bytes
+    buffer = memoryview(bytearray(min(band_bytes, stored.nbytes)))
+    for start in range(0, stored.nbytes, band_bytes):
         band = buffer[: stored.nbytes - start]
         stored.read_into(band, start)
         if (np.frombuffer(band, word) & bits).max() == bits:

@@ -1,13 +1,11 @@
 """Streams one shard's weights from disk into a kernel set's form, one matrix at a time.
 
-Files are read, not mapped: mapped pages would count as resident for as long as the mapping lived.
-
-A rank reads only its own layers, so its peak is its weights plus twice the largest tensor.
+A rank reads only the rows and columns that it holds, a band at a time. No file stays mapped, since its pages would
+count as resident. So the peak is the rank's weights, twice its largest matrix, and one chunk of the kernels' arena.
 """
 
 import math
-import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,13 +15,15 @@ import torch
 from torch import Tensor
 
 from baton.common.checkpoints.files import Stored
+from baton.common.checkpoints.grid import DIGEST_SPAN, WAYS
 from baton.common.checkpoints.store import load_through_store
 from baton.common.models.dtypes import DTYPES
 from baton.common.models.format import Part
+from baton.common.models.parameters import Parameter
 from baton.common.models.shard import ModelShard
+from baton.kernels.cpu.memory import mapped_bytes
 from baton.kernels.interface import Kernels, Linear
 
-BAND_BYTES = 1 << 22
 TORCH_NAMES = {"fp8": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
@@ -61,19 +61,30 @@ class Weights:
 
 
 def load_weights(
-    shard: ModelShard, tensors: Mapping[str, Stored], kernels: Kernels, dtype: str, store: Path | None = None
+    shard: ModelShard,
+    tensors: Mapping[str, Stored],
+    kernels: Kernels,
+    dtype: str,
+    store: Path | None = None,
+    on_loaded: Callable[[Parameter], object] = lambda _: None,
 ) -> Weights:
     """Reads and packs only what the host's `store` lacks. Without one, the weights are this process's own."""
     reader = FileReader(tensors, dtype)
     if store is None:
-        return Weights(shard, {name: parameter.load(reader, kernels) for name, parameter in shard.parameters.items()})
+        by_name = {}
+        for name, parameter in shard.parameters.items():
+            by_name[name] = parameter.load(reader, kernels)
+            on_loaded(parameter)
+        return Weights(shard, by_name)
     # A store serves one version, whose options are the same on every stage. The digests tell a draft from its target.
     packer = (kernels.name, getattr(kernels, "isa", None))
-    makers = {}
+    by_key = {}
     for parameter in shard.parameters.values():
         digests = [tensors[each.name].digests for each in parameter.tensors()]
-        makers[repr((packer, parameter, digests))] = partial(parameter.load, reader, kernels)
-    return Weights(shard, dict(zip(shard.parameters, load_through_store(store, makers, kernels.device), strict=True)))
+        by_key[repr((packer, parameter, digests))] = parameter
+    makers = {key: partial(parameter.load, reader, kernels) for key, parameter in by_key.items()}
+    loaded = load_through_store(store, makers, kernels.device, on_stored=lambda key: on_loaded(by_key[key]))
+    return Weights(shard, dict(zip(shard.parameters, loaded, strict=True)))
 
 
 class FileReader:
@@ -81,8 +92,7 @@ class FileReader:
         self.tensors = tensors
         self.dtype = dtype  # that unquantized matrices are to have
         # One buffer for all reads. Buffers that came and went would leave holes between the weights on the heap.
-        widest = max(map(_row_bytes, tensors.values()))
-        self._buffer = torch.empty(max(BAND_BYTES, widest), dtype=torch.uint8)
+        self._buffer = torch.empty(WAYS * DIGEST_SPAN, dtype=torch.uint8)
 
     def content(self, name: str) -> bytes:
         return self.tensors[name].content()
@@ -96,8 +106,10 @@ class FileReader:
         return vector
 
     def bias(self, parts: Sequence[Part]) -> Tensor:
-        whole = [self.vector(f"{part.module}.bias", part.stored_shape[0]) for part in parts]
-        return torch.cat([bias[slice(*part.outputs)] for bias, part in zip(whole, parts, strict=True)])
+        joined = torch.empty(sum(part.shape[0] for part in parts), dtype=torch.float32)
+        for part, target in zip(parts, joined.split([part.shape[0] for part in parts]), strict=True):
+            self.fill(target[:, None], f"{part.module}.bias", part.outputs[0])
+        return joined
 
     def join(
         self,
@@ -133,10 +145,13 @@ class FileReader:
         for part in parts:
             name = f"{part.module}.{suffix}"
             shape = self.tensors[name].shape
-            stored = torch.empty(shape, dtype=torch.float32).view(-1, shape[-1] if len(shape) > 1 else 1)
-            self.fill(stored, name)
-            rows = (torch.arange(*part.outputs) // block[0]).clamp_(max=len(stored) - 1)
-            joined.append(stored[rows, part.inputs[0] // block[1] : math.ceil(part.inputs[1] / block[1])])
+            width = shape[-1] if len(shape) > 1 else 1
+            rows = (torch.arange(*part.outputs) // block[0]).clamp_(max=math.prod(shape) // width - 1)
+            first_row, last_row = int(rows[0]), int(rows[-1])
+            columns = range(width)[part.inputs[0] // block[1] : math.ceil(part.inputs[1] / block[1])]
+            own = torch.empty(last_row + 1 - first_row, len(columns), dtype=torch.float32)
+            self.fill(own, name, first_row, columns.start)
+            joined.append(own[rows - first_row])
         return torch.cat(joined).T.contiguous()
 
     def fill(self, target: Tensor, name: str, row: int = 0, column: int = 0) -> None:
@@ -144,25 +159,42 @@ class FileReader:
         stored = self.tensors[name]
         if stored.transposed_from is not None:
             target, row, column = target.T, column, stored.transposed_from + row
-        row_bytes = _row_bytes(stored)
-        start = row * row_bytes
-        for band in torch.split(target, len(self._buffer) // row_bytes):
-            rows = self._buffer[: len(band) * row_bytes].view(len(band), row_bytes)
-            stored.read_into(rows.numpy().data, start)
-            start += rows.nbytes
-            band.copy_(rows.view(torch_dtype(DTYPES[stored.dtype]))[:, column : column + band.shape[1]])
+        grid, dtype = stored.grid, torch_dtype(DTYPES[stored.dtype])
+        tiles = grid.tiles_over(column * dtype.itemsize, (column + target.shape[1]) * dtype.itemsize)
+        for band, rows in grid.bands_over(row, row + len(target)):
+            part = target[rows.start - row : rows.stop - row]
+            if tiles:
+                self._copy_tiles(part, stored, dtype, band, tiles, rows.start, column)
+            elif part.dtype == dtype and part.is_contiguous() and part.nbytes == len(rows) * grid.row_bytes:
+                stored.read_into(part.view(-1).view(torch.uint8).numpy().data, rows.start * grid.row_bytes)
+            else:
+                whole_rows = self._scratch(len(rows), grid.row_bytes)
+                stored.read_into(whole_rows.numpy().data, rows.start * grid.row_bytes)
+                part.copy_(whole_rows.view(dtype)[:, column : column + part.shape[1]])
 
+    def _copy_tiles(
+        self, target: Tensor, stored: Stored, dtype: torch.dtype, band: int, tiles: range, row: int, column: int
+    ) -> None:
+        grid = stored.grid
+        top, width = band * grid.band_rows, grid.tile_bytes // dtype.itemsize
+        read = self._scratch(len(tiles), min(grid.band_rows, grid.rows - top), grid.tile_bytes)
+        stored.read_tiles_into(read.numpy(), band, tiles)
+        own_rows = read.view(dtype)[:, row - top : row - top + len(target)]
+        for number, tile in zip(tiles, own_rows, strict=True):
+            left = number * width
+            first, end = max(column, left), min(column + target.shape[1], left + width)
+            target[:, first - column : end - column] = tile[:, first - left : end - left]
 
-def _row_bytes(stored: Stored) -> int:
-    """A vector or a scalar is read as one column, and a stack of matrices as one tall matrix."""
-    if stored.transposed_from is not None:
-        return stored.nbytes // stored.shape[1]
-    rows = math.prod(stored.shape[:-1] if len(stored.shape) > 1 else stored.shape)
-    return stored.nbytes // rows
+    def _scratch(self, *shape: int) -> Tensor:
+        if (nbytes := math.prod(shape)) > len(self._buffer):  # for rows that are longer than a span
+            self._buffer = torch.empty(nbytes, dtype=torch.uint8)
+        return self._buffer[:nbytes].view(shape)
 
 
 def own_pages(shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    """A matrix in pages that go back when a kernel set has repacked it. On the heap it would leave a hole."""
+    """A matrix in pages that go back when a kernel set has repacked it. On the heap it would leave a hole.
+
+    They are huge, since the faults of small ones take longer than the reading that fills them.
+    """
     rows, columns = shape
-    pages = mmap.mmap(-1, rows * columns * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return torch.frombuffer(pages, dtype=dtype).view(rows, columns)
+    return mapped_bytes(rows * columns * dtype.itemsize).view(dtype).view(rows, columns)

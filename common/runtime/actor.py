@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Any
 from baton.common import messages as m
 from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.models.config import ModelConfig
+from baton.common.models.parameters import Parameter
 from baton.common.options import ResolvedOptions
 from baton.common.payload import Payload
 from baton.common.plan import host
 from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import PipelinePlan
+from baton.common.plan.packing import packed_dtype
 from baton.common.plan.sharing import uses_store
 from baton.common.runtime.heap import keep_large_buffers_off_the_heap
 from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
@@ -94,6 +96,7 @@ class StageActor(ABC):
         self.checkpoint = checkpoint
         self.inbox = Inbox()
         self._error: str | None = None
+        self._loaded_bytes = 0
         logger = logging.getLogger("baton")
         logger.setLevel(assignment.log_level.upper())
         handler = logging.StreamHandler()
@@ -141,6 +144,10 @@ class StageActor(ABC):
         _import_torch()
         group = self._join(rendezvous) if rendezvous else None
         self.model = self.make_model(threads, share, group)
+        if rendezvous and group:
+            from baton.common.transfer.groups import wait_for_all_ranks
+
+            wait_for_all_ranks(rendezvous, group.size)
         self.model.warm_up()
         self.mailbox = self.make_mailbox(self._deliver)
         return Loaded(self.mailbox.address, self.model.kernels_name, self.model.fingerprint)
@@ -154,7 +161,7 @@ class StageActor(ABC):
         rank = self.plan.shards[self.assignment.index].rank
         size = options.tp(self.plan.role)
         device = torch.device("cuda:0" if options.device == "cuda" else "cpu")
-        # Generous, since ranks load at different speeds. The watchdog is what catches a lost rank.
+        # Generous, since ranks compile their kernels at different speeds. The watchdog is what catches a lost rank.
         timeout = max(_RENDEZVOUS_SECONDS, options.watchdog_timeout)
         return join_group(rendezvous, rank, size, host=self._address, device=device, timeout=timeout)
 
@@ -181,7 +188,15 @@ class StageActor(ABC):
             sampler=sampler,
             group=group,
             store=store,
+            on_loaded=self._count_loaded,
         )
+
+    def _count_loaded(self, parameter: Parameter) -> None:
+        self._loaded_bytes += parameter.nbytes(packed_dtype(self.assignment.options))
+
+    def loaded_bytes(self) -> int:
+        """Its answer to a heartbeat during `load`."""
+        return self._loaded_bytes
 
     def make_mailbox(self, deliver: Deliver) -> Mailbox:
         from baton.common.transfer.zmq_mailbox import ZmqMailbox

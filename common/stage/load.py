@@ -9,6 +9,7 @@ import torch
 from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.weights import load_weights, torch_dtype
 from baton.common.errors import UserError
+from baton.common.models.parameters import Parameter
 from baton.common.models.shard import draft_shard, head_sizes
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import shard_of
@@ -31,6 +32,7 @@ def load_model(
     sampler: Callable[[torch.device], Sampler] | None = None,
     group: TensorGroup | None = None,
     store: Path | None = None,
+    on_loaded: Callable[[Parameter], object] = lambda _: None,
 ) -> Runner:
     """`sampler` is called only on the shard that samples. A GPU shard uses torch's current device."""
     config = checkpoint.config
@@ -67,11 +69,11 @@ def load_model(
         torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
     with gpu_shortage_explained(plan):
         own = shard_of(config, options, plan.role, shard.layers, shard.rank)
-        weights = load_weights(own, checkpoint.tensors, kernels, options.dtype, store)
+        weights = load_weights(own, checkpoint.tensors, kernels, options.dtype, store, on_loaded)
         draft_weights = None
         if checkpoint.draft and own.gathers_logits:
             of_draft = draft_shard(checkpoint.draft.config, options.context_length, plan.role)
-            draft_weights = load_weights(of_draft, checkpoint.draft.tensors, kernels, options.dtype, store)
+            draft_weights = load_weights(of_draft, checkpoint.draft.tensors, kernels, options.dtype, store, on_loaded)
         samples = sampler is not None and plan.role == "decode" and own.gathers_logits
         return Runner(
             config,

@@ -1,6 +1,7 @@
 """torch.distributed groups, built one by one with no world around them: gloo on CPUs, NCCL between GPUs."""
 
 import socket
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,8 @@ from torch._C._distributed_c10d import Store, TCPStore
 from torch.nn import functional
 
 from baton.common.transfer.nccl import device_lock
+
+_POLL_SECONDS = 0.02
 
 
 class Rendezvous:
@@ -99,6 +102,16 @@ def join_group(
     settings._timeout = limit
     settings._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
     return TensorGroup(rank, size, torch.device("cpu"), backends.ProcessGroupGloo(store, rank, size, settings))
+
+
+def wait_for_all_ranks(address: str, size: int) -> None:
+    """Has no timeout, unlike a group's operations: one rank may be loading long after another has finished."""
+    store_host, _, port = address.rpartition(":")
+    store = TCPStore(store_host, int(port), is_master=False)
+    arrived = store.add("arrived", 1)
+    while arrived < size:
+        time.sleep(_POLL_SECONDS)
+        arrived = store.add("arrived", 0)
 
 
 def _on_distinct_gpus(store: Store, rank: int, size: int, device: torch.device) -> bool:

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from baton.common import messages as m
 from baton.common.checkpoints.pinned import PinnedCheckpoint
+from baton.common.checkpoints.progress import Progress
 from baton.common.errors import UserError
 from baton.common.plan.memory import PipelinePlan
 from baton.common.release import PACKAGE, release
@@ -198,7 +199,14 @@ class ActorGroup:
         """
         timeout = self._assignments[0].options.watchdog_timeout
         starting = _abandonable(self._start(plan, cores, stores, epoch))
-        watchers = [_abandonable(self._watch_load(index, timeout)) for index in range(len(self._actors))]
+        progress = Progress(f"Loading {self.pipeline}", sum(shard.weight_bytes for shard in plan.shards))
+        loaded = [0] * len(self._actors)
+
+        def note_loaded(index: int, nbytes: int) -> None:
+            loaded[index] = nbytes
+            progress.reach(sum(loaded))
+
+        watchers = [_abandonable(self._watch_load(index, timeout, note_loaded)) for index in range(len(loaded))]
         tasks: list[asyncio.Future[Any]] = [starting, *watchers]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -209,19 +217,20 @@ class ActorGroup:
             for task in tasks:
                 task.cancel()
 
-    async def _watch_load(self, index: int, timeout: float) -> str:
+    async def _watch_load(self, index: int, timeout: float, note_loaded: Callable[[int, int], None]) -> str:
         """Returns only if the shard stops answering, with the reason."""
         period = _heartbeat_period(timeout)
         pid = self.hosts[index].pid
         silence = 0.0
-        call = _abandonable(self._actors[index].__ray_ready__.remote())
+        call = _abandonable(self._actors[index].loaded_bytes.remote())
         while silence < timeout + (0 if self._mode.is_stopped(pid) else _PROCESS_START_SECONDS):
             await asyncio.sleep(period)
             silence += period
             if call.done():
                 if call.exception() is None:
                     silence = 0.0
-                call = _abandonable(self._actors[index].__ray_ready__.remote())
+                    note_loaded(index, call.result())
+                call = _abandonable(self._actors[index].loaded_bytes.remote())
         return f"{self._assignments[index].name} froze while it loaded: it has not answered for {silence:.0f} s."
 
     async def _start(self, plan: PipelinePlan, cores: Sequence[Cores], stores: Sequence[Path], epoch: int) -> Started:

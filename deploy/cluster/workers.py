@@ -1,10 +1,15 @@
 """What Baton asks of a running Ray cluster's hosts, before it places any stage on them."""
 
+import logging
 import os
 import socket
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import QueueHandler
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import ray
 
 from baton.common.errors import UserError
@@ -12,12 +17,16 @@ from baton.common.messages import Role
 from baton.common.options import Options
 from baton.common.plan.cards import Cards, Hosts
 from baton.common.plan.layout import choose_layout, roles, shard_count
+from baton.common.plan.memory import format_bytes
 from baton.deploy.cluster.ray_session import local_gpu_bytes
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 _CARD_QUERY_SECONDS = 60.0
+_SILENT_SECONDS = 15.0
 
 
 def expected_gpus(given: Options, layers: int, resources: Mapping[str, float]) -> int:
@@ -81,23 +90,50 @@ def on_a_worker(read: Callable[[], T], timeout: float) -> T:
     worker = workers[0] if workers else _first_worker(timeout)
     there = {"ray.io/node-id": worker}
     # It asks for no CPU, since stages may hold them all. Its process ends with it, which frees what it has read.
-    task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_read_or_explain)
+    task: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0, label_selector=there)(_read_and_report)
     try:
-        result: T | UserError = ray.get(task.remote(read))
+        for reference in task.remote(read):
+            result: T | UserError | _Line = ray.get(reference)
+            if isinstance(result, UserError):
+                raise result
+            if not isinstance(result, _Line):
+                return result
+            log.info("%s", result.text)
     except ray.exceptions.RayTaskError:
         raise
     except ray.exceptions.RayError as error:
         raise UserError(f"The worker that was reading the model is gone ({type(error).__name__}); try again.") from None
-    if isinstance(result, UserError):
-        raise result
-    return result
+    raise AssertionError("the task ends with its result")
 
 
-def _read_or_explain(read: Callable[[], T]) -> T | UserError:
+class _Line(NamedTuple):
+    text: str
+
+
+def _read_and_report(read: Callable[[], T]) -> Iterator[T | UserError | _Line]:
+    """Yields what `read` logs, and then its result. Ray would relay no output to a named cluster's router."""
+    host = socket.gethostname()
+    records: SimpleQueue[logging.LogRecord | None] = SimpleQueue()
+    logger = logging.getLogger("baton")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(QueueHandler(records))
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(read)
+        reading.add_done_callback(lambda _: records.put(None))
+        while True:
+            try:
+                record = records.get(timeout=_SILENT_SECONDS)
+            except Empty:  # a download logs nothing
+                written = format_bytes(psutil.Process().io_counters().write_chars)
+                yield _Line(f"On {host}: still opening the model, with {written} downloaded")
+                continue
+            if record is None:
+                break
+            yield _Line(f"On {host}: {record.getMessage()}")
     try:
-        return read()
+        yield reading.result()
     except UserError as error:
-        return UserError(f"On the worker {socket.gethostname()}: {error}")
+        yield UserError(f"On the worker {host}: {error}")
 
 
 def _own_node() -> str:

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from baton.common.checkpoints import files
+from baton.common.checkpoints import grid
 from baton.common.checkpoints import pinned as module
 from baton.common.checkpoints.files import WEIGHTS
 from baton.common.checkpoints.pinned import pin_checkpoint, with_tokenizer
@@ -19,7 +19,7 @@ SPAN = 1000  # so that a small tensor has many, and a short one at its end
 
 @pytest.fixture
 def folder(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "DIGEST_SPAN", SPAN)
+    monkeypatch.setattr(grid, "DIGEST_SPAN", SPAN)
     return shutil.copytree(tiny_model, tmp_path / "model")
 
 

@@ -69,7 +69,7 @@ def test_shards_load_as_the_single_file_does(sharded, expected):
 
 
 def test_rows_that_take_several_reads_load_alike(folder, expected, monkeypatch):
-    monkeypatch.setattr("baton.common.checkpoints.weights.BAND_BYTES", 1300)
+    monkeypatch.setattr("baton.common.checkpoints.grid.DIGEST_SPAN", 1300)
     assert_close(run(folder, tp=2), expected, 1e-4)
 
 

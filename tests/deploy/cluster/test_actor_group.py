@@ -24,7 +24,7 @@ class Actor:
 
     def __init__(self, pause):
         self.pause, self.heartbeats, self.loaded = pause, 0, asyncio.Event()
-        self.__ray_ready__, self.load, self.start = (Fake(remote=call) for call in (self.beat, self.work, self.serve))
+        self.loaded_bytes, self.load, self.start = (Fake(remote=call) for call in (self.beat, self.work, self.serve))
         self.__ray_call__, self.model = Fake(remote=self.call), Fake(kernels_name="reference")
 
     async def call(self, function):
@@ -35,6 +35,7 @@ class Actor:
         self.heartbeats += 1
         if self.heartbeats == HEARTBEATS_TO_LOAD:
             self.loaded.set()
+        return self.heartbeats << 30
 
     async def work(self, *_):
         await self.loaded.wait()
@@ -60,7 +61,7 @@ def start(monkeypatch, process):
         assignment = Fake(pipeline="decode-0", name="decode-0/0", options=Options(watchdog_timeout=TIMEOUT))
         group = module.ActorGroup("decode", [assignment], {}, mode())
         group.hosts, group._actors = [process], [Actor(pause)]
-        plan = Fake(shards=[Fake(layers=(0, 1), queries=(0, 1))])
+        plan = Fake(shards=[Fake(layers=(0, 1), queries=(0, 1), weight_bytes=HEARTBEATS_TO_LOAD << 30)])
         return asyncio.run(asyncio.wait_for(group.start(plan, [module.Cores(1, None)], [None], 1), 60)).control_address
 
     return start
@@ -68,6 +69,13 @@ def start(monkeypatch, process):
 
 def test_a_load_may_take_any_time_while_its_stage_answers(start):
     assert start(pause=0, grace=0) == "stream"
+
+
+def test_a_load_logs_how_far_its_stages_have_come(start, monkeypatch, caplog):
+    monkeypatch.setattr("baton.common.checkpoints.progress.PERIOD_SECONDS", 0)
+    with caplog.at_level("INFO", "baton"):
+        start(pause=0, grace=1e6)
+    assert any(line.startswith("Loading decode-0: 10.0 of 40.0 GiB (25%) after") for line in caplog.messages)
 
 
 def test_a_stage_that_is_silent_while_it_maps_its_libraries_is_given_longer(start):
