@@ -1,8 +1,10 @@
 """The layout that `baton plan` and `baton serve` choose for a model and some cards."""
 
+import asyncio
 import json
 import re
 import shlex
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,7 @@ from baton.common.plan.layout import shard_count
 from baton.common.plan.resolve import resolve
 from baton.common.plan.search import plan_on_cards
 from baton.deploy.command.cli import main, parse_serve_args
+from baton.deploy.engine import joining
 from baton.deploy.fitting import fit, launch_line, read_configs
 from tests.support.shapes import SHAPES, write_shape
 
@@ -133,3 +136,10 @@ def test_the_command_plans_the_chosen_layout(shapes, capsys, flags, shards, tp):
         main(["plan", shapes[DEEPSEEK], "--device-memory", "141GiB", "--json", *flags.split()])
     plan = json.loads(capsys.readouterr().out)
     assert (plan["devices"], plan["decode"]["tp"]) == (shards, tp)
+
+
+def test_a_server_that_cannot_fit_its_gpus_is_refused_before_it_looks_for_weights(shapes, monkeypatch):
+    monkeypatch.setattr(joining, "local_gpu_bytes", lambda: [80 * GIB] * 4)
+    start = joining.Joining(parse_serve_args([shapes[LLAMA], "--tp", "1"]), {}, ExitStack(), print, pytest.fail)
+    with pytest.raises(UserError, match=r"This fits: baton serve .* --tp-size 4"):
+        asyncio.run(start.join())

@@ -14,9 +14,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from baton.common.checkpoints.config import read_config
+from baton.common.plan.cards import Cards
+from baton.common.plan.search import plan_on_cards
 from baton.deploy.command.cli import parse_serve_args
-from baton.deploy.config import ENVIRONMENT
+from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.fitting import fit
 from tests.support.kubernetes import running_api_server
+from tests.support.shapes import write_shape
 
 ROOT = Path(__file__).parents[2]
 KUBERNETES = ROOT / "deploy/kubernetes"
@@ -151,7 +156,7 @@ def test_the_images_command_parses_and_runs_as_the_manifests_user():
     assert {steps["USER"]} == set(re.findall(r"runAsUser: (\d+)", (KUBERNETES / "base/router.yaml").read_text()))
 
 
-@pytest.fixture(scope="module", params=["base", "gpu"])
+@pytest.fixture(scope="module", params=["base", "gpu", "mixture"])
 def manifests(request):
     built = subprocess.check_output([tool("kubectl"), "kustomize", KUBERNETES / request.param])
     return list(yaml.safe_load_all(built))
@@ -229,9 +234,21 @@ def test_the_workers_have_room_for_every_rank(manifests, router_config):
         ((role, slots),) = json.loads(parse_ray_start(args)["resources"]).items()
         limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert int(limits["cpu"]) >= slots
+        assert slots % router_config.tp(role.removeprefix("baton_")) == 0, "a pod holds whole stages"
         assert int(limits.get("nvidia.com/gpu", 0)) == (slots if router_config.device == "cuda" else 0)
         offered[role] += slots * group["replicas"]
     assert offered >= Counter(ranks(router_config))
+
+
+def test_the_mixtures_layout_is_the_one_that_its_hosts_would_get_and_holds_the_context(tmp_path):
+    model = read_config(write_shape(tmp_path, "deepseek-v3-fp8"))
+    config, cards = (
+        parse_serve_args(["--config", str(KUBERNETES / "mixture/baton.yaml")]),
+        Cards.alike(32, 141 << 30, 8),
+    )
+    options = fit(config, model, cards).options
+    assert options == fit(Config(enable_expert_parallel=True), model, cards).options
+    assert min(plan.tokens for plan in plan_on_cards(model, options, cards)) >= model.context_length
 
 
 def test_the_head_pod_starts_without_metadata_look_ups_or_reports(manifests):

@@ -96,7 +96,8 @@ def test_a_rank_reads_only_its_own_scales(tmp_path, taken):
 
 
 def test_the_check_logs_its_progress_and_a_load_counts_every_parameter_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "PERIOD_SECONDS", 0)
+    for name in ("PERIOD_SECONDS", "LEAST_BYTES", "_SLOWDOWN"):
+        monkeypatch.setattr(progress, name, 0)
     write_checkpoint(tmp_path, SMALL)
     with caplog.at_level("INFO", "baton"):
         checkpoint = pin_checkpoint(str(tmp_path))

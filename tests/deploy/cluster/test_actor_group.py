@@ -73,6 +73,7 @@ def test_a_load_may_take_any_time_while_its_stage_answers(start):
 
 def test_a_load_logs_how_far_its_stages_have_come(start, monkeypatch, caplog):
     monkeypatch.setattr("baton.common.checkpoints.progress.PERIOD_SECONDS", 0)
+    monkeypatch.setattr("baton.common.checkpoints.progress._SLOWDOWN", 0)
     with caplog.at_level("INFO", "baton"):
         start(pause=0, grace=1e6)
     assert any(line.startswith("Loading decode-0: 10.0 of 40.0 GiB (25%) after") for line in caplog.messages)
