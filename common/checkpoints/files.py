@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from baton.common.checkpoints.stored import Stored as Stored
+from baton.common.checkpoints.stored import Stored
 from baton.common.errors import UserError
 from baton.common.models.dtypes import DTYPE_BYTES, DTYPES
 

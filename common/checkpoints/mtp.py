@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.common.checkpoints.config import read_config, text_tensors
-from baton.common.checkpoints.files import Stored
+from baton.common.checkpoints.stored import Stored
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense

@@ -16,10 +16,11 @@ import xxhash
 
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
-from baton.common.checkpoints.files import INDEX, Stored, held_open, weight_files
+from baton.common.checkpoints.files import INDEX, held_open, weight_files
 from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.checkpoints.progress import Progress
 from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
+from baton.common.checkpoints.stored import Stored
 from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
 from baton.common.messages import PROTOCOL_VERSION

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from baton.common.checkpoints.config import read_config
-from baton.common.checkpoints.files import WEIGHTS, Stored, listing
+from baton.common.checkpoints.files import WEIGHTS, listing
 from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, pin_own_mtp
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
+from baton.common.checkpoints.stored import Stored
 from baton.common.checkpoints.tokenizer import export
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from baton.common.checkpoints.config import tensor_name, text_tensors
-from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, Stored, indexed_files, read_json
+from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, indexed_files, read_json
+from baton.common.checkpoints.stored import Stored
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense

@@ -6,7 +6,7 @@ transformers saves the same model with [outputs, inputs], under the same names a
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from baton.common.checkpoints.files import Stored
+from baton.common.checkpoints.stored import Stored
 from baton.common.errors import UserError
 from baton.common.models.stacks import Stacks, names_in_stack, of_expert
 from baton.kernels.routing import MAX_EXPERTS

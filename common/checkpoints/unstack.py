@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from baton.common.checkpoints.files import Stored
+from baton.common.checkpoints.stored import Stored
 from baton.common.checkpoints.transposed import transposed_stacks, unstack_transposed
 from baton.common.errors import UserError
 from baton.common.models.stacks import Stacks, names_in_stack, of_expert

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton.common.checkpoints.files import Stored
 from baton.common.checkpoints.grid import DIGEST_SPAN, WAYS
 from baton.common.checkpoints.store import load_through_store
+from baton.common.checkpoints.stored import Stored
 from baton.common.models.dtypes import DTYPES
 from baton.common.models.format import Part
 from baton.common.models.parameters import Parameter

@@ -1,8 +1,10 @@
+import time
+
 import psutil
 import pytest
 import torch
 
-from baton.common.transfer.groups import Rendezvous, join_group
+from baton.common.transfer.groups import Rendezvous, join_group, wait_for_all_ranks
 from tests.support.pipelines import on_ranks
 
 
@@ -54,3 +56,14 @@ def test_a_lost_rank_is_an_error_and_not_a_hang():
     del groups[1]
     with pytest.raises(RuntimeError):
         groups[0].sum(torch.ones(3))
+
+
+def test_a_rank_waits_for_one_that_loads_for_longer_than_the_groups_timeout():
+    meeting, groups = form(2, timeout=1)
+
+    def load_and_sum(rank):
+        time.sleep(1.5 * rank)
+        wait_for_all_ranks(meeting.address, 2)
+        return groups[rank].sum(torch.ones(1)).item()
+
+    assert list(on_ranks(load_and_sum, 2)) == [2, 2]

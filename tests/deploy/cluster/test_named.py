@@ -61,3 +61,11 @@ def test_a_router_may_have_its_own_front_and_the_first_or_the_present_number_of_
 def test_a_name_that_cannot_work_is_refused(flags, words):
     with pytest.raises(UserError, match=words):
         parse_serve_args(flags)
+
+
+def test_a_router_without_layout_flags_agrees_with_the_layout_that_was_chosen(state, tiny_model):
+    chosen = {"decode_pp": 2, "decode_tp": 2}
+    state.spec = replace(state.spec, options=state.options.model_copy(update=chosen), chosen_layout=chosen)
+    check_agreement(parse_serve_args([str(tiny_model), *NAMED]), state)
+    with pytest.raises(UserError, match="has --decode-tp 2, but this router has --decode-tp 1"):
+        check_agreement(parse_serve_args([str(tiny_model), *NAMED, "--decode-tp=1"]), state)
