@@ -1,59 +1,64 @@
 // Rows times weights, both as 16-bit integers. A run's products are summed exactly, so in any order. An output is then
 // one chain of multiply-adds over its runs, whatever the tile and the instruction set.
 
-constexpr int FEW_ROWS = 3;  // that leave enough registers to widen a panel as they pass through it
+// Tiles this short leave enough registers to widen a panel as they pass through it: alone, and for other tiles.
+constexpr int FEW_ROWS = 4, WIDENING_ROWS = 3;
 constexpr Index GROUP_ROWS = 144;  // that pass through a panel together; their totals share the first-level cache
 
-// Lines to prefetch, in even steps, so that memory is never idle and never flooded.
+// Lines to prefetch for tiles that share a panel, in even steps, so that memory is never idle and never flooded.
 struct Lookahead {
     const char* at;
     Index pace;  // bytes for each quad
 
     INLINE void step() {
-        constexpr int LINES = ceil_div(4 * sizeof(Vec), 64);  // of the widest quad
+        constexpr int LINES = ceil_div(Widened::QUAD_BYTES, 64);
         __builtin_prefetch(at, 0, 2);
         if (pace > 64) UNROLLED for (int i = 1; i < LINES; ++i) __builtin_prefetch(at + i * (pace / LINES), 0, 2);
         at += pace;
     }
 };
 
+// For a tile that has the panel to itself.
+template <Index BYTES> INLINE void stream_ahead(const char* from) {
+    UNROLLED for (Index i = 0; i < BYTES; i += 64) __builtin_prefetch(from + STREAM_AHEAD + i, 0, 2);
+}
+
+// A tile is alone in its panel, or shares it, or shares it and also writes it in the layout `Widened` for the others.
+enum class Tile { ALONE, SHARING, WIDENING };
+
 // One block of a panel.
 struct PanelBlock {
     const char* start;
     Index quads, run_quads;
-    Lookahead ahead;
+    Lookahead ahead;  // unless the tile is alone
+    Ints* widened;  // where a widening tile writes
 };
 
-template <Index BYTES> INLINE void prefetch_stream(const char* from) {
-    UNROLLED for (Index i = 0; i < BYTES; i += 64) __builtin_prefetch(from + STREAM_AHEAD + i, 0, 2);
-}
-
-// Adds one block's products to `totals`. Each row of `x` is a block long, and the next tile's rows follow.
-template <class Layout, int ROWS, bool VNNI>
-NOINLINE void integer_tile(const int16_t* x, const float* x_scales, const Matrix& m, const PanelBlock& block, Vec (*totals)[2]) {
-    constexpr bool SHARED = Layout::QUAD_BYTES == Widened::QUAD_BYTES;  // with other tiles, perhaps
+// Adds one block's products to `totals`, and returns its end. Each row of `x` is a block long, and more rows follow.
+template <class Layout, int ROWS, bool VNNI, Tile TILE>
+INLINE const char* add_block(const int16_t* x, const float* x_scales, const Matrix& m, PanelBlock block, Vec (*totals)[2]) {
     const char *from = block.start, *next_rows = reinterpret_cast<const char*>(x + ROWS * BLOCK);
     const int16_t* const block_end = x + block.quads * 4;
-    const Index run = block.run_quads * 4;
-    Lookahead ahead = block.ahead;
     do {
-        const int16_t* const run_end = std::min(x + run, block_end);
-        Layout layout(m, from);
-        if (!SHARED) prefetch_stream<Layout::HEADER_BYTES>(from);
+        const int16_t* const run_end = std::min(x + block.run_quads * 4, block_end);
+        Layout layout(m, from);  // GCC would keep a const struct in memory
+        if (TILE == Tile::ALONE) stream_ahead<Layout::HEADER_BYTES>(from);
         from += Layout::HEADER_BYTES;
+        if (TILE == Tile::WIDENING) *block.widened++ = Ints(layout.scales(0)), *block.widened++ = Ints(layout.scales(1));
         PairSums sums[ROWS][2];
         UNROLLED for (int row = 0; row < ROWS; ++row) sums[row][0] = sums[row][1] = PairSums{};
         do {
-            if (SHARED) ahead.step(), __builtin_prefetch(next_rows);
-            else prefetch_stream<Layout::QUAD_BYTES>(from);
+            if (TILE == Tile::ALONE) stream_ahead<Layout::QUAD_BYTES>(from);
+            else block.ahead.step(), __builtin_prefetch(next_rows);
             UNROLLED for (int pair = 0; pair < 2; ++pair) {
                 Halves weights = layout.widen(from, pair);
+                if (TILE == Tile::WIDENING) *block.widened++ = weights.first, *block.widened++ = weights.second;
                 UNROLLED for (int row = 0; row < ROWS; ++row)
                     add_pairs<VNNI>(x + row * BLOCK + pair * 2, weights.first, weights.second, sums[row][0], sums[row][1]);
             }
             x += 4, from += Layout::QUAD_BYTES, next_rows += ROWS * 4 * sizeof(int16_t);
         } while (x != run_end);
-        if (ROWS > 1) asm("" : "+r"(totals), "+r"(x_scales));  // or the compiler keeps what they point to in the sums' registers
+        if (ROWS > 1) asm("" : "+r"(totals), "+r"(x_scales));  // or what they point to takes the sums' registers
         const Vec scales[2] = {layout.scales(0), layout.scales(1)};
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             const Vec x_scale = splat(x_scales[row]);
@@ -63,22 +68,7 @@ NOINLINE void integer_tile(const int16_t* x, const float* x_scales, const Matrix
             }
         }
     } while (x != block_end);
-}
-
-// Writes a block in the layout `Widened`.
-template <class Layout> NOINLINE void widen_block(const Matrix& m, const PanelBlock& block, Ints* to) {
-    const char* from = block.start;
-    Lookahead ahead = block.ahead;
-    for (Index left = block.quads, run_quads = block.run_quads; left > 0; left -= run_quads) {
-        Layout layout(m, from);
-        from += Layout::HEADER_BYTES;
-        UNROLLED for (int half = 0; half < 2; ++half) *to++ = Ints(layout.scales(half));
-        for (Index quad = std::min(left, run_quads); quad; --quad, from += Layout::QUAD_BYTES, to += 4) {
-            ahead.step();
-            Halves early = layout.widen(from, 0), late = layout.widen(from, 1);
-            to[0] = early.first, to[1] = early.second, to[2] = late.first, to[3] = late.second;
-        }
-    }
+    return from;
 }
 
 // Up to GROUP_ROWS rows of one product. Their integers lie as [block][row][BLOCK], and their scales as [block][row].
@@ -89,46 +79,74 @@ struct RowGroup {
     float* scales;
 };
 
-template <bool VNNI, class Layout> void multiply_group(Tag<Layout>, const RowGroup& group, Index panel, bool add) {
-    const Matrix& m = *group.product.matrix;
-    const Index rows = group.product.rows, tiles = ceil_div(rows, INTEGER_ROWS), height = rows / tiles, taller = rows % tiles;
+INLINE void prefetch_results(const Matrix& m, Index panel, Index rows, const float* out) {
     const Index results = m.results(), columns = (m.paired() ? 1 : 2) * LANES;
-    const Index run_quads = m.run() / 4;
+    for (Index row = 0; row < rows; ++row)
+        for (Index i = 0; i < columns; i += 16) __builtin_prefetch(out + row * results + panel * columns + i, 1);
+}
+
+// One tile passes through the whole panel, and widens it in registers.
+template <class Layout, int ROWS, bool VNNI> NOINLINE void multiply_few(const RowGroup& group, Index panel, bool add) {
+    const Matrix& m = *group.product.matrix;
+    const int16_t* x = group.integers;
+    const float* x_scales = group.scales;
+    const char* from = m.weights(LANES, panel);
+    Vec totals[ROWS][2] = {};
+    prefetch_results(m, panel, ROWS, group.product.out);
+    for (Index left = m.quads(), run_quads = m.run() / 4; left > 0; left -= BLOCK / 4, x += ROWS * BLOCK, x_scales += ROWS) {
+        PanelBlock block{from, std::min(left, BLOCK / 4), run_quads, {}, nullptr};
+        from = add_block<Layout, ROWS, VNNI, Tile::ALONE>(x, x_scales, m, block, totals);
+    }
+    finish_tile(m, panel, totals, ROWS, group.product.out, add);
+}
+
+// `place` counts rows through the group's blocks.
+template <class Layout, int ROWS, bool VNNI, Tile TILE>
+NOINLINE void integer_tile(const RowGroup& group, Index place, const PanelBlock& block, Vec (*totals)[2]) {
+    add_block<Layout, ROWS, VNNI, TILE>(group.integers + place * BLOCK, group.scales + place, *group.product.matrix, block, totals);
+}
+
+// All the tiles pass through one block of the panel before the next. Unless it is wide already, the first widens it.
+template <class Layout, bool VNNI> void multiply_many(const RowGroup& group, Index panel, bool add) {
+    constexpr bool WIDENS = !std::is_same_v<Layout, Int16>;
+    using Wide = std::conditional_t<WIDENS, Widened, Int16>;
+    const Matrix& m = *group.product.matrix;
+    const Index rows = group.product.rows, shared_rows = rows - WIDENS * WIDENING_ROWS;
+    const Index sharers = ceil_div(shared_rows, INTEGER_ROWS), height = shared_rows / sharers, taller = shared_rows % sharers;
     const Index block_bytes = BLOCK / m.run() * Layout::HEADER_BYTES + BLOCK / 4 * Layout::QUAD_BYTES;
-    constexpr bool WIDE = std::is_same_v<Layout, Int16>;
-    const bool widens = !WIDE && rows > FEW_ROWS;
-    const Index pace = ceil_div(block_bytes, (tiles + widens) * (BLOCK / 4));
+    const Index pace = ceil_div(block_bytes, (WIDENS + sharers) * (BLOCK / 4)), run_quads = m.run() / 4, results = m.results();
     Vec totals[GROUP_ROWS][2];
     Ints widened[BLOCK / 4 * (2 + 4)];  // a run may be as short as a quad
     std::memset(totals, 0, rows * sizeof totals[0]);
     const char* start = m.weights(LANES, panel);
     for (Index number = 0, blocks = m.blocks(); number < blocks; ++number, start += block_bytes) {
         const Index quads = std::min(BLOCK / 4, m.quads() - number * (BLOCK / 4));
-        PanelBlock block{start, quads, run_quads, {start + STREAM_AHEAD, pace}};
-        if (widens) {
-            widen_block<Layout>(m, block, widened);
-            block.start = reinterpret_cast<const char*>(widened);
-            block.ahead.at += quads * pace;
-        }
         const bool last = number == blocks - 1;
-        for (Index tile = 0, row = 0; tile < tiles; ++tile, block.ahead.at += quads * pace) {
-            const Index count = height + (tile < taller), place = number * rows + row;
+        PanelBlock block{start, quads, run_quads, {start + STREAM_AHEAD, pace}, widened};
+        for (Index row = 0, sharer = 0; row < rows; block.ahead.at += quads * pace) {
+            const bool widening = WIDENS && row == 0;
+            const Index count = widening ? WIDENING_ROWS : height + (sharer++ < taller), place = number * rows + row;
             float* out = group.product.out + row * results;
-            for (Index r = 0; last && r < count; ++r)
-                for (Index i = 0; i < columns; i += 16) __builtin_prefetch(out + r * results + panel * columns + i, 1);
-            const int16_t* x = group.integers + place * BLOCK;
-            if (widens)
+            if (last) prefetch_results(m, panel, count, out);
+            if (widening) {
+                integer_tile<Layout, WIDENING_ROWS, VNNI, Tile::WIDENING>(group, place, block, totals);
+                block.start = reinterpret_cast<const char*>(widened);
+            } else {
                 with_count<INTEGER_ROWS>(count, [&](auto size) {
-                    integer_tile<Widened, decltype(size)::value, VNNI>(x, group.scales + place, m, block, totals + row);
+                    integer_tile<Wide, decltype(size)::value, VNNI, Tile::SHARING>(group, place, block, totals + row);
                 });
-            else
-                with_count<WIDE ? INTEGER_ROWS : FEW_ROWS>(count, [&](auto size) {
-                    integer_tile<Layout, decltype(size)::value, VNNI>(x, group.scales + place, m, block, totals + row);
-                });
+            }
             if (last) finish_tile(m, panel, totals + row, count, out, add);
             row += count;
         }
     }
+}
+
+template <bool VNNI, class Layout> void multiply_group(Tag<Layout>, const RowGroup& group, Index panel, bool add) {
+    if (group.product.rows > FEW_ROWS) return multiply_many<Layout, VNNI>(group, panel, add);
+    with_count<FEW_ROWS>(group.product.rows, [&](auto size) {
+        multiply_few<Layout, decltype(size)::value, VNNI>(group, panel, add);
+    });
 }
 
 template <bool VNNI> void integer_matmul(Team& team, const std::vector<Product>& products, bool add) {

@@ -36,13 +36,21 @@ INLINE Vec widen_shorts(const void* from) { return Vec(_mm256_cvtepu16_epi32(_mm
 INLINE __m128i widen_bytes(const void* from) { return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)); }
 INLINE void narrow_halves(void* to, Vec v) { _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
+// In assembly, or the compiler would add a tile's products to each other first, and spill.
+INLINE Ints plus(Ints a, Ints b) {
+    Ints sum;
+    asm("vpaddd %2, %1, %0" : "=x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
 // Adds the pair of integers at `x` times each lane's pair of weights, for two vectors. In assembly, as `fma` is.
 template <bool> INLINE void add_pairs(const int16_t* x, Ints first, Ints second, Ints& first_sums, Ints& second_sums) {
-    Ints pair, products, a = first_sums, b = second_sums;  // as operands, the sums' array would stay in memory
-    asm("vbroadcastss %4, %2\n\tvpmaddwd %5, %2, %3\n\tvpmaddwd %6, %2, %2\n\tvpaddd %3, %0, %0\n\tvpaddd %2, %1, %1"
-        : "+x"(a), "+x"(b), "=&x"(pair), "=&x"(products)
+    Ints pair, products;
+    asm("vbroadcastss %2, %0\n\tvpmaddwd %3, %0, %1\n\tvpmaddwd %4, %0, %0"
+        : "=&x"(pair), "=&x"(products)
         : "m"(*reinterpret_cast<const int16_t(*)[2]>(x)), "x"(first), "x"(second));
-    first_sums = a, second_sums = b;
+    first_sums = plus(first_sums, products);
+    second_sums = plus(second_sums, pair);
 }
 
 // Sixteen floats times a factor, which takes them within 16 bits.
