@@ -1,8 +1,9 @@
 """How far real models' logprobs lie from transformers' in float32, under each arithmetic of the native kernels.
 
-python -m benchmarks.arithmetic [MODEL ...]
+python -m benchmarks.arithmetic [MODEL ...] [--quantize FORMAT]
 
-It runs one stage in this process, and fails if the default flags miss the limits on the error.
+It runs one stage in this process. It fails unless the default flags have at most a tenth of the mean error of
+transformers in bfloat16, and a quarter of its largest. It gives transformers dequantized weights.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from pydoc_data.topics import topics
 import torch
 import xxhash
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint
 from baton.common.checkpoints.source import locate
@@ -27,8 +28,8 @@ from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
 from baton.common.stage.load import load_model
-from benchmarks.harness.checkpoints import Oracle
 from benchmarks.harness.cluster import ROOT
+from benchmarks.harness.quantized import write_quantized
 
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -38,7 +39,6 @@ MODELS = [
 ]
 SETTINGS = {
     "default": Options(),
-    "int16": Options(cpu_arithmetic="int16"),
     "float32": Options(cpu_arithmetic="float32"),
     "float32-kv": Options(kv_cache_dtype="float32"),
 }
@@ -47,15 +47,19 @@ TEXTS = [  # prose, legal text and code, of which each installation has a copy
     " ".join((ROOT / "LICENSE").read_text().split()),
     inspect.getsource(textwrap.dedent) + inspect.getsource(textwrap.indent),
 ]
-MEAN_LIMIT, LARGEST_LIMIT = 2e-3, 4e-2
+MEAN_SHARE, LARGEST_SHARE = 1 / 10, 1 / 4  # of the errors of transformers in bfloat16
 
 
-def reference_logprobs(folder: Path, prompts: list[list[int]], cache: Path) -> Tensor:
+@torch.inference_mode()
+def reference_logprobs(folder: Path, prompts: list[list[int]], dtype: torch.dtype, cache: Path) -> Tensor:
     """Of every token but each prompt's first."""
-    saved = cache / f"{xxhash.xxh3_64_hexdigest(repr((folder.resolve(), prompts)).encode())}.pt"
+    saved = cache / f"{xxhash.xxh3_64_hexdigest(repr((folder.resolve(), prompts, dtype)).encode())}.pt"
     if not saved.exists():
-        oracle = Oracle(folder)
-        rows = [oracle.distributions(prompt[:-1])[range(len(prompt) - 1), prompt[1:]] for prompt in prompts]
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        rows = []
+        for prompt in prompts:
+            logits = model(torch.tensor([prompt[:-1]]), use_cache=False).logits[0]
+            rows.append(logits.float().log_softmax(-1)[range(len(logits)), prompt[1:]])
         torch.save(torch.cat(rows), saved)
     logprobs: Tensor = torch.load(saved)
     return logprobs
@@ -84,10 +88,19 @@ def own_logprobs(checkpoint: PinnedCheckpoint, given: Options, prompts: list[lis
     return torch.tensor(values)
 
 
+def report(model: str, settings: str, errors: Tensor) -> tuple[float, float]:
+    """Prints a row of the table, and returns its mean and largest error."""
+    mean, largest = errors.abs().mean().item(), errors.abs().max().item()
+    print(f"| {Path(model).name} | {settings} | {len(errors)} | {mean:.1e} | {largest:.1e} |", flush=True)
+    return mean, largest
+
+
 def main(scratch: Path) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL", help="hub ids or folders")
     parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS, help="(default: all)")
+    parser.add_argument("--quantize", metavar="FORMAT", help="round each model to this format first, such as awq")
+    parser.add_argument("--group", type=int, default=64, help="the inputs that share a scale in it (default: 64)")
     parser.add_argument("--tokens", type=int, default=192, help="of each of the three texts (default: 192)")
     parser.add_argument("--cache", type=Path, default=scratch, help="a folder that keeps transformers' results")
     arguments = parser.parse_args()
@@ -100,16 +113,21 @@ def main(scratch: Path) -> None:
         folder = locate(model)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         prompts = [tokenizer.encode(text)[: arguments.tokens] for text in TEXTS]
-        expected = reference_logprobs(folder, prompts, arguments.cache)
+        plain = folder
+        if arguments.quantize:
+            source, copies = folder, arguments.cache / f"{Path(model).name}-{arguments.quantize}-{arguments.group}"
+            folder = write_quantized(source, copies / "quantized", arguments.quantize, arguments.group)
+            plain = write_quantized(source, copies / "plain", arguments.quantize, arguments.group, dequantized=True)
+        expected = reference_logprobs(plain, prompts, torch.float32, arguments.cache)
+        rounded = reference_logprobs(plain, prompts, torch.bfloat16, arguments.cache)
+        usual_mean, usual_largest = report(model, "transformers in bfloat16", rounded - expected)
         checkpoint = pin_checkpoint(str(folder))
         for name in arguments.settings:
-            errors = (own_logprobs(checkpoint, SETTINGS[name], prompts) - expected).abs()
-            mean, largest = errors.mean(), errors.max()
-            print(f"| {Path(model).name} | {name} | {len(errors)} | {mean:.1e} | {largest:.1e} |", flush=True)
-            if name == "default" and not (mean <= MEAN_LIMIT and largest <= LARGEST_LIMIT):
+            mean, largest = report(model, name, own_logprobs(checkpoint, SETTINGS[name], prompts) - expected)
+            if name == "default" and not (mean <= MEAN_SHARE * usual_mean and largest <= LARGEST_SHARE * usual_largest):
                 missed.append(model)
     if missed:
-        sys.exit(f"{' and '.join(missed)} missed a mean of {MEAN_LIMIT} or a largest error of {LARGEST_LIMIT}.")
+        sys.exit(f"The default flags missed the limits on {' and '.join(missed)}.")
 
 
 if __name__ == "__main__":
