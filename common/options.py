@@ -83,8 +83,8 @@ class Options(BaseModel):
     )
     cpu_arithmetic: Literal["auto", Arithmetic] = Field(
         default="auto",
-        description="How the native kernels multiply by 16-bit weights. float32 is slower and a little more accurate, "
-        "and a float32 --dtype or --kv-cache-dtype implies it. auto picks int16, except for a mixture of experts.",
+        description="How the native kernels multiply by 16-bit and quantized weights. auto picks int16. float32 is "
+        "slower and a little more accurate, and a float32 --dtype or --kv-cache-dtype implies it.",
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="Where the model runs. auto picks cuda if there is a GPU."

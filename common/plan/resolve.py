@@ -108,11 +108,13 @@ def _kv_cache_dtype(options: Options, config: ModelConfig, kernels: KernelSet, d
         return options.kv_cache_dtype
     if cuda:
         return "bfloat16" if dtype == "bfloat16" else "float16"
+    if dtype != "float32":
+        return "int16" if native and options.cpu_arithmetic != "float32" else "float16"
     if native and options.cpu_arithmetic == "auto" and model_shard(config, (0, config.layers)).mixtures:
-        return "float32"  # any rounding to 16 bits sends some tokens to other experts
-    if dtype == "float32":  # Triton's interpreter is there to check numbers, not to save memory
-        return "float32" if options.kernels == "triton" else "float16"
-    return "int16" if native and options.cpu_arithmetic != "float32" else "float16"
+        return "float32"  # or rounded KV alone would send some tokens to other experts
+    if options.kernels == "triton":  # its interpreter is there to check numbers, not to save memory
+        return "float32"
+    return "float16"
 
 
 def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_lookahead: bool) -> str:

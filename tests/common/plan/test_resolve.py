@@ -36,13 +36,17 @@ def test_open_choices_are_settled_once(tmp_path, shape, flags, gpus, settled):
 @pytest.mark.parametrize(
     ("flags", "settled"),
     [
-        ({}, ("float32", "float32")),
+        ({}, ("int16", "int16")),
         ({"cpu_arithmetic": "int16"}, ("int16", "int16")),
         ({"cpu_arithmetic": "float32"}, ("float32", "float16")),
         ({"kv_cache_dtype": "fp8"}, ("int16", "fp8")),
+        ({"kv_cache_dtype": "float16"}, ("int16", "float16")),
+        ({"kv_cache_dtype": "fp8", "cpu_arithmetic": "float32"}, ("float32", "fp8")),
+        ({"kv_cache_dtype": "float32"}, ("float32", "float32")),
+        ({"dtype": "float32"}, ("float32", "float32")),
     ],
 )
-def test_experts_are_chosen_without_16_bit_rounding_unless_a_flag_asks_for_it(tmp_path, flags, settled):
+def test_a_mixture_uses_integers_unless_a_flag_names_float32(tmp_path, flags, settled):
     config = read_config(write_shape(tmp_path, "qwen3-30b-a3b-fp8"))
     options = resolve(Options(**flags), config, gpus=0)
     assert (options.arithmetic, options.kv_cache_dtype) == settled
