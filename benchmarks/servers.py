@@ -19,8 +19,11 @@ import psutil
 from baton.common.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
 CORES = sorted(os.sched_getaffinity(0))
 HOST = "127.0.0.1"
+THAW_SECONDS = 1  # for the timers that fell due while a server was frozen
 _START_SECONDS = 600
 _STOP_SECONDS = 20
 
@@ -48,6 +51,17 @@ class Server:
         send_signal(process_family(self.process), number)
 
 
+@contextmanager
+def thawed(server: Server) -> Iterator[None]:
+    """Servers are frozen outside their turns, since even an idle one interrupts the threads of another."""
+    server.signal_all(signal.SIGCONT)
+    time.sleep(THAW_SECONDS)
+    try:
+        yield
+    finally:
+        server.signal_all(signal.SIGSTOP)
+
+
 def process_family(process: psutil.Process) -> list[psutil.Process]:
     """The process and all its descendants, or nothing once it has gone."""
     try:
@@ -69,12 +83,17 @@ def baton(model: str, flags: Sequence[str] = ()) -> Launch:
     return Launch([sys.executable, "-m", "baton.deploy.command.cli", "serve", model, *flags], "/ready")
 
 
-def llama_cpp(program: Path, gguf: Path, flags: Sequence[str] = (), slots: int = 16) -> Launch:
-    """All the cores, flash attention, and a slot of 4,096 tokens for each request of the batch workload."""
+def llama_cpp(program: Path, gguf: Path, flags: Sequence[str] = (), slots: int = 16, slot_tokens: int = 4096) -> Launch:
+    """All the cores, flash attention, and by default a slot for each request of the batch workload."""
     command = [str(program), "-m", str(gguf), "-t", str(len(CORES)), "-fa", "on"]
-    command += ["-c", str(4096 * slots), "-np", str(slots), *flags]
-    libraries = os.pathsep.join(filter(None, [str(program.parent), os.environ.get("LD_LIBRARY_PATH")]))
-    return Launch(command, "/health", {"LD_LIBRARY_PATH": libraries})
+    command += ["-c", str(slot_tokens * slots), "-np", str(slots), *flags]
+    return Launch(command, "/health", llama_environment(program))
+
+
+def llama_environment(program: Path) -> dict[str, str]:
+    """llama.cpp's libraries lie beside its programs."""
+    folders = filter(None, [str(program.parent), os.environ.get("LD_LIBRARY_PATH")])
+    return {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
 
 
 def vllm(program: Path, folder: Path, flags: Sequence[str], pool_gib: int) -> Launch:

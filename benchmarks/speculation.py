@@ -23,10 +23,9 @@ from baton.deploy.bench.results import Result
 from baton.deploy.bench.runner import run
 from baton.deploy.bench.workloads import Workloads
 from benchmarks import servers
-from benchmarks.compare import LARGE_MODEL, thawed
+from benchmarks.servers import LARGE_MODEL, LLAMA_LOOKUP, thawed
 
 ANSWER_TOKENS = 160
-LLAMA_LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3"
 
 
 @dataclass(frozen=True)

@@ -1,93 +1,155 @@
-"""Baton's targets beside its peers, and the table that judges a comparison by them."""
+"""What a comparison stores, and the tables that judge it by Baton's targets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
-from rich import box
-from rich.table import Table
-
 from baton.deploy.bench.results import GOOD_SHARE, Result
-
-PEERS = ("llama.cpp", "vllm")
+from baton.deploy.bench.workloads import text_figures
+from benchmarks.cases import CASES, SMALL, Case, Row
+from benchmarks.servers import Launch
 
 Results = dict[str, dict[str, list[Result]]]
-"""By server and workload, one for each round. A workload is missing if its server failed before the last round."""
+"""By server and case, one for each round. A case is missing if its server failed before the last round."""
+Line = dict[str, str]
+"""A table's cells, by heading."""
+
+_JUDGEMENT = ("Ratio", "Target", "Verdict", "llama.cpp's best", "Ratio to that")
 
 
-@dataclass(frozen=True)
-class Target:
-    """The ratio of Baton's figure to the better peer's. Instructions for bfloat16 make vLLM faster."""
+@dataclass
+class Report:
+    """What the JSON file holds."""
 
-    label: str
-    workload: str
-    figure: str
-    ratio: float
-    ratio_with_bfloat16: float
-    lower_is_better: bool = False
-
-
-TARGETS = (
-    Target("prefill tokens/s", "prefill", "tokens_per_s", 1.65, 1.1),
-    Target("large prefill tokens/s", "large-prefill", "tokens_per_s", 1.3, 1.0),
-    Target("single tokens/s", "single", "tokens_per_s", 1.25, 1.15),
-    Target("batch tokens/s", "batch", "tokens_per_s", 1.8, 1.3),
-    Target("worst stall s", "interference", "worst_stall_s", 1 / 40, 1 / 25, lower_is_better=True),
-    Target("long first token s", "interference", "long_first_token_s", 1.0, 1.0, lower_is_better=True),
-)
+    machine: str
+    results: Results
+    launches: dict[str, Launch] = field(default_factory=dict)
+    ready_seconds: dict[str, float] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    finished: dict[str, str] = field(default_factory=dict)  # each case that has had its turns, and its model
+    bfloat16: bool = False
+    version: int = 1
 
 
-def figure_of(results: Results, server: str, workload: str, figure: str) -> float | None:
+def figure_of(results: Results, server: str, case: str, figure: str) -> float | None:
     """The median of the rounds, or None if any failed."""
-    rounds = results.get(server, {}).get(workload)
+    rounds = results.get(server, {}).get(case)
     if not rounds or any(result.failed for result in rounds):
+        return None
+    if case == "text":  # its rounds have different prompts, so they are parts of one measurement
+        return text_figures([outcome for result in rounds for outcome in result.requests]).get(figure)
+    if any(figure not in result.figures for result in rounds):
         return None
     return median(result.figures[figure] for result in rounds)
 
 
-def judge(target: Target, results: Results, bfloat16: bool) -> list[str]:
+def judge(report: Report, case: Case, row: Row) -> Line:
     """The ratio to the better peer, the target, and the verdict."""
-    bound = target.ratio_with_bfloat16 if bfloat16 else target.ratio
-    wanted = f"{'≤' if target.lower_is_better else '≥'} {bound:g}"
-    ours = figure_of(results, "baton", target.workload, target.figure)
-    peers = [figure_of(results, peer, target.workload, target.figure) for peer in PEERS if peer in results]
+    results = report.results
+    bound = row.target
+    if report.bfloat16 and row.target_with_bfloat16:
+        bound = row.target_with_bfloat16
+    line = {}
+    if bound:
+        line["Target"] = f"{'≤' if row.lower_is_better else '≥'} {_format_ratio(bound)}"
+    ours = figure_of(results, "baton", case.name, row.figure)
+    peers = [figure_of(results, peer, case.name, row.figure) for peer in case.peers if peer in results]
     theirs = [figure for figure in peers if figure]
-    if ours is None or not theirs:
-        return ["-", wanted, "-"]
-    if target.lower_is_better:
-        ratio = ours / min(theirs)
-        met = ratio <= bound
+    if not ours or not theirs or row.figure == "overlapping_prompts":
+        return line
+    better = min if row.lower_is_better else max
+    ratio = ours / better(theirs)
+    line["Ratio"] = _format_ratio(ratio)
+    if not bound:
+        return line
+    overlapped = all(result.figures.get("overlapping_prompts", 2) == 2 for result in results["baton"][case.name])
+    if better(ratio, bound) != ratio:
+        line["Verdict"] = "MISSED"
+    elif len(theirs) < len(peers) or not overlapped:
+        line["Verdict"] = "unproven"
     else:
-        ratio = ours / max(theirs)
-        met = ratio >= bound
-    overlapped = all(result.figures.get("overlapping_prompts", 2) == 2 for result in results["baton"][target.workload])
-    if met and (len(theirs) < len(peers) or not overlapped):
-        return [f"{ratio:.3g}", wanted, "unproven"]
-    return [f"{ratio:.3g}", wanted, "met" if met else "MISSED"]
+        line["Verdict"] = "met"
+    return line
+
+
+def _beside_the_best_width(results: Results, case: Case, row: Row) -> Line:
+    """llama.cpp's best figure for the same model and workload, if it was timed at several widths."""
+    by_width = {}
+    for other in CASES:
+        figure = figure_of(results, "llama.cpp", other.name, row.figure)
+        if figure and (other.weights.model, other.workload) == (case.weights.model, case.workload):
+            by_width[other.weights.gguf_type] = figure
+    ours = figure_of(results, "baton", case.name, row.figure)
+    if len(by_width) < 2 or not ours:
+        return {}
+    width = max(by_width, key=by_width.__getitem__)
+    return {
+        "llama.cpp's best": f"{_format_figure(by_width[width])} ({width})",
+        "Ratio to that": _format_ratio(ours / by_width[width]),
+    }
+
+
+def _trace_line(results: Results, case: Case) -> Line:
+    line = {"": "Trace, within the limits", "Target": f"≥ {GOOD_SHARE:.0%}"}
+    for server in case.servers(list(results)):
+        line[server] = "failed"
+        for result in results[server].get(case.name, []):
+            line[""] = f"Trace at {result.rate:.3g} requests/s, within the limits"
+            line[server] = f"{result.within_limits:.0%}"
+            if server == "baton":
+                line["Verdict"] = "met" if result.within_limits >= GOOD_SHARE else "MISSED"
+    return line
+
+
+def _lines(report: Report, case: Case) -> list[Line]:
+    results = report.results
+    if case.workload == "trace":
+        return [_trace_line(results, case)]
+    lines = []
+    for row in case.rows:
+        line = {"": row.label}
+        for server in case.servers(list(results)):
+            line[server] = _format_figure(figure_of(results, server, case.name, row.figure))
+        lines.append(line | judge(report, case, row) | _beside_the_best_width(results, case, row))
+    return lines
+
+
+def _start_line(report: Report, model: str) -> Line:
+    line = {"": "Start to ready, s"}
+    for server in report.results:
+        if seconds := report.ready_seconds.get(f"{server}, {model}"):
+            line[server] = f"{seconds:.1f}"
+    return line
+
+
+def _format_ratio(ratio: float) -> str:
+    return f"1/{1 / ratio:.0f}" if ratio < 0.1 else f"{ratio:.2f}"
 
 
 def _format_figure(value: float | None) -> str:
     if value is None:
         return "failed"
-    return f"{value:.5g}" if value >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def comparison(results: Results, workloads: list[str], bfloat16: bool) -> Table:
-    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in (*results, "Ratio", "Target", ""):
-        table.add_column(heading, justify="right", no_wrap=True)
+def _markdown(title: str, servers: list[str], lines: list[Line]) -> str:
+    headings = [heading for heading in ("", *servers, *_JUDGEMENT) if any(heading in line for line in lines)]
+    rows = [[title, *headings[1:]], *([line.get(heading, "") for heading in headings] for line in lines)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
-    def cells(workload: str, figure: str) -> list[str]:
-        return [_format_figure(figure_of(results, server, workload, figure)) for server in results]
 
-    for target in TARGETS:
-        if target.workload in workloads:
-            table.add_row(target.label, *cells(target.workload, target.figure), *judge(target, results, bfloat16))
-    if "interference" in workloads:
-        table.add_row("overlapping prompts", *cells("interference", "overlapping_prompts"))
-    if traces := {server: done["trace"][0] for server, done in results.items() if "trace" in done}:
-        shares = [f"{traces[server].within_limits:.0%}" if server in traces else "failed" for server in results]
-        verdict = "-"
-        if "baton" in traces:
-            verdict = "met" if traces["baton"].within_limits >= GOOD_SHARE else "MISSED"
-        table.add_row(next(iter(traces.values())).title, *shares, "", f"≥ {GOOD_SHARE:.0%}", verdict)
-    return table
+def tables(report: Report) -> str:
+    """The manual's Markdown: a table for each model, of the cases that have finished."""
+    by_model: dict[str, list[Case]] = {}
+    for case in CASES:
+        if case.name in report.finished:
+            by_model.setdefault(case.weights.model, []).append(case)
+    parts = [report.machine]
+    for cases in by_model.values():
+        model = report.finished[cases[0].name]
+        lines = [line for case in cases for line in _lines(report, case)]
+        if cases[0].weights == SMALL:
+            lines.append(_start_line(report, model))
+        parts.append(_markdown(model, list(report.results), lines))
+    return "\n\n".join([*parts, *report.failures])

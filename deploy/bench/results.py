@@ -17,6 +17,7 @@ GOOD_SHARE = 0.9
 
 _FIGURE_FORMATS = {
     "tokens_per_s": "{:,.1f} tokens/s",
+    "stream_tokens_per_s": "then one stream at {:,.1f} tokens/s",
     "worst_stall_s": "worst stall {:.3f} s",
     "long_first_token_s": "long prompts' first token {:.2f} s",
     "overlapping_prompts": "{} of them met a running stream",

@@ -61,11 +61,16 @@ def _throughput_figures(outcomes: Sequence[Outcome]) -> Figures:
     return {"tokens_per_s": sum(outcome.output_tokens for outcome in outcomes) / seconds}
 
 
-def _text_figures(outcomes: Sequence[Outcome]) -> Figures:
+def text_figures(outcomes: Sequence[Outcome]) -> Figures:
     """All tokens after the first, over all their time."""
     seconds = sum(outcome.events[-1] - outcome.events[0] for outcome in outcomes)
     tokens = sum(outcome.output_tokens - 1 for outcome in outcomes)
     return {"tokens_per_s": tokens / seconds} if seconds else {}
+
+
+def _prompt_and_stream_figures(outcomes: Sequence[Outcome]) -> Figures:
+    stream = {f"stream_{name}": value for name, value in text_figures(outcomes).items()}
+    return _prefill_figures(outcomes) | stream
 
 
 def _interference_figures(outcomes: Sequence[Outcome]) -> Figures:
@@ -146,6 +151,13 @@ class Workloads:
                 return Workload(name, requests, _throughput_figures)
         raise ValueError(name)
 
+    def prompt_and_stream(self, prompt_tokens: int, output_tokens: int) -> Workload:
+        """One request, which times its prompt and, apart from that, the stream at that context."""
+        return Workload("prompt", [self._request(prompt_tokens, output_tokens)], _prompt_and_stream_figures)
+
+    def burst(self, count: int, prompt_tokens: int, output_tokens: int) -> Workload:
+        return Workload("burst", self._requests(count, prompt_tokens, output_tokens), _throughput_figures)
+
     def poisson(self, count: int, rate: float, prompt_tokens: int, output_tokens: int) -> Workload:
         requests = [self._request(prompt_tokens, output_tokens, arrival) for arrival in self._arrivals(count, rate)]
         return Workload("poisson", requests, concurrency=self._concurrency, rate=rate)
@@ -168,7 +180,7 @@ class Workloads:
 
     def text(self, prompts: Sequence[str], most_tokens: int, temperature: float) -> Workload:
         chats = [Chat(text, most_tokens, temperature, self._seed + number) for number, text in enumerate(prompts)]
-        return Workload("text", chats, _text_figures, concurrency=self._concurrency or 1)
+        return Workload("text", chats, text_figures, concurrency=self._concurrency or 1)
 
     def _arrivals(self, count: int, rate: float) -> list[float]:
         """A Poisson process given its count, so that even a short run offers the rate that was asked for."""
