@@ -63,7 +63,7 @@ def read_settings(raw: dict[str, Any]) -> Schemes:
     if settings.transform_config or settings.moe_sparsity_config:
         key = "transform_config" if settings.transform_config else "moe_sparsity_config"
         raise UserError(f"{METHOD} with a {key} is not supported.")
-    formats = {}
+    formats: dict[str, Format] = {}
     for group in settings.config_groups.values():
         if group.weights:
             formats |= dict.fromkeys(group.targets, _format(group.weights, group.format or settings.format))
