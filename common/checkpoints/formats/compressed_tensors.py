@@ -77,7 +77,7 @@ def read_settings(raw: dict[str, Any]) -> Schemes:
 def _by_precedence(formats: dict[str, Format]) -> Iterator[Scheme]:
     """The library tries a module's name, then the patterns in the order of their text, then the module's class."""
     patterns = sorted(target for target in formats if target.startswith("re:"))
-    names = formats.keys() - {*patterns, "Linear"}
+    names = sorted(formats.keys() - {*patterns, "Linear"})
     for each in dict.fromkeys(formats.values()):
         yield Scheme(each, Modules.exactly([name for name in names if formats[name] == each]))
     for pattern in patterns:

@@ -32,12 +32,15 @@ class Scheme(NamedTuple):
 
 @dataclass(frozen=True)
 class Schemes(Formats):
-    """Configs leave much unsaid, so once the tensors' names are known, those alone tell what is quantized."""
+    """Configs leave much unsaid, so once the tensors' names are known, those alone tell what is quantized.
+
+    No field holds a set, since stages compare their models by `repr`, and each process orders a set in its own way.
+    """
 
     schemes: tuple[Scheme, ...]  # the first that targets a module holds
     ignored: Modules = NO_MODULES
     own_names: tuple[tuple[str, str], ...] = ()  # as `Family.own_names`
-    stored: frozenset[str] | None = None  # the modules with quantized tensors; expert 0 stands for all
+    stored: tuple[str, ...] = ()  # the modules with quantized tensors, if known; expert 0 stands for all
 
     def describe(self, dtype: str) -> str:
         return " and ".join(dict.fromkeys(each.describe(dtype) for each in self._formats)) or dtype
@@ -53,7 +56,7 @@ class Schemes(Formats):
         """If nothing is quantized, the config still holds, so that the checkpoint is refused for what it lacks."""
         named = (name.rpartition(".") for name in tensors or ())
         modules = {of_first_expert(module) for module, _, suffix in named if suffix in _SIGNS_OF_QUANTIZATION}
-        return replace(self, stored=frozenset(modules) or None)
+        return replace(self, stored=tuple(sorted(modules)))
 
     def tensor_name(self, stored: str) -> str:
         module, _, suffix = stored.rpartition(".")
@@ -68,10 +71,10 @@ class Schemes(Formats):
 
     def _find(self, module: str, usually: bool) -> Format:
         names = list(self._names(module))
-        if self.stored is None:
+        if not self.stored:
             if any(name in self.ignored for name in names):
                 return Dense()
-        elif of_first_expert(module) not in self.stored:
+        elif of_first_expert(module) not in self._stored:
             return Dense()
         elif len(self._formats) == 1:
             return self._formats[0]
@@ -92,6 +95,10 @@ class Schemes(Formats):
             yield name
             if found := re.match(r".*\.experts(?=\.\d)", name):
                 yield found[0]
+
+    @cached_property
+    def _stored(self) -> frozenset[str]:
+        return frozenset(self.stored)
 
     @cached_property
     def _formats(self) -> list[Format]:

@@ -14,14 +14,14 @@ _ONLY_IN_A_PATTERN = re.compile(r"[\\\[(|^$+]")
 class Modules:
     """A word covers a module if it is a run of the module's dotted name, so mlp.gate does not cover mlp.gate_proj."""
 
-    words: frozenset[str] = frozenset()
-    names: frozenset[str] = frozenset()  # of whole modules, which do not cover the modules in them
+    words: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # of whole modules, which do not cover the modules in them
     patterns: tuple[str, ...] = ()  # regular expressions, matched from the start
 
     @classmethod
     def listed(cls, entries: Iterable[str] | None) -> "Modules":
         """An entry is a word, which may have * in it, or a regular expression, with or without "re:" before it."""
-        words, patterns = set(), []
+        words, patterns = [], []
         for entry in entries or ():
             if entry.startswith("re:"):
                 patterns.append(entry.removeprefix("re:"))
@@ -31,14 +31,14 @@ class Modules:
                 pieces = map(re.escape, word.split("*"))
                 patterns.append(rf"(.*\.)?{'.*'.join(pieces)}(\.|$)")
             else:
-                words.add(word)
-        return cls(words=frozenset(words), patterns=tuple(patterns))
+                words.append(word)
+        return cls(words=tuple(words), patterns=tuple(patterns))
 
     @classmethod
     def exactly(cls, entries: Iterable[str] | None) -> "Modules":
         """An entry is a whole name, or "re:" and a regular expression."""
-        names = frozenset(entry for entry in entries or () if not entry.startswith("re:"))
-        patterns = tuple(entry.removeprefix("re:") for entry in entries or () if entry not in names)
+        names = tuple(entry for entry in entries or () if not entry.startswith("re:"))
+        patterns = tuple(entry.removeprefix("re:") for entry in entries or () if entry.startswith("re:"))
         return cls(names=names, patterns=patterns)
 
     def __post_init__(self) -> None:
@@ -50,11 +50,19 @@ class Modules:
 
     def __contains__(self, module: str) -> bool:
         spellings = list(_spellings(module))
-        if not self.names.isdisjoint(spellings):
+        if not self._names.isdisjoint(spellings):
             return True
-        if self.words and any(not self.words.isdisjoint(_runs(spelling)) for spelling in spellings):
+        if self.words and any(not self._words.isdisjoint(_runs(spelling)) for spelling in spellings):
             return True
         return any(pattern.match(spelling) for pattern in self._compiled for spelling in spellings)
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self.names)
+
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        return frozenset(self.words)
 
     @cached_property
     def _compiled(self) -> list[re.Pattern[str]]:

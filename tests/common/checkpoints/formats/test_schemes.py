@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -108,6 +111,14 @@ def test_the_tensors_names_tell_what_the_config_leaves_unsaid_even_from_the_inde
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(read_tensors(written), "a.safetensors")}))
     check_index(tmp_path, read_config(tmp_path))
     assert formats_of(read_config(tmp_path)) == formats_of(read_config(written))
+
+
+def test_every_process_describes_a_model_alike(original, tmp_path):
+    folder = write_quantized(original("llama"), tmp_path, "modelopt-mixed", leave=["o_proj"])
+    code = "import pathlib, sys; from baton.common.checkpoints import config; "
+    code += "print(repr(config.read_config(pathlib.Path(sys.argv[1]))))"
+    printed = subprocess.check_output([sys.executable, "-c", code, folder], env=os.environ | {"PYTHONHASHSEED": "1"})
+    assert printed.decode().strip() == repr(read_config(folder))
 
 
 def test_a_checkpoint_with_nothing_quantized_is_refused_under_a_quantized_config(original, tmp_path):
