@@ -62,18 +62,19 @@ def formats_of(config):
     return {each.name: each.format for each in (*shard.matrices(), shard.head)}
 
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 CASES = pytest.mark.parametrize(
     ("model", "scheme", "head", "leave", "tp"),
     [
         ("gpt-oss", "mxfp4", False, (), 2),
         ("llama", "modelopt-nvfp4", True, ("0.mlp.down_proj",), 2),
         ("llama", "compressed-mixed", True, (), 1),
-        ("llama", "compressed-mxfp4", False, ("o_proj",), 2),
-        ("stacked", "fp8-ue8m0", False, (), 2),
+        slow("llama", "compressed-mxfp4", False, ("o_proj",), 2),
+        slow("stacked", "fp8-ue8m0", False, (), 2),
         ("stacked", "modelopt-nvfp4", False, (), 1),
-        ("nemotron-h-moe", "modelopt-nvfp4", False, ("q_proj", "k_proj", "v_proj", "0.mixer.in_proj"), 2),
-        ("qwen3.5", "modelopt-mixed", False, ("in_proj_a", "in_proj_b"), 2),
-        ("deepseek-v32", "compressed-nvfp4", False, ("q_a_proj", "weights_proj"), 1),
+        slow("nemotron-h-moe", "modelopt-nvfp4", False, ("q_proj", "k_proj", "v_proj", "0.mixer.in_proj"), 2),
+        slow("qwen3.5", "modelopt-mixed", False, ("in_proj_a", "in_proj_b"), 2),
+        slow("deepseek-v32", "compressed-nvfp4", False, ("q_a_proj", "weights_proj"), 1),
     ],
 )
 
