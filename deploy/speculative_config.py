@@ -43,7 +43,7 @@ def is_speculative_config(name: str) -> bool:
 def speculative_settings(name: str, text: str, where: str) -> list[tuple[str, str, str]]:
     """Each setting's name and value, and how an error names it."""
     _, _, dotted_key = name.partition(".")
-    given = {dotted_key: text} if dotted_key else _json_object(text, where)
+    given: dict[str, object] = {dotted_key: text} if dotted_key else _json_object(text, where)
     if given.get("model") in ("ngram", "[ngram]"):  # vLLM's older spelling
         given |= {"method": "ngram", "model": None}
     settings = []

@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from benchmarks.harness.checkpoints import DEFAULTS, Oracle, edit_config
+from benchmarks.harness.checkpoints import Oracle, edit_config
 from benchmarks.harness.families import WRITERS
 
-_NEXT_LAYER = f"model.layers.{DEFAULTS['num_hidden_layers']}"
+_NEXT_LAYER = "model.layers.next"  # stands for the number after the model's last
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ KINDS = {
 class Mtp:
     """Writes a model that has the module into `folder / "model"`, and computes the module's logits."""
 
-    def __init__(self, folder, kind):
+    def __init__(self, folder, kind, **sizes):
         self.kind = KINDS[kind]
         write, names = WRITERS[self.kind.writer], self.kind.names
-        self.folder = write(Path(folder) / "model")
-        self.block_folder = write(Path(folder) / "block", seed=1, **self.kind.block)
+        self.folder = write(Path(folder) / "model", **sizes)
+        self.block_folder = write(Path(folder) / "block", seed=1, **sizes | self.kind.block)
         self.model, self.block = Oracle(self.folder).model, Oracle(self.block_folder).model.base_model
 
         generator, width = torch.Generator().manual_seed(2), self.model.config.hidden_size
@@ -108,7 +108,20 @@ class Mtp:
                 tensors[f"{names.layers[int(found[1])]}.{found[2]}"] = tensor
             elif re.search(r"(model|backbone)\.norm(_f)?\.weight", name):
                 tensors[f"{names.final_norm}.weight"] = tensor
-        return tensors
+        return {self._stored_name(name): tensor for name, tensor in tensors.items()}
+
+    def limit_to_two_tokens(self):
+        """Rewrites the final norm to pass one feature, so that it is sure of one of two tokens. Returns those."""
+        names, path = self.kind.names, self.folder / "model.safetensors"
+        tensors = load_file(path)
+        weight = tensors[self._stored_name(f"{names.final_norm}.weight")].fill_(-names.norm_offset)
+        weight[0] = 1e4
+        save_file(tensors, path, {"format": "pt"})
+        feature = self.model.lm_head.weight[:, 0]
+        return int(feature.argmin()), int(feature.argmax())
+
+    def _stored_name(self, name):
+        return name.replace(_NEXT_LAYER, f"model.layers.{self.model.config.num_hidden_layers}")
 
     @torch.inference_mode()
     def states(self, tokens):

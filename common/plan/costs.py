@@ -48,7 +48,8 @@ WAITING_PROMPTS = 16 * MIB  # a router's backlog, with the keys that were looked
 
 def shard_of(config: ModelConfig, options: ResolvedOptions, role: Role, layers: Range, rank: int) -> ModelShard:
     whole_experts = options.enable_expert_parallel
-    return model_shard(config, layers, options.context_length, options.tp(role), rank, whole_experts=whole_experts)
+    shard = model_shard(config, layers, options.context_length, options.tp(role), rank, whole_experts=whole_experts)
+    return shard if role == "decode" else replace(shard, lent_head=None)  # prefill's drafter makes no guesses
 
 
 def score_rows(vocab_size: int) -> int:
@@ -106,7 +107,7 @@ class Costs:
         return self.paging.row_pages * self.paging.blocks_for(tokens) + self.paging.snapshot_pages
 
     def _activations(self, rows: int) -> int:
-        # An EAGLE-3 head's copies exist as they came in, as they are taken, joined, and gathered for the head.
+        # A drafter's taps exist as they came in, as they are taken, joined, and gathered for it.
         copies = 4 * self.config.activation_width(self.layers[1]) * self._activation if self.config.taps else 0
         if self._deterministic and self._tp > 1:  # the slices that a rank receives, and a padded copy of its own
             copies += 2 * self.config.hidden_size * self._activation

@@ -14,7 +14,7 @@ from itertools import accumulate
 from baton.common.messages import Range, Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
-from baton.common.models.shard import ModelShard, draft_shard, model_shard
+from baton.common.models.shard import ModelShard, draft_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import shard_of
 from baton.common.retention import Keeps
@@ -32,12 +32,11 @@ def split_layers(config: ModelConfig, options: ResolvedOptions, role: Role) -> l
     if role == "decode":  # its last stage runs the LM head as well
         assert whole.head is not None
         costs[-1] += whole.head.nbytes(options.dtype)
-    else:  # prefill's last layer only has to store its KV
+    elif not config.taps:  # prefill's last layer only has to store its KV, unless a drafter reads its result
         costs[-1] = whole.layers[-1].cost(options.dtype, kv_only=True)
     if config.draft:  # the last stage runs it too
-        costs[-1] += sum(
-            layer.cost(options.dtype) for layer in model_shard(config.draft, (0, config.draft.layers)).layers
-        )
+        of_draft = draft_shard(config.draft, options.context_length, role)
+        costs[-1] += sum(layer.cost(options.dtype, rows=rows) for layer in of_draft.layers)
     return split_by_cost(costs, options.pp(role))
 
 

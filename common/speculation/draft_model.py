@@ -19,7 +19,6 @@ from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
-from baton.common.models.layer import Layer
 from baton.common.models.logits import adjust_logits
 from baton.common.models.shard import OF_DRAFT
 from baton.common.speculation.drafter import Guess, Progress
@@ -62,7 +61,7 @@ class DraftModel:
     # What a head does differently
 
     def _compile(self) -> Program:
-        return with_choice(self._compile_layers(self.weights.shard.layers), self._config, (0, self._config.layers))
+        return with_choice(self._compile_layers(), self._config, (0, self._config.layers))
 
     def _result_width(self) -> int:
         return self._config.hidden_size
@@ -136,8 +135,9 @@ class DraftModel:
         inputs = self._inputs(stream, stream).clone()
         self.graphs = DecodeGraphs(self._program.run, inputs, outputs, self._tables.on_device, buckets, max_context)
 
-    def _compile_layers(self, layers: Sequence[Layer]) -> Program:
-        return self._kernels.compile([layer.operations for layer in layers], self.weights.by_name, self._places)
+    def _compile_layers(self) -> Program:
+        operations = [layer.operations for layer in self.weights.shard.layers]
+        return self._kernels.compile(operations, self.weights.by_name, self._places)
 
     def _normalised(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self._kernels.rms_norm(rows, weight, self._config.eps)

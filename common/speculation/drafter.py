@@ -31,7 +31,7 @@ class Drafter(Protocol):
         """The request may be unknown."""
 
     def follow(self, progress: Sequence[Progress], taps: Payload | None) -> None:
-        """Take in a step, and forget all earlier guesses. `taps` are the hidden states that an EAGLE head reads."""
+        """Take in a step, and forget all earlier guesses. `taps` are the hidden states that a head reads."""
 
     def guess(self, requests: Sequence[int]) -> Sequence[Guess | None]:
         """Each request's next token, after its guesses since `follow`.

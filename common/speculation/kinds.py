@@ -12,7 +12,7 @@ def drafter_class(draft: ModelConfig) -> type[DraftModel]:
     match draft.family:
         case Eagle3():
             return Eagle3Drafter
-        case Mtp(module=module) if module.later_family:
+        case Mtp(module=module) if module.chooses_once:
             return OneChoiceMtpDrafter
         case Mtp():
             return MtpDrafter

@@ -4,21 +4,17 @@ Both the model's hidden states and the layers' own results are read after their 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 
-import msgspec
 import torch
 from torch import Tensor
 
 from baton.common.batching.batch import build_batches
 from baton.common.batching.choice import ChoosingProgram
 from baton.common.messages import Work
-from baton.common.models.config import ModelConfig
-from baton.common.models.families.base import MtpModule
 from baton.common.models.families.mtp import Mtp
-from baton.common.models.shard import model_shard
 from baton.common.speculation.head import HeadDrafter
+from baton.kernels.operations import ChooseTokens, WriteRows
 from baton.kernels.program import Program
 
 
@@ -31,8 +27,8 @@ class MtpDrafter(HeadDrafter):
         return self._final_norm(results)
 
     def _inputs(self, embedded: Tensor, states: Tensor | None) -> Tensor:
-        assert states is not None
-        module, weights = mtp_module(self._config), self.weights.by_name
+        assert states is not None and isinstance(self._config.family, Mtp)
+        module, weights = self._config.family.module, self.weights.by_name
         embedded = self._normalised(embedded, weights[module.embedding_norm])
         states = self._normalised(states, weights[module.hidden_norm])
         return self._kernels.linear(torch.cat([embedded, states], dim=1), weights[module.fusion])
@@ -45,7 +41,7 @@ class OneChoiceMtpDrafter(MtpDrafter):
     """
 
     def _compile(self) -> Program:
-        return ChoosingProgram(self._compile_layers(self.weights.shard.layers), self._top_k, takes=False, gives=True)
+        return ChoosingProgram(self._compile_layers(), self._top_k, takes=False, gives=True)
 
     def _result_width(self) -> int:
         return self._config.hidden_size + 2 * self._top_k
@@ -58,7 +54,8 @@ class OneChoiceMtpDrafter(MtpDrafter):
         for request in requests:
             settled, position = self._settled_ends[request] - 1, self._next_positions[request]
             guess = self._last_guesses[request]
-            works.append(Work(request, settled, [guess], replays=True, rope_offset=position - settled))
+            # It sees what the first guess saw, and only its RoPE moves on.
+            works.append(Work(request, settled, [guess], rope_offset=position - settled))
             self._next_positions[request] += 1
         inputs = self._inputs(self._embedded(works), self._guessed_states(results))
         with_choice = torch.cat([inputs, results[:, self._config.hidden_size :]], dim=1)
@@ -67,18 +64,13 @@ class OneChoiceMtpDrafter(MtpDrafter):
 
     @cached_property
     def _later_program(self) -> Program:
-        module = mtp_module(self._config)
-        assert module.later_family is not None
-        later = msgspec.structs.replace(module, family=module.later_family)
-        config = replace(self._config, family=msgspec.structs.replace(self._config.family, module=later))
-        layers = model_shard(config, (0, config.layers)).layers
-        return ChoosingProgram(self._compile_layers(layers), self._top_k, takes=True, gives=True)
+        layers = [
+            [operation for operation in layer.operations if not isinstance(operation, WriteRows | ChooseTokens)]
+            for layer in self.weights.shard.layers
+        ]
+        program = self._kernels.compile(layers, self.weights.by_name, self._places)
+        return ChoosingProgram(program, self._top_k, takes=True, gives=True)
 
     @property
     def _top_k(self) -> int:
         return self._config.family.chosen_tokens()
-
-
-def mtp_module(draft: ModelConfig) -> MtpModule:
-    assert isinstance(draft.family, Mtp)
-    return draft.family.module

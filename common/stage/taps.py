@@ -1,4 +1,4 @@
-"""Copies the residual stream at the places that an EAGLE-3 head reads.
+"""Copies the residual stream at the places that an EAGLE-3 head or MTP layers read.
 
 The copies ride behind the stream in each row of the activations, so they reach the last stage with no other message.
 An indexer's choice rides behind them, and is taken off before they are seen here.

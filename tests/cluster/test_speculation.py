@@ -8,8 +8,11 @@ import torch
 
 from benchmarks.harness.checkpoints import Oracle, random_prompt
 from benchmarks.harness.eagle3 import Head
+from benchmarks.harness.mtp import Mtp
 from benchmarks.harness.replies import bits
 from tests.support.faults import FaultyServer
+from tests.support.generating import Generator, ask
+from tests.support.pipelines import LocalPipeline
 
 FLAGS = "--kv-cache-dtype float32 --chunked-prefill-size 24 --local-prefill-tokens 0 --max-total-tokens 320"
 LAYOUTS = {
@@ -60,7 +63,7 @@ def test_a_drafter_changes_no_bit_through_transfers_a_tiny_pool_and_a_kill_in_mi
 
         def answers(of):
             prompts = [random_prompt(40, seed) for seed in range(len(ASKS))]
-            return list(clients.map(lambda prompt, ask: bits(of.complete(prompt, 60, **ask)), prompts, ASKS))
+            return list(clients.map(lambda prompt, fields: bits(of.complete(prompt, 60, **fields)), prompts, ASKS))
 
         assert answers(server) == answers(cluster)
 
@@ -72,6 +75,46 @@ def test_a_drafter_changes_no_bit_through_transfers_a_tiny_pool_and_a_kill_in_mi
         process.send_signal(signal.SIGKILL)
         server.rules.clear()
         assert bits(reply.result()) == bits(cluster.complete(prompt, 100, **easy))
+        assert server.pipeline("decode-0")["epoch"] == 2
+        server.assert_clean()
+        assert "The drafter failed" not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_hybrids_own_drafter_changes_no_bit_under_tp_through_the_cache_and_a_kill_in_mid_draft(tmp_path):
+    plain = Mtp(tmp_path, "qwen3.5-moe")
+    tokens = plain.limit_to_two_tokens()
+    lone = LocalPipeline(plain.folder, tp=2, kernels="native")
+
+    def expected(prompt):
+        (answer,) = Generator(lone).generate(ask(0, prompt, 60, logit_bias=tuple((token, 100.0) for token in tokens)))
+        return [token for token, _ in answer], [logprob.value for _, logprob in answer]
+
+    def served(prompt):
+        bias = {str(token): 100 for token in tokens}
+        (choice,) = server.complete(prompt, 60, logit_bias=bias, return_token_ids=True)["choices"]
+        return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    flags = f"{FLAGS} --pp-size 1 --tp-size 2 --speculative-algorithm NEXTN --speculative-num-draft-tokens 3"
+    with FaultyServer(tmp_path, plain.folder, *flags.split()) as server, ThreadPoolExecutor(1) as client:
+        prompt = random_prompt(60, seed=70)
+        answer = served(prompt)
+        assert answer == expected(prompt)
+        turn = prompt + answer[0] + random_prompt(30, seed=71)
+        assert served(turn) == expected(turn)
+        drafted, accepted = drafts(server)
+        assert drafted > accepted > 0
+        assert server.pipeline("decode-0")["counters"]["cached_tokens"] > len(prompt)
+
+        victim = "decode-0/0"
+        process = server.process_of(victim)
+        server.rules.set("pause", victim, at=len(prompt), drafted=1)
+        reply = client.submit(served, prompt)
+        server.rules.struck("pause")
+        process.send_signal(signal.SIGKILL)
+        server.rules.clear()
+        assert reply.result() == answer
         assert server.pipeline("decode-0")["epoch"] == 2
         server.assert_clean()
         assert "The drafter failed" not in server.log

@@ -1,4 +1,4 @@
-"""Verification and both drafters with weights, in graphs, beside the reference kernels on the CPU."""
+"""Verification and the drafters with weights, in graphs, beside the reference kernels on the CPU."""
 
 import pytest
 import torch
@@ -6,8 +6,10 @@ import torch
 from baton.common.plan.resolve import resolve
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
 from benchmarks.harness.eagle3 import Head
+from benchmarks.harness.mtp import Mtp
 from benchmarks.harness.quantized import write_quantized
 from tests.support import pipelines
+from tests.support.drafts import assert_plain_logits_after_transfer
 from tests.support.generating import Generator, ask
 
 pytestmark = pytest.mark.gpu
@@ -37,6 +39,22 @@ def test_triton_drafts_and_verifies_what_the_reference_does(device, monkeypatch,
     assert works == expected_works
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
     assert "The drafter failed" not in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("qwen3.5", {"layer_types": ["full_attention"]}), ("glm-5.2", {"index_topk_pattern": "F", "index_topk": 3})],
+)
+def test_mtp_layers_give_the_logits_of_plain_torch_on_triton(device, monkeypatch, tmp_path, kind, sizes):
+    monkeypatch.setattr(pipelines, "resolve", lambda options, config, gpus: resolve(options, config, gpus=8))
+    plain = Mtp(tmp_path, kind, num_hidden_layers=1, hidden_size=64, intermediate_size=64, **sizes)
+    flags = {"device": device.type, "kernels": "triton", "dtype": "float32", "max_running_requests": 2}
+    flags |= {"speculative_algorithm": "mtp", "speculative_num_draft_tokens": 3, "page_size": 4}
+    prefill, decode = (pipelines.LocalPipeline(plain.folder, role, **flags) for role in ("prefill", "decode"))
+    if device.type == "cuda":
+        decode.runners[0].warm_up()
+    assert_plain_logits_after_transfer(plain, prefill, decode, random_prompt(6))
 
 
 @pytest.mark.parametrize(("drafter", "scheme"), [("standalone", "awq"), ("eagle3", "fp8-block")])

@@ -93,7 +93,7 @@ class MtpModule(msgspec.Struct, frozen=True, kw_only=True):
     hidden_norm: str
     fusion: str
     final_norm: str
-    later_family: Family | None = None  # records them for later guesses, if those take the first one's choice
+    chooses_once: bool = False  # whether a draft's later guesses attend to what the indexer chose for its first
 
 
 def is_in_layers(stored: str, first: int, count: int) -> bool:

@@ -141,10 +141,7 @@ class GlmMoeDsa(DeepseekV32, frozen=True):
 
     def mtp(self) -> MtpModule | None:
         module = super().mtp()
-        if module is None or not self.index_share_for_mtp_iteration:
-            return module
-        without_indexer = msgspec.structs.replace(module.family, indexer_types=("shared",))
-        return msgspec.structs.replace(module, later_family=without_indexer)
+        return module and msgspec.structs.replace(module, chooses_once=self.index_share_for_mtp_iteration)
 
     @classmethod
     def standardize(cls, raw: dict[str, Any]) -> dict[str, Any]:

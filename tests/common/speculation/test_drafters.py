@@ -95,7 +95,12 @@ def test_an_eagle_head_gives_the_logits_of_plain_torch(model, oracle, tmp_path, 
 @pytest.mark.parametrize(
     ("family", "settings", "layout"),
     [
-        ("llama", {"qwen3": True, "windows": [6], "switches": ["fc_norm", "norm_output"]}, {"tp": 2}),
+        pytest.param(
+            "llama",
+            {"qwen3": True, "windows": [6], "switches": ["fc_norm", "norm_output"]},
+            {"tp": 2},
+            marks=pytest.mark.slow,
+        ),
         ("glm-moe-dsa", {}, {"pp": 4}),  # taps and the indexer's choice cross the same edges
         pytest.param("glm-moe-dsa", {}, {}, marks=pytest.mark.slow),  # a tap cuts between layers that share a choice
         pytest.param("qwen3-next", {"qwen3": True}, {"pp": 2}, marks=pytest.mark.slow),

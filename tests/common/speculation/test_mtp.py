@@ -27,9 +27,11 @@ from tests.support.drafts import (
 from tests.support.pipelines import LocalPipeline, on_ranks
 
 pytestmark = pytest.mark.skipif(not available(), reason="the native kernels are not built")
-QUICK = ("glm-5.2", "qwen3.5", "nemotron-3")
-EVERY_KIND = [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
 MTP = {"speculative_algorithm": "mtp", "page_size": 4}
+
+
+def every_kind(*quick):
+    return [kind if kind in quick else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS]
 
 
 @pytest.fixture(scope="module")
@@ -47,14 +49,14 @@ def without_mtp(tensors):
     return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
 
 
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", every_kind("glm-5.2", "qwen3.5"))
 def test_the_logits_stay_right_through_rejections_and_cache_hits_and_no_bit_changes(plain_of, kind):
     plain, flags = plain_of(kind), {"kernels": "native", "speculative_num_draft_tokens": GUESSES, "pp": 2}
     drafting, without = LocalPipeline(plain.folder, **MTP, **flags), LocalPipeline(plain.folder, page_size=4, **flags)
     assert_plain_logits_and_same_answers(plain, drafting, without)
 
 
-@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("kind", every_kind("nemotron-3"))
 def test_the_logits_are_right_after_a_transfer_between_other_layouts(plain_of, kind):
     plain, flags = plain_of(kind), MTP | {"kernels": "reference"}
     prefill, decode = LocalPipeline(plain.folder, "prefill", pp=3, **flags), LocalPipeline(plain.folder, tp=2, **flags)
