@@ -14,13 +14,13 @@ from baton.common.checkpoints.files import (
     HEAD,
     INDEX,
     WEIGHTS,
-    Stored,
     indexed_files,
     read_json,
     read_tensors,
 )
 from baton.common.checkpoints.formats import read_format
 from baton.common.checkpoints.generation import GENERATION_CONFIG
+from baton.common.checkpoints.stored import Stored
 from baton.common.checkpoints.unstack import unstacked
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig

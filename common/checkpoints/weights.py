@@ -107,7 +107,7 @@ class FileReader:
 
     def bias(self, parts: Sequence[Part]) -> Tensor:
         joined = torch.empty(sum(part.shape[0] for part in parts), dtype=torch.float32)
-        for part, target in zip(parts, joined.split([part.shape[0] for part in parts]), strict=True):
+        for part, target in zip(parts, torch.split(joined, [part.shape[0] for part in parts]), strict=True):
             self.fill(target[:, None], f"{part.module}.bias", part.outputs[0])
         return joined
 

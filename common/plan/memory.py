@@ -19,7 +19,7 @@ from baton.common.messages import Range, Role
 from baton.common.models.blocks import kv_heads_of
 from baton.common.models.config import ModelConfig
 from baton.common.models.shard import kv_states, model_shard
-from baton.common.options import ResolvedOptions
+from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.costs import MIB, Costs
 from baton.common.plan.pages import ShardPages, lay_out, query_heads
 from baton.common.plan.split import split_by_bytes, split_layers
@@ -127,7 +127,7 @@ def is_ample(plan: PipelinePlan, options: ResolvedOptions) -> bool:
     return plan.tokens >= options.context_length and plan.typical_requests >= requests
 
 
-def share_bytes(device_bytes: int, options: ResolvedOptions, shards_on_device: int) -> int:
+def share_bytes(device_bytes: int, options: Options, shards_on_device: int) -> int:
     return int(device_bytes * options.mem_fraction_static) // shards_on_device
 
 

@@ -62,7 +62,14 @@ def holds_a_request(plan: PipelinePlan, options: ResolvedOptions) -> bool:
 class Candidate:
     flags: Options  # those that were given, with the layout
     options: ResolvedOptions
-    plans: dict[Role, PipelinePlan]
+    plans: dict[Role, PipelinePlan]  # of the roles that fit
+
+    @property
+    def fits(self) -> bool:
+        return len(self.plans) == len(roles(self.options))
+
+    def pool_tokens(self, role: Role) -> int:
+        return self.plans[role].tokens if role in self.plans else 0
 
     @property
     def holds_context(self) -> bool:
@@ -74,8 +81,10 @@ class Candidate:
         return min(self.plans["decode"].typical_requests, self.options.max_running_requests)
 
     @property
-    def is_ample(self) -> bool:
-        return all(is_ample(plan, self.options) for plan in self.plans.values())
+    def short_roles(self) -> list[Role]:
+        """Those that another stage would help."""
+        ample = {role for role, plan in self.plans.items() if is_ample(plan, self.options)}
+        return [role for role in roles(self.options) if role not in ample]
 
 
 class Search:
@@ -102,8 +111,9 @@ class Search:
             for tp in reversed(range(1, cards.hosts.widest + 1)):
                 if tp_obstacle(self._config, tp):
                     continue
-                found += self._deepen(prefill_replicas, tp, cards)
-                if found and found[-1].is_ample and found[-1].options.prefill_replicas == prefill_replicas:
+                at_this_width = list(self._deepen(prefill_replicas, tp, cards))
+                found += at_this_width
+                if any(not each.short_roles for each in at_this_width):
                     break  # a narrower one could only be slower
             if any(each.holds_context and each.batch >= MODEST_BATCH for each in found):
                 break  # so the roles need not be colocated
@@ -137,13 +147,10 @@ class Search:
             return max(depths.values()) <= self._config.layers and cards.hosts.hold(layout(depths))
 
         while has_room(depths):
-            flags = layout(depths)
-            options = resolve(flags, self._config, gpus=cards.count)
-            plans = {role: plan for role in depths if (plan := self._plan(role, options))}
-            if len(plans) == len(depths):
-                yield Candidate(flags, options, plans)
-            short = [role for role in depths if role not in plans or not is_ample(plans[role], options)]
-            short.sort(key=lambda role: plans[role].tokens if role in plans else 0)
+            candidate = self._try(layout(depths), cards)
+            if candidate.fits:
+                yield candidate
+            short = sorted(candidate.short_roles, key=candidate.pool_tokens)
             deeper = [depths | {role: depths[role] + 1} for role in short]
             if not any(map(has_room, deeper)):
                 return
@@ -154,10 +161,12 @@ class Search:
         flags = with_flags(best.flags, prefill_pp=2)
         if best.flags.prefill_pp != 1 or self._config.layers < 2 or not cards.hosts.hold(flags):
             return best
+        deeper = self._try(flags, cards)
+        return deeper if deeper.fits and deeper.holds_context >= best.holds_context else best
+
+    def _try(self, flags: Options, cards: Cards) -> Candidate:
         options = resolve(flags, self._config, gpus=cards.count)
-        plans = {role: plan for role in best.plans if (plan := self._plan(role, options))}
-        deeper = Candidate(flags, options, plans)
-        return deeper if len(plans) == len(best.plans) and deeper.holds_context >= best.holds_context else best
+        return Candidate(flags, options, {role: plan for role in roles(options) if (plan := self._plan(role, options))})
 
     def _plan(self, role: Role, options: ResolvedOptions) -> PipelinePlan | None:
         if role == "prefill":  # whose plan does not depend on decode's depth

@@ -54,8 +54,9 @@ def show_plan(
     if device_memory is None and (gpus or gpus_per_host or given.device == "cuda"):
         raise UserError("A plan for GPUs needs --device-memory, such as 24GiB.")
     config = read_configs(launch)
+    reasons: list[str] = []
     if device_memory is None:
-        options, reasons = resolve(given, config, gpus=0), []
+        options = resolve(given, config, gpus=0)
     else:
         cards = Cards.alike(gpus or shard_count(given), device_memory, gpus_per_host or USUAL_GPUS_PER_HOST)
         options, reasons, _ = fit(launch, config, replace(cards, were_counted=bool(gpus)))
