@@ -16,6 +16,7 @@ from baton.kernels.interface import Batch, KvPlace
 from baton.kernels.quantized.awq import AwqWeight
 from baton.kernels.quantized.fp4 import GROUPS, MXFP4_SCALE, NVFP4_SCALE, Fp4Weight
 from baton.kernels.quantized.fp8 import Fp8Weight
+from baton.kernels.quantized.int8 import Int8Weight
 
 
 def config(heads, kv_heads, head_size, hidden, inner, *, windows=(0,), context=4096, rotary=1.0, **fields):
@@ -117,6 +118,12 @@ def fp8(inputs, outputs, group, device="cpu"):
     magnitudes, signs = (torch.randint(0, end, (outputs, inputs), device=device) for end in (127, 2))
     scales = (torch.rand(-(-inputs // group), outputs, device=device) + 0.5) * inputs**-0.5 / 100
     return Fp8Weight((signs << 7 | magnitudes).byte().view(torch.float8_e4m3fn), scales, group)
+
+
+def int8(inputs, outputs, group, device="cpu"):
+    values = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8, device=device)
+    scales = (torch.rand(outputs, inputs // group, device=device) + 0.5) * inputs**-0.5 / 74
+    return Int8Weight(values, (scales * (torch.randint_like(scales, 2) * 2 - 1)).half().T.contiguous())
 
 
 def _fp4(inputs, outputs, group_scales, typical):

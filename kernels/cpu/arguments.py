@@ -26,7 +26,7 @@ class PackedLinear(Linear):
     """No field holds an address, since the host's store moves `memory` to where all stages map it."""
 
     isa: str  # panels are as wide as its vectors
-    dense: bool
+    embeds: bool  # whether its format can be an embedding table's
     integer: bool  # whether it is multiplied as 16-bit integers
     layout: Fields  # the extension's struct, after its two addresses
     bias_offset: int | None

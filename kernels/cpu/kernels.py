@@ -27,6 +27,7 @@ from baton.kernels.interface import (
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operands import Reduce
 from baton.kernels.program import KernelSet, Layers, Program
+from baton.kernels.quantized.int8 import Int8Weight
 from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing
 
@@ -104,8 +105,8 @@ class NativeKernels(KernelSet):
         memory = self._arena.take(nbytes)
         bias_offset = None if bias is None else weight_bytes
         _native.pack(self._engine, tuple(addresses), arguments.matrix_fields(memory, bias_offset, layout))
-        dense = isinstance(weight, Tensor)
-        return PackedLinear(inputs, outputs, nbytes, gate, self.isa, dense, integer, layout, bias_offset, memory)
+        embeds = isinstance(weight, Tensor | Int8Weight)
+        return PackedLinear(inputs, outputs, nbytes, gate, self.isa, embeds, integer, layout, bias_offset, memory)
 
     def pack_experts(
         self,
@@ -134,8 +135,8 @@ class NativeKernels(KernelSet):
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         table = arguments.packed(table, self.isa)
-        if table.gate or not table.dense:
-            raise ValueError("An embedding table cannot be quantized or gated.")
+        if table.gate or not table.embeds:
+            raise ValueError("An embedding table cannot be gated, or quantized except to int8.")
         tokens, count = tokens.contiguous(), tokens.numel()
         out = _floats(count, table.inputs)
         _native.embed(self._engine, table.fields, address("tokens", tokens, torch.int64, count), count, out.data_ptr())

@@ -106,7 +106,9 @@ class TritonKernels(KernelSet):
         return experts.StackedMixture(router, correction, scales, own, *stacks)
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
-        assert isinstance(table, DeviceLinear) and isinstance(table.weight, Tensor)
+        assert isinstance(table, DeviceLinear)
+        if isinstance(table.weight, Quantized):
+            return table.weight[tokens].dequantize().to(self.dtype)
         return table.weight.index_select(0, tokens).to(self.dtype)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:

@@ -118,8 +118,9 @@ class ReferenceKernels(KernelSet):
         return PlainMixture(router, correction, scales, own or range(router.outputs), tuple(gate_up), tuple(down))
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
-        assert isinstance(table, PlainLinear) and isinstance(table.weight, Tensor)
-        return table.weight[tokens].to(self.dtype)
+        assert isinstance(table, PlainLinear)
+        rows = table.weight[tokens]
+        return (rows if isinstance(rows, Tensor) else rows.dequantize()).to(self.dtype)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
         assert isinstance(weight, PlainLinear)

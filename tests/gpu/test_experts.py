@@ -19,6 +19,7 @@ CASES = {
     "tiles-of-many-rows": (3, 2, False, 26, 40, 72, None),
     "awq": (3, 2, True, 5, 64, 96, partial(synthetic.awq, group=32)),
     "fp8": (3, 2, True, 5, 80, 48, partial(synthetic.fp8, group=64)),
+    "int8": (2, 2, True, 3, 80, 48, partial(synthetic.int8, group=16)),
     "mxfp4": (2, 2, True, 3, 64, 96, synthetic.mxfp4),
     "nvfp4": (2, 2, True, 3, 80, 48, synthetic.nvfp4),
 }

@@ -193,6 +193,14 @@ def test_fp4_matches_its_dequantized_weight(kernels, rows, matrix, inputs):
     close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
 
 
+@pytest.mark.parametrize("rows", [1, scratch.FUSED_ROWS + 1])
+def test_int8_multiplies_and_embeds_as_its_dequantized_weight(kernels, rows):
+    x, weight, tokens = random(kernels, rows, 192), synthetic.int8(192, 70, 64), torch.randint(70, (rows,))
+    packed, plain = kernels.pack(weight), reference(kernels)
+    close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight)))
+    close(kernels.embed(packed, tokens.to(kernels.device)).cpu(), weight.dequantize()[tokens])
+
+
 @pytest.mark.parametrize("kv_dtype", FP8)
 def test_fp8_kv_rounds_to_nearest_even_saturates_and_keeps_nan(kernels, kv_dtype):
     pool = kernels.new_pool(1, 1, 8, 1, 256, kv_dtype)

@@ -44,6 +44,7 @@ def products(kernels):
     for weight in (synthetic.awq(288, 88, 96), synthetic.mxfp4(288, 88), synthetic.nvfp4(288, 88), *dense):
         yield from (kernels.linear(rows, kernels.pack(weight)) for rows in (x[:1], x[:8]))
     yield kernels.linear(x[:2], kernels.pack(synthetic.fp8(288, 88, 32)))
+    yield from (kernels.linear(rows, kernels.pack(synthetic.int8(288, 88, 32))) for rows in (x[:1], x))
     for table in dense:
         yield kernels.embed(kernels.pack(table), torch.arange(88))
     yield kernels.rms_norm(x, torch.randn(288), 1e-5)

@@ -38,6 +38,8 @@ FORMATS = {
     "awq-by-output": lambda inputs, outputs: synthetic.awq(inputs, outputs, inputs),
     "fp8-64": partial(synthetic.fp8, group=64),
     "fp8-256": partial(synthetic.fp8, group=256),
+    "int8-32": partial(synthetic.int8, group=32),
+    "int8-by-output": lambda inputs, outputs: synthetic.int8(inputs, outputs, inputs),
     "mxfp4": synthetic.mxfp4,
     "nvfp4": signed_nvfp4,
 }
@@ -86,6 +88,13 @@ def test_fp4_in_float32_has_the_bits_of_its_dequantized_groups(isa, make):
         groups = replace(weight, output_scales=torch.ones(outputs)).dequantize()
         expected = kernels.linear(x, kernels.pack(groups)) * weight.output_scales + bias
         assert same_bits(kernels.linear(x, kernels.pack(weight, bias)), expected)
+
+
+@both_arithmetics
+def test_an_int8_embedding_gives_its_dequantized_rows(isa, arithmetic):
+    kernels, table = NativeKernels(1, isa=isa, arithmetic=arithmetic), synthetic.int8(144, 37, 16)
+    tokens = torch.randperm(37)
+    assert same_bits(kernels.embed(kernels.pack(table), tokens), table.dequantize()[tokens])
 
 
 def test_fp8_holds_the_same_integers_as_float16(kernels):

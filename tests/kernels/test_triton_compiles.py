@@ -85,6 +85,14 @@ def test_products_with_4_bit_floats_fit_in_shared_memory_and_use_tensor_cores(re
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_products_with_int8_fit_in_shared_memory_and_use_tensor_cores(reports, capability):
+    kernels = reports[capability]["int8"]
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    fast = Counter(k["name"] for k in kernels if k["tensor_cores"] and k["prefetches"])
+    assert fast == {"fused_matmul": 1, "whole_matmul": 1, "multiply_experts": 2}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_deterministic_kernels_fit_in_shared_memory_use_tensor_cores_and_compile_once(reports, capability):
     kernels = reports[capability]["deterministic"]
     # One binary of attention serves both the chunks and the lone queries of each of the two pools.

@@ -108,6 +108,16 @@ def four_bit_floats(drain):
     return drain()
 
 
+def bytes_with_scales(drain):
+    """int8, through every kernel that multiplies."""
+    kernels, matrix = TritonKernels("cpu", torch.bfloat16), partial(synthetic.int8, group=32)
+    x, weight = torch.empty(200, 576, dtype=kernels.dtype), kernels.pack(matrix(576, 70))
+    for each, rows in (kernels, 1), (kernels, 200), (DeterministicKernels("cpu", kernels.dtype), 1):
+        each.linear(x[:rows], weight)
+    kernels.experts(x[:1], synthetic.RandomExperts(2, 576, 64, matrix).pack(kernels), Routing(2))
+    return drain()
+
+
 def snapshots(drain):
     """At the shapes of LFM2, Qwen3.5-27B and Nemotron 3 Nano."""
     kernels = TritonKernels("cpu", torch.bfloat16)
@@ -230,6 +240,7 @@ def main(capability):
     report["deterministic"], report["deterministic again"] = deterministic(drain)
     report["latent"], report["latent again"] = latent(drain)
     report["fp4"] = four_bit_floats(drain)
+    report["int8"] = bytes_with_scales(drain)
     print(json.dumps(report))
 
 

@@ -58,6 +58,18 @@ struct Int8Floats : Sized<FLOAT8_E4M3> {
     }
 };
 
+// Signed bytes, where Int12 has its bytes. The header has the float16 scales of each half.
+struct Int8 : Sized<INT8> {
+    const Float16* header;
+
+    INLINE Int8(const Matrix&, const char* header) : header(reinterpret_cast<const Float16*>(header)) {}
+    INLINE Vec scales(int half) const { return load(header + half * LANES); }
+    INLINE Halves widen(const char* quad, int pair) const {
+        const Pairs bytes = load_as<Pairs>(quad + pair * sizeof(Vec));
+        return {Ints(Pairs(bytes << 8) >> 8), Ints(bytes >> 8)};
+    }
+};
+
 // Where a 4-bit weight lies in its column's 32 bits of a quad.
 constexpr int nibble_shift(int input, int half) { return input % 2 * 16 + input / 2 * 8 + half * 4; }
 
@@ -122,8 +134,9 @@ struct Widened : Int8Floats {
 
 template <class Layout> struct Tag { using Type = Layout; };
 
-template <class Body> INLINE void with_nibbles(const Matrix& m, Body body) {
-    if (m.format == MXFP4) body(Tag<Fp4<MXFP4>>{});
+template <class Body> INLINE void with_stored_integers(const Matrix& m, Body body) {
+    if (m.format == INT8) body(Tag<Int8>{});
+    else if (m.format == MXFP4) body(Tag<Fp4<MXFP4>>{});
     else if (m.format == NVFP4) body(Tag<Fp4<NVFP4>>{});
     else body(Tag<Int4>{});
 }
@@ -132,5 +145,5 @@ template <class Body> INLINE void with_layout(const Matrix& m, Body body) {
     if (m.format == FLOAT16) body(Tag<Int16>{});
     else if (m.format == BFLOAT16) body(Tag<Int12>{});
     else if (m.format == FLOAT8_E4M3) body(Tag<Int8Floats>{});
-    else with_nibbles(m, body);
+    else with_stored_integers(m, body);
 }

@@ -7,7 +7,7 @@ namespace baton {
 
 // A weight in E4M3 has scales, and KV has none. E5M2 and INT16 are for KV only. AWQ goes by the type of its scales.
 enum Format : int {
-    FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, AWQ_FLOAT16, AWQ_BFLOAT16, INT16, MXFP4 = 9, NVFP4
+    FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, AWQ_FLOAT16, AWQ_BFLOAT16, INT16, MXFP4 = 9, NVFP4, INT8
 };
 constexpr Index BLOCK = 128;  // the inputs whose integers share a scale
 
@@ -24,6 +24,7 @@ constexpr Widths integer_widths(int format) {
         case FLOAT16: return {16, 16};
         case BFLOAT16: return {12, 16};
         case FLOAT8_E4M3: return {8, 32};
+        case INT8: return {8, 16};
         case AWQ_FLOAT16: case AWQ_BFLOAT16: return {4, 20};
         default: return {4, 8};
     }
@@ -56,12 +57,13 @@ struct Matrix {
     Index inputs, outputs;
     Index group;  // the inputs that share a scale in a quantized format; otherwise 0
     int format, gate;
-    bool integer;  // whether it is multiplied as 16-bit integers. Only 4-bit panels are the same either way.
+    bool integer;  // whether it is multiplied as 16-bit integers. Some formats' panels are the same either way.
     FIELDS(data, bias, inputs, outputs, group, format, gate, integer)
 
     bool awq() const { return format == AWQ_FLOAT16 || format == AWQ_BFLOAT16; }
     bool fp4() const { return format == MXFP4 || format == NVFP4; }
     bool fp8() const { return format == FLOAT8_E4M3; }
+    bool always_integers() const { return awq() || fp4() || format == INT8; }  // in a layout of layouts.h
     Index quads() const { return ceil_div(inputs, 4); }  // inputs are taken in fours, padded with zeros
     Index blocks() const { return ceil_div(inputs, BLOCK); }
     // The inputs that share a header in layouts.h: the most that lie in one group and one block, wherever they start.
@@ -72,7 +74,7 @@ struct Matrix {
     // An FP4 panel opens with a float32 for each output, which scales its sum.
     Index output_scale_bytes(Index lanes) const { return fp4() ? 2 * lanes * 4 : 0; }
     Index panel_bytes(Index lanes) const {
-        if (integer || awq() || fp4()) {
+        if (integer || always_integers()) {
             const Widths bits = integer_widths(format);
             return output_scale_bytes(lanes) + (ceil_div(inputs, run()) * bits.header + quads() * 4 * bits.weight) * lanes / 4;
         }

@@ -84,6 +84,24 @@ template <int FORMAT> void pack_fp4(const Source& source, const Matrix& m, Index
     std::memcpy(m.output_scales(LANES, panel), output_scales, sizeof output_scales);
 }
 
+void pack_int8(const Source& source, const Matrix& m, Index panel, char* to) {
+    const auto* weight = static_cast<const char*>(source.weight);
+    std::memset(to, 0, m.panel_bytes(LANES));
+    for (Index first = 0; first < m.inputs; first += m.run()) {
+        const Index count = std::min(m.run(), m.inputs - first);
+        char* const pairs = to + Int8::HEADER_BYTES;
+        float scales[2][LANES] = {};
+        each_column(m, panel, [&](int half, int lane, Index column) INLINED {
+            scales[half][lane] = source.scales[first / m.group * m.outputs + column];
+            const char* from = weight + column * m.inputs + first;
+            char* own = pairs + lane * 4 + half;
+            for (Index k = 0; k < count; k += 2, own += sizeof(Vec)) own[0] = from[k], own[2] = from[k + 1];
+        });
+        for (int half = 0; half < 2; ++half) store(reinterpret_cast<Float16*>(to) + half * LANES, load(scales[half]));
+        to = pairs + count / 4 * Int8::QUAD_BYTES;
+    }
+}
+
 // The bits by which each magnitude exceeds `bits`.
 INLINE Ints excess_bits(Ints magnitude, int bits) {
     const Ints excess = (Ints(__builtin_convertvector(magnitude, Vec)) >> 23) - (126 + bits);
@@ -161,6 +179,7 @@ void pack(Team& team, const Source& source, const Matrix& m) {
         char* to = m.weights(LANES, panel);
         Bits* vectors = reinterpret_cast<Bits*>(to);
         if (m.awq()) pack_awq(source, m, panel, to);
+        else if (m.format == INT8) pack_int8(source, m, panel, to);
         else if (m.format == MXFP4) pack_fp4<MXFP4>(source, m, panel, to);
         else if (m.format == NVFP4) pack_fp4<NVFP4>(source, m, panel, to);
         else if (m.integer && m.fp8()) pack_integers<Float8<3>, Int8Floats>(source, m, panel, vectors);
@@ -195,7 +214,7 @@ template <class Layout> void read_column(Tag<Layout>, const Matrix& m, Index col
 }
 
 void embed(const Matrix& m, const int64_t* tokens, Index count, float* out) {
-    if (m.integer) {
+    if (m.integer || m.always_integers()) {
         with_layout(m, [&](auto layout) {
             for (Index row = 0; row < count; ++row) read_column(layout, m, tokens[row], out + row * m.inputs);
         });

@@ -1,7 +1,7 @@
 // A panel's weights, widened in registers, four inputs at a time. For each input, a panel holds:
 //   float32, float16  the first vector, then the second
 //   bfloat16          the two interleaved, so that a shift and a mask widen them
-//   4 bits            as in layouts.h
+//   4 bits, int8      as in layouts.h
 //   FP8               the first vector, then the second, four inputs to a 32-bit lane. Each group opens with its
 //                     float32 scales, times FP8_SHORTFALL.
 
@@ -90,7 +90,7 @@ template <class Body> INLINE void each_quad(ScaledBytes, const Matrix& m, Stream
 }
 
 template <class Body> INLINE void with_weights(const Matrix& m, Body body) {
-    if (m.awq() || m.fp4()) with_nibbles(m, body);
+    if (m.always_integers()) with_stored_integers(m, body);
     else if (m.fp8()) body(ScaledBytes{});
     else with_element(m.format, body);
 }
