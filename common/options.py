@@ -76,7 +76,9 @@ class Options(BaseModel):
         description="A folder or hub id with the tokenizer and chat template. Default: MODEL.",
     )
     quantization: str | None = Field(
-        default=None, description="Insists on a quantized checkpoint. Its format is always read from its own config."
+        default=None,
+        description="int8, int4 or fp8 rounds an unquantized checkpoint as it loads. Any other value insists on a "
+        "quantized checkpoint, whose format is always read from its own config.",
     )
     kv_cache_dtype: KvDtypeName = Field(
         default="auto", description="The type of the KV cache. auto picks a 16-bit type, and fp8 halves that."

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import read_draft_config
+from baton.common.checkpoints.formats.rounded import rounded_like, with_quantization
 from baton.common.checkpoints.source import locate
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
@@ -31,13 +32,14 @@ class Fitted(NamedTuple):
 def read_configs(config: Config) -> ModelConfig:
     """Of the model and its drafter. It downloads no weights."""
     folder = locate(config.model, config.revision, weights=False)
-    model = read_config(folder)
+    model = with_quantization(read_config(folder), config.quantization)
     name, revision = config.draft
     if name is not None:
         folder = locate(name, revision, weights=False)
     elif not config.drafts_with_mtp:
         return model
-    return replace(model, draft=read_draft_config(model, folder, mtp=config.drafts_with_mtp))
+    draft = read_draft_config(model, folder, mtp=config.drafts_with_mtp)
+    return replace(model, draft=rounded_like(model, draft))
 
 
 def fit(config: Config, model: ModelConfig, cards: Cards) -> Fitted:

@@ -114,7 +114,7 @@ RULES = (
     Rule(
         "speculative-attention-mode= speculative-draft-attention-backend= speculative-moe-runner-backend= "
         "speculative-moe-a2a-backend= speculative-draft-model-quantization=",
-        "a drafter runs on the model's kernels, in the format of its checkpoint",
+        "a drafter runs on the model's kernels, in its checkpoint's format or under --quantization",
     ),
     # Accepted with the values that Baton uses anyway
     Rule(
@@ -178,7 +178,7 @@ RULES = (
     Rule(
         "cpu-offload-gb=",
         "weights stay on their device",
-        "raise --tp-size or --pp-size, or serve a quantized checkpoint",
+        "raise --tp-size or --pp-size, or give --quantization",
         only=r"0(\.0*)?",
     ),
     # Refused
@@ -220,7 +220,7 @@ RULES = (
         "an FP8 KV cache is stored without scales",
         "give --kv-cache-dtype fp8 alone",
     ),
-    Rule("torchao-config=", "Baton does not quantize while it loads", "serve a quantized checkpoint"),
+    Rule("torchao-config=", "Baton does not use torchao", "give --quantization int8, int4 or fp8"),
     Rule(
         "enable-hierarchical-cache hicache-ratio= hicache-size= enable-lmcache kv-offloading-size= "
         "kv-offloading-backend=",

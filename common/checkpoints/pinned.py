@@ -17,6 +17,7 @@ import xxhash
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
 from baton.common.checkpoints.files import INDEX, held_open, weight_files
+from baton.common.checkpoints.formats.rounded import rounded_like, with_quantization
 from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.checkpoints.progress import Progress
 from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
@@ -93,15 +94,19 @@ def pin_checkpoint(
     draft_revision: str | None = None,
     *,
     mtp: bool = False,
+    quantization: str | None = None,
 ) -> PinnedCheckpoint:
     """Finds the model and its drafter, checks them, and reads every byte of them.
 
     With `mtp`, the drafter is the multi-token-prediction layers of `draft`, or without one, of the model.
     """
+    if quantization:  # a conflict is refused before the gigabytes are read
+        with_quantization(read_config(locate(model, revision, weights=False)), quantization)
     if mtp and draft is None:
         folder = locate(model, revision, weights=False)
         read_mtp_config(read_config(folder), folder)  # refuses a model without them before its gigabytes are read
     checkpoint = _read(model, locate(model, revision), read_config)
+    checkpoint = replace(checkpoint, config=with_quantization(checkpoint.config, quantization))
     if draft is not None:
         folder = locate(draft, draft_revision, is_draft=True)
         of_draft = _read(draft, folder, partial(read_draft_config, checkpoint.config, mtp=mtp))
@@ -109,6 +114,7 @@ def pin_checkpoint(
         of_draft = pin_own_mtp(checkpoint)
     else:
         return checkpoint
+    of_draft = replace(of_draft, config=rounded_like(checkpoint.config, of_draft.config))
     config = replace(checkpoint.config, draft=of_draft.config)
     check_vocabulary(config, checkpoint.files, of_draft.files)
     return replace(checkpoint, config=config, draft=of_draft)

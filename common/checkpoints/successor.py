@@ -11,6 +11,7 @@ import numpy as np
 
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.files import WEIGHTS, listing
+from baton.common.checkpoints.formats.rounded import rounded_like
 from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, pin_own_mtp
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
@@ -67,7 +68,7 @@ def _drafter(serving: PinnedCheckpoint, new: PinnedCheckpoint) -> PinnedCheckpoi
     if serving.draft and isinstance(serving.draft.config.family, Mtp):
         with suppress(UserError):
             layers, ours = pin_own_mtp(new), serving.draft.config
-            if replace(layers.config, dtype=ours.dtype) == ours:
+            if replace(rounded_like(ours, layers.config), dtype=ours.dtype) == ours:
                 return replace(layers, config=ours)
     return serving.draft
 
@@ -78,7 +79,8 @@ def _as_stated(config: ModelConfig) -> ModelConfig:
 
 
 def _check_config(serving: ModelConfig, new: ModelConfig, model: str) -> None:
-    new = replace(new, dtype=serving.dtype, draft=serving.draft)  # stages convert the weights to the server's --dtype
+    # Stages convert the weights to the server's --dtype and --quantization.
+    new = replace(rounded_like(serving, new), dtype=serving.dtype, draft=serving.draft)
     for field in fields(ModelConfig):
         ours, theirs = getattr(serving, field.name), getattr(new, field.name)
         if ours != theirs:

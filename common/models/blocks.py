@@ -127,8 +127,9 @@ class Mlp:
     def _as_stacked(self, layer: Layer, matrix: Matrix) -> Matrix:
         if self.stacked is None:
             return matrix
-        stored = layer.config.format.of_module(matrix.name, usually=False)
-        return replace(matrix, format=self.stacked if stored == Dense() else stored)
+        formats = layer.config.format
+        stored = formats.of_module(matrix.name, usually=False)
+        return replace(matrix, format=formats.in_memory(self.stacked if stored == Dense() else stored, matrix.parts))
 
 
 def mlp(layer: Layer, x: Value, stored: Mlp) -> Value:

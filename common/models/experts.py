@@ -136,9 +136,10 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
 
 def _check_formats(weights: Experts, config: Dimensions) -> None:
     for first in (weights.gate_up, weights.down):
+        stored = config.format.of_module(first.name)
         for expert in range(weights.count):
             for module in (of_expert(part.module, expert) for part in first.parts):
-                if config.format.of_module(module) != first.format:
+                if config.format.of_module(module) != stored:
                     raise UserError(f"The config quantizes {module} unlike {first.name}; Baton needs them alike.")
 
 

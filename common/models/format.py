@@ -90,6 +90,10 @@ class Formats(ABC):
     def of_module(self, module: str, *, usually: bool = True) -> Format:
         """A matrix that is not `usually` quantized, such as the head, is so only where the checkpoint says it."""
 
+    def in_memory(self, stored: Format, parts: Sequence[Part], *, is_table: bool = False) -> Format:
+        """What a matrix becomes as it loads. A table is an embedding or an LM head."""
+        return stored
+
     def as_stored(self, tensors: Iterable[str] | None) -> Self:
         """With what the names of all the checkpoint's tensors tell. With None: as its config alone tells it."""
         return self

@@ -73,7 +73,8 @@ def latent_attention(
 
     queries = layer.linear(source, [layer.part(query_matrix, (all_heads * query, source.width), outputs=own(query))])
     expanded = shape.content + shape.value
-    stored = layer.matrix([layer.part("self_attn.kv_b_proj", (all_heads * expanded, shape.rank), own(expanded))])
+    part = layer.part("self_attn.kv_b_proj", (all_heads * expanded, shape.rank), own(expanded))
+    stored = Matrix(part.module, (part,), layer.config.format.of_module(part.module))
     matrices = layer.declare(HeadMatrices(stored.name, stored, heads, shape.content, shape.value))
     rotation = Rotation(table, shape.content, shape.interleaved)
     attention = LatentHeads(matrices.name, rotation, query**-0.5 * _sharpening(rope), top_k)

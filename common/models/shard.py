@@ -8,7 +8,7 @@ from baton.common.messages import Range, Role
 from baton.common.models.blocks import divide
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
-from baton.common.models.format import Part
+from baton.common.models.format import Format, Part
 from baton.common.models.layer import Layer
 from baton.common.models.parameters import Matrix, Norm, Parameter
 from baton.common.models.state import State
@@ -145,20 +145,20 @@ def vocabulary_shares(vocab_size: int, tp: int) -> tuple[Range, ...]:
 
 
 def _embedding(config: ModelConfig, tp: int, rank: int) -> Matrix:
-    return _table(config, "model.embed_tokens", config.vocab_size, tp, rank)
+    return _table(config, "model.embed_tokens", Dense(), config.vocab_size, tp, rank)
 
 
 def _head(config: ModelConfig, tp: int, rank: int) -> Matrix:
     if config.tied:
         return _embedding(config, tp, rank)
-    table = _table(config, "lm_head", config.family.logit_count(config.vocab_size), tp, rank)
-    return replace(table, format=config.format.of_module("lm_head", usually=False))
+    stored = config.format.of_module("lm_head", usually=False)
+    return _table(config, "lm_head", stored, config.family.logit_count(config.vocab_size), tp, rank)
 
 
-def _table(config: ModelConfig, module: str, rows: int, tp: int, rank: int) -> Matrix:
+def _table(config: ModelConfig, module: str, stored: Format, rows: int, tp: int, rank: int) -> Matrix:
     part = Part(module, (rows, config.hidden_size), vocabulary_shares(rows, tp)[rank], (0, config.hidden_size))
     name = module if tp == 1 else f"{module} (share)"  # a shard may also lend the whole
-    return Matrix(name, (part,), Dense())
+    return Matrix(name, (part,), config.format.in_memory(stored, [part], is_table=True))
 
 
 @lru_cache(maxsize=256)

@@ -30,7 +30,8 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
     """Shards share GPUs only if the flags that were given ask for more shards than there are GPUs."""
     if given.quantization and isinstance(config.format, Dense):
         raise UserError(
-            "--quantization needs a checkpoint that is quantized already; serve one, or leave the flag out."
+            f"--quantization {given.quantization} needs a checkpoint that is quantized already; serve one, "
+            "or round this one as it loads with --quantization int8, int4 or fp8."
         )
     cuda = wants_gpu(given, gpus)
     interpreted = not cuda and given.kernels == "triton"

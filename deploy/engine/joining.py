@@ -142,7 +142,8 @@ class Joining:
         """`download` runs the reading of a hub model, on a host that needs its weights."""
         config = self.config
         self.say(f"Opening {config.model}")
-        read = partial(pin_checkpoint, config.model, config.revision, *config.draft, mtp=config.drafts_with_mtp)
+        names = config.model, config.revision, *config.draft
+        read = partial(pin_checkpoint, *names, mtp=config.drafts_with_mtp, quantization=config.quantization)
         checkpoint = read() if is_folder(config.model) else download(read)
         if config.tokenizer in (None, config.model):
             return checkpoint

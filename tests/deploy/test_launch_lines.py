@@ -170,11 +170,21 @@ def test_a_flag_that_is_not_needed_gets_one_line(shape, caplog):
 
 
 def test_a_checkpoint_is_not_served_unquantized_when_quantization_was_asked_for(shape):
-    assert "quantized already" in baton("plan", shape, "--quantization", "fp8")
+    assert "quantized already" in baton("plan", shape, "--quantization", "awq")
     path = Path(shape, "config.json")
     settings = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
     assert baton("plan", shape, "--device-memory=24GiB", "--quantization", "awq_marlin") == 0
+    assert "fp8 conflicts with the checkpoint" in baton("plan", shape, "--quantization", "fp8")
+
+
+def test_the_plan_counts_weights_as_they_are_rounded(shape, capsys):
+    def weights(*flags):
+        assert baton("plan", shape, "--device-memory=24GiB", "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)["decode"]["shards"][0]["weight_bytes"]
+
+    assert 0.5 < weights("--quantization", "int8") / weights() < 0.55
+    assert 0.28 < weights("--quantization", "int4") / weights() < 0.45
 
 
 def test_the_plan_as_json_has_the_tables_figures(shape, capsys):

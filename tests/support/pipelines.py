@@ -44,7 +44,8 @@ def new_store():
 class LocalPipeline:
     def __init__(self, folder, role="decode", pp=1, tp=1, threads=1, draft=None, **flags):
         mtp = flags.get("speculative_algorithm") == "mtp"
-        checkpoint = pin_checkpoint(str(folder), draft=draft and str(draft), mtp=mtp)
+        quantization = flags.get("quantization")
+        checkpoint = pin_checkpoint(str(folder), draft=draft and str(draft), mtp=mtp, quantization=quantization)
         self.config = checkpoint.config
         flags = {"kv_cache_dtype": "float32", "max_total_tokens": 4096, f"{role}_pp": pp, f"{role}_tp": tp} | flags
         flags.setdefault("speculative_algorithm", "auto" if draft else "none")
