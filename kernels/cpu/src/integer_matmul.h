@@ -129,7 +129,7 @@ template <class Layout, bool VNNI> void multiply_many(const RowGroup& group, Ind
             float* out = group.product.out + row * results;
             if (last) prefetch_results(m, panel, count, out);
             if (widening) {
-                integer_tile<Layout, WIDENING_ROWS, VNNI, Tile::WIDENING>(group, place, block, totals);
+                if constexpr (WIDENS) integer_tile<Layout, WIDENING_ROWS, VNNI, Tile::WIDENING>(group, place, block, totals);
                 block.start = reinterpret_cast<const char*>(widened);
             } else {
                 with_count<INTEGER_ROWS>(count, [&](auto size) {

@@ -29,7 +29,10 @@ INLINE __m256i widen_bytes(const void* from) { return _mm256_cvtepi8_epi16(_mm_l
 INLINE void narrow_halves(void* to, Vec v) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 // In assembly, so that the compiler is not free to use VNNI anywhere else.
-INLINE void add_with_vnni(Ints& sums, Ints x, Ints weights) { asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights)); }
+INLINE Ints add_with_vnni(Ints sums, Ints x, Ints weights) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+    return sums;
+}
 
 // Adds the pair of integers at `x` times each lane's pair of weights, for two vectors.
 template <bool VNNI> INLINE void add_pairs(const int16_t* x, Ints first, Ints second, Ints& first_sums, Ints& second_sums) {
@@ -37,8 +40,8 @@ template <bool VNNI> INLINE void add_pairs(const int16_t* x, Ints first, Ints se
     std::memcpy(&both, x, sizeof both);
     const Ints pair = Ints{} + both;
     if constexpr (VNNI) {
-        add_with_vnni(first_sums, pair, first);
-        add_with_vnni(second_sums, pair, second);
+        first_sums = add_with_vnni(first_sums, pair, first);
+        second_sums = add_with_vnni(second_sums, pair, second);
     } else {
         first_sums += Ints(_mm512_madd_epi16(__m512i(pair), __m512i(first)));
         second_sums += Ints(_mm512_madd_epi16(__m512i(pair), __m512i(second)));

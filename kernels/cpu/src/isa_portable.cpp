@@ -43,27 +43,30 @@ INLINE void round_sixteen(const float* from, Vec factor, int16_t* to) {
 
 // Each byte holds a nibble.
 INLINE Ints look_up(Table table, Ints nibbles) {
-    using Sixteen = uint8_t __attribute__((vector_size(16)));
-    Sixteen entries, found = Sixteen(nibbles);
-    std::memcpy(&entries, &table, sizeof entries);
 #ifdef __aarch64__
-    found = vqtbl1q_u8(entries, found);
+    return Ints(vqtbl1q_u8(vcombine_u8(vcreate_u8(table.low), vcreate_u8(table.high)), uint8x16_t(nibbles)));
 #else
-    for (int i = 0; i < 16; ++i) found[i] = entries[found[i]];
+    uint8_t entries[16];
+    std::memcpy(entries, &table, sizeof entries);
+    auto lane = [&](int32_t four) INLINED {
+        return int32_t(entries[four & 15] | entries[four >> 8 & 15] << 8 | entries[four >> 16 & 15] << 16 | entries[four >> 24] << 24);
+    };
+    return Ints{lane(nibbles[0]), lane(nibbles[1]), lane(nibbles[2]), lane(nibbles[3])};
 #endif
-    return Ints(found);
 }
 
 // Each byte times the power that its nibble names, in 16 bits: a vector of the even bytes, then one of the odd.
-// The shift goes bit by bit, because SSE2 can neither look up nor shift each lane by its own count.
+// The powers are made bit by bit, because SSE2 can neither look up nor shift each lane by its own count.
 INLINE Halves times_powers(Ints bytes, Ints nibbles) {
-    using Octet = uint16_t __attribute__((vector_size(16)));
-    auto products = [&](int odd) INLINED {
-        const Octet nibble = Octet(nibbles) >> odd * 8, byte = Octet(bytes) >> odd * 8 & 0xff;
-        const Octet shift = nibble & Octet((nibble & 7) != SMALL_SHIFT);
-        return Ints(byte * ((shift & 1) + 1) * ((shift >> 1 & 1) * 3 + 1) * ((shift >> 2 & 1) * 15 + 1) * (1 - (nibble >> 2 & 2)));
-    };
-    return {products(0), products(1)};
+    using Octet = int16_t __attribute__((vector_size(16)));
+    using Sixteen = int8_t __attribute__((vector_size(16)));
+    const Sixteen names = Sixteen(nibbles), one = Sixteen{} + 1;
+    Sixteen powers = one + (names & 1);
+    powers = (names & 2) == 0 ? powers : Sixteen(Octet(powers) << 2);
+    powers = (names & 4) == 0 ? powers : Sixteen(Octet(powers) << 4);
+    powers = (names & 7) == SMALL_SHIFT ? one : powers;
+    const Octet both = Octet(names > 7 ? -powers : powers);
+    return {Ints((Octet(bytes) & 0xff) * (both << 8 >> 8)), Ints((Octet(bytes) >> 8 & 0xff) * (both >> 8))};
 }
 
 #ifdef __aarch64__
