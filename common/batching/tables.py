@@ -71,7 +71,7 @@ class BlockTables:
         is_snapshot = self._paging.groups[extent.group].keeps is Keeps.SNAPSHOT
         first = 0 if is_snapshot else extent.start // self._paging.page_size
         columns = np.arange(first, first + len(extent.pages) // count)
-        places = (columns[:, None] + (np.arange(count) * rows + row) * width).ravel()
+        places: NDArray[np.intp] = (columns[:, None] + (np.arange(count) * rows + row) * width).ravel()
         tables.ravel()[places] = extent.pages
         return places
 

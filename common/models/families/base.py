@@ -10,16 +10,19 @@ from baton.common.models.layer import Layer
 from baton.common.models.stacks import STACKS, Stacks
 from baton.kernels.operations import Value
 
+Defaults = Mapping[str, object]
+Window = Literal["never", "always", "with use_sliding_window"]
+
 
 class Family(msgspec.Struct, frozen=True):
     """A subclass's fields are the keys of config.json that only this family reads, with transformers' defaults."""
 
     architecture: ClassVar[str]
-    defaults: ClassVar[Mapping[str, object]] = {}
+    defaults: ClassVar[Defaults] = {}
     """What transformers assumes when one of the keys that all families share is absent."""
     only_values: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Adds to `ONLY_VALUES` in checkpoints/config.py, or overrides it."""
-    window: ClassVar[Literal["never", "always", "with use_sliding_window"]] = "never"
+    window: ClassVar[Window] = "never"
     """When the config's `sliding_window` applies."""
     partial_rotation: ClassVar[bool] = False
     """Whether transformers honours a `partial_rotary_factor` for this family."""

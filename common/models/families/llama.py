@@ -1,9 +1,9 @@
 """Llama 2 and 3, Mistral, and Ministral 3."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from baton.common.models.blocks import gated_mlp, self_attention
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Defaults, Family
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
 
@@ -34,7 +34,7 @@ class Llama(Family, frozen=True):
 
 class Mistral(Family, frozen=True):
     architecture = "MistralForCausalLM"
-    defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+    defaults: ClassVar[Defaults] = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
     window = "always"
 
     def forward(self, layer: Layer, hidden: Value) -> None:

@@ -1,15 +1,17 @@
 """Qwen2, Qwen2.5 and Qwen3."""
 
+from typing import ClassVar
+
 from baton.common.models.blocks import gated_mlp, self_attention
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Defaults, Family, Window
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
 
 
 class Qwen2(Family, frozen=True):
     architecture = "Qwen2ForCausalLM"
-    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-    window = "with use_sliding_window"
+    defaults: ClassVar[Defaults] = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+    window: ClassVar[Window] = "with use_sliding_window"
 
     max_window_layers: int = 28
 
@@ -25,7 +27,7 @@ class Qwen2(Family, frozen=True):
 
 class Qwen3(Qwen2, frozen=True):
     architecture = "Qwen3ForCausalLM"
-    defaults = {**Qwen2.defaults, "head_dim": 128}
+    defaults: ClassVar[Defaults] = {**Qwen2.defaults, "head_dim": 128}
 
     attention_bias: bool = False
 

@@ -1,10 +1,10 @@
 """Qwen2-MoE and Qwen3-MoE, which have experts in some layers or in all. The first also has a shared expert."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from baton.common.models.blocks import Mlp, gated_mlp, self_attention
 from baton.common.models.experts import ExpertCount, Router, mixture
-from baton.common.models.families.base import Family
+from baton.common.models.families.base import Defaults, Family, Window
 from baton.common.models.fields import Count
 from baton.common.models.layer import Layer
 from baton.kernels.operations import Value
@@ -14,7 +14,7 @@ from baton.kernels.routing import Routing
 class QwenMoe(Family, frozen=True):
     """The keys that both read. The defaults are Qwen3-MoE's."""
 
-    window = "with use_sliding_window"
+    window: ClassVar[Window] = "with use_sliding_window"
 
     num_experts: ExpertCount = 128
     num_experts_per_tok: ExpertCount = 8
@@ -60,7 +60,7 @@ class Qwen2Moe(QwenMoe, frozen=True):
 
 class Qwen3Moe(QwenMoe, frozen=True):
     architecture = "Qwen3MoeForCausalLM"
-    defaults = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096}
+    defaults: ClassVar[Defaults] = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096}
 
     attention_bias: bool = False
 
