@@ -272,15 +272,18 @@ def _stored_names(folder: Path) -> Iterable[str]:
     return ()
 
 
-def _as_quantized(config: ModelConfig, folder: Path) -> ModelConfig:
-    """The tensors' names tell which matrices are quantized, and an index has them before the weights arrive."""
-    if config.format == Dense():
-        return config
+def listed_tensors(folder: Path, family: Family) -> list[str]:
+    """The names of `text_tensors`, which an index has before the weights arrive. Expert 0 stands for a stack."""
     names = []
     for stored in _stored_names(folder):
-        if name := tensor_name(stored, config.family) or text_name(stored):  # a drafter's keep their names
-            names += names_in_stack(name, config.family.stacks) or [name]
-    if not names:
+        if name := tensor_name(stored, family):
+            names += names_in_stack(name, family.stacks) or [name]
+    return names
+
+
+def _as_quantized(config: ModelConfig, folder: Path) -> ModelConfig:
+    """The tensors' names tell which matrices are quantized."""
+    if config.format == Dense() or not (names := listed_tensors(folder, config.family)):
         return config
     formats = config.format.as_stored(names)
     has_own_head = formats.of_module("lm_head", usually=False) != Dense()

@@ -68,6 +68,8 @@ def test_the_logits_are_right_after_a_transfer_between_other_layouts(plain_of, k
     [
         ("glm-5.2", "fp8-block", ("weights_proj", "eh_proj", "embed_tokens", "shared_head.head", "kv_b_proj")),
         pytest.param("glm-4.5", "compressed-int4", (), marks=pytest.mark.slow),  # the fusion too
+        pytest.param("nemotron-3", "modelopt-mixed", ("eh_proj",), marks=pytest.mark.slow),
+        pytest.param("qwen3.5-moe", "modelopt-nvfp4", (), marks=pytest.mark.slow),
         pytest.param("qwen3-next", "fp8-tensor", ("mtp.layers.0.self_attn.o_proj",), marks=pytest.mark.slow),
     ],
 )
@@ -137,7 +139,8 @@ def test_a_rollout_takes_the_new_checkpoints_layers_or_keeps_the_old_if_it_has_n
     def fusion(checkpoint):
         return checkpoint.draft.tensors["mtp.fc.weight"].content()
 
-    serving = pin_checkpoint(str(plain_of("qwen3.5").folder), mtp=True)
+    old = write_quantized(plain_of("qwen3.5").folder, tmp_path / "old", "fp8-tensor")
+    serving = pin_checkpoint(str(old), mtp=True)
     new = shutil.copytree(serving.folder, tmp_path / "new")
     edit_tensors(new, lambda tensors: tensors | {"mtp.fc.weight": 2 * tensors["mtp.fc.weight"]})
     assert (
