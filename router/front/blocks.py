@@ -17,6 +17,7 @@ from baton.router.generate.service import Service
 from baton.router.intake.errors import RequestError
 from baton.router.intake.json_input import NotJsonError
 from baton.router.intake.params import Constraint, GenerationRequest, ThinkingTokens
+from baton.router.parsing.thinking import read_piece
 from baton.router.parsing.tool_calls import CallPart, Reader, Thought
 from baton.router.prompts.conversation import Conversation
 
@@ -133,7 +134,7 @@ class BlockWriter(ABC):
         if self.last is None:
             yield from self.begin_once()
         self.last = delta
-        for part in self._reader.feed(delta.text, delta.finish is not None):
+        for part in read_piece(self._reader, delta.text, delta.finish):
             kind, name, text = _unpack(part)
             if name or not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._end_last_block(complete=True)

@@ -20,6 +20,7 @@ from baton.router.intake import limits
 from baton.router.intake.errors import RequestError
 from baton.router.intake.json_input import NotJsonError
 from baton.router.intake.params import Alternatives, GenerationRequest, ThinkingTokens
+from baton.router.parsing.thinking import read_piece
 from baton.router.parsing.tool_calls import CallPart, Parts, Reader, Thought
 from baton.router.parsing.tools import Function, Tool
 from baton.router.prompts.conversation import Conversation, Effort, Messages
@@ -229,7 +230,7 @@ class ChatWriter(OpenAIWriter):
         choice.finish_reason = self._finish_reason(delta)
 
     def _read(self, delta: Delta) -> Parts:
-        parts = self._readers[delta.index].feed(delta.text, delta.finish is not None)
+        parts = read_piece(self._readers[delta.index], delta.text, delta.finish)
         return parts if self._with_thinking else [part for part in parts if not isinstance(part, Thought)]
 
     def _add_call_part(self, calls: list[dict[str, Any]], part: CallPart) -> None:

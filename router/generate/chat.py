@@ -13,7 +13,7 @@ from baton.router.intake.params import Constraint, GenerationRequest, Thinking
 from baton.router.parsing import formats
 from baton.router.parsing.channels import ChannelReader, MessageCutter
 from baton.router.parsing.signature import Signature
-from baton.router.parsing.thinking import ThinkingReader
+from baton.router.parsing.thinking import ThinkingReader, TrailingCallsReader
 from baton.router.parsing.tool_calls import AutoReader, ForcedReader, Reader, TextReader, call_starts
 from baton.router.parsing.tools import Function
 from baton.router.prompts import conversation
@@ -98,6 +98,8 @@ class Chat:
             )
             if split or talk.functions:
                 readers = [ThinkingReader(thinking, reader, opened=opened, split=split) for reader in readers]
+            if split and talk.functions and self._calls.thinking_apart and not constraint:  # a grammar closes it
+                readers = [TrailingCallsReader(reader, self._calls.openers, new_reader) for reader in readers]
             shown.update(self._thinking_tokens.values())
             if constraint:
                 constraint = after_thinking(constraint, thinking, self._tokens, opened)

@@ -12,6 +12,7 @@ import msgspec
 
 from baton.router.parsing.call_json import Brackets, QuotedBrackets, mended, with_json_quotes
 from baton.router.parsing.signature import Signature
+from baton.router.parsing.text import StopFinder, StopStrings
 
 _ARGUMENTS_KEYS = frozenset(("arguments", "parameters"))
 _OTHER_ARGUMENTS_KEYS = frozenset(("args", "params", "input"))  # slips, unless the function has such a parameter
@@ -154,10 +155,16 @@ class _NamedBody(JsonBody):
         super().__init__(QuotedBrackets(syntax.quote) if syntax.quote else None)
         self._syntax = syntax
         self._in_head = True
+        self._end_finder = StopFinder(StopStrings(syntax.ends[-1:])) if syntax.ends else None
+        self._before_end = 0  # characters that it has passed
 
     def length(self, text: str, final: bool) -> int | None:
         if self._in_head:
             head, brace, rest = text.partition("{")
+            if self._end_finder:
+                self._before_end += len(self._end_finder.feed(head))
+                if self._end_finder.matched:  # so there are no arguments
+                    return self._before_end
             self._length += len(head)
             self._in_head = not brace
             text = brace + rest
@@ -167,7 +174,7 @@ class _NamedBody(JsonBody):
         head, brace, rest = written.partition("{")
         matches = (pattern.fullmatch(head.strip()) for pattern in self._syntax.patterns)
         name = next((match[1] for match in matches if match and match[1] in functions), None)
-        arguments = self._json(brace + rest, self._syntax.quote)
+        arguments = self._json(brace + rest, self._syntax.quote) if brace else "{}"
         if not name or not arguments or self._runs_into_the_next_call(rest):
             return []
         return [ToolCall(name, arguments)]

@@ -8,6 +8,7 @@ A message with a recipient, `to=functions.NAME`, is a call. The prompt has begun
 import re
 from collections.abc import Container
 from enum import Enum, auto
+from itertools import product
 
 from baton.router.parsing.call_json import Brackets, mended
 from baton.router.parsing.text import StopStrings
@@ -18,12 +19,13 @@ MESSAGE = "<|message|>"
 PREAMBLE = f"<|channel|>commentary{MESSAGE}"  # of words for the user before a call
 
 _NEXT = "<|start|>assistant"
+_CHANNEL = "<|channel|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_HEADER_STARTS = ("<|channel|>", "to=", _NEXT, MESSAGE)
+_HEADER_STARTS = (_CHANNEL, "to=", _NEXT, MESSAGE)
 _LONGEST_HEADER = 512  # characters; it is read again for each token
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
-# An end alone is text: a model can write about these markers.
-_ANY_SEPARATOR = StopStrings(end + _NEXT for end in _ENDS)
+# One marker alone is text: a model can write about them. But it may also leave one of the three out.
+_ANY_SEPARATOR = StopStrings([*map("".join, product(_ENDS, (_NEXT, _CHANNEL))), _NEXT + _CHANNEL])
 _GRAMMARS_SEPARATOR = StopStrings([_ENDS[0] + _NEXT])
 
 
@@ -46,6 +48,7 @@ class MessageCutter:
         self._separators = _GRAMMARS_SEPARATOR if constrained else _ANY_SEPARATOR
         self._is_last = in_answer and constrained
         self._arguments: Brackets | None = None  # while they are open, markup is part of a string
+        self._has_brace = False
         self._held = ""
 
     def feed(self, text: str, final: bool) -> list[tuple[Span, str]]:
@@ -81,6 +84,7 @@ class MessageCutter:
         if _RECIPIENT.search(header):
             self.span = Span.CALL
             self._arguments = Brackets()
+            self._has_brace = False
         elif "analysis" in header:
             self.span = Span.THOUGHT
         else:
@@ -88,6 +92,11 @@ class MessageCutter:
             self._is_last = self._constrained and FINAL in header
 
     def _cut_arguments(self, arguments: Brackets, text: str) -> tuple[list[tuple[Span, str]], str]:
+        if not self._has_brace and (start := text.lstrip()):
+            self._has_brace = start.startswith("{")
+            if not self._has_brace:  # such as code, whose quotes and brackets need not pair up
+                self._arguments = None
+                return [], text
         end = arguments.end(text)
         if end is None:
             return [(Span.CALL, text)], ""
@@ -100,8 +109,9 @@ class MessageCutter:
             return [(span, text)], ""
         if found := self._separators.first_match(text, after=0):
             start, end = found
+            separator = text[start:end].removesuffix(_CHANNEL)  # which begins the header
             self.span = Span.MARKUP
-            return [(span, text[:start]), (Span.MARKUP, text[start:end])], text[end:]
+            return [(span, text[:start]), (Span.MARKUP, separator)], text[start + len(separator) :]
         safe = self._separators.partial_match_start(text)
         body, rest = text[:safe], text[safe:]
         if not final:

@@ -23,7 +23,7 @@ class CallFormat:
     # What else the models of this format need.
     call_id: str = ""  # the form that their template needs; the number counts the conversation's calls
     end_tokens: tuple[str, ...] = ()  # end a turn, though a checkpoint may not list them
-    thinking_apart: bool = False  # even in a chat completion that does not ask for that
+    thinking_apart: bool = False  # even where chat does not ask for that; and calls may end the thinking
     thinking_switch: str = ""  # their template's name for `enable_thinking`
     efforts: Mapping[str, str] = field(default_factory=dict)  # the nearest that they know, for each that they do not
 

@@ -1,8 +1,16 @@
 """Reads the thinking with which a reply may begin, and passes the rest to the reader of the answer."""
 
+import re
+from collections.abc import Callable
+from itertools import islice
+
+from baton.common.messages import Finish
 from baton.common.thinking import Phase, ThinkingCutter
 from baton.router.parsing.formats import ThinkingFormat
-from baton.router.parsing.tool_calls import Parts, Reader, Thought
+from baton.router.parsing.text import StopFinder, StopStrings
+from baton.router.parsing.tool_calls import CallPart, Parts, Reader, Thought
+
+_MOST_DRAFTS = 16  # before the calls that end a thought; the rest of it is read again for each
 
 
 class ThinkingReader:
@@ -41,3 +49,71 @@ class ThinkingReader:
             self._newlines = 0
         if self._newlines is not None:
             self._newlines += len(text) - len(words)
+
+
+class TrailingCallsReader:
+    """Takes the calls with which a thought ends, if the model then ends its turn and gives no answer.
+
+    Qwen3.5 and Kimi sometimes call without closing their thinking. Until the turn ends, such a call looks like a
+    draft, so the thought is held from its first opener on.
+    """
+
+    def __init__(self, reply: Reader, openers: tuple[str, ...], new_reader: Callable[[], Reader]) -> None:
+        self._reply = reply
+        self._openers = openers
+        self._new_reader = new_reader
+        self._finder = StopFinder(StopStrings(openers))
+        self._held: list[str] = []
+        self._has_answer = False
+        self._own_calls = 0
+
+    @property
+    def calls(self) -> int:
+        return self._own_calls + self._reply.calls
+
+    def feed(self, text: str, final: bool) -> Parts:
+        parts = self._hold_back(self._reply.feed(text, final))
+        return parts + _as_thought(self._release()) if final else parts
+
+    def end_turn(self, text: str) -> Parts:
+        """Feeds the last text of a reply that was not cut short."""
+        parts = self._hold_back(self._reply.feed(text, True))
+        held = self._release()
+        openers = re.finditer("|".join(map(re.escape, self._openers)), held)
+        for opener in islice(openers, _MOST_DRAFTS):
+            reader = self._new_reader()
+            read = reader.feed(held[opener.start() :], True)
+            if read and all(isinstance(part, CallPart) for part in read):
+                self._own_calls = reader.calls
+                return parts + _as_thought(held[: opener.start()]) + read
+        return parts + _as_thought(held)
+
+    def _hold_back(self, parts: Parts) -> Parts:
+        if self._has_answer:
+            return parts
+        passed: Parts = []
+        for part in parts:
+            if not isinstance(part, Thought):
+                self._has_answer = True
+                passed += [*_as_thought(self._release()), part]
+            elif self._finder.matched:
+                self._held.append(part.text)
+            else:
+                before = self._finder.feed(part.text)
+                self._held = [(self._release() + part.text).removeprefix(before)]
+                passed += _as_thought(before)
+        return passed
+
+    def _release(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
+
+
+def _as_thought(text: str) -> Parts:
+    return [Thought(text)] if text else []
+
+
+def read_piece(reader: Reader, text: str, finish: Finish | None) -> Parts:
+    if finish == "stop" and isinstance(reader, TrailingCallsReader):
+        return reader.end_turn(text)
+    return reader.feed(text, finish is not None)

@@ -60,6 +60,9 @@ def test_a_tool_loop_is_the_same_on_all_apis_streamed_or_not_and_its_thinking_go
         (f'{CALL}{{"text": "Cut', ("", '{"text": "Cut')),
         (CALL.replace("note", "other") + "{}", ("", "{}")),
         ("<|channel|>analysis to=python code<|message|>1 < 2", ("1 < 2", "")),
+        (f"<|channel|>analysis to=python code<|message|>f('a{{'){NEXT}{FINAL}Yes", ("f('a{')", "Yes")),
+        (f"{ANALYSIS}Hm<|end|>{FINAL}Yes", ("Hm", "Yes")),
+        (f"{ANALYSIS}Hm<|start|>assistant{FINAL}Yes", ("Hm", "Yes")),
         ("<|channel|>final <|constrain|>JSON<|message|>{}<|end|>", ("", "{}")),
     ],
 )

@@ -155,6 +155,29 @@ def test_thinking_is_read_only_where_a_reply_can_begin_with_it(front, kind, temp
     assert agent.ask() == expected
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "kimi", "glm47", "minimax", "deepseek_v32", "gemma4"])
+def test_calls_that_end_both_the_thinking_and_the_turn_are_calls_and_any_others_are_drafts(front, name):
+    family, rng = FAMILIES[name], random.Random(0)
+    use_template(front, family.template)
+    opener, closer = family.thinking.split("{}")
+    calls = [("note", {"text": "high"}), ("tide", {})]
+    written, thought = family.write(calls), f"Perhaps {family.write([('tide', {})])} No. "
+    cases = [
+        (thought + written, Answer(thought, "", calls)),
+        (thought + written + closer, Answer(thought, "", calls)),
+        (written + closer + "Yes.", Answer(written, "Yes.")),
+        (thought, Answer(thought)),
+        (written, Answer(written, cut_short=True)),
+    ]
+    for text, expected in cases:
+        for kind in AGENTS:
+            agent = kind(front.url, FUNCTIONS)
+            agent.say("Hello")
+            say_in_random_tokens(front, opener + text, rng)
+            most = len(front.backend.script) - expected.cut_short
+            assert agent.ask(rng.random() < 0.5, max_tokens=most) == expected
+
+
 @every_agent
 def test_a_schema_and_a_forced_call_begin_after_the_thinking(front, kind):
     use_template(front, OPENS_THINKING)

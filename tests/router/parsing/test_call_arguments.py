@@ -339,6 +339,13 @@ def test_a_type_that_a_tag_states_needs_no_schema(stated, value):
     assert read(DEEPSEEK_V32, text, {}) == ("", [json.dumps({"a": value})])
 
 
+@pytest.mark.parametrize("name", ["kimi", "deepseek_v31"])
+def test_a_call_that_leaves_its_arguments_out_has_none_and_does_not_swallow_the_next(name):
+    family = FAMILIES[name]
+    text = family.write([("book", {}), ("book", {"port": "Cork"})]).replace("{}", "")
+    assert read(family.call_format, text) == ("", ["{}", '{"port": "Cork"}'])
+
+
 def test_gemmas_keys_need_no_quotes_and_its_strings_no_escapes():
     text = '<|tool_call>call:book{ a b :<|"|>\\n",c:<<|"|>,d:[1.50,{e-f:None}],<|"|>g<|"|>:"<|"}<tool_call|>'
     assert read(GEMMA4, text) == ("", ['{"a b":"\\\\n\\",c:<","d":[1.50,{"e-f":null}],"g":"<|"}'])
