@@ -14,6 +14,8 @@ KvDtypeName = Literal["auto", KvDtype]
 KernelSet = Literal["reference", "native", "triton"]
 Positive = Annotated[int, Field(ge=1)]
 
+_PICKED = "If the model needs several GPUs and no TP or PP is given, Baton picks it."
+
 
 class Options(BaseModel):
     """None and "auto" leave the choice to the plan."""
@@ -28,12 +30,17 @@ class Options(BaseModel):
         "If you leave it out and there are too few GPUs for one, it is 0.",
     )
     prefill_pp: Positive | None = Field(
-        default=None, description="Stages in each prefill pipeline. Default: 2, or 1 if GPUs are too few for that."
+        default=None,
+        description=f"Stages in each prefill pipeline. Default: 2, or 1 if GPUs are too few for that. {_PICKED}",
     )
-    prefill_tp: Positive = Field(default=1, description="Tensor-parallel ranks in each prefill stage.")
+    prefill_tp: Positive = Field(
+        default=1, description=f"Tensor-parallel ranks in each prefill stage. Default: 1. {_PICKED}"
+    )
     decode_replicas: int = Field(default=1, ge=1, le=256, description="Decode pipelines.")
-    decode_pp: Positive = Field(default=1, description="Stages in each decode pipeline.")
-    decode_tp: Positive = Field(default=1, description="Tensor-parallel ranks in each decode stage.")
+    decode_pp: Positive = Field(default=1, description=f"Stages in each decode pipeline. Default: 1. {_PICKED}")
+    decode_tp: Positive = Field(
+        default=1, description=f"Tensor-parallel ranks in each decode stage. Default: 1. {_PICKED}"
+    )
     enable_expert_parallel: bool = Field(
         default=False,
         description="Give each tensor-parallel rank whole experts, in place of a slice of every expert. "

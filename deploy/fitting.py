@@ -48,9 +48,12 @@ def fit(config: Config, model: ModelConfig, cards: Cards) -> Fitted:
     if not wants_gpu(given, cards.count):
         return Fitted(resolve(given, model, gpus=cards.count), [], {})
     try:
-        return _fit(given, model, cards)
+        fitted = _fit(given, model, cards)
     except UserError as error:
         raise UserError(f"{error}{_cure(config, model, cards)}") from None
+    if not fitted.chosen and (line := _line_for_whole_context(config, model, fitted.options, cards)):
+        fitted.reasons.append(f"The pool is smaller than the context. This holds all of it: {line}")
+    return fitted
 
 
 def _fit(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
@@ -71,10 +74,26 @@ def _fit(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
             return Fitted(best.options, [layout, *search.explain(best, cards), *rest], chosen)
         if shortage and search.fewest_gpus > 1:
             gpus = f"{count(cards.count, 'GPU')} of {format_bytes(cards.nbytes)}"
-            raise UserError(f"With {format_bytes(search.weight_bytes)} of weights, no layout fits {gpus}.")
+            layout = "layout"
+            if _sets_any(given, _REPLICA_FLAGS):
+                layout = f"layout of {count(search.fewest_pipelines, 'pipeline')}"
+            raise UserError(f"With {format_bytes(search.weight_bytes)} of weights, no {layout} fits {gpus}.")
     if shortage:
         raise shortage
     return as_given
+
+
+def _line_for_whole_context(config: Config, model: ModelConfig, options: ResolvedOptions, cards: Cards) -> str:
+    """It is only offered: a layout that works must not grow onto cards that its user may keep for `baton scale`."""
+    if not cards.were_counted or options.max_total_tokens is not None:
+        return ""
+    with suppress(UserError):
+        if any(plan.tokens < options.context_length for plan in plan_on_cards(model, options, cards)):
+            given = with_flags(config.options(), **dict.fromkeys(SHAPE_FLAGS))
+            best = Search(given, model, cards.nbytes).best(cards)
+            if best and best.holds_context:
+                return launch_line(config, best.options)
+    return ""
 
 
 def _sets_any(given: Options, flags: frozenset[str]) -> bool:

@@ -57,7 +57,7 @@ RULES = (
     ),
     Rule(
         "limit-mm-per-prompt= mm-processor-kwargs= mm-processor-cache-gb= disable-mm-preprocessor-cache "
-        "language-model-only "
+        "language-model-only mm-processor-cache-type= enable-multimodal "
         "skip-mm-profiling mm-encoder-tp-mode= mm-attention-backend=",
         "only text is served",
     ),
@@ -104,7 +104,8 @@ RULES = (
         "one router process serves the port, and tokenizes on threads",
     ),
     Rule(
-        "enable-dp-attention enable-dp-lm-head enable-eplb all2all-backend= moe-a2a-backend= moe-dense-tp-size=",
+        "enable-dp-attention enable-dp-lm-head enable-eplb all2all-backend= moe-a2a-backend= moe-dense-tp-size= "
+        "deepep-mode=",
         "--tp-size divides attention, the experts and the LM head among the ranks",
     ),
     Rule(
@@ -127,7 +128,7 @@ RULES = (
         "tokenizer-mode= config-format=",
         "the config and the tokenizer are read as transformers reads them",
         "serve a checkpoint in the Hugging Face format",
-        only="auto|hf",
+        only="auto|hf|deepseek_v32",  # vLLM's way to a chat template that Baton supplies
     ),
     Rule(
         "task= runner= convert= is-embedding",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from baton.common.options import Options
-from baton.deploy.command.flags import flag
+from baton.deploy.command.flags import flag, has_unstated_default
 from baton.deploy.config import ALIASES, BOTH_ROLES, EP_SIZE, EP_SIZE_MEANING, OPPOSITES, Config
 from baton.deploy.foreign_flags import RULES, Rule
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG
@@ -52,7 +52,7 @@ def setting_row(name: str) -> Row:
     meaning = str(field.description)
     if get_origin(field.annotation) is Literal:
         meaning += f" One of {quoted(get_args(field.annotation))}."
-    if field.default is not None and field.annotation is not bool:
+    if has_unstated_default(field):
         meaning += f" Default: `{field.default}`."
     return spellings(name), with_flags_quoted(meaning)
 

@@ -105,6 +105,10 @@ class Search:
         """That the weights of one pipeline would fill."""
         return math.ceil(self.weight_bytes / self._share)
 
+    @property
+    def fewest_pipelines(self) -> int:
+        return self._given.decode_replicas + min(self._prefill_counts())
+
     def best(self, cards: Cards) -> Candidate | None:
         found: list[Candidate] = []
         for prefill_replicas in self._prefill_counts():
@@ -121,8 +125,7 @@ class Search:
         return best and self._with_second_prefill_stage(best, cards)
 
     def on_fewest_gpus(self, per_host: int) -> Candidate | None:
-        copies = self._given.decode_replicas + min(self._prefill_counts())
-        least = copies * self.fewest_gpus
+        least = self.fewest_pipelines * self.fewest_gpus
         for gpus in range(least, _MOST_GPUS_PER_COPY * least + per_host):
             if best := self.best(Cards.alike(gpus, self._card_bytes, per_host)):
                 return best

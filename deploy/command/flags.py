@@ -116,9 +116,13 @@ def _help(field: FieldInfo) -> str:
     sentences = [str(field.description)]
     if get_origin(field.annotation) is Literal:
         sentences.append(f"One of: {', '.join(get_args(field.annotation))}.")
-    if field.default is not None and field.annotation is not bool:
+    if has_unstated_default(field):
         sentences.append(f"Default: {field.default}.")
     return " ".join(sentences)
+
+
+def has_unstated_default(field: FieldInfo) -> bool:
+    return field.default is not None and field.annotation is not bool and "Default:" not in str(field.description)
 
 
 def _metavar(annotation: Any) -> str:

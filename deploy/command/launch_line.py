@@ -14,7 +14,7 @@ from baton.deploy.setting import Setting, plain_name
 
 TAKEN = "baton.taken"  # the key in a context's `meta` of the settings that Typer was not shown
 
-_SHORT = {"q": "quantization"}
+_SHORT = {"-q": "quantization", "-ep": "enable_expert_parallel"}  # SGLang's --ep is a size
 _LISTS = ("served_model_name", "allowed_origins", "api_key")
 
 
@@ -41,7 +41,7 @@ def _split(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str],
             model_is_placed = True
             continue
         typed, equals, attached = word.partition("=")
-        name = _SHORT.get(plain_name(typed), plain_name(typed))
+        name = _SHORT.get(typed, plain_name(typed))
         values = [attached] if equals else []
         if spelling := spellings.get(name):
             if takes_value[spelling] and words and not values:

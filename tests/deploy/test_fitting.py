@@ -70,6 +70,21 @@ def test_a_model_that_fits_one_gpu_keeps_the_usual_layout(shapes, gpus):
     assert fit(config, model, Cards.alike(gpus, 24 * GIB, 8)).options == resolve(Options(), model, gpus=gpus)
 
 
+def test_a_pool_below_the_context_keeps_its_layout_and_gets_a_line_that_holds_the_context(shapes):
+    cards = Cards.alike(8, 80 * GIB, 8)
+    words = [shapes["gemma-3-27b"], "--mem-fraction-static", "0.8"]
+    options, reasons, _ = fitted(words, cards)
+    assert shape_of(options) == (2, 1, 1)
+    options, reasons, _ = fitted(shlex.split(reasons[-1].partition("This holds all of it: baton serve ")[2]), cards)
+    plans = plan_on_cards(read_configs(parse_serve_args(words)), options, cards)
+    assert all(plan.tokens >= 131072 for plan in plans) and "baton serve" not in " ".join(reasons)
+
+
+def test_a_refusal_blames_the_replicas_if_fewer_would_fit(shapes):
+    with pytest.raises(UserError, match=r"no layout of 8 pipelines fits 4 GPUs of 80.00 GiB. This fits: "):
+        fitted([shapes[LLAMA], "--dp-size", "4"], Cards.alike(4, 80 * GIB, 8))
+
+
 def test_each_role_is_fitted_to_the_hosts_that_it_keeps_to(shapes):
     hosts = Hosts((4, 8), {"prefill": (4, 0), "decode": (0, 8)})
     assert shape_of(fitted([shapes[LLAMA]], Cards.on(hosts, [80 * GIB])).options) == (1, 2, 4)

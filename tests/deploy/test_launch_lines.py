@@ -42,6 +42,8 @@ def refusal(line):
         ("--tp 2 --dp 2 --no-enable-dp-attention", "--tp 2 --dp 2"),
         ("--tp 8 --enable-dp-attention", "--tp 8"),
         ("-dp 8 --enable-expert-parallel", "--tp 8 --pp 1 --prefill-replicas 0 --enable-expert-parallel"),
+        ("-dp 8 -ep", "--tp 8 --pp 1 --prefill-replicas 0 --enable-expert-parallel"),
+        ("--tokenizer-mode deepseek_v32 --mm-processor-cache-type shm --deepep-mode auto", ""),
         ("-dp 2 -tp 2 --enable-expert-parallel", "--tp 4 --pp 1 --prefill-replicas 0 --enable-expert-parallel"),
         ("--tp 4 --dp 2 --ep-size 4", "--tp 4 --prefill-replicas 2 --decode-replicas 2 --enable-expert-parallel"),
         ("--max-model-len 4k --max_num_batched_tokens 2K", "--context-length 4000 --chunked-prefill-size 2048"),
