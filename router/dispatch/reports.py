@@ -38,10 +38,11 @@ class ReportHandler:
         assert request.stay
         if event.attempt < request.stay.first_attempt:
             return
+        if isinstance(event, m.Generated):  # nearly every event, and a class pattern is slow
+            self._on_token(request, event, now)
+            return
         is_present = event.attempt == request.attempt.number
         match event:
-            case m.Generated():
-                self._on_token(request, event, now)
             case m.Committed():
                 self._on_commit(request, event, now)
             case m.Resumable():

@@ -11,6 +11,7 @@ from baton.router.backend import Prompt
 from baton.router.front.body import parse, without_half_surrogates
 from baton.router.front.fragments import Fields, Growing, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
+from baton.router.front.reply_body import Stencil
 from baton.router.front.unsupported import IN_CONVERSATIONS, OF_OTHER_APIS, UNSUPPORTED, unless_empty
 from baton.router.generate.chat import ToolChoice
 from baton.router.generate.generation import Delta, Generation
@@ -204,7 +205,11 @@ class ChatWriter(OpenAIWriter):
         await self._add_prompt_logprobs(prompt, self._prompt)
 
     def events(self, delta: Delta) -> list[object]:
-        message = _streamed_message(self._read(delta))
+        parts = self._read(delta)
+        is_usual = len(parts) == 1 and not delta.finish
+        if is_usual and isinstance(text := parts[0], str) and (stencil := self._stencils.get(delta.index)):
+            return [stencil.fill(text)]
+        message = _streamed_message(parts)
         choice = self._choice(delta.index, self._fields(delta), self._finish_reason(delta))
         choice["delta"] = message
         event = self._event(delta, choice)
@@ -213,6 +218,8 @@ class ChatWriter(OpenAIWriter):
                 event |= self._prompt
             self._begun.add(delta.index)
             message["role"] = "assistant"
+            if not (self._with_logprobs or self._with_token_ids):
+                self._make_stencil(delta, choice | {"delta": {"content": Stencil.TEXT}})
         return [event]
 
     def add(self, delta: Delta) -> None:

@@ -13,6 +13,7 @@ from baton.router.front.body import parse
 from baton.router.front.chat import ChatRequest
 from baton.router.front.fragments import PART_BYTES, Fields, GrowingFields, in_slices
 from baton.router.front.openai import ChoicesRequest, OpenAIWriter, finite
+from baton.router.front.reply_body import Stencil
 from baton.router.front.unsupported import (
     OF_OTHER_APIS,
     UNSUPPORTED,
@@ -104,8 +105,11 @@ class CompletionWriter(OpenAIWriter):
                 fields.extend(self._logprobs(some))
 
     def events(self, delta: Delta) -> list[object]:
+        if not delta.finish and (stencil := self._stencils.get(delta.index)):
+            return [stencil.fill(delta.text)]
         if self._plain:
             choice = {"index": delta.index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish}
+            self._make_stencil(delta, choice | {"text": Stencil.TEXT})
             return [self._event(delta, choice)]
         fields: Mapping[str, object]
         if delta.index in self._choices:

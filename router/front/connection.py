@@ -4,22 +4,29 @@ import asyncio
 import resource
 import socket
 import time
-from typing import Any
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from baton.router.intake import limits
 
+CHUNKS = "baton.chunks"  # the key under which a request's scope holds its `Chunks`
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies and clients keep a connection, so they close first
+_ARRIVALS_PER_TURN = 16
 _SPARED = 32  # so many of the newest connections always get the time to send a request, such as a probe's
 
 
 def http_config(app: ASGIApp, **settings: Any) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=_Connection,
+        http=partial(_Connection, _Arrivals()),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         access_log=False,
@@ -34,8 +41,44 @@ def most_connections(share: float = 2 / 3) -> int:
     return min(int(open_files * share), limits.CONNECTIONS)
 
 
+@dataclass(frozen=True, slots=True)
+class Chunks:
+    """Adds to a reply that has begun and has no stated length. Unlike ASGI's `send`, it needs no task."""
+
+    transport: asyncio.Transport
+    flow: FlowControl
+
+    def write(self, body: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+
+class _Arrivals:
+    """Hundreds of requests may arrive at once. They begin a few in each turn of the loop, so that streams go on."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def add(self, begin: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_soon(self._begin_some)
+        self._waiting.append(begin)
+
+    def _begin_some(self) -> None:
+        loop = asyncio.get_running_loop()
+        for _ in range(min(len(self._waiting), _ARRIVALS_PER_TURN)):
+            loop.call_soon(self._waiting.popleft())
+        if self._waiting:
+            loop.call_soon(self._begin_some)
+
+
 class _Connection(HttpToolsProtocol):
     """uvicorn closes a connection only between two requests, and sets no limit on a request's head."""
+
+    def __init__(self, arrivals: _Arrivals, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._arrivals = arrivals
+        self._unparsed = b""  # the start of a request that waits among them
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -55,6 +98,20 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        is_arrival = not (self._receiving or self._unparsed)
+        self._unparsed += data
+        if is_arrival:
+            self._arrivals.add(self._parse)
+        else:
+            self._parse()
+
+    def eof_received(self) -> None:
+        self._parse()
+
+    def _parse(self) -> None:
+        data, self._unparsed = self._unparsed, b""
+        if not data or self.transport.is_closing():
+            return
         self._recent_bytes += len(data)
         self._head_bytes += len(data)
         super().data_received(data)
@@ -65,6 +122,7 @@ class _Connection(HttpToolsProtocol):
         if len(self.pipeline) >= limits.PIPELINED:
             raise ValueError("too many pipelined requests")  # uvicorn answers 400 and closes
         super().on_message_begin()
+        cast(Scope, self.scope)[CHUNKS] = Chunks(self.transport, self.flow)
         self._receiving = True
         self._restart_timer()
 
@@ -91,7 +149,7 @@ class _Connection(HttpToolsProtocol):
 
     @property
     def _waits_for_client(self) -> bool:
-        if self.flow.read_paused or self.transport.is_closing():
+        if self._unparsed or self.flow.read_paused or self.transport.is_closing():
             return False
         return self._receiving or self.cycle is None or self.cycle.response_complete
 

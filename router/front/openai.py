@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 from baton.common.messages import Logprob
 from baton.router.backend import Prompt
 from baton.router.front.fragments import GrowingFields, in_slices
+from baton.router.front.reply_body import Stencil
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
 from baton.router.grammars import grammar
@@ -132,6 +133,7 @@ class OpenAIWriter:
         self._label: Callable[[int], str] = service.tokenizer.label
         if request.return_tokens_as_token_ids:
             self._label = "token_id:{}".format
+        self._stencils: dict[int, Stencil] = {}  # of the choices whose usual event differs only in its text
         model = service.served_name
         self._names = {"id": generation.id, "object": kind, "created": generation.created, "model": model}
 
@@ -155,6 +157,10 @@ class OpenAIWriter:
             sent = self._tokens_sent[delta.index]
             event["usage"] = _usage(len(prompt.tokens), sent, prompt.cached_tokens, delta.thinking_tokens)
         return event
+
+    def _make_stencil(self, delta: Delta, choice: dict[str, Any]) -> None:
+        if self._tokens_sent is None and not delta.finish:
+            self._stencils[delta.index] = Stencil(self._event(delta, choice))
 
     def _with_usage(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         generation = self.generation

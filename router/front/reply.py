@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -12,11 +13,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.router.backend import Prompt
+from baton.router.front.connection import CHUNKS
 from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
+from baton.router.front.reply_body import Body, StreamedBody
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
 from baton.router.intake.access_log import CALLER
-from baton.router.intake.budget import Lease
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.reply_budget import current_reply, replying
 
@@ -24,8 +26,6 @@ log = logging.getLogger(__name__)
 
 BODY_LEASE = "baton.body_lease"  # the key under which a request's scope holds the lease on its body
 PING_SECONDS = 10.0  # of silence in a stream. Agents give up after 300, and many proxies after 60.
-# Not a comment: SGLang's benchmark would parse that as JSON, and vLLM's would lose the rest of the stream after it.
-_EMPTY_EVENT = b"\n\n"
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
@@ -95,7 +95,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await Request(scope, receive).body()
-        serving = asyncio.create_task(self._serve(body, scope[BODY_LEASE], send))
+        serving = asyncio.create_task(self._serve(body, scope, send))
         del body
 
         async def wait_for_hang_up() -> None:
@@ -112,10 +112,10 @@ class Reply(Response):
             watching.cancel()
             del serving  # it holds its error, whose traceback holds this frame: a cycle that would keep the request
 
-    async def _serve(self, body: bytes, body_lease: Lease, send: Send) -> None:
+    async def _serve(self, body: bytes, scope: Scope, send: Send) -> None:
         prepared = await self._service.threads.run(self._prepare, body)
         del body
-        body_lease.release()
+        scope[BODY_LEASE].release()
         if isinstance(prepared, bytes):
             with replying(self._service.replies):
                 current_reply().reserve(len(prepared))
@@ -129,17 +129,15 @@ class Reply(Response):
         async with self._service.admit(generation):
             with generation:
                 if generation.streamed:
-                    await _send_stream(prepared, headers, send)
+                    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
+                    await _Stream(prepared, StreamedBody(send, scope[CHUNKS])).run()
                     return
-                async for deltas in _read(prepared):
-                    for delta in deltas:
-                        prepared.add(delta)
+                await _gather(prepared)
             await _send_whole(encode_in_parts(prepared.whole()), headers, send)
 
     async def _send_refusal(self, refusal: StreamedRefusal, send: Send) -> None:
-        body = _Body(send)
-        for event in refusal.events:
-            body.add_event(event)
+        body = Body(send)
+        body.add_events(refusal.events)
         with replying(self._service.replies):
             current_reply().reserve(body.size)
             self._service.refusals.add(refusal.status, CALLER.get())
@@ -147,107 +145,69 @@ class Reply(Response):
             await body.flush(more=False)
 
 
-class _Body:
-    """Gathers bytes, and sends them in writes of a bounded size."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._parts: list[bytes] = []
-        self._writing = asyncio.Lock()  # a ping must not come between two writes of one event
-        self.size = 0
-        self.last_written = time.monotonic()
-        self.ended = False
-
-    def add(self, *parts: bytes) -> None:
-        self._parts += parts
-        self.size += sum(map(len, parts))
-
-    def add_event(self, event: object) -> None:
-        if isinstance(event, dict) and "type" in event:
-            self.add(b"event: %b\n" % event["type"].encode())
-        self.add(b"data: ", *encode_in_parts(event), b"\n\n")
-
-    async def flush(self, more: bool = True) -> None:
-        parts, size = self._parts, self.size
-        self._parts, self.size = [], 0
-        self.ended = not more
-        if size:
-            self.last_written = time.monotonic()
-        async with self._writing:
-            rest = b"".join(parts) if size < PART_BYTES else await self._send_full_writes(parts)
-            await self._send({"type": "http.response.body", "body": rest, "more_body": more})
-
-    async def _send_full_writes(self, parts: list[bytes]) -> bytes:
-        """Other streams get a turn after each. Returns what is left over."""
-        pending = bytearray()
-        for part in parts:
-            for start in range(0, len(part), PART_BYTES):
-                pending += part[start : start + PART_BYTES]
-                if len(pending) >= PART_BYTES:
-                    await self._send({"type": "http.response.body", "body": bytes(pending), "more_body": True})
-                    pending.clear()
-                    await asyncio.sleep(0)
-        return bytes(pending)
-
-
-async def _read(writer: Writer) -> AsyncIterator[list[Delta]]:
-    generation = writer.generation
-    while deltas := await generation.read():
-        for prompt in generation.take_new_prompts():
-            await writer.add_prompt(prompt)
-        yield deltas
-
-
 async def _send_whole(parts: list[bytes], headers: list[tuple[bytes, bytes]], send: Send) -> None:
-    length = b"%d" % sum(map(len, parts))
-    headers = [(b"content-type", b"application/json"), (b"content-length", length), *headers]
+    body = Body(send)
+    body.add(parts)
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % body.size), *headers]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    body = _Body(send)
-    body.add(*parts)
     await body.flush(more=False)
 
 
-async def _ping_while_silent(writer: Writer, body: _Body) -> None:
-    """A stream is silent in the queue, during prefill, after a preemption, and while a tool call is held back."""
-    while not body.ended:
-        wait = body.last_written + PING_SECONDS - time.monotonic()
-        if wait > 0:
-            await asyncio.sleep(wait)
-            continue
-        if isinstance(writer, PingingWriter):
-            for event in writer.pings():
-                body.add_event(event)
-        else:
-            body.add(_EMPTY_EVENT)
-        await body.flush()
+async def _add_new_prompts(writer: Writer) -> None:
+    for prompt in writer.generation.take_new_prompts():
+        await writer.add_prompt(prompt)
 
 
-async def _send_stream(writer: Writer, headers: list[tuple[bytes, bytes]], send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
-    body = _Body(send)
-    pinging = asyncio.create_task(_ping_while_silent(writer, body))
-    try:
-        for event in await _send_until_the_end(writer, body):
-            body.add_event(event)
-        await body.flush(more=False)
-    finally:
-        pinging.cancel()  # not before the last write, which waits for a ping that is half sent
+async def _gather(writer: Writer) -> None:
+    while deltas := await writer.generation.read():
+        await _add_new_prompts(writer)
+        for delta in deltas:
+            writer.add(delta)
 
 
-async def _send_until_the_end(writer: Writer, body: _Body) -> list[object]:
-    """Returns the last events."""
-    generation = writer.generation
-    try:
-        async for deltas in _read(writer):
+class _Stream:
+    """Its task sends the first and last deltas, and all while the client is behind. The rest go as they arrive."""
+
+    def __init__(self, writer: Writer, body: StreamedBody) -> None:
+        self._writer = writer
+        self._body = body
+
+    async def run(self) -> None:
+        writer, body = self._writer, self._body
+        with closing(body):
+            body.ping_while_silent(PING_SECONDS, writer.pings if isinstance(writer, PingingWriter) else None)
+            try:
+                await self._send_deltas()
+                last_events = list(writer.last_events(None))
+            except Exception as error:
+                last_events = list(writer.last_events(self._explain(error)))
+            body.add_events(last_events)
+            await body.flush(more=False)
+
+    async def _send_deltas(self) -> None:
+        writer, body, generation = self._writer, self._body, self._writer.generation
+        send_now = partial(copy_context().run, self._send_now)  # the context holds the reply's lease
+        while deltas := await generation.read(shortcut=send_now):
+            await _add_new_prompts(writer)
             for delta in deltas:
-                for event in writer.events(delta):
-                    body.add_event(event)
+                body.add_events(writer.events(delta))
                 if body.size >= PART_BYTES:
                     await body.flush()
             if not generation.drained:
                 await body.flush()
-        return list(writer.last_events(None))
-    except Exception as error:
+
+    def _send_now(self, delta: Delta) -> bool:
+        body = self._body
+        if not body.is_free:
+            return False
+        try:
+            body.add_events(self._writer.events(delta))
+        except Exception as error:
+            self._writer.generation.fail(self._explain(error).with_traceback(None))
+        body.flush_soon()
+        return True
+
+    def _explain(self, error: Exception) -> RequestError:
         if not isinstance(error, REFUSALS):
-            log.exception("%s: the stream failed", generation.id)
-        return list(writer.last_events(explain(error)))
+            log.error("%s: the stream failed", self._writer.generation.id, exc_info=error)
+        return explain(error)

@@ -61,9 +61,11 @@ class ChoiceText:
         "_decoder",
         "_finder",
         "_hidden",
+        "_is_plain",
         "_messages",
         "_rules",
         "matched",
+        "thinking_tokens",
     )
 
     def __init__(self, rules: TextRules) -> None:
@@ -74,6 +76,8 @@ class ChoiceText:
         self._hidden = rules.hidden
         self._call_finder = StopFinder(rules.call_starts) if rules.call_starts else None
         self.matched: str | None = None  # the stop string that ended it
+        self.thinking_tokens = 0
+        self._is_plain = False
         self._counter: ThinkingCounter | None = None
         self._cutter: ThinkingCutter | None = None
         self._messages: MessageCutter | None = None
@@ -84,16 +88,25 @@ class ChoiceText:
             elif thinking.apart and rules.stops:
                 self._cutter = ThinkingCutter(thinking.opener, thinking.closer, opened=thinking.opened)
 
-    @property
-    def thinking_tokens(self) -> int:
-        return self._counter.tokens if self._counter else 0
+    def plain(self, token: int) -> str | None:
+        """The text of a token that no rule applies to, as is so for most. If None, the token must be added."""
+        if self._is_plain and token not in self._hidden:
+            raw = self._rules.tokenizer.bytes_of(token)
+            if raw.isascii():
+                return raw.decode()
+        return None
 
     def count_thinking(self, token: int, final: bool) -> bool:
         """Returns whether the token comes before the answer: in the thinking, its markers or the gap after it."""
         counter, thinking = self._counter, self._rules.thinking
-        if counter is None or thinking is None or counter.phase is Phase.ANSWER:
+        if counter is None or thinking is None:
             return False
-        return counter.add(text_for_counting(self._rules.tokenizer, token, thinking.opener, thinking.closer), final)
+        text = text_for_counting(self._rules.tokenizer, token, thinking.opener, thinking.closer)
+        is_thinking = counter.add(text, final)
+        self.thinking_tokens = counter.tokens
+        if counter.phase is Phase.ANSWER:
+            self._counter = None
+        return is_thinking
 
     def stops_answer(self, token: int) -> bool:
         return token in self._rules.answer_stop_tokens
@@ -116,6 +129,9 @@ class ChoiceText:
                 self._call_finder = None
                 self._hidden = frozenset()
         if self._finder is None:
+            is_watched = self._at_start or self._counter or self._call_finder or rules.answer_stop_tokens
+            unfinished_character, _ = self._decoder.getstate()
+            self._is_plain = not (is_watched or unfinished_character)
             return text
         stand_in = rules.stand_ins.get(token, "") if is_hidden and not is_stop_token else ""
         if self._messages:

@@ -5,6 +5,7 @@ import copy
 import logging
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, Generated, Logprob
@@ -103,6 +104,7 @@ class Generation:
         self._first_token: float | None = None
         self._error: RequestError | None = None
         self._reader: asyncio.Future[None] | None = None
+        self._shortcut: Callable[[Delta], bool] | None = None  # while the reader waits
 
     @property
     def prompt_tokens(self) -> int:
@@ -143,8 +145,11 @@ class Generation:
             outcome = "finished"
         log_end(self.id, outcome, self._first_token, self.prompt_tokens, self.cached_tokens, self.completion_tokens)
 
-    async def read(self) -> list[Delta]:
-        """Some deltas, at least one; none once drained. A failure is raised after the deltas before it."""
+    async def read(self, shortcut: Callable[[Delta], bool] | None = None) -> list[Delta]:
+        """Some deltas, at least one; none once drained. A failure is raised after the deltas before it.
+
+        Meanwhile, `shortcut` is offered each delta that neither begins a prompt nor ends a choice, until it declines.
+        """
         if self._backlog:
             await asyncio.sleep(0)  # other streams get a turn
         while not self._unread:
@@ -153,7 +158,11 @@ class Generation:
             if not self._unfinished:
                 return []
             self._reader = self._loop.create_future()
-            await self._reader
+            self._shortcut = shortcut
+            try:
+                await self._reader
+            finally:
+                self._shortcut = None
         deltas = self._unread[: self._deltas_at_once]
         del self._unread[: self._deltas_at_once]
         self._backlog = bool(self._unread)
@@ -178,16 +187,18 @@ class Generation:
         if choice.ended or self._error:
             return
         if isinstance(event, Failed):
-            self._fail(self._for_client(event.error))
+            self.fail(self._for_client(event.error))
             return
         if self._waiting == self._room:
             try:
                 self._resize_room()
             except REFUSALS as refusal:
-                self._fail(explain(refusal).with_traceback(None))
+                self.fail(explain(refusal).with_traceback(None))
                 return
-        self._waiting += 1
         delta = self._to_delta(index, choice, prompt, event)
+        if self._shortcut and not delta.finish and prompt in self._begun and self._shortcut(delta):
+            return
+        self._waiting += 1
         if delta.finish:
             choice.ended = True
             self._unfinished -= 1
@@ -203,16 +214,18 @@ class Generation:
             self._unread += self._early.pop(prompt, ())
         self._unread.append(delta)
         if self.streamed and len(self._unread) > self._most_unread and self._unfinished:
-            self._fail(RequestError("The client fell too far behind in reading its stream.", status=408))
+            self.fail(RequestError("The client fell too far behind in reading its stream.", status=408))
         self._wake()
 
     def _to_delta(self, index: int, choice: _Choice, prompt: Prompt, event: Generated) -> Delta:
         if choice.only_reads_prompt:  # the backend was asked for one token, so that it would read the prompt
             return Delta(index, None, "", None, "length")
         token, finish = event.token, event.finish
-        matched: str | int | None = None
         choice.tokens += 1
         self.completion_tokens += 1
+        if finish is None and (plain := choice.text.plain(token)) is not None:
+            return Delta(index, token, plain, event.logprob, None, None, choice.text.thinking_tokens)
+        matched: str | int | None = None
         armed = choice.tokens > prompt.sampling.min_tokens
         is_thinking = choice.text.count_thinking(token, final=finish is not None)
         if finish == "stop" and token in prompt.sampling.stop_token_ids:
@@ -231,12 +244,13 @@ class Generation:
             message = _WITHOUT_CAUSE[error.code]
         return RequestError(message, status=_HTTP_STATUS[error.code])
 
-    def _fail(self, error: RequestError) -> None:
+    def fail(self, error: RequestError) -> None:
         self._error = error
         self._backend.abort(self.id)
         self._wake()
 
     def _wake(self) -> None:
+        self._shortcut = None
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 

@@ -1,4 +1,6 @@
+import asyncio
 import socket
+import threading
 import time
 from contextlib import ExitStack, suppress
 
@@ -108,3 +110,36 @@ def test_a_client_that_never_reads_its_reply_is_dropped_and_the_reply_freed(fron
     with connection(front, "/v1/completions", prompt=[5] * 200, echo=True, logprobs=64, n=128):
         until(lambda: front.service.replies.used)
         until(lambda: not front.service.replies.used and not front.service.prompts.used)
+
+
+def test_requests_that_arrive_together_begin_in_several_turns_of_the_loop(front, monkeypatch):
+    turns, asked_in, sent = [0], [], threading.Event()
+    monkeypatch.setattr(type(front.backend), "problem", property(lambda _: asked_in.append(turns[0])), raising=False)
+
+    async def count_turns():
+        sent.wait(30)  # holds the loop
+        while len(asked_in) < 64:
+            turns[0] += 1
+            await asyncio.sleep(0)
+
+    with ExitStack() as stack:
+        clients = [stack.enter_context(connect(front)) for _ in range(64)]
+        for client in clients:
+            client.sendall(HEALTH)
+            assert b" 200 " in client.recv(1000)
+        asked_in.clear()
+        counting = asyncio.run_coroutine_threadsafe(count_turns(), front.loop)
+        for client in clients:
+            client.sendall(HEALTH)
+        sent.set()
+        counting.result(30)
+    assert max(map(asked_in.count, asked_in)) <= 16
+
+
+def test_a_request_whose_client_leaves_at_once_is_still_carried_out(front):
+    with ExitStack() as stack:
+        for _ in range(64):
+            client = stack.enter_context(connect(front))
+            client.sendall(b"POST /flush_cache HTTP/1.1\r\nHost: x\r\n\r\n")
+            client.shutdown(socket.SHUT_WR)
+        until(lambda: front.backend.flushes == 64)
