@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from enum import Enum, auto
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from baton.router.membership import StreamFailure
 log = logging.getLogger(__name__)
 
 _COMMANDS_PER_MESSAGE = 64
+_EVENTS_PER_TURN = 32
 _PAUSE_SECONDS = 0.5  # before a stream is opened again
 
 
@@ -133,10 +134,11 @@ class PipelineStream:
         try:
             while True:
                 report = await client.receive()
-                # `close` cancels this task's parent, so a report that had arrived by then still gets here.
-                if self._state is _State.CLOSED:
-                    return StreamFailure("its epoch is over", fatal=False)
-                self._take(report)
+                async for part in _in_turns(report):
+                    # `close` cancels this task's parent, so a report that had arrived by then still gets here.
+                    if self._state is _State.CLOSED:
+                        return StreamFailure("its epoch is over", fatal=False)
+                    self._take(part)
                 for event in report.events:
                     if isinstance(event, m.Answered):
                         self._note_answer(event.number)
@@ -175,3 +177,11 @@ class PipelineStream:
                 commands, self._commands = self._commands, []
                 for start in range(0, len(commands), _COMMANDS_PER_MESSAGE):
                     await client.send(commands[start : start + _COMMANDS_PER_MESSAGE])
+
+
+async def _in_turns(report: m.Report) -> AsyncIterator[m.Report]:
+    """A step may begin or end hundreds of requests. In parts, its first tokens also leave sooner."""
+    for start in range(0, len(report.events) or 1, _EVENTS_PER_TURN):
+        if start:
+            await asyncio.sleep(0)
+        yield m.Report(report.events[start : start + _EVENTS_PER_TURN], report.status, report.others_load)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import gc
 import ipaddress
 import logging
 import os
@@ -28,6 +27,7 @@ from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors
 from baton.deploy.engine.engine import ACTORS, Engine, open_engine
 from baton.router.cluster import Cluster
+from baton.router.collector import collect_as_memory_grows
 from baton.router.front.app import create_app
 from baton.router.membership import StoppedError
 from baton.router.ops.rollout import MayLoad
@@ -72,9 +72,8 @@ async def _run(
         if grpc_socket:
             grpc_port = await _start_grpc(config, engine, grpc_socket, fronts)
         await first_of(signals.interrupt(), engine.start())
-        gc.freeze()
         _announce(config, engine.cluster, host, port, grpc_port)
-        await first_of(signals.wait(), engine.failure())
+        await first_of(signals.wait(), engine.failure(), collect_as_memory_grows())
         if signals.received[0] == signal.SIGTERM:
             queue, seconds = engine.cluster.dispatcher.queue, config.shutdown_timeout
             log.info("Shutting down after %d requests, in at most %g s", queue.queued + queue.running, seconds)

@@ -217,3 +217,19 @@ def test_a_stream_whose_own_code_fails_goes_down_with_a_fatal_stream_failure():
         return cluster.router_info().stream_failures, cluster.ready
 
     assert asyncio.run(serve()) == ({("decode-0", 1): ("ZeroDivisionError in the router", True)}, False)
+
+
+def test_a_long_report_is_delivered_in_order_with_turns_for_others_in_between():
+    async def serve():
+        cluster, stream, heard, seen = Cluster(resolved(prefill_replicas=0), 8), Stream(0), [], set()
+        follow(cluster, lambda _: stream, DECODE)
+        cluster.submit([Prompt("a", [1], m.Sampling(999))], lambda prompt, choice, event: heard.append(event.token))
+        (request,) = cluster.live["decode-0"].requests
+        stream.report(m.Granted(request, 1, 0, False), *(m.Generated(request, 1, token) for token in range(256)))
+        while len(heard) < 256:
+            seen.add(len(heard))
+            await asyncio.sleep(0)
+        return heard, seen
+
+    heard, seen = asyncio.run(asyncio.wait_for(serve(), 60))
+    assert heard == list(range(256)) and len(seen) > 4

@@ -1,0 +1,38 @@
+import asyncio
+import gc
+import weakref
+from types import SimpleNamespace
+
+from baton.router import collector
+from tests.router.test_cluster import until
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def test_old_garbage_is_collected_only_once_memory_has_grown(monkeypatch):
+    memory, thresholds = SimpleNamespace(rss=2**30), gc.get_threshold()
+    monkeypatch.setattr(collector.psutil, "Process", lambda: SimpleNamespace(memory_info=lambda: memory))
+    monkeypatch.setattr(collector, "_CHECK_SECONDS", 0.001)
+
+    async def serve():
+        collecting = asyncio.create_task(collector.collect_as_memory_grows())
+        await asyncio.sleep(0)
+        cycle = Cycle()
+        garbage = weakref.ref(cycle)
+        gc.collect()
+        del cycle
+        survivors = [[] for _ in range(300_000)]  # enough for Python's own rule
+        await asyncio.sleep(0.01)
+        assert garbage() and survivors
+        memory.rss *= 2
+        await until(lambda: not garbage())
+        collecting.cancel()
+
+    try:
+        asyncio.run(serve())
+    finally:
+        gc.unfreeze()
+    assert gc.get_threshold() == thresholds
