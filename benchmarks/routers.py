@@ -1,10 +1,12 @@
 """What several routers cost, and how soon a killed one is back.
 
 python -m benchmarks.routers restart
+python -m benchmarks.routers alone
 python -m benchmarks.routers tokens
 python -m benchmarks.routers plain --baseline ../other-checkout/.venv/bin/baton
 
 restart  kills a router of a named cluster, and times a new one from its start to its first answer
+alone    gives bursts of 256 streams to a router with scripted pipelines: its time for a token, and its longest stall
 tokens   spreads 256 streams over 1, 2 and 4 routers, and takes the routers' processor time for each token
 plain    compares a plain `baton serve` with that of another installation, in alternating runs
 """
@@ -29,9 +31,12 @@ from baton.deploy.bench.workloads import Workloads
 from benchmarks import servers
 from benchmarks.control_plane import TINY
 from benchmarks.harness.checkpoints import VOCAB_SIZE, random_prompt, write_checkpoint
+from benchmarks.harness.lone_router import lone_router
 from benchmarks.harness.named import NamedCluster, named_cluster
 
 RESTART_TARGET_SECONDS = 5.0
+TOKEN_TARGET_US = 25
+STALL_TARGET_MS = 20
 EVERY_PROMPT_IS_SENT = ["--local-prefill-tokens", "0"]
 
 
@@ -95,6 +100,23 @@ def show(speeds: dict[str, list[Speed]]) -> None:
         print(f"{cost:5.1f} µs of router time a token ({cost / first.router_us_per_token:.2f}x)")
 
 
+def alone(model: str, repeats: int) -> None:
+    make, costs, stalls = Workloads(VOCAB_SIZE), [], []
+    with lone_router(servers.model_folder(model)) as router:
+        router.pipelines.script = range(1000, 1256)
+        for _ in range(repeats):
+            costs.append(measure([router.server], make).router_us_per_token)
+            router.read_meter(then_watch_stalls=True)
+            measure([router.server], make)
+            stalls.append(router.read_meter())
+    cost, turn = median(costs), max(each.longest_turn for each in stalls) * 1e3
+    print(f"{cost:.1f} µs of router time a token, target < {TOKEN_TARGET_US}:", end=" ")
+    print("met" if cost < TOKEN_TARGET_US else "MISSED")
+    print(f"{turn:.1f} ms of processor time in the loop's longest turn, target < {STALL_TARGET_MS}:", end=" ")
+    print("met" if turn < STALL_TARGET_MS else "MISSED")
+    print(f"{max(each.longest_wait for each in stalls) * 1e3:.1f} ms by the clock, which includes waits for a core")
+
+
 def tokens(folder: str, repeats: int) -> None:
     make, speeds = Workloads(VOCAB_SIZE), dict[str, list[Speed]]()
     with (
@@ -125,8 +147,8 @@ def plain(folder: str, baseline: str, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=("restart", "tokens", "plain"))
-    parser.add_argument("--model", default=servers.DEFAULT_MODEL, help="for restart (default: %(default)s)")
+    parser.add_argument("part", choices=("restart", "alone", "tokens", "plain"))
+    parser.add_argument("--model", default=servers.DEFAULT_MODEL, help="for restart and alone (default: %(default)s)")
     parser.add_argument("--baseline", metavar="BATON", help="for plain: the `baton` command of the other installation")
     parser.add_argument("--repeats", type=int, default=3, help="default: 3")
     arguments = parser.parse_args()
@@ -137,6 +159,9 @@ def main() -> None:
     print(servers.machine())
     if arguments.part == "restart":
         restart(arguments.model, arguments.repeats)
+        return
+    if arguments.part == "alone":
+        alone(arguments.model, arguments.repeats)
         return
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(folder, **TINY)
