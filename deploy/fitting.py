@@ -103,7 +103,7 @@ def _sets_any(given: Options, flags: frozenset[str]) -> bool:
 def _describe(given: Options, options: ResolvedOptions, model: ModelConfig, cards: Cards) -> list[str]:
     sentences = explain_layout(given, options, model.layers, cards.count)
     tp = max(map(options.tp, roles(options)))
-    if cards.per_host < tp <= cards.count:
+    if cards.splits_a_stage(options):
         sentences.append(f"TP {tp} spans hosts of {count(cards.per_host, 'GPU')}, which is slow; use PP between hosts.")
     return sentences
 

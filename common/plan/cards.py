@@ -61,6 +61,14 @@ class Cards:
     are_alike: bool = True
     were_counted: bool = True  # or else there is simply one for each rank of the flags
 
+    def splits_a_stage(self, layout: Options) -> bool:
+        """Whether some stage must have ranks on two hosts."""
+        widths = set(map(layout.tp, roles(layout)))
+        if self.per_host < max(widths) <= self.count:
+            return True
+        all_have_joined = shard_count(layout) <= sum(self.hosts.slots)
+        return len(widths) == 1 and all_have_joined and not Hosts(self.hosts.slots).hold(layout)
+
     @classmethod
     def alike(cls, count: int, nbytes: int, per_host: int) -> Self:
         return cls(count, nbytes, Hosts.alike(count, per_host), per_host)

@@ -4,8 +4,9 @@ import asyncio
 import json
 import re
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
@@ -140,6 +141,9 @@ def test_flags_are_not_refused_for_the_smallest_of_unlike_cards(shapes):
 
 def test_a_tp_that_was_given_may_span_hosts_and_that_is_said(shapes):
     assert "TP 8 spans hosts of 4 GPUs" in fitted([shapes[LLAMA], "--tp", "8"], Cards.alike(8, 80 * GIB, 4)).reasons[-1]
+    for per_host, spans in (6, True), (4, False):  # three stages of four
+        reasons = fitted([shapes[LLAMA], "--tp", "4"], Cards.alike(12, 80 * GIB, per_host)).reasons
+        assert ("spans hosts" in " ".join(reasons)) is spans
 
 
 @pytest.mark.parametrize(
@@ -158,3 +162,19 @@ def test_a_server_that_cannot_fit_its_gpus_is_refused_before_it_looks_for_weight
     start = joining.Joining(parse_serve_args([shapes[LLAMA], "--tp", "1"]), {}, ExitStack(), print, pytest.fail)
     with pytest.raises(UserError, match=r"This fits: baton serve .* --tp-size 4"):
         asyncio.run(start.join())
+
+
+def test_a_server_starts_its_pipelines_in_the_layout_that_was_chosen(shapes, monkeypatch):
+    config = parse_serve_args([shapes[LLAMA]])
+    checkpoint = Mock(config=read_configs(config))
+    checkpoint.with_weights_held.return_value = nullcontext(checkpoint)
+    seams = {name: MagicMock() for name in ("local_ray", "first_state", "OwnSupervisor")}
+    for name, seam in seams.items():
+        monkeypatch.setattr(joining, name, seam)
+    monkeypatch.setattr(joining, "local_gpu_bytes", lambda: [80 * GIB] * 8)
+    monkeypatch.setattr(joining, "pin_checkpoint", Mock(return_value=checkpoint))
+    said = []
+    asyncio.run(joining.Joining(config, {}, ExitStack(), said.append, Mock()).join())
+    seams["local_ray"].assert_called_once_with(8, 8)
+    assert shape_of(seams["first_state"].call_args.args[4]) == (1, 1, 4)
+    assert "needs several GPUs" in " ".join(said)
