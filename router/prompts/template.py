@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from baton.common.errors import UserError
 from baton.router.intake import limits
 from baton.router.intake.errors import TOO_LONG, RequestError
+from baton.router.prompts import typescript
 
 _GREETING = {"messages": [{"role": "user", "content": "Hello"}], "tools": None, "add_generation_prompt": True}
 
@@ -85,6 +86,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
         self.source = "\n".join(sources[name] for name in trees)
+        self._takes_typescript = typescript.VARIABLE in self.source
         self._constants = {"documents": None, **special_tokens}
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
@@ -104,6 +106,8 @@ class ChatTemplate:
             fixed = {"messages": turns, "tools": tools, "add_generation_prompt": add_generation_prompt}
             if taken := sorted(fixed.keys() & variables.keys()):
                 raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
+            if tools and self._takes_typescript:
+                fixed[typescript.VARIABLE] = typescript.declarations(tools)
             try:
                 return _render_within_limits(self._choose(tools), {**self._constants, **variables, **fixed}, deadline)
             except (RequestError, MemoryError):
