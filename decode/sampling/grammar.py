@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,23 @@ def vocabulary_of(tokenizer_files: Mapping[str, bytes], vocab_size: int) -> Voca
             return Vocabulary(export(Path(folder)).tokenizer.encode(), vocab_size)
         except UserError as error:
             raise OSError(f"making a tokenizer.json for the model failed. {error}") from None
+
+
+def prepare_vocabulary(tokenizer_files: Mapping[str, bytes], vocab_size: int) -> Callable[[], Vocabulary]:
+    """Converting tiktoken's ranks takes many seconds, so that starts now, and not with the first grammar."""
+    make = partial(vocabulary_of, tokenizer_files, vocab_size)
+    if tokenizer_files.keys().isdisjoint(RANKED_FILES):
+        return make
+    thread = futures.ThreadPoolExecutor(1, "baton-vocabulary")
+    early = thread.submit(make)
+    thread.shutdown(wait=False)
+
+    def vocabulary() -> Vocabulary:
+        if early.exception():  # its cause may have passed
+            return make()
+        return early.result()
+
+    return vocabulary
 
 
 class Grammar:

@@ -10,7 +10,6 @@ A row whose grammar mask is not ready comes back as late, and nothing about its 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from baton.common.messages import NOT_FINITE, Error, Logprob, Open, Sample
 from baton.common.stage.softmax import log_softmax
 from baton.decode.sampling.arrays import DeviceArrays, HostArrays, PackedBits
 from baton.decode.sampling.distribution import draw_tokens, is_greedy, uniform, with_temperature
-from baton.decode.sampling.grammar import Grammar, vocabulary_of, wait_for_masks
+from baton.decode.sampling.grammar import Grammar, prepare_vocabulary, wait_for_masks
 from baton.decode.sampling.penalties import Penalties, apply_penalties, has_penalties
 from baton.decode.sampling.thinking import BoundedThinking
 
@@ -137,7 +136,7 @@ class TokenSampler:
         self._planned_rows = planned_rows
         self.arrays = HostArrays(device) if device.type == "cpu" else DeviceArrays(device)
         self._vocab_size = vocab_size
-        self.grammars = GrammarPool(partial(vocabulary_of, tokenizer_files, vocab_size))
+        self.grammars = GrammarPool(prepare_vocabulary(tokenizer_files, vocab_size))
         self._sequences: dict[int, _Sequence] = {}
 
     def begin(self, opened: Open, prepared: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from unittest.mock import Mock
 
 import jsonschema
 import psutil
@@ -114,8 +115,7 @@ def own_folder(folder, tmp_path):
 def test_other_requests_draw_while_a_grammar_compiles(driver, own_folder, tokenizer, monkeypatch):
     readable = threading.Event()
     vocabulary_of = grammar_module.vocabulary_of
-    slow = "baton.decode.sampling.sampler.vocabulary_of"
-    monkeypatch.setattr(slow, lambda *arguments: readable.wait(60) and vocabulary_of(*arguments))
+    monkeypatch.setattr(grammar_module, "vocabulary_of", lambda *given: readable.wait(60) and vocabulary_of(*given))
     driver = driver(PADDED, own_folder)
     driver.begin(1, grammar=regex("a"), wait=False)
     driver.begin(0, temperature=0)
@@ -124,6 +124,15 @@ def test_other_requests_draw_while_a_grammar_compiles(driver, own_folder, tokeni
     readable.set()
     driver.prepared[1].get(timeout=60)
     assert driver.one(torch.zeros(PADDED), 1).token == tokenizer.token_to_id("a")
+
+
+@pytest.mark.parametrize("first", ["vocabulary", OSError("killed")])
+def test_ranks_are_converted_before_the_first_grammar_and_again_only_if_that_failed(monkeypatch, first):
+    convert, converting = Mock(side_effect=[first, "again"]), threading.Event()
+    monkeypatch.setattr(grammar_module, "vocabulary_of", lambda *_: converting.set() or convert())
+    vocabulary = grammar_module.prepare_vocabulary({"tekken.json": b"", "tokenizer.json": b""}, PADDED)
+    assert converting.wait(60)
+    assert vocabulary() == ("again" if isinstance(first, OSError) else first)
 
 
 def test_a_row_whose_mask_is_late_sits_out_the_step_and_keeps_its_bits(driver, own_folder):
