@@ -122,13 +122,13 @@ RULES = (
         "load-format=",
         "Baton reads safetensors checkpoints with its own loader",
         "save the model as safetensors",
-        only="auto|hf|safetensors|fastsafetensors|runai_streamer",
+        only="auto|hf|mistral|safetensors|fastsafetensors|runai_streamer",
     ),
     Rule(
         "tokenizer-mode= config-format=",
-        "the config and the tokenizer are read as transformers reads them",
+        "config.json describes the model, and a tekken.json is used wherever there is one",
         "serve a checkpoint in the Hugging Face format",
-        only="auto|hf|deepseek_v32",  # vLLM's way to a chat template that Baton supplies
+        only="auto|hf|mistral|deepseek_v32",  # the last is vLLM's way to a chat template that Baton supplies
     ),
     Rule(
         "task= runner= convert= is-embedding",

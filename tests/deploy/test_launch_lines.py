@@ -62,6 +62,7 @@ def refusal(line):
         ("--enable-auto-tool-choice --enable-chunked-prefill --enable-metrics --load-format auto --swap-space 16", ""),
         ("--no-enable-chunked-prefill --no-enable-lora --max-logprobs 20 --cpu-offload-gb 0 --nnodes 1", ""),
         ("""-O3 -cc.mode=3 --compilation-config '{"mode": 3}' --cuda-graph-bs 1 2 4 --port 1""", "--port 1"),
+        ("--tokenizer_mode mistral --config_format mistral --load_format mistral", ""),
         ("--structured-outputs-config.backend xgrammar --limit-mm-per-prompt.image 0", ""),
     ],
 )
@@ -104,7 +105,7 @@ def test_all_refusals_come_together_each_with_its_cure_and_no_value():
         ("--dp 8 --enable-dp-attention", "must divide --tp-size 1"),
         ("--tp x --dp 8 --enable-dp-attention", "should be a number of ranks"),
         ("--max-logprobs 65", "up to 64"),
-        ("--tokenizer-mode mistral", "Hugging Face format"),
+        ("--tokenizer-mode custom", "Hugging Face format"),
         ("--logprobs-mode processed_logprobs", "model's own"),
         ("--ssl-cert-reqs 2", "proxy"),
         ("--rope-theta 0", "config.json"),
