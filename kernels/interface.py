@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.gate import Gate
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.recurrence import Recurrence
@@ -180,6 +181,7 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    arithmetic: Arithmetic = "float32"
 
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None, *, gate: Gate = Gate.NONE) -> Linear:

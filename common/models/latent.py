@@ -18,6 +18,7 @@ from baton.common.models.parameters import Matrix, Norm, Parameter, Vector
 from baton.common.models.rope import Rope
 from baton.common.models.state import State
 from baton.kernels import operations
+from baton.kernels.cpu.arithmetic import INTEGER_BITS
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operations import Value
 
@@ -128,7 +129,8 @@ def _sharpening(rope: Rope) -> float:
 class HeadMatrices(Parameter):
     """The stored matrix that expands a latent into each head's key and value, taken apart for the absorbed form.
 
-    The keys' part is transposed, which no quantized format allows, so both parts are held unquantized.
+    The keys' part is transposed, which no quantized format allows, so both parts are held unquantized. A quantized
+    weight times its scale has more digits than the checkpoint's type, so it keeps as many as the kernels multiply by.
     """
 
     stored: Matrix
@@ -141,6 +143,8 @@ class HeadMatrices(Parameter):
 
     def nbytes(self, dtype: str) -> int:
         rank = self.stored.shape[1]
+        if self.stored.format != Dense():
+            dtype = "int16" if dtype in INTEGER_BITS else "float32"
         return self.heads * (Dense().nbytes(rank, self.content, dtype) + Dense().nbytes(self.value, rank, dtype))
 
     def load(self, reader: Reader, kernels: Kernels) -> object:
@@ -148,7 +152,7 @@ class HeadMatrices(Parameter):
 
         weight = self.stored.format.read(reader, self.stored.parts)
         if not isinstance(weight, torch.Tensor):
-            weight = weight.dequantize().to(getattr(torch, reader.dtype))
+            weight = weight.dequantize().to(torch.float16 if kernels.arithmetic == "int16" else kernels.dtype)
         by_head = weight.view(self.heads, self.content + self.value, -1)
         return kernels.pack_heads(by_head[:, : self.content].mT.contiguous(), by_head[:, self.content :].contiguous())
 

@@ -218,7 +218,7 @@ class Layer:
         stored = self.config.format.of_module(module)
         for part in parts[1:]:
             if self.config.format.of_module(part.module) != stored:
-                raise UserError(f"The model quantizes only one of {module} and {part.module}, which Baton joins.")
+                raise UserError(f"The model has different formats for {module} and {part.module}, which Baton joins.")
         return Matrix(module, tuple(parts), self.config.format.in_memory(stored, parts), bias, gate)
 
     def declare(self, parameter: P) -> P:

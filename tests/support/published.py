@@ -322,8 +322,6 @@ def write_published(folder, reference, spelling):
         elif tensor.ndim == 2 and module != name and re.search(spelling.modules, module):
             parts, tensors[key] = spelling.quantize(tensor)
             published |= {f"{module}.{suffix}": part for suffix, part in parts.items()}
-            if module.endswith("kv_b_proj"):  # Baton holds it unquantized, in the type of the other tensors
-                tensors[key] = tensors[key].bfloat16().float()
         else:
             published[name] = tensor.bfloat16()
     assert set(spelling.names) <= published.keys()

@@ -1,5 +1,6 @@
 """DeepSeek V3 and V3.2, and the families built like them: latent attention, which may be sparse, and their mixture."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -138,6 +139,13 @@ class GlmMoeDsa(DeepseekV32, frozen=True):
 
     def shares_choice(self, index: int) -> bool:
         return index < len(self.indexer_types) and self.indexer_types[index] == "shared"
+
+    def tensor_name(self, stored: str) -> str | None:
+        """A config may share the choice in a checkpoint that has an indexer in every layer, as GLM-5.1's has."""
+        found = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.indexer\.", stored)
+        if found and self.shares_choice(int(found[1])):
+            return None
+        return super().tensor_name(stored)
 
     def mtp(self) -> MtpModule | None:
         module = super().mtp()

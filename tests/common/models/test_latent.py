@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
@@ -80,6 +81,24 @@ def test_kimi_is_deepseek_under_another_name_and_its_quantized_matrices_are_take
     folder = write_quantized(dense, tmp_path / "awq", "awq", 32)
     edit_config(folder, model_type="kimi_k2")
     assert_close(LocalPipeline(folder, dtype="float32").greedy(PROMPT, 3), truth, 5e-3)
+
+
+@needs_native
+@pytest.mark.parametrize("arithmetic", ["int16", "float32"])
+def test_the_plan_counts_a_quantized_kv_b_proj_as_it_is_held(tmp_path, arithmetic):
+    sizes = LATENT | {"kv_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128, "num_hidden_layers": 1}
+    dense = write_checkpoint(tmp_path / "dense", "deepseek_v3", **sizes, dtype=torch.bfloat16)
+    folder = write_quantized(dense, tmp_path / "awq", "awq", 32)
+    pipeline = LocalPipeline(folder, kernels="native", kv_cache_dtype=arithmetic)
+    weights, name = pipeline.runners[0].weights, "model.layers.0.self_attn.kv_b_proj"
+    held = sum(each.nbytes for each in (*weights.by_name[name].into_latent, *weights.by_name[name].out_of_latent))
+    assert held == weights.shard.parameters[name].nbytes({"int16": "int12", "float32": "bfloat16"}[arithmetic])
+
+
+def test_the_indexers_of_layers_that_share_a_choice_may_be_stored(tmp_path):
+    write_checkpoint(tmp_path, "glm_moe_dsa", **LATENT, **INDEXER, num_hidden_layers=2, index_topk_pattern="FF")
+    edit_config(tmp_path, indexer_types=["full", "shared"])
+    assert_close(LocalPipeline(tmp_path).greedy(PROMPT, 1), Oracle(tmp_path).greedy(PROMPT, 1))
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe-lite", "glm-moe-dsa"])

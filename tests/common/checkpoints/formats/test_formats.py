@@ -154,7 +154,7 @@ def compressed(weights=(), targets=("Linear",), **fields):
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
         (FP8 | {"weight_block_size": [128, 100]}, "blocks of width 100"),
         (FP8 | {"ignored_layers": "lm_head"}, "ignored_layers"),
-        (FP8 | {"ignored_layers": [UP]}, f"only one of .*gate_proj and {UP}"),
+        (FP8 | {"ignored_layers": [UP]}, f"different formats for .*gate_proj and {UP}"),
         (GPTQ | {"bits": 8}, "bits 8"),
         (GPTQ | {"desc_act": True}, "desc_act"),
         (GPTQ | {"group_size": -1}, "group_size -1"),

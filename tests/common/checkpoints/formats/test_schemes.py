@@ -29,7 +29,7 @@ MODELS = WRITERS | {
     "gpt-oss": functools.partial(write_gpt_oss, intermediate_size=96, num_hidden_layers=2),
     "tied": functools.partial(write_checkpoint, family="qwen2", num_hidden_layers=1, tie_word_embeddings=True),
     "llama": functools.partial(write_checkpoint, num_hidden_layers=2, attention_bias=True),
-    "deepseek-v32": functools.partial(WRITERS["deepseek-v32"], dtype=torch.float32),  # kv_b_proj is widened to that
+    "deepseek-v32": functools.partial(WRITERS["deepseek-v32"], dtype=torch.bfloat16),  # too coarse for kv_b_proj
     "stacked": lambda folder: stack(WRITERS["qwen3-moe"](folder)),
 }
 
