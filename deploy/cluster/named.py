@@ -160,6 +160,8 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
     if config.drafts_with_mtp != (state.options.speculative_algorithm == "mtp"):
         name = "speculative_algorithm"
         return _setting(name, state.options.speculative_algorithm), _setting(name, config.speculative_algorithm)
+    if config.quantization != state.options.quantization:
+        return _setting("quantization", state.options.quantization), _setting("quantization", config.quantization)
     if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
     given = Options(**{**state.spec.chosen_layout, **config.options().model_dump(exclude_unset=True)})

@@ -16,6 +16,7 @@ NAMED = ["--ray-address=127.0.0.1:1", "--cluster-name=prod", "--prefill-replicas
         (["--decode-pp=2"], "--decode-pp 1, but this router has --decode-pp 2"),
         (["--max-total-tokens=64"], "no --max-total-tokens, but this router has --max-total-tokens 64"),
         (["--disable-radix-cache"], "no --disable-radix-cache, but this router has --disable-radix-cache"),
+        (["--quantization=int4"], "no --quantization, but this router has --quantization int4"),
         (["--revision=v2"], "the model {0}, but this router has {0} at v2"),
         (
             ["--speculative-draft-model-path=small", "--speculative-draft-model-revision=v2"],
