@@ -283,8 +283,7 @@ class Costs:
     @cached_property
     def _triton_matmul_bytes(self) -> int:
         kinds = set().union(*(layer.matrix_kinds for layer in self._shard.layers))
-        if head := self._shard.head:
-            kinds.add((head.format, head.shape))
+        kinds |= {(head.format, head.shape) for head in (self._shard.head, self._shard.lent_head) if head}
         return max(stored.triton_scratch_bytes(*shape, self._activation) for stored, shape in kinds)
 
     @property
