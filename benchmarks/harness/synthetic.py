@@ -47,7 +47,7 @@ class RandomReader(FileReader):
     """Makes up the tensors that a parameter asks for. On a CPU, every kernel set gets the same ones."""
 
     def __init__(self, dtype, device):
-        self.dtype = dtype
+        self.dtype, self.threads = dtype, 1
         self._random = {"generator": torch.Generator(device).manual_seed(1), "device": device}
 
     def vector(self, name, length):

@@ -67,9 +67,11 @@ def load_weights(
     dtype: str,
     store: Path | None = None,
     on_loaded: Callable[[Parameter], object] = lambda _: None,
+    *,
+    threads: int = 1,
 ) -> Weights:
     """Reads and packs only what the host's `store` lacks. Without one, the weights are this process's own."""
-    reader = FileReader(tensors, dtype)
+    reader = FileReader(tensors, dtype, threads)
     if store is None:
         by_name = {}
         for name, parameter in shard.parameters.items():
@@ -88,9 +90,10 @@ def load_weights(
 
 
 class FileReader:
-    def __init__(self, tensors: Mapping[str, Stored], dtype: str) -> None:
+    def __init__(self, tensors: Mapping[str, Stored], dtype: str, threads: int = 1) -> None:
         self.tensors = tensors
         self.dtype = dtype  # that unquantized matrices are to have
+        self.threads = threads  # that may round weights
         # One buffer for all reads. Buffers that came and went would leave holes between the weights on the heap.
         self._buffer = torch.empty(WAYS * DIGEST_SPAN, dtype=torch.uint8)
 

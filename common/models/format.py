@@ -52,6 +52,7 @@ class Reader(Protocol):
     """Where weights are loaded from. `FileReader` in `checkpoints/weights.py` says what each method gives."""
 
     dtype: str
+    threads: int
 
     def content(self, name: str) -> bytes: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,11 +70,12 @@ def load_model(
         torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
     with gpu_shortage_explained(plan):
         own = shard_of(config, options, plan.role, shard.layers, shard.rank)
-        weights = load_weights(own, checkpoint.tensors, kernels, options.dtype, store, on_loaded)
+        load = partial(load_weights, store=store, on_loaded=on_loaded, threads=threads)
+        weights = load(own, checkpoint.tensors, kernels, options.dtype)
         draft_weights = None
         if checkpoint.draft and own.gathers_logits:
             of_draft = draft_shard(checkpoint.draft.config, options.context_length, plan.role)
-            draft_weights = load_weights(of_draft, checkpoint.draft.tensors, kernels, options.dtype, store, on_loaded)
+            draft_weights = load(of_draft, checkpoint.draft.tensors, kernels, options.dtype)
         samples = sampler is not None and plan.role == "decode" and own.gathers_logits
         return Runner(
             config,

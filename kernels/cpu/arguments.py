@@ -16,6 +16,9 @@ Fields = tuple[Any, ...]
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.float8_e4m3fn: 3, torch.float8_e5m2: 4}
 """`Format` in src/matrix.h."""
 
+INT8 = 11
+"""Likewise. It is the one quantized format that an embedding may have."""
+
 INT16 = 7
 
 HEAD_SIZES = range(16, 513, 16)

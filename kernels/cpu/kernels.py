@@ -27,7 +27,6 @@ from baton.kernels.interface import (
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operands import Reduce
 from baton.kernels.program import KernelSet, Layers, Program
-from baton.kernels.quantized.int8 import Int8Weight
 from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing
 
@@ -105,7 +104,7 @@ class NativeKernels(KernelSet):
         memory = self._arena.take(nbytes)
         bias_offset = None if bias is None else weight_bytes
         _native.pack(self._engine, tuple(addresses), arguments.matrix_fields(memory, bias_offset, layout))
-        embeds = isinstance(weight, Tensor | Int8Weight)
+        embeds = isinstance(weight, Tensor) or source.format == arguments.INT8
         return PackedLinear(inputs, outputs, nbytes, gate, self.isa, embeds, integer, layout, bias_offset, memory)
 
     def pack_experts(

@@ -35,7 +35,7 @@ def pack_outputs(numbers: Tensor) -> Tensor:
     words = numbers.new_empty(numbers.shape[1], len(numbers) // 8, dtype=torch.int32)
     step = max(BAND_WORDS // numbers.shape[1], 1)
     for start in range(0, words.shape[1], step):
-        eights = numbers[8 * start : 8 * (start + step)].view(torch.uint8).unflatten(0, (-1, 8))
+        eights = numbers[8 * start : 8 * (start + step)].view(torch.uint8).view(-1, 8, len(words))
         pairs = [eights[:, low].add(eights[:, low + 2], alpha=16) for low in (0, 4, 1, 5)]  # a word's bytes
         halves = [pairs[low].int().add_(pairs[low + 1], alpha=256) for low in (0, 2)]
         words[:, start : start + step] = halves[0].bitwise_or_(halves[1].bitwise_left_shift_(16)).T

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arguments import address, matrix_shape
+from baton.kernels.cpu.arguments import INT8, address, matrix_shape
 from baton.kernels.interface import Quantized, Source, Tiles
-
-NATIVE_FORMAT = 11
-"""`Format` in cpu/src/matrix.h."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Int8Weight(Quantized):
         return Int8Weight(self.values.index_select(0, outputs), self.scales.index_select(1, outputs))
 
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:
-        groups = self.values[start:end].float().unflatten(1, (len(self.scales), self.group))
+        groups = self.values[start:end].float().reshape(-1, len(self.scales), self.group)
         return groups.mul_(self.scales[:, start:end].T.unsqueeze(2)).flatten(1)
 
     def for_native(self) -> Source:
@@ -47,7 +44,7 @@ class Int8Weight(Quantized):
         values, scales = self.values.contiguous(), self.scales.contiguous()
         address("int8 values", values, torch.int8, outputs, inputs)
         address("int8 scales", scales, torch.float16, groups, outputs)
-        return Source(NATIVE_FORMAT, values, scales=scales.float(), group=self.group)
+        return Source(INT8, values, scales=scales.float(), group=self.group)
 
     def for_triton(self, device: torch.device) -> "Int8Weight":
         return self.to(device)

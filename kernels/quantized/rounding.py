@@ -4,7 +4,6 @@ Hosts of one version must agree on every bit, whatever their processors and thre
 on each element, a minimum, a maximum, or a sum of small integers, which is exact in any order.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
@@ -50,14 +49,14 @@ class Levels(NamedTuple):
         return Levels(*(tensor[start:end] for tensor in self))
 
 
-def round_into(target: Levels, weights: Tensor, kind: str, group: int, *, skip: int = 0) -> None:
+def round_into(target: Levels, weights: Tensor, kind: str, group: int, *, skip: int = 0, threads: int = 1) -> None:
     """`weights` holds whole groups, of which the last may be short. `target` starts `skip` inputs into them."""
     inputs, read = target.values.shape[1], weights.shape[1]
     width, run = read + -read % group, inputs // target.scales.shape[1]
     group_of_run = torch.arange(skip, skip + inputs, run) // group
     height = max(BAND // width, 1)
     tops = range(0, len(weights), height)
-    threads = min(os.cpu_count() or 1, MAX_THREADS, len(tops))
+    threads = min(threads, MAX_THREADS, len(tops))
 
     @torch.inference_mode()
     def round_bands(thread: int) -> None:

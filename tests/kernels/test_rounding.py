@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import torch
 import xxhash
@@ -11,14 +9,14 @@ from baton.kernels.quantized.rounding import Levels, round_into
 every_kind = pytest.mark.parametrize("kind", GROUPS)
 
 
-def rounded(weights, kind):
+def rounded(weights, kind, threads=1):
     levels = Levels.empty(kind, *weights.shape, GROUPS[kind])
-    round_into(levels, weights, kind, GROUPS[kind])
+    round_into(levels, weights, kind, GROUPS[kind], threads=threads)
     return levels
 
 
-def restored(weights, kind):
-    values, scales, zeros = rounded(weights, kind)
+def restored(weights, kind, threads=1):
+    values, scales, zeros = rounded(weights, kind, threads)
     return ((values.float().unflatten(1, (-1, GROUPS[kind])) - zeros[..., None]) * scales[..., None]).flatten(1)
 
 
@@ -65,6 +63,5 @@ def test_a_weight_that_is_not_finite_is_not_hidden(kind):
 @pytest.mark.parametrize(("threads", "band"), [(1, rounding.BAND), (3, 700)])
 def test_the_bits_are_the_same_on_any_host_and_any_threads(kind, digest, threads, band, monkeypatch):
     """Stages that round differently must not share a version: a new digest needs a new PROTOCOL_VERSION."""
-    monkeypatch.setattr(os, "cpu_count", lambda: threads)
     monkeypatch.setattr(rounding, "BAND", band)
-    assert xxhash.xxh32_hexdigest(restored(bell(), kind).numpy().tobytes()) == digest
+    assert xxhash.xxh32_hexdigest(restored(bell(), kind, threads).numpy().tobytes()) == digest

@@ -94,7 +94,7 @@ class Rounded(QuantizedFormat):
         runs = inputs // self.run
         if self.kind == "fp8":
             return outputs * (inputs + 4 * runs)
-        if self._fills_words(outputs):
+        if self._is_held_in_nibbles(outputs):
             return outputs * (inputs + 5 * runs) // 2  # a scale and a zero point take 20 bits
         return outputs * (inputs + 2 * runs)
 
@@ -110,13 +110,15 @@ class Rounded(QuantizedFormat):
         scales = scales.T.contiguous()
         if self.kind == "fp8":
             return Fp8Weight(values, scales, self.run)
-        if self._fills_words(len(values)):
+        if self._is_held_in_nibbles(len(values)):
             return AwqWeight(pack_outputs(values), pack_outputs(zeros), scales.half())
         if self.kind == "int4":
-            values.unflatten(1, (-1, self.run)).sub_(zeros.unsqueeze(2))
+            values.view(len(values), -1, self.run).sub_(zeros.unsqueeze(2))
         return Int8Weight(values, scales.half())
 
     def _levels(self, reader: Reader, parts: Sequence[Part]) -> Levels:
+        from torch import Tensor
+
         from baton.kernels.quantized.rounding import Levels, round_into
 
         group, (start, end) = GROUPS[self.kind], parts[0].inputs
@@ -127,11 +129,13 @@ class Rounded(QuantizedFormat):
         for part in parts:
             for top in range(*part.outputs, height):
                 slab = replace(part, outputs=(top, min(top + height, part.outputs[1])), inputs=whole_groups)
-                rows = levels.rows(done, done + slab.shape[0])
-                round_into(rows, self.stored.read(reader, [slab]), self.kind, group, skip=start % group)
+                rows, weights = levels.rows(done, done + slab.shape[0]), self.stored.read(reader, [slab])
+                assert isinstance(weights, Tensor)
+                round_into(rows, weights, self.kind, group, skip=start % group, threads=reader.threads)
+                del weights  # before the next slab is read
                 done += slab.shape[0]
         return levels
 
-    def _fills_words(self, outputs: int) -> bool:
-        """If not, 4-bit levels are held as bytes."""
+    def _is_held_in_nibbles(self, outputs: int) -> bool:
+        """Outputs that do not fill AWQ's words keep their 4-bit levels in bytes."""
         return self.kind == "int4" and outputs % WORD == 0

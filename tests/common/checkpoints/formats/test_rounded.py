@@ -24,7 +24,9 @@ from baton.kernels.cpu.kernels import NativeKernels
 from baton.kernels.reference.kernels import ReferenceKernels
 from benchmarks.harness.checkpoints import Oracle, random_prompt, write_checkpoint
 from benchmarks.harness.families import WRITERS
+from benchmarks.harness.mtp import Mtp
 from benchmarks.harness.quantized import ROUTERS, write_quantized
+from tests.support.drafts import draft_after_transfer
 from tests.support.native import needs_native, same_bits
 from tests.support.pipelines import CPU_KERNELS, LocalPipeline, assert_close, new_store
 
@@ -35,7 +37,7 @@ every_kind = pytest.mark.parametrize("kind", GROUPS)
 
 @pytest.fixture(scope="module")
 def ragged(tmp_path_factory):
-    """No matrix has whole groups of inputs but the output projection, and two ranks cut through groups."""
+    """The last group of most matrices is short, and two ranks cut through groups."""
     sizes = {"hidden_size": 144, "intermediate_size": 208, "head_dim": 16, "vocab_size": 389}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
     folder = tmp_path_factory.mktemp("ragged")
@@ -149,6 +151,19 @@ def test_a_rollout_and_a_drafter_are_rounded_as_the_model_is(tiny_model, tmp_pat
     assert new.config.format == new.config.draft.format == new.draft.config.format == Rounding("int4")
     with pytest.raises(UserError, match="differs from the serving model in its config's format"):
         take_successor(serving, str(write_quantized(tiny_model, tmp_path / "awq", "awq")), None)
+
+
+@pytest.mark.slow
+def test_rounded_mtp_layers_draft_alike_under_tp_and_change_with_a_rollout(tmp_path):
+    folder = Mtp(tmp_path / "old", "qwen3.5").folder
+    flags = {"speculative_algorithm": "mtp", "page_size": 4, "quantization": "int4"}
+    prefill = LocalPipeline(folder, "prefill", **flags)
+    alone, divided = (draft_after_transfer(prefill, LocalPipeline(folder, tp=tp, **flags), PROMPT)[1] for tp in (1, 2))
+    torch.testing.assert_close(divided, alone, atol=1e-3, rtol=0)
+
+    serving = pin_checkpoint(str(folder), mtp=True, quantization="int4")
+    new = take_successor(serving, str(shutil.copytree(folder, tmp_path / "new")), None)
+    assert (new.draft.folder.name, new.draft.config.format) == ("new", Rounding("int4"))
 
 
 @pytest.mark.parametrize(("scheme", "agrees"), [("awq", "int4"), ("compressed-fp8-channel", "fp8")])
