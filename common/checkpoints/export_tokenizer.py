@@ -82,17 +82,21 @@ def _read_kimi(path: Path) -> Ranked:
 
     ids = load_tiktoken_bpe(str(path))
     controls = {token: f"<|reserved_token_{token}|>" for token in range(len(ids), len(ids) + _KIMI_CONTROL_TOKENS)}
+    # Any number of the file's lines can be read. But the named tokens follow the ranks, so they show where those end.
+    if len(ids) < 256 or min(_added_tokens(path.parent), default=0) > max(controls):
+        raise ValueError(f"its {TIKTOKEN} has only {len(ids)} ranks, so it is truncated; download it again")
     return Ranked(ids, "|".join(_KIMI_PIECES), controls, roles={})
 
 
 def _read_tekken(path: Path) -> Ranked:
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
+    pattern = _read(path)["config"]["pattern"]
     tekken = Tekkenizer.from_file(path)
     ids = {tekken.id_to_byte_piece(token): token for token in range(tekken.num_special_tokens, tekken.n_words)}
     controls = {token: tekken.id_to_piece(token) for token in range(tekken.num_special_tokens)}
     roles = {"bos_token": controls[tekken.bos_id], "eos_token": controls[tekken.eos_id]}
-    return Ranked(ids, _read(path)["config"]["pattern"], controls, roles, first_token=tekken.bos_id)
+    return Ranked(ids, pattern, controls, roles, first_token=tekken.bos_id)
 
 
 def _with_settings(ranked: Ranked, folder: Path) -> Any:
@@ -158,7 +162,10 @@ def _template_elsewhere(folder: Path) -> str | None:
 
 
 def _read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"its {path.name} is not valid JSON: {error}") from None
 
 
 if __name__ == "__main__":

@@ -130,6 +130,23 @@ def test_a_tokenizer_json_is_used_without_running_the_code_that_its_config_names
     assert not (tmp_path / "mark").exists()
 
 
+@pytest.mark.parametrize("ranks", [0, 300])
+def test_truncated_ranks_are_refused(tmp_path, ranks):
+    lines = [b"%s %d\n" % (base64.b64encode(b"%d" % rank), rank) for rank in range(ranks)]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {2 * ranks: {"content": "[BOS]"}}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match=f"only {ranks} ranks, so it is truncated"):
+        export(tmp_path)
+
+
+def test_a_damaged_tekken_json_is_named(tmp_path):
+    (tmp_path / "tekken.json").write_text("version ")
+    with pytest.raises(UserError, match=r"its tekken\.json is not valid JSON"):
+        export(tmp_path)
+
+
 def test_ranks_with_an_unknown_pattern_are_refused(tmp_path):
     (tmp_path / "tiktoken.model").write_text("YQ== 0\n")
     with pytest.raises(UserError, match="how it splits text is unknown"):
