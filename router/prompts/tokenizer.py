@@ -52,11 +52,11 @@ class Tokenizer:
     def is_far_longer(self, text: str, tokens: int) -> bool:
         """Whether a text is sure to have more tokens than this, found in little memory. False decides nothing.
 
-        Tokenizing takes about 100 bytes for each token, and a character can be four tokens.
+        Tokenizing takes about 100 bytes for each token, and each byte of a character can be a token.
         """
         if len(text) > tokens * self.longest_token:
             return True
-        if len(text) <= _SAFE_CHARACTERS or 4 * len(text) <= tokens:
+        if len(text) <= _SAFE_CHARACTERS or len(text.encode(errors="surrogatepass")) <= tokens:
             return False
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):

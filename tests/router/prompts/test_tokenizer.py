@@ -158,6 +158,12 @@ def test_a_long_text_is_refused_unread_only_if_it_is_too_long(folder):
     assert not tokenizer.is_far_longer(text, count) and tokenizer.is_far_longer(text, count * 9 // 10)
 
 
+def test_a_text_with_fewer_bytes_than_the_limit_has_tokens_is_not_read_to_find_that_out(folder, monkeypatch):
+    tokenizer = Tokenizer(export_once(folder))
+    monkeypatch.setattr(tokenizer, "encode", None)
+    assert not tokenizer.is_far_longer("a" * 2**20, 2**21)
+
+
 def test_a_model_without_a_template_says_how_to_give_one():
     with pytest.raises(RequestError, match="--chat-template"):
         ChatTemplate({}, {}).render(MESSAGES)
