@@ -6,6 +6,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -19,14 +20,15 @@ from baton.router.intake import limits
 
 CHUNKS = "baton.chunks"  # the key under which a request's scope holds its `Chunks`
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies and clients keep a connection, so they close first
-_ARRIVALS_PER_TURN = 16
+_ARRIVALS_PER_TURN = 16  # of the loop. Hundreds of requests may arrive at once, and streams must go on meanwhile.
+_WRITES_PER_TURN = 256
 _SPARED = 32  # so many of the newest connections always get the time to send a request, such as a probe's
 
 
 def http_config(app: ASGIApp, **settings: Any) -> uvicorn.Config:
     return uvicorn.Config(
         app,
-        http=partial(_Connection, _Arrivals()),  # type: ignore[arg-type]
+        http=partial(_Connection, Later(_ARRIVALS_PER_TURN), Later(_WRITES_PER_TURN)),  # type: ignore[arg-type]
         ws="none",
         log_config=None,
         access_log=False,
@@ -41,44 +43,51 @@ def most_connections(share: float = 2 / 3) -> int:
     return min(int(open_files * share), limits.CONNECTIONS)
 
 
+class Later:
+    """Calls for the loop's next turns, at most so many in each. It costs far less for each than `call_soon`."""
+
+    def __init__(self, per_turn: int) -> None:
+        self._per_turn = per_turn
+        self._calls: deque[Callable[[], None]] = deque()
+        self._is_due = False
+
+    def add(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        if not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._call_some, context=Context())
+
+    def _call_some(self) -> None:
+        try:
+            for _ in range(min(len(self._calls), self._per_turn)):
+                self._calls.popleft()()
+        finally:
+            self._is_due = bool(self._calls)
+            if self._is_due:
+                asyncio.get_running_loop().call_soon(self._call_some)
+
+
 @dataclass(frozen=True, slots=True)
 class Chunks:
     """Adds to a reply that has begun and has no stated length. Unlike ASGI's `send`, it needs no task."""
 
     transport: asyncio.Transport
     flow: FlowControl
+    writes: Later  # of all connections
 
     def write(self, body: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
 
 
-class _Arrivals:
-    """Hundreds of requests may arrive at once. They begin a few in each turn of the loop, so that streams go on."""
-
-    def __init__(self) -> None:
-        self._waiting: deque[Callable[[], None]] = deque()
-
-    def add(self, begin: Callable[[], None]) -> None:
-        if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._begin_some)
-        self._waiting.append(begin)
-
-    def _begin_some(self) -> None:
-        loop = asyncio.get_running_loop()
-        for _ in range(min(len(self._waiting), _ARRIVALS_PER_TURN)):
-            loop.call_soon(self._waiting.popleft())
-        if self._waiting:
-            loop.call_soon(self._begin_some)
-
-
 class _Connection(HttpToolsProtocol):
     """uvicorn closes a connection only between two requests, and sets no limit on a request's head."""
 
-    def __init__(self, arrivals: _Arrivals, **settings: Any) -> None:
+    def __init__(self, arrivals: Later, writes: Later, **settings: Any) -> None:
         super().__init__(**settings)
         self._arrivals = arrivals
-        self._unparsed = b""  # the start of a request that waits among them
+        self._writes = writes
+        self._unparsed = b""  # the start of a request that waits among the arrivals
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -122,7 +131,7 @@ class _Connection(HttpToolsProtocol):
         if len(self.pipeline) >= limits.PIPELINED:
             raise ValueError("too many pipelined requests")  # uvicorn answers 400 and closes
         super().on_message_begin()
-        cast(Scope, self.scope)[CHUNKS] = Chunks(self.transport, self.flow)
+        cast(Scope, self.scope)[CHUNKS] = Chunks(self.transport, self.flow, self._writes)
         self._receiving = True
         self._restart_timer()
 

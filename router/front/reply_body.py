@@ -78,7 +78,6 @@ class StreamedBody(Body):
     def __init__(self, send: Send, chunks: Chunks) -> None:
         super().__init__(send)
         self._chunks = chunks
-        self._loop = asyncio.get_running_loop()
         self._flushes = 0  # that are under way. The last one counts for good, and so does `close`.
         self._last_written = time.monotonic()
         self._ping_timer: asyncio.TimerHandle | None = None
@@ -91,7 +90,7 @@ class StreamedBody(Body):
 
     def flush_soon(self) -> None:
         """Once the present callback is over, so that the tokens of one step share a write."""
-        self._loop.call_soon(self._write)
+        self._chunks.writes.add(self._write)
 
     def _write(self) -> None:
         if self._flushes or not self.size:
@@ -124,7 +123,7 @@ class StreamedBody(Body):
         if wait <= 0:
             wait = seconds
             self._ping(pings)
-        self._ping_timer = self._loop.call_later(wait, self.ping_while_silent, seconds, pings)
+        self._ping_timer = asyncio.get_running_loop().call_later(wait, self.ping_while_silent, seconds, pings)
 
     def _ping(self, pings: Pings | None) -> None:
         if not self.is_free:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, Generated, Logprob
 from baton.router.backend import Backend, Prompt, UnavailableError
 from baton.router.generate.choice_text import ChoiceText, TextRules
@@ -35,8 +37,7 @@ _CHOICE_BYTES = 4096  # its state in the front and the dispatcher
 _PROMPT_TOKEN_BYTES = 9  # a list's slot: all prompts share one object for each id
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """One token of one choice. Every front builds both its stream and its whole reply from these alone."""
 
     index: int  # the prompt's index in the batch times n, plus the choice

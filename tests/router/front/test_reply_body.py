@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.router.front.connection import Later
 from baton.router.front.fragments import PART_BYTES
 from baton.router.front.reply_body import Stencil, StreamedBody
 
@@ -18,7 +19,7 @@ def test_a_stencil_gives_the_event_whatever_its_text_and_its_other_fields_hold(t
 class Wire:
     def __init__(self):
         self.flow, self.writes = SimpleNamespace(write_paused=False), []
-        self.body = StreamedBody(self.send, self)
+        self.body = StreamedBody(self.send, SimpleNamespace(flow=self.flow, write=self.write, writes=Later(8)))
 
     def write(self, body):
         self.writes.append(body)
