@@ -209,8 +209,11 @@ class Search:
         holds = count(chosen.plans["decode"].typical_requests, "typical request")
         if chosen.holds_context:
             holds = f"the whole context, or {holds}"
+        need = "the model needs several GPUs"
+        if tp * chosen.options.decode_pp == 1:
+            need = "the usual layout does not fit"
         sentences = [
-            f"With {format_bytes(self.weight_bytes)} of weights, the model needs several GPUs.",
+            f"With {format_bytes(self.weight_bytes)} of weights, {need}.",
             f"{width}; at PP {chosen.options.decode_pp}, decode holds {holds}.",
         ]
         if "prefill" not in chosen.plans and len(self._prefill_counts()) > 1:

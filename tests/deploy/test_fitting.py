@@ -15,7 +15,7 @@ from baton.common.options import Options
 from baton.common.plan.cards import Cards, Hosts
 from baton.common.plan.layout import shard_count
 from baton.common.plan.resolve import resolve
-from baton.common.plan.search import plan_on_cards
+from baton.common.plan.search import Search, plan_on_cards
 from baton.deploy.command.cli import main, parse_serve_args
 from baton.deploy.engine import joining
 from baton.deploy.fitting import fit, launch_line, read_configs
@@ -79,6 +79,12 @@ def test_a_pool_below_the_context_keeps_its_layout_and_gets_a_line_that_holds_th
     options, reasons, _ = fitted(shlex.split(reasons[-1].partition("This holds all of it: baton serve ")[2]), cards)
     plans = plan_on_cards(read_configs(parse_serve_args(words)), options, cards)
     assert all(plan.tokens >= 131072 for plan in plans) and "baton serve" not in " ".join(reasons)
+
+
+def test_a_model_that_gets_one_gpu_is_not_said_to_need_several(shapes):
+    config = parse_serve_args([shapes["qwen2.5-7b"]])
+    search, cards = Search(config.options(), read_configs(config), 24 * GIB), Cards.alike(1, 24 * GIB, 8)
+    assert search.explain(search.best(cards), cards)[0].endswith("the usual layout does not fit.")
 
 
 def test_a_refusal_blames_the_replicas_if_fewer_would_fit(shapes):
