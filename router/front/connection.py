@@ -14,7 +14,7 @@ from typing import Any, cast
 import uvicorn
 from starlette.types import ASGIApp, Scope
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from baton.router.intake import limits
 
@@ -92,6 +92,7 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._receiving = False  # a request has begun and is not complete
+        self._unanswered: deque[RequestResponseCycle] = deque()  # the first runs, and the rest are pipelined
         self._waiting_since = time.monotonic()
         self._recent_bytes = 0
         self._head_bytes = 0  # since the last byte of a body
@@ -104,7 +105,15 @@ class _Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        while self._unanswered:  # uvicorn tells only the last
+            cycle = self._unanswered.pop()
+            cycle.disconnected = True
+            cycle.message_event.set()
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        self._parse()  # or a request that waits among the arrivals would be closed as an idle connection
+        super().shutdown()
 
     def data_received(self, data: bytes) -> None:
         is_arrival = not (self._receiving or self._unparsed)
@@ -140,6 +149,10 @@ class _Connection(HttpToolsProtocol):
             raise ValueError("too many headers")
         super().on_header(name, value)
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
@@ -151,6 +164,7 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         self._waiting_since = time.monotonic()
         if self.cycle.response_complete:
             self.cycle.body = bytearray()  # what had arrived of a body that was refused unread

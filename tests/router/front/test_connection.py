@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 import threading
 import time
@@ -6,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from baton.router.front.connection import _Connection
 from baton.router.intake import limits
 from tests.router.front.fake import connection, until
 
@@ -143,3 +145,26 @@ def test_a_request_whose_client_leaves_at_once_is_still_carried_out(front):
             client.sendall(b"POST /flush_cache HTTP/1.1\r\nHost: x\r\n\r\n")
             client.shutdown(socket.SHUT_WR)
         until(lambda: front.backend.flushes == 64)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_with_a_request_pipelined_aborts_the_one_that_runs(front, stream):
+    front.backend.script = [40, 41]
+    body = json.dumps({"prompt": "Hi", "stream": stream}).encode()
+    with connect(front) as client:
+        client.sendall(HEALTH + HEAD.replace(b"1000000", b"%d" % len(body)) + body + HEALTH)
+        until(lambda: front.backend.live)
+    until(lambda: front.backend.aborts and not front.service.prompts.used)
+
+
+def test_a_request_that_waits_among_the_arrivals_is_answered_though_the_server_stops(front, monkeypatch):
+    data_received = _Connection.data_received
+
+    def stop_after_receiving(connection, data):
+        data_received(connection, data)
+        connection.shutdown()
+
+    monkeypatch.setattr(_Connection, "data_received", stop_after_receiving)
+    with connect(front) as client:
+        client.sendall(HEALTH)
+        assert rest(client).startswith(b"HTTP/1.1 200")
