@@ -3,6 +3,8 @@ import gc
 import weakref
 from types import SimpleNamespace
 
+import pytest
+
 from baton.router import collector
 from tests.router.test_cluster import until
 
@@ -12,8 +14,11 @@ class Cycle:
         self.itself = self
 
 
-def test_old_garbage_is_collected_only_once_memory_has_grown(monkeypatch):
-    memory, thresholds = SimpleNamespace(rss=2**30), gc.get_threshold()
+@pytest.mark.parametrize("grown", ["rss", "blocks"])
+def test_old_garbage_is_collected_only_once_memory_has_grown(monkeypatch, grown):
+    """Blocks grow alone while garbage fills the pages that earlier garbage left resident."""
+    memory, thresholds = SimpleNamespace(rss=2**30, blocks=2**22), gc.get_threshold()
+    monkeypatch.setattr("sys.getallocatedblocks", lambda: memory.blocks)
     monkeypatch.setattr(collector.psutil, "Process", lambda: SimpleNamespace(memory_info=lambda: memory))
     monkeypatch.setattr(collector, "_CHECK_SECONDS", 0.001)
 
@@ -27,7 +32,7 @@ def test_old_garbage_is_collected_only_once_memory_has_grown(monkeypatch):
         survivors = [[] for _ in range(300_000)]  # enough for Python's own rule
         await asyncio.sleep(0.01)
         assert garbage() and survivors
-        memory.rss *= 2
+        vars(memory)[grown] *= 2
         await until(lambda: not garbage())
         collecting.cancel()
 
