@@ -64,6 +64,11 @@ def matrix_shape(name: str, tensor: Tensor) -> tuple[int, int]:
     return rows, columns
 
 
+def widened_scales(scales: Tensor) -> Tensor:
+    """Packing narrows them again, and saturates. It would hide an infinite scale, so that becomes NaN."""
+    return scales.float().contiguous().nan_to_num(nan=torch.nan, posinf=torch.nan, neginf=torch.nan)
+
+
 def format_of(dtype: torch.dtype) -> int:
     if dtype not in FORMATS:
         raise ValueError(f"The native kernels store float32, float16, bfloat16 or FP8, not {dtype}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arguments import address, matrix_shape
+from baton.kernels.cpu.arguments import address, matrix_shape, widened_scales
 from baton.kernels.interface import Quantized, Source, Tiles
 
 SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
@@ -89,7 +89,7 @@ class AwqWeight(Quantized):
             raise ValueError(f"AWQ scales of {[groups, outputs]} do not fit a qweight of {[inputs, words]}.")
         if self.scales.dtype not in NATIVE_FORMATS:
             raise ValueError(f"AWQ scales are 16-bit, not {self.scales.dtype}.")
-        values, zeros, scales = self.qweight.contiguous(), self.qzeros.contiguous(), self.scales.float().contiguous()
+        values, zeros, scales = self.qweight.contiguous(), self.qzeros.contiguous(), widened_scales(self.scales)
         address("qweight", values, torch.int32, inputs, words)
         address("qzeros", zeros, torch.int32, groups, words)
         return Source(NATIVE_FORMATS[self.scales.dtype], values, zeros, scales, group=inputs // groups)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arguments import INT8, address, matrix_shape
+from baton.kernels.cpu.arguments import INT8, address, matrix_shape, widened_scales
 from baton.kernels.interface import Quantized, Source, Tiles
 
 
@@ -44,7 +44,7 @@ class Int8Weight(Quantized):
         values, scales = self.values.contiguous(), self.scales.contiguous()
         address("int8 values", values, torch.int8, outputs, inputs)
         address("int8 scales", scales, torch.float16, groups, outputs)
-        return Source(INT8, values, scales=scales.float(), group=self.group)
+        return Source(INT8, values, scales=widened_scales(scales), group=self.group)
 
     def for_triton(self, device: torch.device) -> "Int8Weight":
         return self.to(device)

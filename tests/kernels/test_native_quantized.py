@@ -131,6 +131,16 @@ def test_a_nan_in_a_weight_or_a_scale_reaches_its_output_alone(isa, arithmetic):
         assert result[0].isnan().nonzero().flatten().tolist() == [3, 21]
 
 
+@pytest.mark.parametrize("name", ["awq-32", "awq-48-bfloat16", "int8-32"])
+@both_arithmetics
+def test_an_infinite_scale_is_not_hidden(isa, arithmetic, name):
+    """Rounding gives one to a group that holds an infinite weight, with zeros for its values."""
+    kernels, weight = NativeKernels(1, isa=isa, arithmetic=arithmetic), FORMATS[name](96, 40)
+    weight.scales[0, 3], weight.scales[-1, 21] = torch.inf, -torch.inf
+    result = kernels.linear(torch.ones(1, 96), kernels.pack(weight))
+    assert result[0].isnan().nonzero().flatten().tolist() == [3, 21]
+
+
 @every_format
 @both_arithmetics
 def test_experts_with_biases_match_the_reference(isa, make, arithmetic):
