@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from baton.common.messages import Role
-from baton.kernels.cpu.arithmetic import Arithmetic
+from baton.kernels.arithmetic import Arithmetic
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 DtypeName = Literal["auto", "float32", "float16", "bfloat16"]

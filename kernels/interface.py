@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.cpu.arithmetic import Arithmetic
+from baton.kernels.arithmetic import Arithmetic
 from baton.kernels.gate import Gate
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.recurrence import Recurrence

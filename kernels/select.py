@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from baton.kernels.cpu.arithmetic import Arithmetic
+from baton.kernels.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cuda.scratch import HEAD_SIZES
 from baton.kernels.program import KernelSet

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from baton.common.models.dtypes import DTYPE_BYTES, FLOATS
 from baton.common.models.format import Expected, Format, Part, Reader
-from baton.kernels.cpu.arithmetic import INTEGER_BITS, integer_bytes
+from baton.kernels.arithmetic import INTEGER_BITS, integer_bytes
 
 if TYPE_CHECKING:
     from baton.kernels.interface import Weight

@@ -18,7 +18,7 @@ from baton.common.models.parameters import Matrix, Norm, Parameter, Vector
 from baton.common.models.rope import Rope
 from baton.common.models.state import State
 from baton.kernels import operations
-from baton.kernels.cpu.arithmetic import INTEGER_BITS
+from baton.kernels.arithmetic import INTEGER_BITS
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.operations import Value
 

@@ -1,7 +1,7 @@
 """The type that unquantized matrices have in memory, which decides what they weigh."""
 
 from baton.common.options import ResolvedOptions
-from baton.kernels.cpu.arithmetic import INTEGER_TYPES
+from baton.kernels.arithmetic import INTEGER_TYPES
 
 
 def packed_dtype(options: ResolvedOptions) -> str:

@@ -12,7 +12,7 @@ from baton.common.models.families.head import Head
 from baton.common.models.shard import head_sizes, kv_states, model_shard, tp_obstacle
 from baton.common.options import KernelSet, Options, ResolvedOptions
 from baton.common.plan.layout import choose_layout, roles, shard_count
-from baton.kernels.cpu.arithmetic import native_is_built
+from baton.kernels.arithmetic import native_is_built
 from baton.kernels.cuda.scratch import HEAD_SIZES
 
 __all__ = ["resolve", "roles", "shard_count", "wants_gpu"]

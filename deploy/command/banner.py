@@ -8,7 +8,7 @@ from rich.table import Table
 
 from baton.common.plan.memory import short_pool_cure
 from baton.deploy.config import Config
-from baton.kernels.cpu.arithmetic import native_is_built
+from baton.kernels.arithmetic import native_is_built
 from baton.router.cluster import Cluster
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from baton.kernels.arithmetic import Arithmetic
 from baton.kernels.cpu import arguments, experts, latent, snapshots
 from baton.kernels.cpu.arguments import PackedLinear, address, matrix_shape
-from baton.kernels.cpu.arithmetic import Arithmetic
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.cpu.memory import Arena, mapped_bytes
 from baton.kernels.gate import Gate

@@ -186,8 +186,8 @@ class _Stream:
 
     async def _send_deltas(self) -> None:
         writer, body, generation = self._writer, self._body, self._writer.generation
-        send_now = partial(copy_context().run, self._send_now)  # the context holds the reply's lease
-        while deltas := await generation.read(shortcut=send_now):
+        context = copy_context()  # it holds the reply's lease
+        while deltas := await generation.read(shortcut=lambda delta: context.run(self._send_now, delta)):
             await _add_new_prompts(writer)
             for delta in deltas:
                 body.add_events(writer.events(delta))

@@ -103,7 +103,8 @@ class ChatTemplate:
         deadline = time.thread_time() + limits.TEMPLATE_SECONDS
         failures = []
         for turns, tools in template_inputs:
-            fixed = {"messages": turns, "tools": tools, "add_generation_prompt": add_generation_prompt}
+            fixed: dict[str, object] = {"messages": turns, "tools": tools}
+            fixed["add_generation_prompt"] = add_generation_prompt
             if taken := sorted(fixed.keys() & variables.keys()):
                 raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
             if tools and self._takes_typescript:

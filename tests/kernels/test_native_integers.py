@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from baton.kernels.cpu.arithmetic import BLOCK, integer_bytes
+from baton.kernels.arithmetic import BLOCK, integer_bytes
 from baton.kernels.cpu.kernels import NativeKernels
 from baton.kernels.gate import Gate
 from tests.support.native import every_isa, needs_native, quiet_torch, same_bits

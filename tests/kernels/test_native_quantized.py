@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.common.checkpoints.formats.fp8 import Fp8
-from baton.kernels.cpu.arithmetic import BLOCK
+from baton.kernels.arithmetic import BLOCK
 from baton.kernels.cpu.kernels import NativeKernels
 from baton.kernels.gate import Gate
 from baton.kernels.quantized.awq import AwqWeight

@@ -15,7 +15,7 @@ from baton.common.checkpoints.formats.scope import Modules
 from baton.common.models.dtypes import FLOATS, POWERS_OF_TWO
 from baton.common.models.fields import Count, convert
 from baton.common.models.format import Expected, Part, Reader
-from baton.kernels.cpu.arithmetic import BLOCK, INTEGER_BITS
+from baton.kernels.arithmetic import BLOCK, INTEGER_BITS
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,7 +5,7 @@ from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
 from baton.deploy.command.cli import parse_serve_args
-from baton.kernels.cpu.arithmetic import native_is_built
+from baton.kernels.arithmetic import native_is_built
 from tests.support.shapes import write_shape
 
 CPU_KV = "int16" if native_is_built() else "float16"

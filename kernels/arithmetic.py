@@ -8,7 +8,7 @@ from typing import Literal
 Arithmetic = Literal["int16", "float32"]
 
 BLOCK = 128
-"""The inputs whose integers share a scale, as in src/matrix.h."""
+"""The inputs whose integers share a scale, as in cpu/src/matrix.h."""
 
 INTEGER_TYPES = {"float16": "int16", "bfloat16": "int12"}
 """What int16 arithmetic packs each type of weight as."""
