@@ -1,5 +1,6 @@
 """Lays a step's works out as rows, in the tensors that kernels read."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from baton.common.batching.tables import BlockTables
-from baton.common.batching.upload import upload
+from baton.common.batching.upload import upload, upload_rows
 from baton.common.messages import Work
 from baton.kernels.interface import Batch
 
@@ -25,21 +26,35 @@ def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: boo
     """One for each table. Their cost follows the step's tokens, however long their contexts are.
 
     `row_by_row` makes each token a sequence of its own, so that a step with drafts has the shape of one without.
+
+    It counts in lists. On a CPU the weights have swept the caches, and then each kind of call into NumPy or torch takes
+    longer than all the arithmetic of a decode step.
     """
-    counts = np.array([len(work.tokens) for work in works], np.int32)
-    contexts = np.array([work.start + len(work.tokens) for work in works], np.int32)
-    table_rows = np.array([tables.row(work.request, work.start + len(work.tokens)) for work in works], np.int32)
-    query_starts = np.zeros(len(works) + 1, np.int32)
-    np.cumsum(counts, out=query_starts[1:])
-    positions = np.arange(query_starts[-1], dtype=np.int32) + np.repeat(contexts - query_starts[1:], counts)
-    replayed = np.repeat(replays, counts) if any(replays := [work.replays for work in works]) else None
-    slots = tables.slots(np.repeat(table_rows, counts), positions, replayed)
-    rope_rows = positions
-    if any(offsets := [work.rope_offset for work in works]):
-        rope_rows = positions + np.repeat(offsets, counts)
+    positions: list[int] = []
+    token_rows: list[int] = []  # each token's row of the tables
+    query_starts, contexts, table_rows = [0], [], []
+    for work in works:
+        count = len(work.tokens)
+        context = work.start + count
+        row = tables.row(work.request, context)
+        positions += range(work.start, context)
+        token_rows += [row] * count
+        query_starts.append(len(positions))
+        contexts.append(context)
+        table_rows.append(row)
+    replayed = None
+    if any(work.replays for work in works):
+        replayed = np.array([work.replays for work in works for _ in work.tokens])
+    rope_rows = position_array = np.array(positions, np.int32)
+    slots = tables.slots(np.array(token_rows, np.int32), position_array, replayed)
+    if any(work.rope_offset for work in works):
+        offsets = [work.rope_offset for work in works for _ in work.tokens]
+        rope_rows = position_array + np.array(offsets, np.int32)
     if row_by_row:
-        table_rows, contexts = np.repeat(table_rows, counts), positions + 1
-        counts, query_starts = np.ones_like(positions), np.arange(len(positions) + 1, dtype=np.int32)
+        query_starts = list(range(len(positions) + 1))
+        contexts = [position + 1 for position in positions]
+        table_rows = token_rows
+
     upload_int32 = partial(upload, device=tables.device, dtype=np.int32)
     tentative = upload_int32([work.drafted + work.sample for work in works]) if tables.has_snapshots else None
     batch = partial(
@@ -48,12 +63,12 @@ def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: boo
         query_starts=upload_int32(query_starts),
         context_lengths=upload_int32(contexts),
         table_rows=upload_int32(table_rows),
-        max_query=int(counts.max()),
-        max_context=int(contexts.max()),
+        max_query=max(map(operator.sub, query_starts[1:], query_starts)),
+        max_context=max(contexts),
         tentative=tentative,
     )
-    all_slots = upload_int32(slots)
-    return [batch(slots=all_slots[number], block_tables=table) for number, table in enumerate(tables.on_device)]
+    all_slots = upload_rows(slots, tables.device)
+    return [batch(slots=own, block_tables=table) for own, table in zip(all_slots, tables.on_device, strict=True)]
 
 
 def logit_rows(works: Sequence[Work]) -> LogitRows:

@@ -92,3 +92,15 @@ def test_a_gap_an_overlong_table_and_one_request_too_many_are_refused():
     tables.drop(5)
     with pytest.raises(ValueError, match="does not hold"):
         build_batch([work(5, [], 1)], tables)
+
+
+def test_an_offset_moves_only_its_own_rope_rows_and_no_slot():
+    tables = BlockTables(2, 16, Paging(4), torch.device("cpu"))
+    works = [
+        Work(0, 3, [7, 7], (Extent(0, 0, 8, [5, 2]),), rope_offset=100),
+        Work(1, 1, [7], (Extent(0, 0, 4, [3]),)),
+    ]
+    tables.extend(works)
+    (batch,) = build_batches(works, tables)
+    assert (batch.positions.tolist(), batch.slots.tolist()) == ([103, 104, 1], [23, 8, 13])
+    assert (batch.max_query, batch.max_context) == (2, 5)
