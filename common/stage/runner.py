@@ -278,11 +278,11 @@ class Runner:
         if self._config.taps:  # then the program has kept every row
             width = self._config.hidden_size
             hidden, taps = _take(hidden[:, :width], wanted.keep).contiguous(), hidden[:, width:]
-        scored, sampled = _take(hidden, wanted.scored), _take(hidden, wanted.sampled)
+        sampled = _take(hidden, wanted.sampled)
         if self._shard.rank != 0:
-            self._send_logits(scored, sampled)
+            self._send_logits(_take(hidden, wanted.scored), sampled)
             return Forward()
-        prompt_logprobs = self._score(works, scored)
+        prompt_logprobs = self._score(works, _take(hidden, wanted.scored)) if wanted.scored else ()
         if self.speculator is None:
             return Forward(prompt_logprobs=prompt_logprobs, samples=self._sample(works, sampled))
         verified = self._verify(works, sampled)
@@ -329,8 +329,6 @@ class Runner:
                 self._vocabulary.send_logits(rows)
 
     def _score(self, works: Sequence[Work], hidden: Tensor) -> tuple[Logprobs, ...]:
-        if not len(hidden):
-            return ()
         return score_works(works, hidden, self._vocabulary.logits, score_rows(self._config.vocab_size))
 
     def _sample(self, works: Sequence[Work], hidden: Tensor) -> Callable[[], Sequence[Sample]]:
@@ -360,9 +358,11 @@ def _take(x: Tensor, rows: list[int]) -> Tensor:
     """`rows` rise."""
     if not rows:
         return x[:0]
+    if len(rows) == x.shape[0]:
+        return x
     if rows[-1] - rows[0] == len(rows) - 1:
         return x[rows[0] : rows[-1] + 1]
-    return x[upload(rows, x.device)]
+    return x.index_select(0, upload(rows, x.device))  # copies whole rows, where indexing goes number by number
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The few array operations that the sampler does differently on a GPU and on a CPU. Both give the same answers."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -68,6 +69,10 @@ class DeviceArrays:
         """The first of each row's largest values."""
         return rows.argmax(dim=1)
 
+    def argmax_and_finite(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Needs no scratch, however many rows there are."""
+        return self.argmax(rows), self.finite(rows)
+
     def top_values(self, rows: Tensor, count: int) -> Tensor:
         """Each row's `count` largest values, in falling order. Values alone leave no tie to break."""
         if count == rows.shape[1]:
@@ -112,6 +117,15 @@ class HostArrays(DeviceArrays):
 
     def argmax(self, rows: Tensor) -> Tensor:
         return torch.from_numpy(rows.numpy().argmax(axis=1))
+
+    def argmax_and_finite(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Row by row, so that each leaves memory once. Both searches stop at a NaN."""
+        tokens, finite = [], []
+        for row in rows.numpy():
+            token = row.argmax()
+            tokens.append(token)
+            finite.append(math.isfinite(row[token]) and math.isfinite(row[row.argmin()]))
+        return torch.from_numpy(np.array(tokens, np.int64)), torch.from_numpy(np.array(finite, np.bool_))
 
     def top_values(self, rows: Tensor, count: int) -> Tensor:
         if count <= self.top_p_candidates(rows.shape[1]):

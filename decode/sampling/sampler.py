@@ -155,6 +155,9 @@ class TokenSampler:
     def draw(self, logits: Tensor, requests: Sequence[int], positions: Sequence[int]) -> TokenDraw:
         assert logits.shape == (len(requests), self._vocab_size), "one row of logits for each request"
         sequences = [self._sequences[request] for request in requests]
+        if all(sequence.argmax_only for sequence in sequences):
+            tokens, finite = self.arrays.argmax_and_finite(logits)
+            return TokenDraw(self.arrays, tokens, [_Slice(sequences, self.arrays.download(finite))])
         wait_for_masks([sequence.grammar for sequence in sequences if sequence.grammar], self.arrays)
         slice_rows = self.arrays.slice_rows(max(len(sequences), self._planned_rows), self._vocab_size)
         if len(sequences) <= slice_rows:
@@ -173,9 +176,6 @@ class TokenSampler:
     ) -> tuple[Tensor, _Slice]:
         arrays = self.arrays
         part = _Slice(sequences, finite=arrays.download(arrays.finite(logits)))
-        if all(sequence.argmax_only for sequence in sequences):
-            return arrays.argmax(logits), part
-
         penalized: list[tuple[int, Penalties, int]] = []
         # Rows that want as many top logprobs go together, since the order of ties in topk depends on k.
         raw_rows: defaultdict[int, list[int]] = defaultdict(list)

@@ -95,6 +95,20 @@ def test_a_row_that_is_not_finite_fails_alone(driver, poison):
         assert samples == clean[:victim] + clean[victim + 1 :]
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("columns", [0, 517, 1030, slice(None)])
+def test_a_greedy_batch_takes_the_first_largest_logit_and_fails_only_a_bad_row(driver, poison, columns):
+    driver = driver(1031)
+    for request in range(3):
+        driver.begin(request, temperature=0)
+    logits = tied_logits(3, 1031)
+    logits[0, [40, 900]] = logits[2, [1029, 1030]] = 99
+    logits[1, columns] = poison
+    first, poisoned, last = driver.draw(logits, range(3))
+    assert (first.token, first.error, last.token, last.error) == (40, None, 1029, None)
+    assert poisoned.error == NOT_FINITE
+
+
 def test_a_result_may_be_read_after_its_request_has_ended(driver):
     driver = begin_mix(driver(257))
     draw = driver.start(tied_logits(len(MIX), 257), REQUESTS)
