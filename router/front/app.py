@@ -35,9 +35,11 @@ _STREAMS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-strea
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        spec = super().openapi()
-        _, schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)
-        spec.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        spec = super().openapi()  # the same object, until a route is added
+        known = spec.setdefault("components", {}).setdefault("schemas", {})
+        if _BODIES[0].__name__ not in known:
+            _, schemas = msgspec.json.schema_components(_BODIES, ref_template=_REFERENCE)
+            known.update(schemas)
         return spec
 
 
