@@ -16,7 +16,7 @@ from baton.router.membership import StreamFailure
 log = logging.getLogger(__name__)
 
 _COMMANDS_PER_MESSAGE = 64
-_EVENTS_PER_TURN = 32
+_EVENTS_PER_TURN = 64
 _PAUSE_SECONDS = 0.5  # before a stream is opened again
 
 
