@@ -1,5 +1,6 @@
 """The command that starts each server in a case of `benchmarks.compare`, and the weights that it reads."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -98,10 +99,14 @@ def _checkpoint(weights: Weights, arguments: Namespace) -> Path:
         return original
 
     def quantize(path: Path) -> None:
-        from benchmarks.harness.quantized import write_quantized  # which imports torch
-
         if not (original / "model.safetensors").is_file():
             raise UserError(f"The {weights.name} cases need a model whose weights are in one file.")
+        config = json.loads((original / "config.json").read_bytes())
+        widths = (config["hidden_size"], config["intermediate_size"])
+        if weights.copy_format == "awq" and any(width % COPY_GROUP for width in widths):
+            raise UserError(f"The awq cases need a model whose widths are multiples of {COPY_GROUP}, not {widths}.")
+        from benchmarks.harness.quantized import write_quantized  # which imports torch
+
         write_quantized(original, path, weights.copy_format, COPY_GROUP)
 
     return _made(_kept(weights, arguments, weights.copy_format), quantize)

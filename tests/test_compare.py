@@ -176,6 +176,14 @@ def test_weights_that_were_left_half_made_are_not_kept(bench):
     assert list(bench.folder.rglob("*Q4_0*")) == bench.started == []
 
 
+def test_a_model_that_awqs_groups_do_not_divide_is_refused(bench):
+    Path("odd").mkdir()
+    Path("odd/model.safetensors").touch()
+    Path("odd/config.json").write_text('{"hidden_size": 576, "intermediate_size": 1536}')
+    with pytest.raises(UserError, match="multiples of 128"):
+        bench.compare("--servers baton --cases awq --large-model odd")
+
+
 def test_without_a_folder_of_weights_the_cases_are_those_whose_files_are_given():
     arguments = compare.parse_arguments(shlex.split("--llama-server l --gguf s --large-gguf g --trace t"))
     names = " ".join(case.name for case in arguments.cases)
