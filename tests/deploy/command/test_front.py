@@ -79,6 +79,12 @@ def test_every_name_is_listed_and_served(front):
     assert front.post("/v1/completions", model="b", prompt="Hi")["model"] == "a"
 
 
+def test_a_stream_arrives_whole_over_https(front):
+    front.say("one two three four")
+    events = front.stream("/v1/completions", prompt="Hi", max_tokens=99)
+    assert "".join(event["choices"][0]["text"] for event in events) == "one two three four"
+
+
 def test_grpc_is_not_left_in_the_clear_beside_https(front, caplog):
     with caplog.at_level(logging.INFO, "baton"):
         server = front.run(start_grpc(front.service, "127.0.0.1", 0, front.tls))

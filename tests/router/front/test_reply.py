@@ -9,6 +9,7 @@ import pytest
 from baton.common.messages import Generated
 from baton.router.backend import OverloadedError
 from baton.router.front import reply
+from baton.router.front.reply_body import Stencil
 from benchmarks.harness.checkpoints import EOS
 from tests.router.front.agents import sdks
 from tests.router.front.fake import named_events_of
@@ -114,6 +115,20 @@ def test_a_message_starts_once_and_before_its_first_ping(front, slow):
     kinds = [event["type"] for event in events]
     assert kinds[:2] == ["message_start", "ping"] and kinds.count("message_start") == 1
     assert events[-2]["usage"]["cache_read_input_tokens"] == 4
+
+
+def test_characters_that_span_tokens_arrive_whole_between_plain_ones(front):
+    text = "a b é c 😀😀 d%s"
+    front.say(text)
+    events = front.stream("/v1/chat/completions", messages=HELLO)
+    assert "".join(event["choices"][0]["delta"]["content"] for event in events) == text
+
+
+def test_a_writer_that_fails_in_mid_stream_ends_it_with_an_error_and_aborts_the_request(front, monkeypatch):
+    front.backend.script = [40] * 100
+    monkeypatch.setattr(Stencil, "fill", lambda *_: 1 / 0)
+    *_, last = front.stream("/v1/completions", prompt="Hello", max_tokens=200)
+    assert "internal error" in last["error"]["message"] and not front.backend.live
 
 
 LONG = "word " * 2000
