@@ -18,7 +18,8 @@ from baton.common.plan.layout import count, explain_layout, roles, shard_count
 from baton.common.plan.memory import format_bytes
 from baton.common.plan.resolve import resolve, wants_gpu
 from baton.common.plan.search import SHAPE_FLAGS, Search, holds_a_request, plan_on_cards, with_flags
-from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.config import Config
+from baton.deploy.merging import ENVIRONMENT
 
 _REPLICA_FLAGS = frozenset({"prefill_replicas", "decode_replicas"})
 

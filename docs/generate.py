@@ -7,8 +7,9 @@ from typing import Literal, get_args, get_origin
 
 from baton.common.options import Options
 from baton.deploy.command.flags import flag, has_unstated_default
-from baton.deploy.config import ALIASES, BOTH_ROLES, EP_SIZE, EP_SIZE_MEANING, OPPOSITES, Config
+from baton.deploy.config import Config
 from baton.deploy.foreign_flags import RULES, Rule
+from baton.deploy.merging import ALIASES, BOTH_ROLES, EP_SIZE, EP_SIZE_MEANING, OPPOSITES
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -13,7 +13,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.common.options import Options
-from baton.deploy import config
+from baton.deploy import config, merging
 from baton.deploy.bench.results import Result
 from baton.deploy.command.cli import app
 from baton.router.cluster import Cluster
@@ -67,7 +67,7 @@ def flags(front):
 
 
 def config_keys(front):
-    return [*config.Config.model_fields, *config.ALIASES, *config.OPPOSITES, *config.BOTH_ROLES]
+    return [*config.Config.model_fields, *merging.ALIASES, *merging.OPPOSITES, *merging.BOTH_ROLES]
 
 
 def environment(front):

@@ -14,7 +14,8 @@ from baton.common.errors import UserError
 from baton.deploy.bench.command import bench
 from baton.deploy.command.flags import with_config_flags
 from baton.deploy.command.launch_line import LaunchCommand
-from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.config import Config
+from baton.deploy.merging import ENVIRONMENT
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _CONTEXT: dict[str, Any] = {

@@ -13,8 +13,8 @@ import yaml
 from yaml.reader import ReaderError
 
 from baton.common.errors import UserError
-from baton.deploy.config import ALIASES, STRUCTURED
 from baton.deploy.foreign_flags import rule_of
+from baton.deploy.merging import ALIASES, STRUCTURED
 from baton.deploy.setting import Setting, plain_name
 
 MAX_BYTES = 1 << 20

@@ -14,13 +14,13 @@ from baton.common.options import Options
 from baton.deploy.command.config_file import read_settings
 from baton.deploy.command.launch_line import TAKEN
 from baton.deploy.command.logs import start_logging
-from baton.deploy.config import (
+from baton.deploy.config import Config
+from baton.deploy.merging import (
     ALIASES,
     BOTH_ROLES,
     EP_SIZE,
     EP_SIZE_MEANING,
     OPPOSITES,
-    Config,
     build_config,
     environment_settings,
 )

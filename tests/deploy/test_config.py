@@ -7,7 +7,8 @@ from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.deploy.command.cli import parse_serve_args
 from baton.deploy.command.flags import flag
-from baton.deploy.config import ALIASES, BOTH_ROLES, ENVIRONMENT, OPPOSITES, Config
+from baton.deploy.config import Config
+from baton.deploy.merging import ALIASES, BOTH_ROLES, ENVIRONMENT, OPPOSITES
 
 SECRET = "correct-horse-battery"
 PLAIN = "model: org/name\nport: 9000\nprefill-pp: 3\nmem-fraction-static: 0.5\ndisable-radix-cache: true\n"

@@ -12,8 +12,9 @@ import pytest
 
 from baton.common.errors import UserError
 from baton.deploy.command.cli import main, parse_serve_args
-from baton.deploy.config import ALIASES, Config
+from baton.deploy.config import Config
 from baton.deploy.foreign_flags import RULES
+from baton.deploy.merging import ALIASES
 from baton.deploy.setting import plain_name
 from tests.support.shapes import write_shape
 

@@ -18,8 +18,9 @@ from baton.common.checkpoints.config import read_config
 from baton.common.plan.cards import Cards
 from baton.common.plan.search import plan_on_cards
 from baton.deploy.command.cli import parse_serve_args
-from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.config import Config
 from baton.deploy.fitting import fit
+from baton.deploy.merging import ENVIRONMENT
 from tests.support.kubernetes import running_api_server
 from tests.support.shapes import write_shape
 

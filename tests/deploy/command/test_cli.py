@@ -10,7 +10,8 @@ import pytest
 
 from baton.common.errors import UserError
 from baton.deploy.command.cli import main, parse_size
-from baton.deploy.config import ENVIRONMENT, Config
+from baton.deploy.config import Config
+from baton.deploy.merging import ENVIRONMENT
 
 STATE = {
     "pipelines": [
