@@ -71,7 +71,7 @@ def config_keys(front):
 
 
 def environment(front):
-    yield from (f"serve {variable}" for variable in config.ENVIRONMENT.values())
+    yield from (f"serve {variable}" for variable in merging.ENVIRONMENT.values())
     for name, command in commands().items():
         yield from (f"{name} {parameter.envvar}" for parameter in command.params if parameter.envvar)
 
