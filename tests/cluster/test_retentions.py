@@ -15,21 +15,23 @@ from tests.support.pipelines import LocalPipeline
 
 FLAGS = "--kv-cache-dtype float32 --chunked-prefill-size 16 --local-prefill-tokens 0 --speculative-algorithm ngram"
 ANSWER, POOL = 24, 1024
-SLOW = [  # family, PP of prefill, PP of decode, TP of both
-    ("glm4-moe", 2, 1, 1),
-    ("minimax-m2", 1, 1, 2),
-    ("qwen2-moe", 1, 2, 1),
-    ("qwen3-next", 1, 1, 2),
-    ("qwen3.5", 2, 1, 1),
-    ("qwen3.5-moe-multimodal", 1, 2, 1),
-    ("deepseek-v3", 2, 1, 1),
-    ("glm4-moe-lite", 1, 2, 1),
-    ("deepseek-v32", 1, 1, 2),
-    ("glm-moe-dsa", 2, 3, 1),
-    ("nemotron-h", 1, 2, 1),
-    ("gpt-oss", 1, 2, 1),
-    ("gemma3", 2, 1, 1),
-    ("gemma4", 2, 1, 1),
+CASES = [  # family, PP of prefill, PP of decode, TP of both, transport
+    ("lfm2", 2, 1, 1, "zmq"),
+    ("lfm2", 1, 3, 1, "torch"),
+    ("glm4-moe", 2, 1, 1, "zmq"),
+    ("minimax-m2", 1, 1, 2, "zmq"),
+    ("qwen2-moe", 1, 2, 1, "zmq"),
+    ("qwen3-next", 1, 1, 2, "zmq"),
+    ("qwen3.5", 2, 1, 1, "zmq"),
+    ("qwen3.5-moe-multimodal", 1, 2, 1, "zmq"),
+    ("deepseek-v3", 2, 1, 1, "zmq"),
+    ("glm4-moe-lite", 1, 2, 1, "zmq"),
+    ("deepseek-v32", 1, 1, 2, "zmq"),
+    ("glm-moe-dsa", 2, 3, 1, "zmq"),
+    ("nemotron-h", 1, 2, 1, "zmq"),
+    ("gpt-oss", 1, 2, 1, "zmq"),
+    ("gemma3", 2, 1, 1, "zmq"),
+    ("gemma4", 2, 1, 1, "zmq"),
 ]
 
 
@@ -43,15 +45,9 @@ def answer_of(reply):
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    ("family", "prefill_pp", "decode_pp", "tp", "transport"),
-    [
-        ("lfm2", 2, 1, 1, "zmq"),
-        pytest.param("lfm2", 1, 3, 1, "torch", marks=pytest.mark.slow),
-        *(pytest.param(*case, "zmq", marks=pytest.mark.slow) for case in SLOW),
-    ],
-)
+@pytest.mark.parametrize(("family", "prefill_pp", "decode_pp", "tp", "transport"), CASES)
 def test_a_chat_keeps_its_bits_through_the_cache_preemption_and_a_kill_of_each_stage(
     tmp_path, family, prefill_pp, decode_pp, tp, transport
 ):

@@ -44,7 +44,7 @@ def drafts(server):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("algorithm", LAYOUTS)
+@pytest.mark.parametrize("algorithm", [pytest.param("standalone", marks=pytest.mark.slow), "eagle3"])
 def test_a_drafter_changes_no_bit_through_transfers_a_tiny_pool_and_a_kill_in_mid_draft(
     algorithm, cluster, tiny_model, tmp_path
 ):

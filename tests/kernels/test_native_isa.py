@@ -117,6 +117,7 @@ def build_avx512_on_avx2(folder):
     return importlib.util.module_from_spec(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(isas()[:1] != ["avx2"] or not shutil.which("g++"), reason="it needs GCC, and AVX2 without AVX-512")
 def test_the_avx512_sources_give_the_portable_bits(expected, tmp_path, monkeypatch):
     extension = build_avx512_on_avx2(tmp_path)

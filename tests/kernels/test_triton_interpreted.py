@@ -20,6 +20,7 @@ NEED_A_GPU = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_gpu_tests_and_benchmark_pass_under_the_interpreter_without_ray_or_zeromq(tmp_path):
     for name in ("ray", "zmq", "grpc"):

@@ -210,10 +210,10 @@ def test_what_the_launcher_calls_imports_neither_torch_nor_transformers(publishe
     script = f"""
 import sys
 from baton.common.checkpoints.pinned import pin_checkpoint
-from baton.common.options import Options
 from baton.deploy.command.plan import show_plan
+from baton.deploy.config import Config
 folder = pin_checkpoint({str(published)!r}).folder
-show_plan(str(folder), None, Options(), 24 << 30)
+show_plan(Config(model=str(folder)), 24 << 30, None, None, as_json=False)
 assert not {{"torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -66,7 +66,7 @@ def test_gemmas_embedding_scale_is_rounded_to_the_checkpoints_type(tmp_path, dty
     theirs = AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings()
     expected = theirs.weight[PROMPT].float() * theirs.embed_scale.to(theirs.weight.dtype).float()
     pipeline = LocalPipeline(folder, kernels="reference")
-    assert torch.equal(pipeline.runners[0]._embed(torch.tensor(PROMPT)), expected)
+    assert torch.equal(pipeline.runners[0]._vocabulary.embed(torch.tensor(PROMPT)), expected)
     assert_close(pipeline.greedy(PROMPT, 2), Oracle(folder).greedy(PROMPT, 2), 1e-4)
 
 
