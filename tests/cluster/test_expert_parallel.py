@@ -21,6 +21,7 @@ def test_an_answer_matches_transformers_and_keeps_its_bits_through_a_kill_in_eac
     folder, prompt = WRITERS["qwen2-moe"](tmp_path / "model", vocab_size=389), random_prompt(100)
     expected = Oracle(folder).greedy(prompt, 12)
     flags = "--tp 2 --ep-size 2 --prefill-pp 1 --chunked-prefill-size 16 --max-running-requests 4 --disable-radix-cache"
+    flags += " --kv-cache-dtype float32"  # the oracle's arithmetic
     with FaultyServer(tmp_path, folder, *flags.split()) as server, ThreadPoolExecutor(1) as client:
         scores = scores_of(server.complete(prompt, 12, echo=True))
         assert scores[1:] == pytest.approx(expected.prompt_logprobs + expected.logprobs, abs=1e-3)
