@@ -59,7 +59,11 @@ def main() -> int:
         ours = speeds_of(servers.baton(str(folder)), make)
         peers = {}
         if arguments.vllm:
-            peers["vLLM"] = speeds_of(servers.vllm(arguments.vllm, folder, [], pool_gib=2), make)
+            flags = ["--dtype", "bfloat16"]  # the only type in which its DeltaNet runs on a CPU
+            try:
+                peers["vLLM"] = speeds_of(servers.vllm(arguments.vllm, folder, flags, pool_gib=2), make)
+            except UserError as error:
+                print(f"vLLM is left out. {error}")
         peers["transformers"] = transformers_speeds(
             folder, make
         )  # last, so that its idle threads spin beside no server
