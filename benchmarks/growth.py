@@ -6,7 +6,7 @@ python -m benchmarks.growth
 import gc
 from dataclasses import dataclass, replace
 
-from benchmarks.simulated import SimulatedCluster
+from benchmarks.simulated import llama_cluster
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,16 @@ OUTPUT_TOKENS = 256
 
 
 def measure(load: Load) -> dict[str, float]:
-    cluster, shared = SimulatedCluster({"prefill": 2, "decode": 2}, load.pool, load.running), load.prompt // 4
+    cluster, shared = llama_cluster({"prefill": 2, "decode": 2}, load.pool, load.running), load.prompt // 4
     for number in range(load.requests):
         cluster.submit(0, lambda at=number: [at % 8] * shared + [at] * (load.prompt - shared), OUTPUT_TOKENS)
     gc.collect()
     gc.freeze()  # as a server does once it is ready
     cluster.run()
-    steps = {**cluster.steps, "router": cluster.steps.total()}
-    figures = {f"{part} µs": cluster.seconds[part] / steps[part] * 1e6 for part in ("prefill", "decode", "router")}
-    return figures | {"decode rows": cluster.rows["decode"] / steps["decode"]}
+    steps = {role: cluster.steps(role) for role in ("prefill", "decode")}
+    steps["router"] = sum(steps.values())
+    figures = {f"{part} µs": cluster.clock.processor_seconds[part] / count * 1e6 for part, count in steps.items()}
+    return figures | {"decode rows": cluster.rows("decode") / steps["decode"]}
 
 
 def main() -> None:

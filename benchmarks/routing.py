@@ -12,7 +12,7 @@ from statistics import mean, quantiles
 
 from baton.router.dispatch.placement import by_prefix_and_load
 from baton.router.dispatch.records import Pipeline, Request
-from benchmarks.simulated import SimulatedCluster
+from benchmarks.simulated import llama_cluster
 
 TOKENS_PER_HASH = 512
 POOL_TOKENS = 400_000
@@ -38,14 +38,14 @@ def main() -> None:
     rows = [json.loads(line) for line in arguments.trace.read_text().splitlines()]
     print(f"Simulated: {len(rows):,} requests at {len(rows) * 1000 * arguments.speed / rows[-1]['timestamp']:.0f}/s")
     for policy in (round_robin, least_load, by_prefix_and_load):
-        cluster = SimulatedCluster({"prefill": 32, "decode": 32}, POOL_TOKENS, policy=policy)
+        cluster = llama_cluster({"prefill": 32, "decode": 32}, POOL_TOKENS, policy=policy)
         for row in rows:
             prompt = partial(prompt_of, row["hash_ids"], row["input_length"])
             cluster.submit(row["timestamp"] / 1000 / arguments.speed, prompt, max(row["output_length"], 1))
         cluster.run()
         waits = [trace.first_token - trace.arrived for trace in cluster.traces]
         percentiles = quantiles(waits, n=100)
-        computed = cluster.rows["prefill"] / sum(trace.prompt_tokens for trace in cluster.traces)
+        computed = cluster.rows("prefill") / sum(trace.prompt_tokens for trace in cluster.traces)
         print(
             f"{policy.__name__}: {computed:.1%} of prompt tokens computed; first token after {mean(waits):.2f} s "
             f"on average, p50 {percentiles[49]:.2f} s, p99 {percentiles[98]:.2f} s"

@@ -60,7 +60,7 @@ def real_rate(server: Server, pipelines: int) -> float:
 
 def simulated_rate(prefill: int, decode: int) -> float:
     tokens, prompts = 8192, 32 * prefill
-    cluster = simulated.SimulatedCluster({"prefill": prefill, "decode": decode}, pool_tokens=800_000)
+    cluster = simulated.llama_cluster({"prefill": prefill, "decode": decode}, pool_tokens=800_000)
     for number in range(prompts):
         cluster.submit(0, lambda number=number: [number] * tokens, 1)
     cluster.run()

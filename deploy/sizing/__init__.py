@@ -1,0 +1,1 @@
+"""Predicts a cluster's latency, by running the real dispatcher and schedulers against step times."""

@@ -1,0 +1,76 @@
+"""One simulated router: the real dispatcher, with a stream to each pipeline."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from baton.common import messages as m
+from baton.deploy.sizing.clock import Clock
+from baton.deploy.sizing.pipeline import SimulatedPipeline
+from baton.deploy.sizing.specs import Network
+from baton.router.dispatch.dispatcher import Dispatcher
+from baton.router.dispatch.prefixes import Prefixes
+from baton.router.dispatch.records import Pipeline
+from baton.router.dispatch.traces import Trace
+
+
+@dataclass(eq=False)
+class _Stream:
+    """The pipeline's end. It never breaks."""
+
+    router: int
+    pipeline: SimulatedPipeline
+    send: Callable[[m.Report], None]
+
+    def drop(self) -> None:
+        raise AssertionError("a sound stream was dropped")
+
+
+class SimulatedRouter:
+    def __init__(
+        self, number: int, dispatcher: Dispatcher, clock: Clock, network: Network, on_end: Callable[[Trace], None]
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.records: dict[SimulatedPipeline, Pipeline] = {}
+        self._number = number
+        self._clock = clock
+        self._network = network
+        self._on_end = on_end
+        self._streams: dict[Pipeline, _Stream] = {}
+
+    def attach(self, pipeline: SimulatedPipeline) -> None:
+        spec = pipeline.spec
+        prefixes = Prefixes(spec.pool_tokens if spec.limits.prefix_cache else 0)
+        record = self.records[pipeline] = Pipeline(pipeline.role, pipeline.layout, prefixes)
+
+        def send(report: m.Report) -> None:
+            self._clock.after(self._network.message_seconds, self._hear, record, report)
+
+        stream = self._streams[record] = _Stream(self._number, pipeline, send)
+        pipeline.driver.routers.connect(stream, self._clock.now)
+        self.dispatcher.pipeline_up(record)
+        self._flush()
+
+    def detach(self, pipeline: SimulatedPipeline) -> None:
+        record = self.records.pop(pipeline)
+        self.dispatcher.pipeline_down(record, self._clock.now, failure=None)
+        del self._streams[record]
+        self._flush()
+
+    def take(self, act: Callable[..., None], *arguments: Any) -> None:
+        """Gives the dispatcher one input, with the time as its last argument, and carries out what follows."""
+        self._clock.timed("router", act, *arguments, self._clock.now)
+        self._flush()
+
+    def _hear(self, record: Pipeline, report: m.Report) -> None:
+        if record in self._streams:
+            self.take(self.dispatcher.report, record, report)
+
+    def _flush(self) -> None:
+        outputs = self._clock.timed("router", self.dispatcher.take_outputs, self._clock.now)
+        for trace in outputs.ended:
+            trace.timeline.clear()
+            self._on_end(trace)
+        for record, commands in outputs.commands.items():
+            stream = self._streams[record]
+            self._clock.after(self._network.message_seconds, stream.pipeline.obey, stream, commands)
