@@ -25,6 +25,9 @@ FEED = -1
 Range = tuple[int, int]
 Role = Literal["prefill", "decode"]
 Finish = Literal["stop", "length"]
+TierName = Literal["host", "folder"]
+Entry = tuple[int, bytes]
+"""What names a block in the prefix cache and in the tiers: its group, and the digest of the prefix that it ends."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True):
@@ -225,7 +228,10 @@ class Abort(Message, frozen=True):
 
 
 class Flush(Message, frozen=True):
-    """Empties the prefix cache."""
+    """Empties the prefix cache, and disowns what the tiers have."""
+
+    at: float = 0.0  # by the router's wall clock
+    is_repeat: bool = False  # for a pipeline that may have missed it, and that otherwise does nothing
 
 
 class Query(Message, frozen=True):
@@ -356,6 +362,7 @@ class Status(Record, frozen=True):
     waiting: int
     running: int
     counters: dict[str, float]  # since this epoch began
+    flushed_at: float = 0.0  # the latest flush that it knows of
 
 
 class Report(Record, frozen=True):
@@ -434,6 +441,57 @@ class Copy(Record, frozen=True):
     targets: list[int]
 
 
+class Batch(Record, frozen=True):
+    """Blocks of one group, on their way to a tier or from it."""
+
+    group: int
+    keys: list[bytes]
+    slots: list[int] = []  # their pages in the tier, block after block, if the scheduler allots its room
+
+
+class Find(Record, frozen=True):
+    """Ask a tier which blocks it has."""
+
+    number: int
+    tier: TierName
+    entries: list[Entry]
+
+
+class Save(Record, frozen=True):
+    """Copy cached blocks out of the pool, for a tier to write when it can."""
+
+    number: int
+    tier: TierName
+    batch: Batch
+    pages: list[int]
+
+
+class Load(Record, frozen=True):
+    """Have a tier read blocks into staging. One `Restore` follows, once every shard has answered."""
+
+    number: int
+    tier: TierName
+    batch: Batch
+
+
+class Restore(Record, frozen=True):
+    """Move the first blocks of a `Load` from staging into these pages, and discard the rest."""
+
+    number: int
+    group: int
+    pages: list[int]
+
+
+class TierWork(Record, frozen=True):
+    """A step's dealings with the tiers. No stage waits for them: each call is answered later, by `TierDone`."""
+
+    flush: float | None
+    saves: list[Save]
+    restores: list[Restore]
+    finds: list[Find]
+    loads: list[Load]
+
+
 class OpenLoans(Record, frozen=True):
     """A shard keeps a piece only if its loan is one of `numbers`, or is newer than `last`."""
 
@@ -451,6 +509,7 @@ class Step(Record, frozen=True):
     ends: tuple[int, ...] = ()  # requests that the stages may forget
     begins: tuple[Open, ...] = ()  # requests that are new to the sampler
     discards: tuple[Ticket, ...] = ()
+    tier_work: TierWork | None = None
     writes: tuple[Write, ...] = ()
     works: tuple[Work, ...] = ()
     copies: tuple[Copy, ...] = ()
@@ -525,6 +584,14 @@ class Arrived(Message, frozen=True):
     state: Literal["intact", "corrupt", "empty"]
 
 
+class TierDone(Message, frozen=True):
+    """One shard's answer to a `Find`, a `Save` or a `Load`."""
+
+    number: int
+    good: list[bool]  # for each block: whether the tier has it, has written it, or has read it intact
+    seconds: float = 0.0  # that the tier spent on a `Load`
+
+
 class Borrow(Message, frozen=True):
     """Asks a receiver for staging. `scheduler/links.py` explains the amounts."""
 
@@ -577,8 +644,10 @@ class Envelope(Message, frozen=True):
 
     sender: str
     address: str
-    message: Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | LinkTest | LinkTestResult
+    message: Relay | StepDone | Prepared | Piece | Arrived | TierDone | Borrow | Loan | LinkTest | LinkTestResult
     tensor_meta: TensorMeta | None = None
 
 
-StageMessage = Relay | StepDone | Prepared | Piece | Arrived | Borrow | Loan | LinkTest | LinkTestResult | Envelope
+StageMessage = (
+    Relay | StepDone | Prepared | Piece | Arrived | TierDone | Borrow | Loan | LinkTest | LinkTestResult | Envelope
+)

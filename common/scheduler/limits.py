@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass
 
+from baton.common.messages import TierName
 from baton.common.retention import Paging
+
+
+@dataclass(frozen=True)
+class TierLimits:
+    """Bytes are those of the whole model."""
+
+    name: TierName
+    read_bytes: int  # on their way in
+    write_bytes: int  # on their way out
+    pages: int = 0  # that the scheduler allots. With 0 the tier keeps its own books, and must be asked what it has.
+    timeout: float = 2.0  # for one call
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,8 @@ class Limits:
     key_overlap: int = 0  # a block's KV depends on this many tokens after it, so its key in the cache covers them
     short_context: int = 0  # a sequence no longer than this takes LongRoPE's short frequencies
     short_rope_offset: int = 0  # the row at which those begin in the RoPE tables
+    tiers: tuple[TierLimits, ...] = ()  # nearest first
+    token_seconds: float = 1e-3  # a guess at what a prompt token takes to compute, until that has been measured
 
     @property
     def places_for_other_calls(self) -> int:

@@ -1,0 +1,1 @@
+"""Where the prefix cache keeps what the pool has no room for."""
