@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from baton.common.options import Options
+from baton.deploy.keys import listed_keys
 from baton.deploy.speculative_config import (
     algorithm_of,
 )
@@ -71,13 +72,13 @@ class Config(Options):
     grpc_port: int | None = Field(
         default=None, ge=0, le=65535, description="The port of the public gRPC API. 0 picks a free one. Default: off."
     )
-    api_key: str | None = Field(
-        default=None, repr=False, description="The bearer token that clients must send. Or set BATON_API_KEY."
+    api_key: tuple[str, ...] | None = Field(
+        default=None, repr=False, description="The bearer token that clients send, or several. Or set BATON_API_KEY."
     )
-    admin_api_key: str | None = Field(
+    admin_api_key: tuple[str, ...] | None = Field(
         default=None,
         repr=False,
-        description="The bearer token for /admin, flushing caches and loading weights. Or set BATON_ADMIN_API_KEY.",
+        description="The same for /admin, flushing caches and loading weights. Or set BATON_ADMIN_API_KEY.",
     )
     ray_address: str | None = Field(
         default=None, min_length=1, description="HOST:PORT of a running Ray cluster. Default: start a local one."
@@ -230,14 +231,19 @@ class Config(Options):
             raise ValueError(f"should be one of {', '.join(known)}")
         return name
 
+    @field_validator("api_key", "admin_api_key", mode="before")
+    @classmethod
+    def _one_key_or_several(cls, value: object) -> object:
+        return listed_keys(value) if isinstance(value, str) else value
+
     @field_validator("api_key", "admin_api_key")
     @classmethod
-    def _fits_a_header(cls, key: str | None) -> str | None:
-        if key is not None and key.startswith('["'):
-            raise ValueError("should be one key")
-        if key is not None and not re.fullmatch(r"[!-~]+", key):
+    def _fit_a_header(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if keys == ():  # which would open the server
+            raise ValueError("should have at least one key")
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys or ()):
             raise ValueError("should be visible ASCII characters, at least one, with no spaces")
-        return key
+        return keys
 
     @field_validator("ray_address")
     @classmethod

@@ -53,6 +53,8 @@ ALIASES = {
 }
 # A config file may give these a YAML list or mapping, which stands for the same in JSON.
 STRUCTURED = {
+    "api_key",
+    "admin_api_key",
     "served_model_name",
     "allowed_origins",
     "override_generation_config",

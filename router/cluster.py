@@ -21,6 +21,7 @@ from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
+from baton.router.intake.access_log import CALLER
 from baton.router.membership import Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 
@@ -120,7 +121,11 @@ class Cluster:
             if self.observer:
                 self.observer.refused(len(prompts))
             raise
-        self._listeners[prompts[0].call_id] = listener
+        call_id = prompts[0].call_id
+        if caller := CALLER.get(None):
+            for trace in self.dispatcher.trace_log.traces(call_id):
+                trace.client_request_id = caller.client_request_id
+        self._listeners[call_id] = listener
         self.flush_soon()
 
     def abort(self, call_id: str, index: int | None = None, choice: int | None = None) -> None:

@@ -36,6 +36,7 @@ from baton.router.front.app import create_app
 from baton.router.front.connection import http_config
 from baton.router.front.grpc_front import start_grpc
 from baton.router.generate.service import Service
+from baton.router.intake.keys import Keys
 from baton.router.membership import Membership, PipelineInfo
 from baton.router.ops.routes import add_routes
 from benchmarks import servers
@@ -149,7 +150,7 @@ async def _serve(arguments: argparse.Namespace) -> None:
         vocab_size=msgspec.json.decode((arguments.folder / "config.json").read_bytes())["vocab_size"],
         eos_token_ids=[],
         chat_template=None,
-        api_key=None,
+        keys=Keys(),
     )
     app = create_app(service)
     add_routes(app, cluster, config.served_name)

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from baton.common.errors import UserError
 from baton.deploy.bench.limits import DEFAULT_LIMITS, Limits
+from baton.deploy.keys import first_key
 
 
 class Name(StrEnum):
@@ -167,7 +168,7 @@ def bench(
         else:
             workloads.append(make.fixed(name))
 
-    client = Client(url, model, api_key, timeout)
+    client = Client(url, model, first_key(api_key), timeout)
     results = []
     try:
         for workload in workloads:

@@ -45,7 +45,10 @@ def show_ready(
     body = json.dumps(
         {"model": config.served_name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
     )
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if config.api_key else ""
+    key = ""
+    if config.api_key:
+        name = "$BATON_API_KEY" if len(config.api_key) == 1 else "KEY"
+        key = f' -H "Authorization: Bearer {name}"'
     console.print(f"Baton is ready at {url} after {seconds:.1f} s. Try:")
     console.print(f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}")
 

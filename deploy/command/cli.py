@@ -15,6 +15,7 @@ from baton.deploy.bench.command import bench
 from baton.deploy.command.flags import with_config_flags
 from baton.deploy.command.launch_line import LaunchCommand
 from baton.deploy.config import Config
+from baton.deploy.keys import first_key
 from baton.deploy.merging import ENVIRONMENT
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -24,10 +25,15 @@ _CONTEXT: dict[str, Any] = {
 }
 
 Url = Annotated[str, typer.Option("--url", help="The server's address.")]
-ApiKey = Annotated[str | None, typer.Option("--api-key", envvar=ENVIRONMENT["api_key"], help="The server's API key.")]
+ApiKey = Annotated[
+    str | None,
+    typer.Option("--api-key", envvar=ENVIRONMENT["api_key"], callback=first_key, help="The server's API key."),
+]
 AdminKey = Annotated[
     str | None,
-    typer.Option("--admin-api-key", envvar=ENVIRONMENT["admin_api_key"], help="Its admin key, if it has one."),
+    typer.Option(
+        "--admin-api-key", envvar=ENVIRONMENT["admin_api_key"], callback=first_key, help="Its admin key, if it has one."
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the server's whole reply as JSON.")]
 

@@ -15,7 +15,7 @@ from baton.deploy.setting import Setting, plain_name
 TAKEN = "baton.taken"  # the key in a context's `meta` of the settings that Typer was not shown
 
 _SHORT = {"-q": "quantization", "-ep": "enable_expert_parallel"}  # SGLang's --ep is a size
-_LISTS = ("served_model_name", "allowed_origins", "api_key")
+_LISTS = ("served_model_name", "allowed_origins", "api_key", "admin_api_key")
 
 
 class LaunchCommand(TyperCommand):

@@ -10,6 +10,7 @@ from baton.deploy.config import Config, SamplingDefaults
 from baton.deploy.engine.channel import ClusterAccess
 from baton.router.backend import Backend
 from baton.router.generate.service import Service
+from baton.router.intake.keys import Keys
 
 
 def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tuple[Service, Exported]:
@@ -29,8 +30,7 @@ def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tup
             chat_template=config.chat_template,
             tool_call_parser=config.tool_call_parser,
             reasoning_parser=config.reasoning_parser,
-            api_key=config.api_key,
-            admin_api_key=config.admin_api_key,
+            keys=Keys(config.api_key or (), config.admin_api_key or ()),
             other_names=(config.served_model_name or ())[1:],
             template_variables=config.default_chat_template_kwargs,
             seed=config.seed,

@@ -32,6 +32,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests end in an error. The log names each."
+      - alert: BatonCallsRefused
+        expr: rate(baton_refused_calls_total[5m]) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing calls with {{ $labels.status }}. The log gives the reasons."
       - alert: BatonPipelineDown
         expr: baton_pipeline_up == 0
         for: 10m

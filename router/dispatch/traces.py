@@ -20,6 +20,7 @@ class Trace:
     prompt_tokens: int
     arrived: float
     choice: int = 0
+    client_request_id: str | None = None  # from X-Request-Id
     attempts: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

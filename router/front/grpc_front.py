@@ -118,7 +118,7 @@ class _Front:
             if not isinstance(error, REFUSALS):
                 log.exception("A gRPC call failed")
             status, message = explain(error).status, explain(error).message
-        service.refusals.add(status, caller)
+            service.refusals.add(status, explain(error).reason, caller)
         await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), message)
 
     async def _prepare(self, context: Context) -> Generation:

@@ -6,6 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.router.intake.access_log import CALLER, Caller, Refusals
+from baton.router.intake.errors import explain
 
 _PROBES = frozenset(("/health", "/ready", "/ping"))  # their 503 is an answer, not a refusal
 _FOR_BROWSERS = frozenset(("/generate", "/tokenize", "/detokenize", "/health", "/ready", "/ping", "/version"))
@@ -27,13 +28,13 @@ class CallLog:
 
         def watch(message: Message) -> Awaitable[None]:  # not a coroutine, since every token passes through it
             if message.get("status", 0) >= 400:
-                self._refusals.add(message["status"], caller)
+                self._refusals.add(message["status"], caller.reason, caller)
             return send(message)
 
         try:
             await self._app(scope, receive, watch)
-        except Exception:
-            self._refusals.add(500, caller)  # Starlette sends that reply from further out
+        except Exception as error:
+            self._refusals.add(500, explain(error).reason, caller)  # Starlette sends that reply from further out
             raise
 
 

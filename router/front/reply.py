@@ -18,7 +18,7 @@ from baton.router.front.fragments import PART_BYTES, encode, encode_in_parts
 from baton.router.front.reply_body import Body, StreamedBody
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
-from baton.router.intake.access_log import CALLER
+from baton.router.intake.access_log import CALLER, note_reason
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.reply_budget import current_reply, replying
 
@@ -65,7 +65,7 @@ class PingingWriter(Protocol):
 class StreamedRefusal(NamedTuple):
     """A refusal that its clients understand only as the events of a stream."""
 
-    status: int  # that it would otherwise have had
+    error: RequestError  # that would otherwise have been the reply
     events: list[object]
 
 
@@ -78,6 +78,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 def error_response(error: Exception, path: str) -> Response:
     refusal = explain(error)
+    note_reason(refusal.reason)
     body = refusal.anthropic_body() if path.startswith("/v1/messages") else refusal.body()
     return json_response(body, refusal.status, _ERROR_HEADERS.get(refusal.status))
 
@@ -140,7 +141,7 @@ class Reply(Response):
         body.add_events(refusal.events)
         with replying(self._service.replies):
             current_reply().reserve(body.size)
-            self._service.refusals.add(refusal.status, CALLER.get())
+            self._service.refusals.add(refusal.error.status, refusal.error.reason, CALLER.get())
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             await body.flush(more=False)
 

@@ -139,7 +139,7 @@ def _too_long(refusal: RequestError, request: ResponsesRequest, settings: dict[s
         refusal = RequestError(f'{refusal.message} truncation "auto" is not supported.', "truncation", code=TOO_LONG)
     if not request.stream:
         raise refusal
-    return StreamedRefusal(refusal.status, list(refusal_events(refusal, settings)))
+    return StreamedRefusal(refusal.with_traceback(None), list(refusal_events(refusal, settings)))
 
 
 def _settings(service: Service, request: ResponsesRequest) -> dict[str, object]:

@@ -55,10 +55,9 @@ class Service:
         vocab_size: int,
         eos_token_ids: Sequence[int],
         chat_template: Path | None,
-        api_key: str | None,
+        keys: Keys,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
-        admin_api_key: str | None = None,
         exported: Exported | None = None,
         model_type: str = "",
         other_names: Sequence[str] = (),
@@ -74,7 +73,7 @@ class Service:
         self.served_names = [served_name, *other_names]
         self.vocab_size = vocab_size
         self.started = int(time.time())
-        self.keys = Keys(api_key, admin_api_key)
+        self.keys = keys
         own = _read_defaults(folder / GENERATION_CONFIG) if model_defaults else Defaults()
         self._defaults = msgspec.structs.replace(own, **(defaults or {}))
         self._seeds = random.Random(seed)

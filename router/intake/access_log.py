@@ -3,14 +3,16 @@
 import json
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 log = logging.getLogger(__name__)
 
-_LONGEST_QUOTE = 200  # characters of a client's id, path or address
+LONGEST_QUOTE = 200  # characters of a client's id, path or address
+_RECENT_REFUSALS = 1024
 _LINES = 10
 _PERIOD_SECONDS = 10.0
 
@@ -23,12 +25,16 @@ class Caller:
     client: str  # its address, or whatever a proxy on loopback passes on in X-Forwarded-For
     client_request_id: str | None  # from X-Request-Id
     began: float = field(default_factory=time.monotonic)
+    reason: str = ""  # for which the call is being refused
+
+    def __post_init__(self) -> None:
+        self.client_request_id = self.client_request_id and self.client_request_id[:LONGEST_QUOTE]
 
     def log(self, level: int, sentence: str, **fields: object) -> None:
         """The client can choose its route, its address and its id, so they are cut short and quoted."""
-        route, client = self.route[:_LONGEST_QUOTE], self.client[:_LONGEST_QUOTE]
+        route, client = self.route[:LONGEST_QUOTE], self.client[:LONGEST_QUOTE]
         sentence += f"; {json.dumps(route)} from {json.dumps(client)}"
-        given = self.client_request_id and self.client_request_id[:_LONGEST_QUOTE]
+        given = self.client_request_id
         if given:
             sentence += f", X-Request-Id {json.dumps(given)}"
         fields |= {"route": route, "client": client, "client_request_id": given}
@@ -36,6 +42,12 @@ class Caller:
 
 
 CALLER: ContextVar[Caller] = ContextVar("caller")
+
+
+def note_reason(reason: str) -> None:
+    """Of the error that is about to be sent. The front counts it once it is."""
+    if caller := CALLER.get(None):
+        caller.reason = reason
 
 
 def log_end(
@@ -85,6 +97,13 @@ class Throttle:
         return count
 
 
+class Refusal(NamedTuple):
+    client_request_id: str
+    time: float
+    status: int
+    reason: str
+
+
 class Refusals:
     """Each status has its own throttle, so that a flood of one kind hides no other."""
 
@@ -92,11 +111,15 @@ class Refusals:
         # Prometheus sees no rise in a counter that was absent before.
         self.counts = Counter(dict.fromkeys((400, 401, 404, 408, 413, 429, 500, 503), 0))
         self._throttles: defaultdict[int, Throttle] = defaultdict(lambda: Throttle(clock))
+        self.recent: deque[Refusal] = deque(maxlen=_RECENT_REFUSALS)  # of the calls that had an X-Request-Id
 
-    def add(self, status: int, caller: Caller) -> None:
+    def add(self, status: int, reason: str, caller: Caller) -> None:
         self.counts[status] += 1
+        if caller.client_request_id:
+            self.recent.append(Refusal(caller.client_request_id, time.time(), status, reason))
         throttle = self._throttles[status]
         if throttle.admits():
             left_out = throttle.take_left_out()
             others = f", after {left_out} more that were not logged" if left_out else ""
-            caller.log(logging.WARNING, f"Refused a request with {status}{others}", status=status, left_out=left_out)
+            sentence = f"Refused a request with {status}{others}: {json.dumps(reason)}"
+            caller.log(logging.WARNING, sentence, status=status, reason=reason, left_out=left_out)

@@ -1,10 +1,14 @@
 """What a client is told when its request cannot be served."""
 
+import re
+
 from baton.router.backend import OverloadedError, UnavailableError
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {408: "timeout_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _LONGEST_MESSAGE = 1000  # a message may quote the request
+# It does so in quotes, or in a library's words after a colon. msgspec's words about types and fields quote nothing.
+_QUOTATION = re.compile(r""" ['"].*|: (?!Expected |Object missing ).*""", re.DOTALL)
 
 TOO_LONG = "context_length_exceeded"  # the code on which an agent shortens its conversation
 
@@ -18,6 +22,11 @@ class RequestError(Exception):
         self.status = status
         self.code = code
         super().__init__(self.message)
+
+    @property
+    def reason(self) -> str:
+        """The message for the log, which never holds a request's text."""
+        return _QUOTATION.sub(" [...]", self.message) if self.status == 400 else self.message
 
     def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error")

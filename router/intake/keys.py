@@ -1,4 +1,7 @@
-"""Who may do what: a client's key sends prompts, and the admin key also operates the server."""
+"""Who may do what: a client's key sends prompts, and the admin key also operates the server.
+
+Several of each may be valid at once, so that a key can be changed router by router.
+"""
 
 import hmac
 from collections.abc import Iterable
@@ -9,11 +12,11 @@ from baton.router.intake.errors import RequestError
 
 @dataclass(frozen=True)
 class Keys:
-    client: str | None = field(default=None, repr=False)
-    admin: str | None = field(default=None, repr=False)
+    client: tuple[str, ...] = field(default=(), repr=False)
+    admin: tuple[str, ...] = field(default=(), repr=False)
 
     def check_client(self, offered: Iterable[bytes]) -> None:
-        if self.client and not _matches(offered, self.client, self.admin):
+        if self.client and not _matches(offered, self.client + self.admin):
             raise _refusal("Send the server's API key in the header 'Authorization: Bearer KEY'.")
 
     def check_admin(self, offered: Iterable[bytes]) -> None:
@@ -34,8 +37,8 @@ def offered_keys(authorization: bytes, x_api_key: bytes = b"") -> list[bytes]:
     return [bearer.strip() if scheme.lower() == b"bearer" else b"", x_api_key.strip()]
 
 
-def _matches(offered: Iterable[bytes], *keys: str | None) -> bool:
-    return any(hmac.compare_digest(each, key.encode()) for each in offered for key in keys if key)
+def _matches(offered: Iterable[bytes], keys: tuple[str, ...]) -> bool:
+    return any(hmac.compare_digest(each, key.encode()) for each in offered for key in keys)
 
 
 def _refusal(message: str) -> RequestError:

@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from baton import __version__
 from baton.router.cluster import Cluster
 from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.traces import Trace
@@ -44,6 +45,7 @@ _OF_PIPELINES = {
     "baton_role_busy_ratio",
     "baton_role_pool_usage_ratio",
     "baton_chunks_open",
+    "baton_model_version",
 }
 _GATEWAY_POLL_SECONDS = 0.05
 _MAX_RENDER_SHARE = 0.05  # of the router's time
@@ -167,9 +169,20 @@ class Metrics:
 
     def _own_families(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("baton_ready", "1 while /ready answers 200.", int(self._cluster.ready))
+        yield from self._version_families()
         yield from self._request_families()
         yield from self._role_families()
         yield from self._pipeline_families()
+
+    def _version_families(self) -> Iterator[Metric]:
+        build = GaugeMetricFamily("baton_build_info", "1, with Baton's release as its label.", labels=["version"])
+        build.add_metric([__version__], 1)
+        yield build
+        # Without the model's name, which may be a path: this route needs no key.
+        weights = GaugeMetricFamily("baton_model_version", "1 for the weights that new calls get.", labels=["version"])
+        for version in self._cluster.models:
+            weights.add_metric([version], int(version == self._cluster.dispatcher.fleet.versions.serving))
+        yield weights
 
     def _request_families(self) -> Iterator[Metric]:
         outcomes = CounterMetricFamily("baton_requests", "Requests that have ended.", labels=["outcome"])

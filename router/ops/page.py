@@ -26,7 +26,7 @@ def add_page(app: FastAPI) -> None:
         if extension in _MEDIA_TYPES:
             assets[file.name] = file.read_bytes(), _MEDIA_TYPES[extension]
 
-    @app.get("/", include_in_schema=False)
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
         return Response(index, headers=_HEADERS, media_type="text/html")
 

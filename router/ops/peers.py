@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from baton.router.cluster import Cluster
+from baton.router.intake.access_log import Refusals
 from baton.router.intake.errors import RequestError
 from baton.router.ops.requests import Order, Requests, UnknownRequestError
 from baton.router.ops.roles import Roles
@@ -15,11 +16,11 @@ _Refusal = tuple[str, str | None, int]  # a `RequestError`'s message, field and 
 
 
 class AllRouters:
-    def __init__(self, cluster: Cluster, roles: Roles) -> None:
+    def __init__(self, cluster: Cluster, roles: Roles, refusals: Refusals) -> None:
         self._cluster = cluster
         self._roles = roles
-        self._requests = Requests(cluster.dispatcher.trace_log)
-        cluster.answerers |= {"roles": self._own_roles, "listing": self._own_listing, "detail": self._detail_for_a_peer}
+        self._requests = Requests(cluster.dispatcher.trace_log, refusals.recent)
+        cluster.answerers |= {"roles": self._own_roles, "listing": self._own_listing, "detail": self._own_detail}
 
     async def roles(self) -> Json:
         """Backlogs add up. The ratios describe pipelines, which are the same for every router."""
@@ -35,17 +36,17 @@ class AllRouters:
         rows = [row for listing in (self._own_listing(order, limit), *peers.values()) for row in listing]
         return heapq.nlargest(limit, rows, key=lambda row: row["arrived" if order == "newest" else "seconds"])
 
-    async def detail(self, request_id: str, index: int) -> Json:
-        try:
-            return self._own_detail(request_id, index)
-        except UnknownRequestError:
-            for answer in (await self._cluster.ask_peers("detail", request_id, index)).values():
-                if isinstance(answer, dict):
-                    return answer
-                if answer:
-                    message, field, status = answer
-                    raise RequestError(message, field, status=status) from None
-            raise
+    async def detail(self, request_id: str, index: int | None) -> Json:
+        """Calls on several routers may have one X-Request-Id, and then the newest counts."""
+        own = self._own_detail(request_id, index)
+        if isinstance(own, dict) and own["id"] == request_id:
+            return own
+        answers = [own, *(await self._cluster.ask_peers("detail", request_id, index)).values()]
+        if details := [each for each in answers if isinstance(each, dict)]:
+            return max(details, key=lambda detail: detail["arrived"])
+        for message, field, status in filter(None, answers):
+            raise RequestError(message, field, status=status)
+        raise UnknownRequestError
 
     def _own_roles(self) -> Json:
         return {role: asdict(load) for role, load in self._roles.loads().items()}
@@ -53,12 +54,9 @@ class AllRouters:
     def _own_listing(self, order: Order, limit: int) -> list[Json]:
         return [row | {"router": self._cluster.router} for row in self._requests.listing(order, limit, time.time())]
 
-    def _own_detail(self, request_id: str, index: int) -> Json:
-        return self._requests.detail(request_id, index, time.time()) | {"router": self._cluster.router}
-
-    def _detail_for_a_peer(self, request_id: str, index: int) -> Json | _Refusal | None:
+    def _own_detail(self, request_id: str, index: int | None) -> Json | _Refusal | None:
         try:
-            return self._own_detail(request_id, index)
+            return self._requests.detail(request_id, index, time.time()) | {"router": self._cluster.router}
         except UnknownRequestError:
             return None
         except RequestError as error:

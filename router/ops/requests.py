@@ -1,9 +1,11 @@
 """The replies of /admin/requests. They hold counts and times, never text or tokens."""
 
 import heapq
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from baton.router.dispatch.traces import Trace, TraceLog
+from baton.router.intake.access_log import LONGEST_QUOTE, Refusal
 from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
 from baton.router.ops.verdict import verdict
@@ -19,8 +21,9 @@ class UnknownRequestError(RequestError):
 
 
 class Requests:
-    def __init__(self, trace_log: TraceLog) -> None:
+    def __init__(self, trace_log: TraceLog, refusals: Iterable[Refusal] = ()) -> None:
         self._trace_log = trace_log
+        self._refusals = refusals
         # The page asks for the same listing every second, and the row of an ended request never changes.
         self._ended_rows: dict[str, dict[str, Any]] = {}
 
@@ -37,15 +40,24 @@ class Requests:
         for traces in heapq.nlargest(limit, [*self._trace_log.live.values(), *recent.values()], key=sort_key):
             row = self._ended_rows.get(traces[0].id)
             if row is None:
-                durations = [_seconds(trace, now) for trace in traces]
-                index = durations.index(max(durations))
+                index = _slowest(traces, now)
                 row = _summary(traces, index, phases.course(traces[index], now), now)
             rows.append(row)
         self._ended_rows = {row["id"]: row for row in rows if row["id"] in recent}
         return rows
 
-    def detail(self, request_id: str, index: int, now: float) -> dict[str, Any]:
-        traces = self._trace_log.traces(request_id) or self._find_by_short_id(request_id)
+    def detail(self, request_id: str, index: int | None, now: float) -> dict[str, Any]:
+        """By the id of a reply, its short id, or a client's X-Request-Id. Without `index`, of the slowest prompt."""
+        found = (
+            self._trace_log.traces(request_id)
+            or self._find_by_short_id(request_id)
+            or self._find_by_clients_id(request_id[:LONGEST_QUOTE])
+        )
+        if isinstance(found, Refusal):
+            return _refused(found)
+        traces = found
+        if index is None:
+            index = _slowest(traces, now)
         if index >= len(traces):
             raise RequestError(f"The last prompt of this request has index {len(traces) - 1}.", "index", status=404)
         trace = traces[index]
@@ -65,10 +77,36 @@ class Requests:
         ids = [*self._trace_log.live, *self._trace_log.recent]
         found = [each for each in ids if each.rpartition("-")[2][:SHORT_ID_LENGTH] == short_id]
         if not found:
-            raise UnknownRequestError
+            return []
         if len(found) > 1:
             raise RequestError(f"Several requests have this short id: {', '.join(found)}.", status=409)
         return self._trace_log.traces(found[0])
+
+    def _find_by_clients_id(self, given: str) -> list[Trace] | Refusal:
+        """A client may send an id again, as when it retries, so the newest call counts."""
+        calls = [*self._trace_log.recent.values(), *self._trace_log.live.values()]
+        by_time: dict[float, list[Trace] | Refusal] = {}
+        by_time |= {each.time: each for each in self._refusals if each.client_request_id == given}
+        by_time |= {traces[0].arrived: traces for traces in calls if traces[0].client_request_id == given}
+        if not by_time:
+            raise UnknownRequestError
+        return by_time[max(by_time)]
+
+
+def _refused(refusal: Refusal) -> dict[str, Any]:
+    return {
+        "id": None,
+        "client_request_id": refusal.client_request_id,
+        "outcome": "refused",
+        "arrived": refusal.time,
+        "status": refusal.status,
+        "verdict": f"It was refused with {refusal.status}: {refusal.reason}",
+    }
+
+
+def _slowest(traces: list[Trace], now: float) -> int:
+    durations = [_seconds(trace, now) for trace in traces]
+    return durations.index(max(durations))
 
 
 def _timeline(trace: Trace) -> list[phases.Mark]:
@@ -91,6 +129,7 @@ def _summary(traces: list[Trace], index: int, course: list[phases.Span], now: fl
         first_token_seconds = round(trace.first_token - trace.arrived, 6)
     return {
         "id": trace.id,
+        "client_request_id": trace.client_request_id,
         "prompts": len(traces),
         "index": index,
         "outcome": trace.outcome,

@@ -16,6 +16,7 @@ from baton.router.cluster import Cluster
 from baton.router.front.body import parse
 from baton.router.front.reply import json_response
 from baton.router.front.unsupported import Neutral
+from baton.router.intake.access_log import note_reason
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.ops.json_body import check_is_json
 
@@ -50,8 +51,8 @@ class MayLoad(Enum):
     NOBODY = auto()
 
     @classmethod
-    def on(cls, bound_address: str, admin_key: str | None) -> "MayLoad":
-        if admin_key:
+    def on(cls, bound_address: str, admin_keys: tuple[str, ...] | None) -> "MayLoad":
+        if admin_keys:
             return cls.ADMIN
         return cls.THIS_MACHINE if ipaddress.ip_address(bound_address).is_loopback else cls.NOBODY
 
@@ -77,6 +78,7 @@ class Rollouts:
             version = await self._roll_out(wanted.model_path, None, refusal_status=400)
         except REFUSALS as error:
             refusal = explain(error)
+            note_reason(refusal.reason)
             reply = json_response({"success": False, "message": refusal.message, **refusal.body()})
             reply.status_code = refusal.status
             return reply

@@ -18,7 +18,7 @@ from baton.router.ops.rollout import MayLoad, Rollout, Rollouts, UpdateWeights
 def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: MayLoad = MayLoad.NOBODY) -> None:
     metrics = cluster.observer = Metrics(cluster, model_name)
     metrics.refusals = app.state.refusals.counts
-    routers = AllRouters(cluster, metrics.roles)
+    routers = AllRouters(cluster, metrics.roles, app.state.refusals)
     rollouts = Rollouts(cluster, may_load)
     add_page(app)
 
@@ -26,6 +26,7 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: May
         return state | {"roles": await routers.roles(), "page_size": cluster.options.page_size}
 
     @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    @app.head("/metrics", include_in_schema=False)
     async def scrape() -> Response:
         """Prometheus metrics."""
         return Response(metrics.render(), media_type=CONTENT_TYPE)
@@ -58,7 +59,7 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: May
         """Running and recent requests."""
         return json_response({"requests": await routers.listing(order, limit)})
 
-    @app.get("/admin/requests/{request_id}")
-    async def show_request(request_id: str, index: Annotated[int, Query(ge=0)] = 0) -> Response:
-        """The attempts, chunks and timeline of a request, by its id or short id. `index` picks from a batch."""
+    @app.get("/admin/requests/{request_id:path}")
+    async def show_request(request_id: str, index: Annotated[int | None, Query(ge=0)] = None) -> Response:
+        """A request by its id, short id or X-Request-Id. `index` picks from a batch. Default: its slowest prompt."""
         return json_response(await routers.detail(request_id, index))

@@ -100,19 +100,37 @@ def test_a_roles_own_setting_wins_over_one_for_both_roles():
 
 def test_flags_override_the_environment_which_overrides_the_file(load, monkeypatch):
     file = PLAIN + "api-key: from-file"
-    assert load(file).api_key == "from-file"
+    assert load(file).api_key == ("from-file",)
     monkeypatch.setenv("BATON_API_KEY", "from-environment\n")
-    assert load(file).api_key == "from-environment"
+    assert load(file).api_key == ("from-environment",)
     config = load(file, "other/model", "--api-key=from-flag", "--port=8000", "--enable-prefix-caching", "--pp-size=1")
     assert config == Config(model="other/model", api_key="from-flag", prefill_pp=1, mem_fraction_static=0.5)
 
 
 def test_secrets_stay_out_of_repr_and_options():
     config = parse_serve_args(["--api-key", SECRET, "--cluster-secret", SECRET, "--page-size", "8"])
-    assert config.api_key == config.cluster_secret == SECRET
+    assert (config.api_key, config.cluster_secret) == ((SECRET,), SECRET)
     assert SECRET not in repr(config) + str(config)
     assert type(config.options()) is Options
     assert config.options() == Options(page_size=8)
+
+
+@pytest.mark.parametrize("name", ["api-key", "admin-api-key"])
+def test_several_keys_come_from_a_flag_a_file_or_a_variable(load, monkeypatch, name):
+    field = name.replace("-", "_")
+    configs = [load("", "some/model", f"--{name}", "new", "o,ld", "--port=1"), load(f"{name}:\n- new\n- o,ld")]
+    monkeypatch.setenv(f"BATON_{field.upper()}", '["new", "o,ld"]\n')
+    assert {getattr(config, field) for config in (*configs, load(""))} == {("new", "o,ld")}
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [("[]", "at least one key"), (f'[{SECRET}, ""]', "at least one,"), (f"'[\"{SECRET}\",]'", "a JSON list")],
+)
+def test_a_bad_list_of_keys_is_refused_and_not_shown(load, keys, words):
+    with pytest.raises(UserError, match=words) as refusal:
+        load(f"api-key: {keys}")
+    assert SECRET not in str(refusal.value)
 
 
 def test_an_empty_api_key_in_the_environment_does_not_open_the_server(monkeypatch):

@@ -88,7 +88,7 @@ def test_a_model_may_have_several_names(line):
 
 
 def test_a_value_that_looks_like_a_flag_stays_a_value():
-    assert parse("--api-key --enable-lora").api_key == "--enable-lora"
+    assert parse("--api-key --enable-lora").api_key == ("--enable-lora",)
 
 
 def test_all_refusals_come_together_each_with_its_cure_and_no_value():
@@ -117,7 +117,7 @@ def test_all_refusals_come_together_each_with_its_cure_and_no_value():
         ("""--override-generation-config '{"max_new_tokens": 5}'""", "no keys but temperature"),
         ("--override-generation-config {temperature:1}", "valid JSON"),
         ("""--override-generation-config '{"top_p": 2}'""", "less than or equal to 1"),
-        ("--api-key first second", "--api-key should be one key."),
+        ("--api-key first ''", "--api-key should be visible ASCII"),
         ("--mem-frac 0.8", "the nearest is --mem-fraction-static"),
         ("--no-api-key", "not a setting"),
         ("--allowed-origins example.com", "such as https://example.com"),

@@ -157,7 +157,7 @@ def test_sizes_tell_binary_units_from_decimal_ones():
 
 
 def test_status_shows_pipelines_pools_and_queues(server, capsys, monkeypatch):
-    monkeypatch.setenv("BATON_API_KEY", "key")
+    monkeypatch.setenv("BATON_API_KEY", '["key", "old"]')
     assert baton("status", "--url", server.url) == 0
     assert server.calls == [("GET", "/admin/state", "Bearer key", None)]
     assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()] == [

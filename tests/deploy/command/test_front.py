@@ -159,13 +159,33 @@ def test_refusals_are_counted_by_status_and_probes_are_not(front):
     fake.until(lambda: [now - then for now, then in zip(counts(), before, strict=True)] == [1, 1, 1, 0])
 
 
+@pytest.mark.parametrize(
+    ("body", "key", "reason"),
+    [
+        ({"prompt": "private", "max_tokens": 10**6}, "key", "This model's maximum context length is"),
+        ({"prompt": "Hi", "temperature": "private"}, "key", "Invalid temperature: Expected"),
+        ({"prompt": "Hi", "response_format": {"type": "private"}}, "key", "Invalid response_format.type [...]"),
+        ({"prompt": "Hi", "guided_regex": "private("}, "key", "guided_regex cannot be compiled [...]"),
+        ({"prompt": "Hi"}, "private", "Send the server's API key"),
+    ],
+)
+def test_a_refusals_reason_is_logged_and_looked_up_without_the_requests_text(front, caplog, body, key, reason):
+    headers = {"Authorization": f"Bearer {key}", "X-Request-Id": "job/7"}
+    status = front.http.post("/v1/completions", json=body, headers=headers).status_code
+    (record,) = caplog.records
+    found = front.http.get("/admin/requests/job/7").json()
+    assert (found["outcome"], found["status"]) == ("refused", status)
+    assert all(reason in each for each in (record.message, record.fields["reason"], found["verdict"]))
+    assert "private" not in _JsonFormatter().format(record) + found["verdict"]
+
+
 def test_a_flood_of_refusals_logs_a_few_lines_and_hides_no_other_kind(caplog):
     now = 0
     refusals, caller = Refusals(lambda: now), Caller("POST /x\nERROR forged", "127.0.0.1", None)
     for status in [401] * 1000 + [429]:
-        refusals.add(status, caller)
+        refusals.add(status, "a reason\nERROR forged", caller)
     now = 10
-    refusals.add(401, caller)
+    refusals.add(401, "", caller)
     assert [record.fields["status"] for record in caplog.records] == [401] * 10 + [429, 401]
     assert "990 more" in caplog.messages[-1]
     assert all(message.isprintable() for message in caplog.messages)

@@ -24,6 +24,7 @@ from baton.router.front.connection import http_config
 from baton.router.generate import service as service_module
 from baton.router.generate.service import Service
 from baton.router.grammars.grammar import for_byte_vocabulary
+from baton.router.intake.keys import Keys
 from benchmarks.harness.checkpoints import EOS, VOCAB_SIZE
 
 BROKE = Error("internal", "It broke.")
@@ -93,7 +94,7 @@ class FakeBackend:
 def make_service(folder, edit_tokenizer=lambda exported: exported, **options):
     fixed = {"model": "org/tiny", "served_name": "tiny", "vocab_size": VOCAB_SIZE, "eos_token_ids": [EOS]}
     with mock.patch.object(service_module, "export", lambda folder: edit_tokenizer(export_once(folder))):
-        return Service(FakeBackend(), folder=folder, **{**fixed, "chat_template": None, "api_key": None, **options})
+        return Service(FakeBackend(), folder=folder, **{**fixed, "chat_template": None, "keys": Keys(), **options})
 
 
 def until(condition):

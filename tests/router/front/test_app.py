@@ -26,7 +26,7 @@ def test_the_probes_follow_the_backend(front):
 
 def test_health_fails_while_no_replacement_can_start_and_names_the_cause_unless_there_is_a_key(front, monkeypatch):
     front.backend.problem = "The weights in /models have changed."
-    for keys, told in ((Keys(), True), (Keys("secret"), False), (Keys(admin="secret"), False)):
+    for keys, told in ((Keys(), True), (Keys(("secret",)), False), (Keys(admin=("secret",)), False)):
         monkeypatch.setattr(front.service, "keys", keys)
         response = front.http.get("/health")
         assert (response.status_code, "/models" in response.text) == (503, told)
@@ -69,7 +69,7 @@ def test_a_wrong_route_is_named(front, method, path, status):
 
 
 def test_the_key_guards_every_route_but_probes_metrics_and_pages(folder):
-    with serving(make_service(folder, api_key="sécret")) as front:
+    with serving(make_service(folder, keys=Keys(("sécret",)))) as front:
         for path in ("/", "/metrics", "/static/a.js", "/admin/later"):
             front.app.get(path)(lambda: "added later")
         routes = {(min(route.methods), route.path) for route in front.app.routes}

@@ -15,6 +15,7 @@ from baton.router.front import baton_pb2
 from baton.router.front.baton_pb2 import GenerateReply, GenerateRequest
 from baton.router.front.grpc_front import start_grpc
 from baton.router.intake import limits
+from baton.router.intake.keys import Keys
 from tests.router.front.fake import BROKE, make_service, score, serving, stuck_tokenizer, until
 
 KEY = [("authorization", "Bearer secret")]
@@ -23,7 +24,7 @@ Status = health_pb2.HealthCheckResponse
 
 @pytest.fixture(scope="module")
 def running_front(folder):
-    with serving(make_service(folder, api_key="secret")) as front:
+    with serving(make_service(folder, keys=Keys(("secret",)))) as front:
         front.http.headers.update(KEY)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             front.grpc_port = probe.getsockname()[1]

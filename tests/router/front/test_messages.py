@@ -107,9 +107,9 @@ def test_every_other_failure_has_that_shape_too(front, client, monkeypatch):
     assert failure(stream=True) == (429, "rate_limit_error")
     front.backend.refusal = UnavailableError()
     assert failure() == (503, "overloaded_error")
-    monkeypatch.setattr(front.service, "keys", Keys("other"))
+    monkeypatch.setattr(front.service, "keys", Keys(("other",)))
     assert failure() == (401, "authentication_error")
-    monkeypatch.setattr(front.service, "keys", Keys(client.api_key))
+    monkeypatch.setattr(front.service, "keys", Keys((client.api_key,)))
     assert failure() == (503, "overloaded_error")
 
 

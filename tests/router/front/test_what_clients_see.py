@@ -21,7 +21,7 @@ def keyed(front, monkeypatch):
     async def state():
         return {"pipelines": [{"pid": 7, "problem": SECRET}]}
 
-    monkeypatch.setattr(front.service, "keys", Keys("client", "admin"))
+    monkeypatch.setattr(front.service, "keys", Keys(("client",), ("admin",)))
     monkeypatch.setattr(front.service, "model", SECRET)
     monkeypatch.setattr(front.backend, "state", state)
     return front

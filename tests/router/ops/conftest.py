@@ -1,6 +1,7 @@
 import pytest
 
 from baton.router.cluster import Cluster
+from baton.router.intake.keys import Keys
 from baton.router.ops.routes import add_routes
 from tests.router.front.fake import make_service, serving
 from tests.router.ops.stories import Story
@@ -19,7 +20,7 @@ def story():
 @pytest.fixture
 def front(tiny_model):
     """The HTTP front with an API key, our routes on a cluster that has no pipeline yet, and a scripted chat."""
-    with serving(make_service(tiny_model, api_key=KEY)) as front:
+    with serving(make_service(tiny_model, keys=Keys((KEY,)))) as front:
         front.cluster = Cluster(resolved(), max_queued=8)
         front.key = KEY
         front.http.headers["Authorization"] = f"Bearer {KEY}"

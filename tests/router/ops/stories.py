@@ -1,15 +1,32 @@
 """The real dispatcher, told what its pipelines did by a script."""
 
+import time
+
 from baton.common import messages as m
 from baton.router.backend import Prompt
 from baton.router.cluster import Cluster
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
+from baton.router.intake.access_log import Refusals
 from baton.router.membership import PipelineInfo
+from baton.router.ops.peers import AllRouters
 from baton.router.ops.requests import Requests
+from baton.router.ops.roles import Roles
 from tests.support.schedulers import resolved
 
 EPOCH = 1_000_000.0  # scripts count seconds from here
+
+
+def add_peer(front):
+    """A second router, which the front's own can ask."""
+    peer = Cluster(resolved(), max_queued=8, router=1)
+    AllRouters(peer, Roles(peer, time.monotonic), Refusals())
+
+    async def ask(question):
+        return {1: peer.answerers[question.topic](*question.arguments)}
+
+    front.cluster.routers, front.cluster.ask = {0: "here:8000", 1: "there:8000"}, ask
+    return peer
 
 
 class Story:

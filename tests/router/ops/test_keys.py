@@ -25,9 +25,11 @@ def let_in(front, routes, header):
 @pytest.mark.parametrize("header", ["Authorization", "x-api-key"])
 def test_an_admin_key_closes_the_operators_routes_to_clients_and_opens_every_route(front, header):
     for keys, for_clients, for_operators in (
-        (Keys("client", "admin"), "client admin", "admin"),
-        (Keys("client"), "client", "client"),
-        (Keys(admin="admin"), "client admin other", "admin"),
+        (Keys(("client",), ("admin",)), "client admin", "admin"),
+        (Keys(("client",)), "client", "client"),
+        (Keys(admin=("admin",)), "client admin other", "admin"),
+        (Keys(("client", "other"), ("admin",)), "client admin other", "admin"),
+        (Keys(("client",), ("other", "admin")), "client admin other", "admin other"),
         (Keys(), "client admin other", "client admin other"),
     ):
         front.service.keys = keys

@@ -4,6 +4,7 @@ import pytest
 
 from baton.common.errors import UserError
 from baton.router.cluster import Cluster
+from baton.router.intake.keys import Keys
 from baton.router.ops.rollout import MayLoad
 from baton.router.ops.routes import add_routes
 from tests.router.front.fake import make_service, serving
@@ -22,7 +23,7 @@ def front_on(tiny_model, address, admin_key=None):
         front.loaded.append((model, revision))
         return "abc"
 
-    with serving(make_service(tiny_model, admin_api_key=admin_key)) as front:
+    with serving(make_service(tiny_model, keys=Keys(admin=(admin_key,) if admin_key else ()))) as front:
         cluster, front.loaded = Cluster(resolved(), max_queued=8), []
         cluster.roll_out, cluster.open = roll_out, True
         add_routes(front.app, cluster, "tiny", may_load=MayLoad.on(address, admin_key))

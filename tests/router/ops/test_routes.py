@@ -4,7 +4,13 @@ import socket
 import httpx
 
 from baton.common.errors import UserError
+from baton.common.messages import Sampling
+from baton.router.backend import Prompt
+from baton.router.dispatch.fleet import Versions
+from baton.router.intake.access_log import CALLER, Caller
 from tests.router.front.fake import until
+from tests.router.ops.exposition import samples
+from tests.router.ops.stories import add_peer
 
 
 def allow_scaling(front):
@@ -82,6 +88,37 @@ def test_only_the_page_and_the_metrics_are_open(front):
         assert {stranger.get(path).status_code for path in closed} == {401}
         assert stranger.post("/admin/scale", json={}).status_code == 401
         assert {stranger.get(f"/static/{name}").status_code for name in ("page.py", "..%2Fcluster.py", "")} == {404}
+
+
+def test_head_is_answered_for_the_metrics_and_the_page(front):
+    for path in ("/metrics", "/"):
+        head, get = front.http.head(path), front.http.get(path)
+        assert (head.status_code, head.headers["content-type"], head.content) == (200, get.headers["content-type"], b"")
+
+
+def test_metrics_name_the_release_and_the_weights_that_serve_but_no_folder(front):
+    models = {"old": ("/private/a", None), "new": ("/private/b", None)}
+    front.cluster.models, front.cluster.dispatcher.fleet.versions = models, Versions("new")
+    text = front.http.get("/metrics").text
+    seen = samples(text)
+    assert seen["baton_build_info", front.http.get("/version").json()["version"]] == 1
+    assert [seen["baton_model_version", version] for version in models] == [0, 1]
+    assert "private" not in text
+
+
+def test_the_newest_call_with_a_clients_id_is_found_on_any_router(front):
+    peer = add_peer(front)
+
+    async def call(cluster, name):
+        CALLER.set(Caller("POST /", "127.0.0.1", "job 7/" + "x" * 300))
+        cluster.open = True
+        cluster.submit([Prompt(name, [1], Sampling(9))], print)
+
+    for cluster, name in ((front.cluster, "first"), (peer, "second"), (front.cluster, "third")):
+        front.run(call(cluster, name))
+        found = front.http.get("/admin/requests/job 7/" + "x" * 300).json()
+        assert (found["id"], found["router"]) == (name, cluster.router)
+    assert front.http.get("/admin/requests/second?index=1").json()["error"]["param"] == "index"
 
 
 def test_an_idle_server_lists_no_requests(front):
