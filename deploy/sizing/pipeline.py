@@ -1,7 +1,9 @@
 """One simulated pipeline: the real scheduler, driver and stages, around a model that only takes time."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from baton.common import messages as m
@@ -13,6 +15,7 @@ from baton.common.stage.model import Forward, Model
 from baton.common.stage.stage import Post, Stage
 from baton.decode.scheduler import DecodeScheduler
 from baton.deploy.sizing.clock import Clock
+from baton.deploy.sizing.processes import Hardware
 from baton.deploy.sizing.specs import PipelineSpec
 from baton.prefill.scheduler import PrefillScheduler
 
@@ -41,7 +44,11 @@ class _NoModel:
 
 
 class SimulatedPipeline:
-    def __init__(self, name: str, role: m.Role, spec: PipelineSpec, clock: Clock, post: Post) -> None:
+    """Its first stage follows the loop of `HeadWorker`: take the inbox, plan one step, and run it."""
+
+    def __init__(
+        self, name: str, role: m.Role, spec: PipelineSpec, clock: Clock, hardware: Hardware, post: Post
+    ) -> None:
         shards = [m.Shard(f"{name}/{index}", "", stage.layers, (0, 1)) for index, stage in enumerate(spec.stages)]
         self.layout = m.Layout(name, 1, 1, tuple(shards))
         self.role, self.spec = role, spec
@@ -52,47 +59,92 @@ class SimulatedPipeline:
         self._clock = clock
         self._post = post
         model = cast(Model, _NoModel())
+        posts = [self._post_from_head] + [post] * (len(shards) - 1)
         self._stages = [
-            Stage(self.layout, index, model, post, lambda to: None, lambda: clock.now) for index in range(len(shards))
+            Stage(self.layout, index, model, own_post, lambda to: None, lambda: clock.now)
+            for index, own_post in enumerate(posts)
         ]
-        self._free_at = [0.0] * len(shards)
-        self._is_busy = False  # like the real first stage, it plans a step only when it can run it
+        # On shared cores the later stages go first, so that chunks finish in order.
+        self._processes = [hardware.process(is_urgent=role == "decode") for _ in shards][::-1]
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._is_busy = False
+        self._python_owed = 0.0  # by the first stage, for the pieces that it took in this turn
+        self._planned: m.Step | None = None
 
     def obey(self, stream: Stream, commands: list[m.Command]) -> None:
-        self._clock.timed(self.role, self.driver.routers.commands, stream, commands, self._clock.now)
-        self._turn()
+        self._inbox.append(lambda: self.driver.routers.commands(stream, commands, self._clock.now))
+        self._wake()
 
     def receive(self, index: int, message: m.StageMessage, payload: Payload | None) -> None:
-        if isinstance(message, m.Relay):
+        if index == 0:
+            self._inbox.append(partial(self._take, message, payload))
+            self._wake()
+        elif isinstance(message, m.Relay):
             self._queue(index, message)
         elif isinstance(message, m.Piece):
-            self._stages[index].receive(message, payload)
-        else:
-            self._clock.timed(self.role, self.scheduler.message, message, self._clock.now)
-            self._turn()
+            self._processes[index].do(self._intake_seconds(message), 0, self._stages[index].receive, message, payload)
 
     def tick(self) -> None:
         """Tells idle routers what has changed. The real tick also audits the pool, which no prediction needs."""
         self.driver.routers.report([], self.scheduler.status, to_all=True)
 
-    def _turn(self) -> None:
+    def bytes_of(self, piece: m.Piece) -> float:
+        """That one rank gets."""
+        layers = self.spec.stages[-1].layers[1]
+        return piece.nbytes * (piece.layers[1] - piece.layers[0]) / (layers * self.spec.tp)
+
+    def _intake_seconds(self, piece: m.Piece) -> float:
+        return self.bytes_of(piece) * self.spec.seconds_per_byte_received
+
+    def _wake(self) -> None:
         if not self._is_busy:
-            self._clock.timed(self.role, self.driver.turn, self._clock.now)
+            self._turn()
+
+    def _turn(self) -> None:
+        self._clock.timed(self.role, self._plan)
+        step, self._planned = self._planned, None
+        self._is_busy = bool(step or self._inbox)
+        if self._python_owed:
+            self._processes[0].do(self._python_owed, 0, lambda: None)
+            self._python_owed = 0.0
+        if step:
+            self._queue(0, m.Relay(step))
+        elif self._inbox:
+            self._processes[0].do(0, 0, self._turn)
+
+    def _plan(self) -> None:
+        for _ in range(len(self._inbox)):
+            self._inbox.popleft()()
+        self.driver.turn(self._clock.now)
+
+    def _take(self, message: m.StageMessage, payload: Payload | None) -> None:
+        if isinstance(message, m.Piece):
+            self._python_owed += self._intake_seconds(message)
+            self._stages[0].receive(message, payload)
+        else:
+            self.scheduler.message(message, self._clock.now)
 
     def _take_step(self, step: m.Step) -> bool:
         self.steps += bool(step.works)
         self.rows += sum(len(work.tokens) for work in step.works)
-        self._is_busy = True
-        self._queue(0, m.Relay(step))
+        self._planned = step
         return False
 
     def _send_mail(self, to: m.Shard, message: m.StageMessage) -> None:
         self._post(to, message, None)
 
+    def _post_from_head(self, to: m.Shard, message: m.StageMessage, payload: Payload | None) -> None:
+        if to is self.layout.shards[0]:
+            self._inbox.append(partial(self._take, message, payload))
+        else:
+            self._post(to, message, payload)
+
     def _queue(self, index: int, relay: m.Relay) -> None:
-        seconds = self.spec.stages[index].step_seconds(relay.step)
-        self._free_at[index] = max(self._clock.now, self._free_at[index]) + seconds
-        self._clock.at(self._free_at[index], self._finish, index, relay)
+        stage = self.spec.stages[index]
+        python, kernels = stage.python_seconds(relay.step), stage.step_seconds(relay.step)
+        if self.spec.limits.lookahead:  # the next step is prepared while this one runs
+            python = max(python - kernels, 0.0)
+        self._processes[index].do(python, kernels, self._finish, index, relay)
 
     def _finish(self, index: int, relay: m.Relay) -> None:
         stage = self._stages[index]
@@ -100,6 +152,4 @@ class SimulatedPipeline:
         if stage.unsettled:
             stage.settle()
         if index == 0:
-            self._is_busy = False
-            if len(self._stages) > 1:  # a lone stage first hears its own reply
-                self._turn()
+            self._turn()

@@ -7,7 +7,9 @@ from typing import Any
 from baton.common import messages as m
 from baton.deploy.sizing.clock import Clock
 from baton.deploy.sizing.pipeline import SimulatedPipeline
-from baton.deploy.sizing.specs import Network
+from baton.deploy.sizing.processes import Process
+from baton.deploy.sizing.specs import Network, RouterCosts
+from baton.router.backend import Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
@@ -28,13 +30,22 @@ class _Stream:
 
 class SimulatedRouter:
     def __init__(
-        self, number: int, dispatcher: Dispatcher, clock: Clock, network: Network, on_end: Callable[[Trace], None]
+        self,
+        number: int,
+        dispatcher: Dispatcher,
+        clock: Clock,
+        process: Process,
+        network: Network,
+        costs: RouterCosts,
+        on_end: Callable[[Trace], None],
     ) -> None:
         self.dispatcher = dispatcher
         self.records: dict[SimulatedPipeline, Pipeline] = {}
         self._number = number
         self._clock = clock
+        self._process = process
         self._network = network
+        self._costs = costs
         self._on_end = on_end
         self._streams: dict[Pipeline, _Stream] = {}
 
@@ -57,12 +68,25 @@ class SimulatedRouter:
         del self._streams[record]
         self._flush()
 
+    def submit(self, prompt: Prompt) -> None:
+        seconds = self._costs.request + len(prompt.tokens) * self._costs.prompt_token
+        self._process.do(seconds, 0, self._open, prompt, self._clock.now)
+
     def take(self, act: Callable[..., None], *arguments: Any) -> None:
         """Gives the dispatcher one input, with the time as its last argument, and carries out what follows."""
         self._clock.timed("router", act, *arguments, self._clock.now)
         self._flush()
 
+    def _open(self, prompt: Prompt, arrived: float) -> None:
+        self.take(self.dispatcher.submit, [prompt])
+        for trace in self.dispatcher.trace_log.traces(prompt.call_id):
+            trace.arrived = arrived  # its client has also waited for the router
+
     def _hear(self, record: Pipeline, report: m.Report) -> None:
+        seconds = self._costs.report + len(report.events) * self._costs.event
+        self._process.do(seconds, 0, self._read, record, report)
+
+    def _read(self, record: Pipeline, report: m.Report) -> None:
         if record in self._streams:
             self.take(self.dispatcher.report, record, report)
 

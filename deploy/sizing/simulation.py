@@ -10,8 +10,9 @@ from baton.common.payload import Payload
 from baton.common.scheduler.driver import TICK_SECONDS
 from baton.deploy.sizing.clock import Clock
 from baton.deploy.sizing.pipeline import SimulatedPipeline
+from baton.deploy.sizing.processes import Hardware, OwnDevices, SharedCores
 from baton.deploy.sizing.router import SimulatedRouter
-from baton.deploy.sizing.specs import Network, PipelineSpec
+from baton.deploy.sizing.specs import Network, PipelineSpec, RouterCosts
 from baton.router.backend import Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.placement import Policy, by_prefix_and_load
@@ -19,6 +20,7 @@ from baton.router.dispatch.settings import Settings
 from baton.router.dispatch.traces import Trace
 
 _NO_QUEUE_LIMIT = 1 << 30
+_FREE_ROUTER = RouterCosts()
 
 
 class Simulation:
@@ -30,16 +32,22 @@ class Simulation:
         network: Network,
         *,
         routers: int = 1,
+        router_costs: RouterCosts = _FREE_ROUTER,
         policy: Policy = by_prefix_and_load,
+        shared_cores: int | None = None,
     ) -> None:
+        """With `shared_cores`, every process runs on one host that has that many."""
         self.clock = Clock()
+        self._hardware: Hardware = SharedCores(self.clock, shared_cores) if shared_cores else OwnDevices(self.clock)
         self.pipelines: list[SimulatedPipeline] = []  # with those that drain, but not those that have gone
         self.traces: list[Trace] = []  # of the requests that have ended
         self.routers = []
         for number in range(routers):
             settings = Settings(max_queued=_NO_QUEUE_LIMIT, router=number, most_routers=routers)
             dispatcher = Dispatcher(settings, colocated="prefill" not in specs, policy=policy)
-            self.routers.append(SimulatedRouter(number, dispatcher, self.clock, network, self.traces.append))
+            process = self._hardware.process()
+            router = SimulatedRouter(number, dispatcher, self.clock, process, network, router_costs, self.traces.append)
+            self.routers.append(router)
         self._specs = specs
         self._network = network
         self._shards: dict[str, tuple[SimulatedPipeline, int]] = {}
@@ -51,7 +59,7 @@ class Simulation:
         """It is ready at once. For one that takes time to start, call this from `clock.after`."""
         name = f"{role}-{self._added[role]}"
         self._added[role] += 1
-        pipeline = SimulatedPipeline(name, role, self._specs[role], self.clock, self._post)
+        pipeline = SimulatedPipeline(name, role, self._specs[role], self.clock, self._hardware, self._post)
         self.pipelines.append(pipeline)
         self._shards |= {shard.name: (pipeline, index) for index, shard in enumerate(pipeline.layout.shards)}
         for router in self.routers:
@@ -79,9 +87,10 @@ class Simulation:
         entry = self.routers[call % len(self.routers) if router is None else router]
 
         def arrive() -> None:
-            entry.take(entry.dispatcher.submit, [Prompt(str(call), prompt(), m.Sampling(tokens))])
+            entry.submit(Prompt(str(call), prompt(), m.Sampling(tokens)))
             if len(self.routers) > 1 and not self._is_ticking:
-                self._tick()
+                self._is_ticking = True
+                self.clock.after(TICK_SECONDS, self._tick)
 
         self.clock.at(arrival, arrive)
 
@@ -112,15 +121,15 @@ class Simulation:
         if to.name not in self._shards:
             return
         pipeline, index = self._shards[to.name]
-        seconds = 0.0
-        if isinstance(message, m.Piece):
-            seconds = self._network.message_seconds + self._transfer_seconds(message)
+        network = self._network
+        seconds, nbytes = network.hop_seconds, 0.0
+        if isinstance(message, m.Relay):
+            nbytes = sum(len(work.tokens) for work in message.step.works) * pipeline.spec.stages[index].row_bytes
+        elif isinstance(message, m.Piece):
+            links = min(spec.tp for spec in self._specs.values())
+            seconds, nbytes = network.message_seconds, pipeline.bytes_of(message) * pipeline.spec.tp / links
         elif isinstance(message, m.Borrow | m.Loan):
-            seconds = self._network.message_seconds
+            seconds = network.message_seconds
+        seconds += nbytes / network.bytes_per_second
+        self._hardware.disturb(seconds)  # within a host, a link is a copy
         self.clock.after(seconds, pipeline.receive, index, message, payload)
-
-    def _transfer_seconds(self, piece: m.Piece) -> float:
-        layers = self._specs["decode"].stages[-1].layers[1]
-        nbytes = piece.nbytes * (piece.layers[1] - piece.layers[0]) / layers
-        links = min(spec.tp for spec in self._specs.values())
-        return nbytes / (links * self._network.bytes_per_second)

@@ -1,4 +1,4 @@
-"""What a simulation is told about the pipelines, and about the links between them."""
+"""What a simulation is told about the pipelines, the routers and the links between them. Times are in seconds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,9 @@ class StageSpec:
     """The ranks of a stage move in step, so one stands for all."""
 
     layers: m.Range
-    step_seconds: Callable[[m.Step], float]
+    step_seconds: Callable[[m.Step], float]  # in the kernels
+    python_seconds: Callable[[m.Step], float] = lambda step: 0.0
+    row_bytes: int = 0  # of the activations that it takes from the stage before
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class PipelineSpec:
     stages: tuple[StageSpec, ...]
     limits: Limits
     tp: int = 1
+    seconds_per_byte_received: float = 0.0  # in which a stage checks a piece and writes it to its pool
 
     @property
     def devices(self) -> int:
@@ -34,5 +37,16 @@ class PipelineSpec:
 class Network:
     """Links have no queue."""
 
-    message_seconds: float
+    message_seconds: float  # between a router and a pipeline, or two pipelines
     bytes_per_second: float  # between two ranks
+    hop_seconds: float = 0.0  # between two stages of a pipeline
+
+
+@dataclass(frozen=True)
+class RouterCosts:
+    """Its processor time for each of these."""
+
+    request: float = 0.0
+    prompt_token: float = 0.0
+    report: float = 0.0
+    event: float = 0.0
