@@ -77,7 +77,7 @@ def environment(front):
 
 
 def routes(front):
-    return [f"{method} {route.path}" for route in front.app.routes for method in route.methods]
+    return [f"{method} {route.path_format}" for route in front.app.routes for method in route.methods]
 
 
 def schema_fields(schema, named, path):
