@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -12,6 +11,7 @@ from multiprocessing.connection import Connection
 
 from msgspec import msgpack
 
+from baton.common.children import socket_pair
 from baton.common.grammar.protocol import Fork, Kill, Outcome, Progress, Round, Vocabulary
 from baton.common.grammar.tiers import Tier
 
@@ -20,21 +20,12 @@ _POLL_SECONDS = 0.05
 _OUTCOMES = msgpack.Decoder(list[Outcome])
 
 
-def _socket_pair(timeout: float) -> tuple[socket.socket, socket.socket]:
-    """Reads and writes on the first end fail after `timeout`, so a frozen process cannot hold a thread for ever."""
-    ours, theirs = socket.socketpair()
-    timeval = struct.pack("ll", *divmod(int(timeout * 1e6), 1_000_000))
-    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
-    ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-    return ours, theirs
-
-
 class ForkServer:
     """Makes a worker in a millisecond or two. It ends when its socket closes, and its workers die with it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._lock = threading.Lock()
-        self._socket, theirs = _socket_pair(_FORK_SERVER_SECONDS)
+        self._socket, theirs = socket_pair(_FORK_SERVER_SECONDS)
         self._connection = Connection(os.dup(self._socket.fileno()))
         with theirs:
             self._process = subprocess.Popen(
@@ -84,7 +75,7 @@ class Worker:
     def __init__(self, fork_server: ForkServer, tier: Tier) -> None:
         self._fork_server = fork_server
         self._tier = tier
-        ours, theirs = _socket_pair(tier.frozen_seconds)
+        ours, theirs = socket_pair(tier.frozen_seconds)
         with ours, theirs, open(os.memfd_create("baton-grammar"), "r+b") as shared:
             shared.truncate(Progress.BYTES)
             self.progress = Progress(shared.fileno())

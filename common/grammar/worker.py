@@ -4,7 +4,6 @@ A worker does not police itself. The kernel ends it when a job passes its tier's
 SIGPROF for processor time, SIGABRT for memory and SIGSEGV for the stack.
 """
 
-import ctypes
 import os
 import resource
 import signal
@@ -20,12 +19,12 @@ from typing import NoReturn
 from llguidance import LLTokenizer
 from msgspec import msgpack
 
+from baton.common.children import die_with_parent
 from baton.common.grammar.matchers import Matchers, index_vocabulary
 from baton.common.grammar.protocol import ROUND_SECONDS, Fork, Kill, Outcome, Progress, Round, Vocabulary
 from baton.common.grammar.tiers import MIB, Tier
 
 _STACK_BYTES = 16 * MIB
-_PR_SET_PDEATHSIG = 1
 
 
 def serve_forks(control: socket.socket) -> None:
@@ -58,7 +57,7 @@ def serve_forks(control: socket.socket) -> None:
 
 def _become_worker(parent: int, tokenizer: LLTokenizer, tier: Tier, connection: int, progress: int) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() == parent:  # or else it died before that call
             _confine(tier)
             _serve_rounds(Matchers(tokenizer), tier, Connection(connection), Progress(progress))
