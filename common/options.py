@@ -1,5 +1,6 @@
 """The settings that shape pipelines. Each field is a flag and a config key."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -71,6 +72,17 @@ class Options(BaseModel):
         default=256, description="The most requests that one pipeline runs at a time."
     )
     disable_radix_cache: bool = Field(default=False, description="Turn the prefix cache off.")
+    kv_cache_dir: Path | None = Field(
+        default=None,
+        description="A folder that keeps the prefix cache across restarts. Hosts and servers may share it, "
+        "and it may be deleted at any time. Default: none.",
+    )
+    kv_cache_dir_size: float | None = Field(
+        default=None,
+        gt=0,
+        le=1e9,
+        description="The most GiB that Baton keeps in that folder. Default: 32, or half its disk's free space if less.",
+    )
     watchdog_timeout: float = Field(
         default=30,
         gt=0,

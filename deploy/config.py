@@ -268,6 +268,16 @@ class Config(Options):
             raise ValueError("should name a file that is not empty")
         return path
 
+    @field_validator("kv_cache_dir", mode="before")
+    @classmethod
+    def _means_the_same_to_stages(cls, path: object) -> object:
+        """They have another home and working directory. The disk is not asked, since it may hang."""
+        if not isinstance(path, str | Path):
+            return path
+        if not str(path) or "\0" in str(path):
+            raise ValueError("should name a folder")
+        return Path(os.path.expanduser(path)).absolute()
+
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
         if self.port and self.port == self.grpc_port:
@@ -278,6 +288,10 @@ class Config(Options):
     def _nothing_is_ignored(self) -> Self:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ValueError("--ssl-keyfile needs --ssl-certfile.")
+        if self.kv_cache_dir_size and not self.kv_cache_dir:
+            raise ValueError("--kv-cache-dir-size needs --kv-cache-dir.")
+        if self.kv_cache_dir and self.disable_radix_cache:
+            raise ValueError("--kv-cache-dir needs the prefix cache, which --disable-radix-cache turns off.")
         if self.cluster_name and not self.ray_address:
             raise ValueError("--cluster-name needs --ray-address, since a local Ray ends with `baton serve`.")
         if self.speculative_draft_model_revision and not self.speculative_draft_model_path:

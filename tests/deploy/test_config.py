@@ -64,7 +64,8 @@ def test_every_field_is_a_flag_and_a_key(load):
         "speculative_algorithm": "ngram",
     }
     switches = [name for name, field in Config.model_fields.items() if field.annotation is bool]
-    values = {name: value for name, value in values.items() if name not in (*switches, "download_dir")}
+    apart = "download_dir", "kv_cache_dir", "kv_cache_dir_size"
+    values = {name: value for name, value in values.items() if name not in (*switches, *apart)}
     everything = values | dict.fromkeys(switches, "yes")
     expected = Config.model_validate(everything)
     assert all(getattr(expected, name) != Config.model_fields[name].default for name in everything)
@@ -72,6 +73,9 @@ def test_every_field_is_a_flag_and_a_key(load):
     assert load("".join(f"{k}: {v}\n" for k, v in everything.items())) == expected
     # It cannot go with a Ray address.
     assert parse_serve_args(["--download-dir=7"]) == load("download_dir: 7") == Config(download_dir="7")
+    # These cannot go with --disable-radix-cache.
+    folder = parse_serve_args(["--kv-cache-dir=7", "--kv-cache-dir-size=7"])
+    assert folder == load("kv_cache_dir: 7\nkv_cache_dir_size: 7") == Config(kv_cache_dir="7", kv_cache_dir_size=7)
 
 
 @pytest.mark.parametrize(("given", "meant"), [("fp8", "fp8"), ("FP8_E4M3", "fp8"), ("fp8_e5m2", "fp8_e5m2")])
@@ -270,3 +274,24 @@ def test_a_checkpoints_own_drafter_is_asked_for_as_in_vllm_and_sglang(line):
 def test_a_bad_speculative_config_is_refused_with_its_key(given, message):
     with pytest.raises(UserError, match=message):
         parse_serve_args(["--speculative-config", given])
+
+
+def test_the_cache_folder_means_the_same_in_a_process_with_another_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", "/home/a")
+    monkeypatch.chdir(tmp_path)
+    for given, meant in ("~/kv", Path("/home/a/kv")), ("kv", tmp_path / "kv"):
+        assert parse_serve_args(["--kv-cache-dir", given]).options().kv_cache_dir == meant
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-cache-dir", ""], "should name a folder"),
+        (["--kv-cache-dir-size", "1"], "needs --kv-cache-dir"),
+        (["--kv-cache-dir", "kv", "--kv-cache-dir-size", "0"], "--kv-cache-dir-size"),
+        (["--kv-cache-dir", "kv", "--disable-radix-cache"], "needs the prefix cache"),
+    ],
+)
+def test_a_cache_folder_that_could_keep_nothing_is_refused(flags, cause):
+    with pytest.raises(UserError, match=cause):
+        parse_serve_args(flags)
