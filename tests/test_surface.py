@@ -77,7 +77,13 @@ def environment(front):
 
 
 def routes(front):
-    return [f"{method} {route.path_format}" for route in front.app.routes for method in route.methods]
+    """With and without a converter such as `:path`, which a route may gain."""
+    return [
+        f"{method} {path}"
+        for route in front.app.routes
+        for path in (route.path, route.path_format)
+        for method in route.methods
+    ]
 
 
 def schema_fields(schema, named, path):
