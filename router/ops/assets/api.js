@@ -27,10 +27,13 @@ export async function call(path, options = {}) {
   }
   if (reply.ok) return reply;
 
-  const keyIsCurrent = key === sessionStorage.getItem("key");
-  if (reply.status === 401 && keyIsCurrent) askForKey(key);
   const body = await reply.json().catch(() => null);
-  throw new ApiError(reply.status, body?.error?.message ?? `The server answered ${reply.status}.`);
+  let message = body?.error?.message ?? `The server answered ${reply.status}.`;
+  if (reply.status === 401) {
+    message = describeRefusal(key, message);
+    if (key === sessionStorage.getItem("key")) askForKey(message);
+  }
+  throw new ApiError(reply.status, message);
 }
 
 export async function get(path) {
@@ -65,9 +68,14 @@ function logUnexpected(error) {
   if (!(error instanceof ApiError)) console.error(error);
 }
 
-function askForKey(refusedKey) {
+// The server's own message is for programs: it says which header to send.
+function describeRefusal(refusedKey, serversMessage) {
+  const needed = `This page needs the server's ${serversMessage.includes("admin") ? "admin" : "API"} key.`;
+  return refusedKey ? `That key was refused. ${needed}` : needed;
+}
+
+function askForKey(label) {
   if (!$("key-form").hidden) return;
-  const label = refusedKey ? "The server refused that API key. If it has an admin key, give that." : "This server needs its API key.";
   setText($("key-label"), label);
   $("key-form").hidden = false;
   $("key").focus();

@@ -58,7 +58,9 @@ function setRunning(controller) {
 async function streamAnswer(messages, paragraph, signal) {
   const body = JSON.stringify({ messages, stream: true });
   const reply = await call("v1/chat/completions", { method: "POST", body, signal });
-  location.replace(`#${reply.headers.get("X-Request-Id")}`);
+  // Unlike a link, this does not scroll to the timeline: the reader wants to stay with the answer.
+  history.replaceState(null, "", `#${reply.headers.get("X-Request-Id")}`);
+  dispatchEvent(new Event("chat-request"));
   let finishReason = null;
   for await (const event of serverSentEvents(reply)) {
     if (event.error) throw new Error(event.error.message);

@@ -8,4 +8,5 @@ import { refreshRequests } from "./requests.js";
 poll(refreshPipelines);
 const showRequests = poll(refreshRequests);
 addEventListener("hashchange", showRequests);
+addEventListener("chat-request", showRequests);
 $("order").addEventListener("change", showRequests);

@@ -1,12 +1,15 @@
 // The header's counts, and a card for each pipeline.
 
 import { get } from "./api.js";
+import { shortVersion, showCluster } from "./cluster.js";
 import { $, count, element, setText, stackedBar } from "./dom.js";
 
 const MAX_BUSY_WINDOW_SECONDS = 10;
+const ACCEPTANCE_SECONDS = 60;
 const NOTHING = { time: 0, pipelines: [] };
 
 let previous = NOTHING; // the last state, from which the busy shares are measured
+let recent = []; // the states of the last minute, oldest first, over which drafts are counted
 let lastAnswer = null;
 
 export async function refreshPipelines() {
@@ -24,14 +27,19 @@ export async function refreshPipelines() {
   }
 }
 
-function showState({ pipelines, requests, chunks, roles }, time) {
+function showState(state, time) {
+  const { pipelines, requests, chunks, roles } = state;
+  recent = recent.filter((each) => each.time >= time - ACCEPTANCE_SECONDS);
   const counts = [`${requests.queued} queued`, `${requests.running} running`, `${chunks.open} chunks open`];
   for (const [role, { backlog_requests: waiting }] of Object.entries(roles)) {
     if (waiting) counts.push(`${waiting} waiting for ${role}`);
   }
   setText($("counts"), counts.join(" · "));
-  $("pipelines").replaceChildren(...pipelines.map((pipeline) => pipelineCard(pipeline, time)));
+  showCluster(state);
+  const cards = pipelines.map((pipeline) => pipelineCard(pipeline, time, state.versions.length > 1));
+  $("pipelines").replaceChildren(...cards);
   previous = { time, pipelines };
+  recent.push(previous);
   lastAnswer = new Date();
   $("offline").hidden = true;
   document.body.classList.remove("offline");
@@ -42,7 +50,9 @@ function showOffline(error) {
   showStatus(error.status === 401 ? "locked" : "no answer");
   setText($("counts"), "");
   $("pipelines").replaceChildren();
+  $("cluster").hidden = true;
   previous = NOTHING;
+  recent = [];
   document.body.classList.add("offline");
   if (lastAnswer) {
     setText($("offline"), `${error.message} The requests below are as of ${lastAnswer.toLocaleTimeString()}.`);
@@ -66,10 +76,11 @@ function showStatus(text) {
   $("status").classList.toggle("good", text === "ready");
 }
 
-function pipelineCard(pipeline, time) {
+function pipelineCard(pipeline, time, namesVersion) {
   const badge = element("span", "badge", pipeline.state);
   badge.classList.toggle("good", pipeline.state === "ready");
-  const facts = [`epoch ${pipeline.epoch}`, pipeline.kernels, acceptance(pipeline.counters)].filter(Boolean);
+  const version = namesVersion && `version ${shortVersion(pipeline.version)}`;
+  const facts = [version, `epoch ${pipeline.epoch}`, pipeline.kernels, acceptance(pipeline)].filter(Boolean);
   const heading = element(
     "div",
     "row",
@@ -103,8 +114,15 @@ function pipelineCard(pipeline, time) {
   return card;
 }
 
-function acceptance({ draft_tokens: drafted, accepted_draft_tokens: accepted = 0 }) {
-  return drafted && `${Math.round((100 * accepted) / drafted)}% of ${count(drafted)} drafted tokens accepted`;
+// Counters last as long as the router, so their totals would hide how the present load drafts.
+function acceptance(pipeline) {
+  const before = recent.flatMap(({ pipelines }) => pipelines).find(({ id }) => id === pipeline.id);
+  if (!before) return null;
+  const growth = (name) => (pipeline.counters[name] ?? 0) - (before.counters[name] ?? 0);
+  const drafted = growth("draft_tokens");
+  if (drafted <= 0) return null;
+  const share = Math.round((100 * growth("accepted_draft_tokens")) / drafted);
+  return `${share}% of ${count(drafted)} drafted tokens accepted in the last minute`;
 }
 
 // The part of the time since the last refresh in which this stage ran steps: 0 to 1, or null if unknown.

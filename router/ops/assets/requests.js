@@ -1,5 +1,6 @@
 // The list of requests, and which one the timeline shows.
 // That is the one in the address (#id or #id/index), or else the first in the list.
+// Without an index, it is the slowest prompt of a batch.
 
 import { get } from "./api.js";
 import { $, count, duration, element, setText, stackedBar } from "./dom.js";
@@ -7,6 +8,7 @@ import { showNotice, showTimeline } from "./timeline.js";
 
 const rows = new Map(); // by request id
 let selected = null; // the details that the timeline shows
+let mustReveal = Boolean(location.hash); // the timeline was asked for, and may be off screen
 let refreshes = 0; // a reply is dropped if a later refresh has begun
 
 export async function refreshRequests() {
@@ -19,22 +21,39 @@ export async function refreshRequests() {
     showRows(requests);
     if (request) showTimeline(request);
     else showNotice(notice);
+    if (mustReveal) revealTimeline();
   } catch (error) {
     if (refresh === refreshes) showRunningAsUnknown();
     throw error;
   }
 }
 
+// Only once the cards above it are there, since they push it down.
+function revealTimeline() {
+  if ($("cluster").hidden) return;
+  mustReveal = false;
+  $("timeline").scrollIntoView({ block: "nearest" });
+}
+
+function unescaped(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text; // typed by hand, with a bare %
+  }
+}
+
 // Returns the details of the selected request, or a notice that says why there are none.
 async function findSelected(requests) {
   const [linkedId, linkedIndex] = location.hash.slice(1).split("/");
-  const wanted = linkedId ? { id: linkedId, index: linkedIndex || 0 } : requests[0];
+  const wanted = linkedId ? { id: unescaped(linkedId), index: linkedIndex || undefined } : requests[0];
   if (!wanted) return { notice: "Send a message, or any request, to see where its time goes." };
   // The browser would take these for steps in the path, and fetch something else.
   if ([".", ".."].includes(wanted.id)) return { notice: "That is not a request's id." };
   try {
-    const query = new URLSearchParams({ index: wanted.index });
-    return { request: await get(`admin/requests/${encodeURIComponent(wanted.id)}?${query}`) };
+    const query = new URLSearchParams(wanted.index === undefined ? {} : { index: wanted.index });
+    const request = await get(`admin/requests/${encodeURIComponent(wanted.id)}?${query}`);
+    return request.outcome === "refused" ? { notice: request.verdict } : { request };
   } catch (error) {
     if (![400, 404, 409].includes(error.status)) throw error;
     return { notice: error.message };
@@ -78,7 +97,7 @@ function newRow({ id, prompts }) {
 function fillRow(row, request) {
   const link = row.querySelector("a");
   link.href = request.prompts > 1 ? `#${request.id}/${request.index}` : `#${request.id}`;
-  link.title = `${request.id}, at ${new Date(request.arrived * 1000).toLocaleTimeString()}`;
+  link.title = `${request.id}, at ${new Date(request.arrived * 1000).toLocaleTimeString()}, on router ${request.router}`;
   link.ariaCurrent = String(request.id === selected?.id);
 
   const prompt = element("td", "number wide", count(request.prompt_tokens));
@@ -100,12 +119,16 @@ function fillRow(row, request) {
 $("find").addEventListener("submit", (event) => {
   event.preventDefault();
   // An id that was copied from the list may have the size of its batch after it.
-  const [id] = $("find-id").value.trim().split(/\s/);
-  location.hash = id;
+  const id = $("find-id").value.trim().replace(/\s+×\d+$/, "");
+  location.hash = encodeURIComponent(id);
+  mustReveal = true;
+});
+addEventListener("hashchange", () => {
+  mustReveal = true;
 });
 $("prompt-index").addEventListener("change", ({ target }) => {
   if (target.reportValidity()) location.hash = `${selected.id}/${target.value}`;
 });
 $("request-rows").addEventListener("click", ({ target }) => {
-  if (target.closest("a")) $("timeline").scrollIntoView({ block: "nearest" });
+  if (target.closest("a")) revealTimeline();
 });

@@ -25,7 +25,7 @@ let shown = null;
 export function showNotice(text) {
   shown = null;
   setText($("verdict"), text);
-  setText($("request-id"), "");
+  for (const id of ["request-id", "origin"]) setText($(id), "");
   for (const id of ["outcome", "detail", "prompt-choice"]) $(id).hidden = true;
 }
 
@@ -34,6 +34,8 @@ export function showTimeline(request) {
   shown = request;
   setText($("verdict"), request.verdict);
   setText($("request-id"), request.id);
+  const clientsId = request.client_request_id && `X-Request-Id ${request.client_request_id}`;
+  setText($("origin"), [`router ${request.router}`, clientsId].filter(Boolean).join(" · "));
 
   const { label, tone } = OUTCOMES[request.outcome ?? "running"];
   setText($("outcome"), label);

@@ -46,7 +46,7 @@ class Browser:
         message, _, self._unread = self._unread.partition(b"\0")
         return json.loads(message)
 
-    def open(self, url):
+    def open(self, url, size=(1200, 900)):
         """In a new tab, which has no API key."""
         earlier, self._target = self._target, self.call("Target.createTarget", url="about:blank")["targetId"]
         if earlier:
@@ -55,7 +55,7 @@ class Browser:
         for domain in ("Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
         self.call("Emulation.setFocusEmulationEnabled", enabled=True)
-        self.resize(1200, 900)
+        self.resize(*size)
         self.events.clear()
         self.call("Page.navigate", url=url)
         self.until("document.title === 'Baton' && document.readyState === 'complete'")

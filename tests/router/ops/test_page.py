@@ -4,9 +4,11 @@ import pytest
 
 from baton.common.messages import Error
 from baton.router.backend import OverloadedError
+from baton.router.dispatch.fleet import Versions
+from baton.router.intake.keys import Keys
 from tests.router.front.fake import until
 from tests.router.ops.browser import chromium
-from tests.router.ops.stories import Story
+from tests.router.ops.stories import Story, add_peer
 
 MARKUP = "<img src=x onerror='document.title=1'><b>&amp;</b>"
 IDLE = "!document.getElementById('send').disabled"
@@ -34,6 +36,66 @@ def test_the_page_asks_for_the_key_until_it_gets_the_right_one(page, front):
     page.shows("#model", "tiny")
     assert page.evaluate("document.getElementById('key-form').hidden")
     assert not any(front.key in url for url in page.urls)
+
+
+def test_the_page_asks_for_the_admin_key_in_its_own_words(page, front):
+    page.enter(front.key)
+    page.shows("#model", "tiny")
+    front.service.keys = Keys((front.key,), ("admin",))
+    page.shows("#key-label", "needs the server's admin key")
+    page.shows("#offline", "admin key")
+    assert not any(word in page.texts("body")[0] for word in ("Authorization", "Bearer"))
+    page.enter("admin")
+    page.until("document.getElementById('offline').hidden")
+    front.say("Hello there")
+    page.enter("Hi", into="#message")
+    page.shows(".assistant", "Hello there")
+
+
+def test_versions_and_routers_are_shown_and_another_routers_request_is_found_by_its_clients_id(page, front):
+    Story(front.cluster)
+    theirs = Story(add_peer(front))
+    theirs.arrive(0, "cmpl-theirs")
+    theirs.choice.trace.client_request_id = f"100% {MARKUP}"
+    front.cluster.routers[2] = "silent:8000"
+    front.cluster.models = {"0123456789": ("org/first", "v1"), "abcdefghij": (MARKUP, None)}
+    front.cluster.dispatcher.fleet.versions = Versions("0123456789")
+    front.cluster.pipeline_infos["decode-0"].version = "0123456789"
+    page.enter(front.key)
+    page.shows("#pipelines", "version 01234567")
+    assert page.texts("#versions li > *") == [
+        *("01234567", "org/first at v1", "serving", "on decode-0"),
+        *("abcdefgh", MARKUP, "not serving", "on no pipeline"),
+    ]
+    assert page.texts("#routers li > :not(code)")[2:] == ["router 1", "1 queued · 0 running", "router 2", "no answer"]
+
+    front.http.post("/v1/completions", json={"prompt": ""}, headers={"X-Request-Id": "empty"})
+    page.enter("empty", into="#find-id")
+    page.shows("#verdict", "refused with 400: prompt must not be empty")
+    page.evaluate("document.getElementById('find-id').select()")
+    page.enter(f"100% {MARKUP}")
+    page.shows("#origin", f"router 1 · X-Request-Id 100% {MARKUP}")
+    assert page.texts("#request-id") == ["cmpl-theirs"]
+
+
+def test_on_a_phone_a_requests_link_opens_at_its_timeline_and_the_chat_stays_put(browser, front):
+    story = Story(front.cluster)
+    story.arrive(0, "cmpl-0123456789", prompts=[33] * 8)
+    story.read_prompt()
+    front.service.keys = Keys()
+    browser.open(f"http://127.0.0.1:{front.port}/#cmpl-0123456789", size=(320, 640))
+    browser.shows("#pipelines", "decode-0")
+    browser.until("scrollY > 0")
+    assert 0 <= browser.box("#verdict")["top"] < browser.box("#verdict")["bottom"] <= 640
+    assert 0 <= browser.box("#request-rows a")["left"] < browser.box("#request-rows tr")["right"] <= 320
+    assert browser.evaluate("document.documentElement.scrollWidth") <= 320
+
+    browser.evaluate("scrollTo(0, 0)")
+    front.say("Hello there")
+    browser.enter("Hi", into="#message")
+    browser.shows("#verdict", "No running or recent request")  # the scripted backend keeps no trace
+    assert browser.evaluate("scrollY") == 0
+    assert not browser.faults
 
 
 def test_text_stays_text_and_a_chat_remembers_only_what_was_answered(page, front):
@@ -83,6 +145,9 @@ def test_a_retry_a_batch_and_a_forgotten_request_are_shown(page, front):
     page.evaluate("document.getElementById('prompt-index').select()")
     page.enter("0", into="#prompt-index")
     page.shows("#verdict", "reading 3 prompt tokens")
+    page.enter("a ×2", into="#find-id")  # noqa: RUF001
+    page.shows("#verdict", "Mostly retry")
+    page.evaluate("document.getElementById('find-id').select()")
     page.enter("cmpl-gone", into="#find-id")
     page.shows("#verdict", "No running or recent request")
 
@@ -93,10 +158,11 @@ def test_the_page_shows_a_pipelines_problem_and_the_role_that_requests_wait_for(
     story.wait(0, "decode-0", "prefill")
     story.down(1, "prefill-0")
     front.cluster.pipeline_infos["prefill-0"].problem = MARKUP
-    story.status("decode-0", draft_tokens=40, accepted_draft_tokens=30)
+    story.status("decode-0", draft_tokens=1000, accepted_draft_tokens=10)
     page.enter(front.key)
-    page.shows("#pipelines", "75% of 40 drafted tokens accepted")
     page.shows("#pipelines .problem", MARKUP)
+    story.status("decode-0", draft_tokens=1040, accepted_draft_tokens=40)
+    page.shows("#pipelines", "75% of 40 drafted tokens accepted in the last minute")
     page.shows("#counts", "1 waiting for prefill")
     page.shows("#verdict", "waiting for a pipeline that was down")
 
