@@ -82,6 +82,7 @@ def test_on_a_phone_a_requests_link_opens_at_its_timeline_and_the_chat_stays_put
     story = Story(front.cluster)
     story.arrive(0, "cmpl-0123456789", prompts=[33] * 8)
     story.read_prompt()
+    story.abort(9)
     front.service.keys = Keys()
     browser.open(f"http://127.0.0.1:{front.port}/#cmpl-0123456789", size=(320, 640))
     browser.shows("#pipelines", "decode-0")
