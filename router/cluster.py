@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -24,6 +25,7 @@ from baton.router.dispatch.settings import Settings
 from baton.router.intake.access_log import CALLER
 from baton.router.membership import Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
+from baton.router.waking import Waking
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class Cluster:
         )
         self.dispatcher = Dispatcher(settings, colocated=not options.prefill_replicas)
         self.open = False  # to new requests
+        self.is_ending = False  # it still serves, but a load balancer should turn to another
         self.observer: Observer | None = None
 
         # From the membership
@@ -72,7 +75,10 @@ class Cluster:
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts, "flush": self._forget_prefixes}
         self.router_info_changed = asyncio.Event()
 
+        self.waking = Waking(self._apply_versions)
+
         self._address = address
+        self._versions = Versions()  # as the supervisor last gave them
         self._listeners: dict[str, Listener] = {}  # of the calls that have not ended
         self._streams: dict[Pipeline, PipelineStream] = {}
         self._unflushed: set[Pipeline] = set()  # told to empty their caches, and not known to have done so
@@ -95,13 +101,17 @@ class Cluster:
 
     @property
     def ready(self) -> bool:
+        self.waking.check()
         fleet = self.dispatcher.fleet
         reads_prompts = fleet.colocated or fleet.has("prefill") or fleet.falls_back(time.time())
-        return self.open and fleet.has("decode") and reads_prompts
+        return self.open and not self.is_ending and fleet.has("decode") and reads_prompts
 
     @property
     def problem(self) -> str | None:
         """Why no request can be served, and the cure: a role that all need is down, and cannot be replaced."""
+        self.waking.check()
+        if self.waking.is_stale:
+            return None
         needed: list[m.Role] = ["decode"] if self.options.local_prefill_tokens else ["decode", "prefill"]
         return next(filter(None, map(self._problem_of, needed)), None)
 
@@ -253,7 +263,8 @@ class Cluster:
         listed = frozenset(
             (each.version, each.role) for each in self.pipeline_infos.values() if each.state != "draining"
         )
-        dispatcher.set_versions(Versions(membership.serving, listed), time.time())
+        self._versions = Versions(membership.serving, listed)
+        self._apply_versions()
         for name in before.keys() - self.pipeline_infos.keys():
             self._detach(name, None)
         for name, info in self.pipeline_infos.items():
@@ -267,6 +278,13 @@ class Cluster:
                 pipeline.accepting = info.state == "ready"
         self.flush()
         self.router_info_changed.set()
+
+    def _apply_versions(self) -> None:
+        versions = self._versions
+        if self.waking.is_stale:  # new calls wait, as in a rollout, and no outage counts
+            versions = replace(versions, serving=None)
+        self.dispatcher.set_versions(versions, time.time())
+        self.flush_soon()
 
     def _attach(self, info: PipelineInfo, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
         prefixes = Prefixes(0 if self.options.disable_radix_cache else info.pool_tokens)
@@ -301,6 +319,7 @@ class Cluster:
         # A pipeline that drains is about to be killed, and its stream may tell of that before the supervisor does.
         failure = f"{pipeline.id} was lost: {reason}" if pipeline.accepting else None
         self.router_info_changed.set()
+        self.waking.check()
         self.dispatcher.stream_down(pipeline, time.time(), failure)
         self.flush()
 
@@ -325,6 +344,7 @@ class Cluster:
     def flush(self) -> None:
         """Act on the dispatcher's outputs."""
         self._flush_due = False
+        self.waking.check()
         outputs = self.dispatcher.take_outputs(time.time())
         for pipeline, commands in outputs.commands.items():
             self._send(pipeline, commands)

@@ -30,7 +30,9 @@ class Member:
     async def run(self) -> NoReturn:
         """Ends only with the error of a call to the supervisor."""
         await self.has_routes.wait()
-        tasks = [asyncio.create_task(self._check_in()), asyncio.create_task(self._hear_news())]
+        waking = self._cluster.waking
+        loops = self._check_in(), self._hear_news(), waking.tick(), waking.recover(self.catch_up)
+        tasks = [asyncio.create_task(each) for each in loops]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
