@@ -69,6 +69,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # an encoded `Source`, from baton.common.grammar
     grammar_tier: int = 0  # the worker that the router's check of it needed
     thinking_budget: ThinkingBudget | None = None
+    routed_experts: bool = False  # report each token's experts
 
     @property
     def reads_history(self) -> bool:
@@ -115,6 +116,7 @@ class Sample(Record, frozen=True):
     late: bool = False  # its grammar mask was not ready, so nothing was drawn; `Prepared` says when to run it again
     accepted: tuple["Sample", ...] = ()  # the draws before this one in its work, each of which equalled the draft
     draft: tuple[int, ...] = ()  # a guess at the tokens after this one, for the next work to verify
+    routed_experts: bytes = b""  # as in `Generated`
 
 
 class Shard(Record, frozen=True):
@@ -296,6 +298,7 @@ class Generated(Message, frozen=True):
     token: int
     logprob: Logprob | None = None
     finish: Finish | None = None
+    routed_experts: bytes = b""  # int16 [layers, experts] for the token before it; the first has its whole prompt's
 
 
 class Failed(Message, frozen=True):
@@ -524,6 +527,15 @@ class StepError(Record, frozen=True):
     out_of_memory: bool = False
 
 
+class Routed(Record, frozen=True):
+    """The experts of a work's tokens, in the layers so far: a row for each token, the draft's last."""
+
+    sample: int  # the work's place among those that sample
+    rows: bytes
+    row_bytes: int
+    drafted: int
+
+
 class Relay(Message, frozen=True):
     """A step on its way down the stages, with activations as its payload or an error in their place."""
 
@@ -531,6 +543,7 @@ class Relay(Message, frozen=True):
     error: StepError | None = None
     spans: Spans = ()
     sent_bytes: int = 0
+    routed: tuple[Routed, ...] = ()
 
 
 class StepDone(Message, frozen=True):

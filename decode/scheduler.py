@@ -307,7 +307,9 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             finish = "stop"
         elif position == sequence.last_position == _end_of_answer(sequence.opened):
             finish = "length"
-        self._events.append(m.Generated(sequence.request, sequence.attempt, sample.token, sample.logprob, finish))
+        self._events.append(
+            m.Generated(sequence.request, sequence.attempt, sample.token, sample.logprob, finish, sample.routed_experts)
+        )
         if finish:
             self._drop(sequence)
         elif position == sequence.last_position:

@@ -49,6 +49,7 @@ RULES = (
         "each request logs one line without its text, and --log-level warning turns that off",
     ),
     Rule("enable-prompt-tokens-details enable-cache-report", "usage always reports the cached tokens"),
+    Rule("enable-return-routed-experts", "a mixture always keeps each token's experts"),
     Rule("enable-request-id-headers", "every generated reply has an X-Request-Id header"),
     Rule("disable-fastapi-docs", "there is no /docs page"),
     Rule(

@@ -148,7 +148,7 @@ class RowPlace:
     """Where one layer keeps a plain row for each token, which all heads share. Every kernel set lays it out alike."""
 
     table: int
-    rows: Tensor  # floating [pages, page_size, width]; only the pages are strided
+    rows: Tensor  # [pages, page_size, width]; only the pages are strided
 
     @property
     def page_size(self) -> int:
@@ -246,11 +246,12 @@ class Kernels(ABC):
         routing: Routing,
         slots: Tensor | None = None,
         router_input: Tensor | None = None,
+        chosen: tuple[RowPlace, Batch] | None = None,
     ) -> Tensor:
         """Each row through the experts that it is routed to, by that row of `router_input`, which is `x` if None.
 
         The weighted results are summed in order of expert number. An expert that no row chose is not read. `slots` are
-        the batch's, if `x` has all its rows: a set may give zeros for padding.
+        the batch's: a set may give zeros for padding. The rows of `chosen` get each token's experts, in rising order.
         """
 
     @abstractmethod

@@ -69,16 +69,16 @@ class Matmul(Operation):
 
 
 @dataclass(frozen=True)
-class Experts(Operation):
-    """Takes the router's input, then the experts'."""
+class Experts(Stateful):
+    """Takes the router's input, then the experts'. It stores each token's experts, if its state has a place."""
 
     weights: str
     routing: Routing
 
     def run(self, operands: Operands, *inputs: Tensor) -> Tensor:
         (router_input, x), slots = inputs, operands.batches[-1].slots
-        known = slots if len(slots) == len(x) else None  # a last layer may have only the kept rows
-        return operands.kernels.experts(x, operands.weights[self.weights], self.routing, known, router_input)
+        chosen = operands.rows(self.state) if self.state in operands.places else None
+        return operands.kernels.experts(x, operands.weights[self.weights], self.routing, slots, router_input, chosen)
 
 
 @dataclass(frozen=True)

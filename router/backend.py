@@ -33,6 +33,8 @@ class Prompt:
     version: str | None = None  # of the model; the same for all the prompts of a call
     logprobs: Sequence[Logprob] | None = None  # of tokens[1:]
 
+    routed_experts: bytes = b""  # of tokens[:-1], from the first token of any choice until the front has taken them
+
 
 Listener = Callable[[Prompt, int, Generated | Failed], None]
 """Takes a prompt, the number of one of its choices, and that choice's next event. It must not block.

@@ -102,6 +102,10 @@ class BlockTables:
                 slots[first : first + group.pages, replayed] = -1
         return slots
 
+    def slots_of(self, request: int, start: int, end: int) -> NDArray[np.int32]:
+        positions = np.arange(start, end, dtype=np.int32)
+        return self.slots(np.full_like(positions, self.row(request, end)), positions)
+
     def _claim_row(self, request: int) -> int:
         if request not in self._row_of:
             if not self._free_rows:

@@ -131,7 +131,8 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
         layer.row_floats += router_input.width + 3 * router.count
     layer.own_experts.append(own)
     name = layer.declare(weights).name
-    return layer.record(operations.Experts((router_input, x), layer.value(x.width), name, routing))
+    chosen = layer.keep_routed_experts(routing.top_k, router.count)
+    return layer.record(operations.Experts((router_input, x), layer.value(x.width), chosen.name, name, routing))
 
 
 def _check_formats(weights: Experts, config: Dimensions) -> None:

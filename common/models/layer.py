@@ -63,6 +63,7 @@ class Layer:
         self.prefix = f"model.layers.{index}."
         self.operations: list[Operation] = []
         self.states: list[State] = []
+        self.routed_experts: State | None = None  # apart from `states`: no layer reads it, and a drafter keeps none
         self.parameters: dict[str, Parameter] = {}
         self.attention_heads: list[AttentionHeads] = []
         self.row_readers: list[RowReaders] = []
@@ -95,6 +96,13 @@ class Layer:
     ) -> State:
         state = State(self.prefix + name, self.index, Retention(Keeps.SNAPSHOT), heads, head_size, rows)
         return self._keep(replace(state, tentative_rows=tentative_rows, heads_apart=heads_apart))
+
+    def keep_routed_experts(self, top_k: int, count: int) -> State:
+        """The numbers of each token's experts, for trainers. Every rank finds the same, so one keeps them."""
+        assert self.routed_experts is None, "a layer has one mixture"
+        state = State(f"{self.prefix}routed experts", self.index, Retention(), 1, top_k, is_plain=True)
+        self.routed_experts = replace(state, on_first_rank=True, integer_bytes=1 if count <= 256 else 2)
+        return self.routed_experts
 
     def _keep(self, state: State) -> State:
         self.states.append(state)

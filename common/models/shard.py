@@ -118,19 +118,32 @@ def _recorded(config: ModelConfig, context: int, tp: int, rank: int, whole_exper
 
 
 def model_states(config: ModelConfig, context: int) -> list[State]:
-    """All that the model and its drafter keep of a request, in the order of their layers."""
-    states = [state for layer in record_layers(config, context, 1, 0) for state in layer.states]
-    for state in model_states(config.draft, context) if config.draft else ():
+    """All that the model and its drafter keep of a request. Each kind is in the order of its layers."""
+    states = _layer_states(config, context)
+    for state in _layer_states(config.draft, context) if config.draft else ():
         # It keeps every token, so it never has to replay, and no resume point depends on it.
         name, last = OF_DRAFT + state.name, config.layers - 1
         states.append(replace(state, name=name, layer=last, retention=Retention(), on_first_rank=True))
-    return states
+    return states + routed_expert_states(config)
+
+
+def _layer_states(config: ModelConfig, context: int) -> list[State]:
+    return [state for layer in record_layers(config, context, 1, 0) for state in layer.states]
+
+
+def routed_expert_states(config: ModelConfig) -> list[State]:
+    layers = record_layers(config, config.context_length, 1, 0)
+    return [layer.routed_experts for layer in layers if layer.routed_experts]
+
+
+def experts_of_a_token(config: ModelConfig) -> int:
+    """In each mixture; 0 if the model has none."""
+    return max((state.head_size for state in routed_expert_states(config)), default=0)
 
 
 def kv_states(config: ModelConfig) -> list[State]:
     """What the model's own layers keep for each token."""
-    layers = record_layers(config, config.context_length, 1, 0)
-    return [state for layer in layers for state in layer.states if not state.is_snapshot]
+    return [state for state in _layer_states(config, config.context_length) if not state.is_snapshot]
 
 
 def head_sizes(config: ModelConfig) -> set[int]:

@@ -22,6 +22,7 @@ class State:
     settled_rows: int = 0  # of a snapshot
     on_first_rank: bool = False  # whole, and not divided
     is_plain: bool = False  # one row for each token, with one head and no values of its own
+    integer_bytes: int = 0  # of each number in a plain row of integers; 0: it has the KV type
     tentative_rows: int = 1  # that a snapshot has besides, for each token that a step may have to take back
     heads_apart: bool = False  # each head of a snapshot has rows of its own, so that no row is large
 
@@ -40,6 +41,8 @@ class State:
         """Of one head in one row."""
         if self.is_snapshot:
             return 4 * self.head_size
+        if self.integer_bytes:
+            return self.integer_bytes * self.head_size
         return self.head_size * kv_itemsize * (1 if self.is_plain else 2)
 
     def heads_for(self, queries: Range, all_queries: int, *, with_shared: bool = True) -> Range:

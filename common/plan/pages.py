@@ -110,7 +110,7 @@ def _cells(
 
 
 def _page_bytes(shards: list[list[list[Cell]]], are_snapshots: list[bool]) -> int:
-    """The smallest block of rows, cut into as few pages as leave little of any such block unused."""
+    """A block of rows, the smallest if possible, cut into as few pages as leave little of any such block unused."""
     of_rows = [index for index, is_snapshot in enumerate(are_snapshots) if not is_snapshot] or [0]
     sizes = {index: max(sum(cell.span for cell in shard[index]) for shard in shards) for index in of_rows}
     largest_cell = max(aligned(cell.nbytes) for shard in shards for block in shard for cell in block)
@@ -121,7 +121,11 @@ def _page_bytes(shards: list[list[list[Cell]]], are_snapshots: list[bool]) -> in
         fullest = max(map(_fullest_page, packed))
         return max(_TOLERABLE_WASTE, *(counts[index] * fullest / sizes[index] for index in of_rows))
 
-    candidates = [max(math.ceil(min(sizes.values()) / cuts), largest_cell) for cuts in range(1, _MOST_CUTS + 1)]
+    candidates = [
+        max(math.ceil(size / cuts), largest_cell)
+        for size in sorted(sizes.values())
+        for cuts in range(1, _MOST_CUTS + 1)
+    ]
     return min(dict.fromkeys(candidates), key=waste)
 
 

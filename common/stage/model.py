@@ -39,6 +39,9 @@ class Model(Protocol):
 
     def write_kv(self, extents: Sequence[Extent], overlap: Overlap, kv: Payload) -> None: ...
 
+    def read_routed_experts(self, request: int, start: int, end: int) -> bytes:
+        """int16 [tokens, this shard's layers, experts of a token], with zeros for a dense layer. Only on rank 0."""
+
     def copy(self, copy: Copy) -> None: ...
 
     def checksum(self, kv: Payload) -> int:

@@ -104,7 +104,7 @@ class _PlainRun(_TokenRun):
         super().__init__(cells, memory, pages_per_block)
         self._page_size = paging.page_size
         self._rows = torch.unflatten(self._memory, 2, (paging.page_size, -1)).transpose(0, 1)
-        self._stored = kv_dtype
+        self._stored = {0: kv_dtype, 1: torch.uint8, 2: torch.int16}[cells[0].state.integer_bytes]
 
     def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]:
         return cells[1] - cells[0], extent.end - extent.start, self._rows.shape[3]
@@ -210,6 +210,18 @@ class Pages:
         for (run, where), each in zip(parts, values, strict=False):
             run.write(*where, each.view(run.dtype).view(run.shape(*where)))
 
+    def read_integers(self, states: Sequence[str | None], slots: NDArray[np.int32], width: int) -> Tensor:
+        """int16 [tokens, states, width] on the host, from plain rows at each table's `slots`. None gives zeros."""
+        on_device = upload(slots, self.memory.device)
+        rows = self.memory.new_zeros((slots.shape[1], len(states), width), dtype=torch.int16)
+        for index, state in enumerate(states):
+            if state:
+                place = self.places[state]
+                assert isinstance(place, RowPlace)
+                own = on_device[place.table]
+                rows[:, index] = place.rows[own // place.page_size, own % place.page_size]
+        return rows.cpu()
+
     def copy(self, copy: Copy) -> None:
         """In one call, since a snapshot has hundreds of pages, and with no temporary."""
         targets, sources = ([self.memory[page] for page in pages] for pages in (copy.targets, copy.sources))
@@ -230,8 +242,9 @@ class Pages:
                 yield run, (extent, (cells[0], cells[-1] + 1), (first - own, end - own))
 
 
-def _shape_of(cell: Cell) -> tuple[int, int, bool, bool]:
-    return cell.state.heads, cell.state.head_size, cell.state.on_first_rank, cell.state.is_plain
+def _shape_of(cell: Cell) -> tuple[int, int, bool, bool, int]:
+    state = cell.state
+    return state.heads, state.head_size, state.on_first_rank, state.is_plain, state.integer_bytes
 
 
 def _padded(nbytes: int) -> int:

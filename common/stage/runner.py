@@ -23,6 +23,7 @@ from baton.common.errors import UserError
 from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
+from baton.common.models.shard import experts_of_a_token
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
@@ -85,6 +86,7 @@ class Runner:
         self._vocabulary = Vocabulary(config, weights, kernels, group)
         self._last = shard.layers[1] == config.layers
         self._last_sampled: LastSampled | None = None
+        self._experts_of_a_token = experts_of_a_token(config)
         self._payloads = Payloads(self.device, through_host=options.kv_transport != "torch")
 
         self._context = min(options.context_length, plan.tokens)
@@ -154,6 +156,11 @@ class Runner:
 
     def write_kv(self, extents: Sequence[Extent], overlap: Overlap, kv: Tensor) -> None:
         self.pages.write(extents, overlap, kv)
+
+    def read_routed_experts(self, request: int, start: int, end: int) -> bytes:
+        slots = self._tables.slots_of(request, start, end)
+        names = [layer.routed_experts and layer.routed_experts.name for layer in self.weights.shard.layers]
+        return self.pages.read_integers(names, slots, self._experts_of_a_token).numpy().tobytes()
 
     def copy(self, copy: Copy) -> None:
         self.pages.copy(copy)

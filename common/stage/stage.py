@@ -14,6 +14,7 @@ from typing import NamedTuple
 from baton.common import messages as m
 from baton.common.payload import Payload
 from baton.common.stage.model import Forward, Model
+from baton.common.stage.routed import RoutedExperts, with_routed_experts
 from baton.common.tokens import unpack
 from baton.common.transfer.routes import Overlap, overlap_for, routes
 
@@ -58,6 +59,7 @@ class Stage:
         self._close_link = close_link
         self._open_loans = m.OpenLoans()
         self._spoiled: set[int] = set()  # the requests of failed steps, until they end
+        self._routed_experts = RoutedExperts(model)
         self._clock = clock
         self._tickets = 0
         self._steps = 0
@@ -86,6 +88,7 @@ class Stage:
             raise StageLostError(f"step {self._steps} never reached {self._shard.name}")
         began = self._clock()
         forward = Forward()
+        routed: tuple[m.Routed, ...] = ()
         pieces = self._bookkeep(step)
         unsent = deque(_Outgoing(send, *route) for send in step.sends for route in self._routes(send.to))
         if error is None:
@@ -94,13 +97,14 @@ class Stage:
                     self.model.write_kv(write.extents, overlap_for(self._shard, piece.layers, piece.heads), kv)
                 if step.works:
                     forward = self.model.forward(step.works, hidden)
+                    routed = self._routed_experts.after_step(step.works, relay.routed)
                 for copy in step.copies:
                     self.model.copy(copy)
                 if unsent:
                     spans = (*relay.spans, (began, self._clock())) if step.works else ()
                     sent_bytes += self._send(unsent, _logprobs_by_request(step.works, forward), spans)
             except Exception as raised:
-                forward = Forward()
+                forward, routed = Forward(), ()
                 error = self._recover(step, raised)
         if error:
             self._spoiled.update(step.touched, (work.request for work in step.works))
@@ -108,9 +112,9 @@ class Stage:
             self._send_empty(outgoing)
         if self._next:
             spans = (*relay.spans, (began, self._clock()))
-            self._post(self._next, m.Relay(step, error, spans, sent_bytes), forward.hidden)
+            self._post(self._next, m.Relay(step, error, spans, sent_bytes, routed), forward.hidden)
         else:
-            self._unsettled.append((m.Relay(step, error, relay.spans, sent_bytes), began, forward))
+            self._unsettled.append((m.Relay(step, error, relay.spans, sent_bytes, routed), began, forward))
 
     @property
     def unsettled(self) -> int:
@@ -124,6 +128,8 @@ class Stage:
         samples: tuple[m.Sample, ...] = ()
         try:
             samples = tuple(forward.samples())
+            if relay.routed:
+                samples = with_routed_experts(samples, relay.routed)
         except Exception as raised:
             error = self._recover(relay.step, raised)
         done = m.StepDone(
@@ -150,10 +156,13 @@ class Stage:
         """The part that happens even in a failed step. Returns the pieces to write, which have left staging."""
         for request in step.ends:
             self.model.end(request)
+            self._routed_experts.end(request)
             self._spoiled.discard(request)
         for begin in unpack(step.begins):
             prepared = m.Prepared(begin.request, begin.attempt)
             self.model.begin(begin, partial(self._post, self._head, prepared, None))
+            if self._index % self._layout.tp == 0:
+                self._routed_experts.begin(begin)
         if step.works:  # a later step is already on its way, and brings only the blocks after these
             self.model.extend_tables(step.works)
         for ticket in step.discards:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from baton.common.checkpoints.tokenizer import Exported, export
+from baton.common.models.shard import experts_of_a_token
 from baton.deploy.config import Config, SamplingDefaults
 from baton.deploy.engine.channel import ClusterAccess
 from baton.router.backend import Backend
@@ -16,6 +17,7 @@ from baton.router.intake.keys import Keys
 def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tuple[Service, Exported]:
     """Runs on a thread while stages start, so it must import nothing: two threads importing one package break it."""
     checkpoint = access.checkpoint
+    routed_experts = checkpoint.config.layers * experts_of_a_token(checkpoint.config)
     with _small_files(access) as folder:
         exported = access.tokenizer or export(folder)
         service = Service(
@@ -25,6 +27,7 @@ def make_service(config: Config, backend: Backend, access: ClusterAccess) -> tup
             model=config.model,
             served_name=config.served_name,
             model_type=checkpoint.config.model_type,
+            routed_experts=routed_experts,
             vocab_size=checkpoint.config.vocab_size,
             eos_token_ids=checkpoint.config.eos_token_ids,
             chat_template=config.chat_template,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton.kernels.cpu import arguments
 from baton.kernels.cpu.arguments import Fields, PackedLinear, address
-from baton.kernels.interface import Linear, Mixture
+from baton.kernels.interface import Linear, Mixture, Place, RowPlace
 from baton.kernels.routing import MAX_EXPERTS, Routing
 
 
@@ -53,7 +53,9 @@ def pack(
     return PackedMixture(router, correction, scales, own, tuple(ups), tuple(downs))
 
 
-def mixture_fields(weights: Mixture, isa: str, routing: Routing, router_width: int, width: int) -> Fields:
+def mixture_fields(
+    weights: Mixture, isa: str, routing: Routing, router_width: int, width: int, chosen: Place | None
+) -> Fields:
     if not isinstance(weights, PackedMixture) or weights.gate_up[0].inputs != width:
         raise ValueError(f"Expected experts for {width} features, packed by the native kernels.")
     if arguments.packed(weights.router, isa).inputs != router_width:
@@ -61,4 +63,14 @@ def mixture_fields(weights: Mixture, isa: str, routing: Routing, router_width: i
     if obstacle := routing.obstacle(weights.router.outputs):
         raise ValueError(f"Cannot choose experts: the mixture {obstacle}.")
     rule = routing.top_k, routing.normalize, routing.scores, routing.groups, routing.top_groups, routing.scale
-    return *weights.fields, rule
+    return *weights.fields, rule, _chosen_fields(chosen, routing.top_k)
+
+
+def _chosen_fields(place: Place | None, top_k: int) -> Fields:
+    if place is None:
+        return 0, 0, 0, 0, 0
+    if not isinstance(place, RowPlace) or place.rows.dtype not in (torch.uint8, torch.int16):
+        raise ValueError("Expected pages of plain rows of integers for the chosen experts.")
+    rows = place.rows
+    start = address("a page of chosen experts", rows[0], rows.dtype, place.page_size, top_k)
+    return start, len(rows), rows.stride(0), place.page_size, rows.itemsize

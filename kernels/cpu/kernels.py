@@ -156,14 +156,17 @@ class NativeKernels(KernelSet):
         routing: Routing,
         slots: Tensor | None = None,
         router_input: Tensor | None = None,
+        chosen: tuple[RowPlace, Batch] | None = None,
     ) -> Tensor:
         rows, width = matrix_shape("activations", x)
         router_input = x if router_input is None else router_input
-        mixture = experts.mixture_fields(weights, self.isa, routing, router_input.shape[-1], width)
+        place, batch = chosen or (None, None)
+        mixture = experts.mixture_fields(weights, self.isa, routing, router_input.shape[-1], width, place)
+        row_slots = address("slots", batch.slots if batch else None, torch.int32, rows)
         routed = address("the router's input", router_input, torch.float32, rows, weights.router.inputs)
         source = address("activations", x, torch.float32, rows, width)
         out = _floats(rows, width)
-        _native.experts(self._engine, routed, source, rows, mixture, out.data_ptr())
+        _native.experts(self._engine, routed, source, rows, mixture, row_slots, out.data_ptr())
         return out
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:

@@ -175,8 +175,11 @@ class NativeProgram(Program):
                 return Code.SCALE, (width, self._weights[operation.weight].item())
             case Experts(inputs=(router_input, x)) if x.width == width:
                 weights = self._weights[operation.weights]
-                mixture = experts.mixture_fields(weights, self._isa, operation.routing, router_input.width, width)
-                return Code.EXPERTS, (mixture, buffers.of(router_input))
+                chosen = self._places.get(operation.state)
+                widths = router_input.width, width
+                mixture = experts.mixture_fields(weights, self._isa, operation.routing, *widths, chosen)
+                table = chosen.table if chosen else 0
+                return Code.EXPERTS, (mixture, buffers.of(router_input), table, instruction.last_stateful)
             case SigmoidGate(inputs=(x, gates)) if x == operation.output and width % gates.width == 0:
                 return Code.SIGMOID_GATE, (width, gates.width)
         raise ValueError(f"The native kernels cannot record {operation}.")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from baton.kernels.cuda.matmul import depth_of, multiply_tile
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Mixture, Tiles
+from baton.kernels.interface import Batch, Mixture, RowPlace, Tiles
 from baton.kernels.routing import Routing, Scores
 
 FEW_ROWS = 16
@@ -73,11 +73,11 @@ def _in_best_groups(
     return real ^ free
 
 
-@triton.jit(do_not_specialize=["slots", "first", "end"])
+@triton.jit(do_not_specialize=["slots", "first", "end", "row_slots", "page_stride"])
 def choose_experts(
-    logits, correction, scales, slots, experts, weights, first, end,
+    logits, correction, scales, slots, experts, weights, first, end, rows, row_slots, page_stride,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, TOP_K: tl.constexpr, NORMALIZE: tl.constexpr, SOFTMAX: tl.constexpr,
-    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SCALE: tl.constexpr, PAGE: tl.constexpr,
 ):  # fmt: skip
     """Each program routes one token. It finds distinct experts whatever the logits hold, NaN included."""
     token = tl.program_id(0)
@@ -105,7 +105,12 @@ def choose_experts(
             weight /= tl.sum(tl.where(chosen, weight, 0.0)) + 1e-20
     if scales is not None:
         weight *= tl.load(scales + lanes, mask=real, other=0.0)
-    choice = token * TOP_K + tl.cumsum(chosen.to(tl.int32), 0) - 1
+    place = tl.cumsum(chosen.to(tl.int32), 0) - 1
+    if rows is not None:
+        slot = tl.load(row_slots + token).to(tl.int64)
+        row = rows + slot // PAGE * page_stride + slot % PAGE * TOP_K
+        tl.store(row + place, lanes.to(rows.dtype.element_ty), mask=chosen & (slot >= 0))
+    choice = token * TOP_K + place
     computed = (tl.load(slots + token) >= 0) & (lanes >= first) & (lanes < end)
     tl.store(experts + choice, tl.where(computed, lanes - first, -1), mask=chosen)
     tl.store(weights + choice, weight * SCALE, mask=chosen)
@@ -177,6 +182,7 @@ def route(
     correction: Tensor | None = None,
     scales: Tensor | None = None,
     own: range | None = None,
+    chosen: tuple[RowPlace, Batch] | None = None,
 ) -> Choices:
     (tokens, count), top_k = logits.shape, routing.top_k
     own = own or range(count)
@@ -187,11 +193,16 @@ def route(
         sizes=logits.new_empty(len(own), dtype=torch.int32),
         among=count,
     )
+    rows, row_slots, page_stride, page = None, None, 0, 1
+    if chosen:
+        place, batch = chosen
+        rows, row_slots, page_stride, page = place.rows, batch.slots, place.rows.stride(0), place.page_size
     choose_experts[(tokens,)](
         logits, correction, scales, slots, routed.experts, routed.weights, own.start, own.stop,
+        rows, row_slots, page_stride,
         EXPERTS=count, LANES=triton.next_power_of_2(count), TOP_K=top_k, NORMALIZE=routing.normalize,
         SOFTMAX=routing.scores == Scores.SOFTMAX, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
-        SCALE=routing.scale, num_warps=1,
+        SCALE=routing.scale, PAGE=page, num_warps=1,
     )  # fmt: skip
     group_by_expert[(len(own),)](routed.experts, routed.members, routed.sizes, tokens, TOP_K=top_k, WIDTH=1024)
     return routed

@@ -27,7 +27,7 @@ from baton.kernels.cuda import (
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, Tiles, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, Tiles, Weight
 from baton.kernels.program import KernelSet
 from baton.kernels.routing import Routing
 
@@ -134,13 +134,14 @@ class TritonKernels(KernelSet):
         routing: Routing,
         slots: Tensor | None = None,
         router_input: Tensor | None = None,
+        chosen: tuple[RowPlace, Batch] | None = None,
     ) -> Tensor:
         assert isinstance(weights, experts.StackedMixture)
         if slots is None:
             slots = x.new_zeros(len(x), dtype=torch.int32)
         router_input = x if router_input is None else router_input
         logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
-        choices = experts.route(logits, slots, routing, weights.correction, weights.scales, weights.own)
+        choices = experts.route(logits, slots, routing, weights.correction, weights.scales, weights.own, chosen)
         inner = apply_gate(experts.multiply(x, weights.gate_up, choices), weights.gate_up.gate)
         return experts.combine(experts.multiply(inner, weights.down, choices), choices)
 

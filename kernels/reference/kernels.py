@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.gate import Gate
-from baton.kernels.interface import Batch, Linear, Mixture, Pool, Weight
+from baton.kernels.interface import Batch, Linear, Mixture, Pool, RowPlace, Weight
 from baton.kernels.program import KernelSet
 from baton.kernels.reference import experts, latent, snapshots
 from baton.kernels.routing import Routing
@@ -145,14 +145,17 @@ class ReferenceKernels(KernelSet):
         routing: Routing,
         slots: Tensor | None = None,
         router_input: Tensor | None = None,
+        chosen: tuple[RowPlace, Batch] | None = None,
     ) -> Tensor:
         assert isinstance(weights, PlainMixture)
         router_input = x if router_input is None else router_input
         logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
-        chosen, shares = experts.route(logits.float(), weights, routing)
+        numbers, shares = experts.route(logits.float(), weights, routing)
+        if chosen:
+            latent.store_rows(numbers.sort().values, *chosen)
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in sorted(set(chosen.flatten().tolist()).intersection(weights.own)):
-            rows, places = torch.where(chosen == expert)
+        for expert in sorted(set(numbers.flatten().tolist()).intersection(weights.own)):
+            rows, places = torch.where(numbers == expert)
             held = weights.own.index(expert)
             result = self.linear(self.linear(x[rows], weights.gate_up[held]), weights.down[held])
             total.index_add_(0, rows, result.float().mul_(shares[rows, places, None]))

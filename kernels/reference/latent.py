@@ -23,10 +23,14 @@ def write_rows(form: RowForm, x: Tensor, weights: Mapping[str, Any], place: RowP
     else:
         normed = functional.rms_norm(normed, norm.shape, norm, form.eps)
     rows = _rotate(torch.cat([normed, rest], 1)[:, None], form.rotation, weights, batch)[:, 0]
-    real, limit = batch.slots >= 0, torch.finfo(place.rows.dtype).max
+    limit = torch.finfo(place.rows.dtype).max
+    store_rows(rows.clamp(-limit, limit), place, batch)
+
+
+def store_rows(rows: Tensor, place: RowPlace, batch: Batch) -> None:
+    real = batch.slots >= 0
     slots = batch.slots[real]
-    stored = rows[real].clamp(-limit, limit).to(place.rows.dtype)
-    place.rows[slots // place.page_size, slots % place.page_size] = stored
+    place.rows[slots // place.page_size, slots % place.page_size] = rows[real].to(place.rows.dtype)
 
 
 def choose_tokens(

@@ -14,6 +14,7 @@ from baton.router.front.body import parse
 from baton.router.front.chat import ChatRequest
 from baton.router.front.fragments import Fields, GrowingFields, in_slices
 from baton.router.front.openai import DONE, HttpParams, finite
+from baton.router.front.routed_experts import RoutedExpertsText
 from baton.router.front.unsupported import UNSUPPORTED, WITHOUT_TEMPLATE, unless_default, without_fields_of
 from baton.router.generate.generation import Delta, Generation
 from baton.router.generate.service import Service
@@ -70,6 +71,8 @@ class GenerateRequest(Struct, kw_only=True):
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
+    return_routed_experts: bool = False
+    routed_experts_start_len: Count = 0
     priority: Priority = None
     cache_salt: CacheSalt = ""
     extra_key: CacheSalt = ""
@@ -121,6 +124,7 @@ def prepare(service: Service, body: bytes) -> "GenerateWriter":
         logprobs=logprobs,
         processed_logprobs=request.return_logprob,  # a trainer needs the distribution that was drawn from
         prompt_logprobs=logprobs if request.logprob_start_len >= 0 else None,
+        routed_experts=request.return_routed_experts,
         grammar=params.constraint(),
     )
     if isinstance(request.sampling_params, list):
@@ -152,6 +156,7 @@ def prepare_probe(service: Service, body: bytes) -> "GenerateWriter":
 @dataclass(slots=True)
 class _Choice:
     fields: GrowingFields
+    routed_experts: RoutedExpertsText | None
     tokens: int = 0
     finish_reason: dict[str, Any] | None = None
 
@@ -164,7 +169,9 @@ class GenerateWriter:
         self._with_alternatives = request.top_logprobs_num > 0
         self._first_scored = request.logprob_start_len
         self._batched = generation.size > 1 or request.is_batch
+        self._first_routed = request.routed_experts_start_len
         self._prompts: dict[int, GrowingFields] = {}
+        self._routed_in_prompts: dict[int, RoutedExpertsText] = {}
         self._choices: dict[int, _Choice] = {}
 
     async def add_prompt(self, prompt: Prompt) -> None:
@@ -175,6 +182,10 @@ class GenerateWriter:
             scored = zip(prompt.tokens, [None, *prompt.logprobs], strict=True)
             async for some in in_slices(islice(scored, self._first_scored, None), prompt.top_logprobs):
                 fields.extend(self._logprobs("input", some))
+        if row_bytes := self.generation.routed_row_bytes:
+            routed = self._routed_in_prompts[prompt.index] = RoutedExpertsText(self._first_routed * row_bytes)
+            await routed.extend_in_turns(prompt.routed_experts)
+            prompt.routed_experts = b""
 
     def events(self, delta: Delta) -> list[object]:
         self.add(delta)
@@ -188,7 +199,11 @@ class GenerateWriter:
     def add(self, delta: Delta) -> None:
         choice = self._choices.get(delta.index)
         if choice is None:
-            choice = self._choices[delta.index] = _Choice(self._prompts[delta.index // self.generation.n].fork())
+            prompt = delta.index // self.generation.n
+            routed = self._routed_in_prompts.get(prompt)
+            choice = self._choices[delta.index] = _Choice(self._prompts[prompt].fork(), routed and routed.fork())
+        if choice.routed_experts:
+            choice.routed_experts.extend(delta.routed_experts)
         tokens = [] if delta.token is None else [delta.token]
         choice.tokens += len(tokens)
         choice.fields.extend({"text": delta.text, "output_ids": tokens})
@@ -215,6 +230,8 @@ class GenerateWriter:
             "weight_version": prompt.version,
             **choice.fields,
         }
+        if choice.routed_experts and choice.finish_reason:
+            meta["routed_experts"] = choice.routed_experts.finish()
         reply = {"text": meta.pop("text"), "output_ids": meta.pop("output_ids"), "meta_info": meta}
         if self._batched:
             reply["index"] = index

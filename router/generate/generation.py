@@ -47,6 +47,7 @@ class Delta(Struct, gc=False):
     finish: Finish | None
     matched: str | int | None = None  # the stop string or token that ended the choice
     thinking_tokens: int = 0  # of the choice so far
+    routed_experts: bytes = b""  # of the token before this one
 
 
 @dataclass(slots=True)
@@ -71,8 +72,12 @@ class Generation:
         prompts: list[Prompt],
         *,
         hides_causes: bool = False,
+        routed_row_bytes: int = 0,
     ) -> None:
-        """`hides_causes`: the cause of a server's failure may name its hosts and files, so only the log gets it."""
+        """`hides_causes`: the cause of a server's failure may name its hosts and files, so only the log gets it.
+
+        `routed_row_bytes` is the size of one token's experts, if the request asks for them.
+        """
         params = request.params
         self.id = prompts[0].call_id
         self.created = int(time.time())
@@ -82,7 +87,8 @@ class Generation:
         self.n = params.n
         self.size = len(prompts) * self.n
         self.completion_tokens = 0
-        self.held_bytes = _held_bytes(request, prompts)
+        self.routed_row_bytes = routed_row_bytes
+        self.held_bytes = _held_bytes(request, prompts) + self.prompt_tokens * self.n * routed_row_bytes
         self._backend = backend
         self._hides_causes = hides_causes
         self._choices: list[_Choice] = []
@@ -95,7 +101,7 @@ class Generation:
         self._early: dict[Prompt, list[Delta]] = {}  # deltas that came before their prompt's logprobs
         self._begun: set[Prompt] = set()
         self._new_prompts: list[Prompt] = []
-        self._delta_bytes = _TOKEN_BYTES + _logprob_bytes(request.logprobs)
+        self._delta_bytes = _TOKEN_BYTES + _logprob_bytes(request.logprobs) + routed_row_bytes
         self._deltas_at_once = _READ_BYTES // self._delta_bytes
         self._spare_deltas = _SPARE_BYTES // self._delta_bytes + 1
         self._waiting = 0  # deltas, unread or early
@@ -197,6 +203,8 @@ class Generation:
                 self.fail(explain(refusal).with_traceback(None))
                 return
         delta = self._to_delta(index, choice, prompt, event)
+        if event.routed_experts:
+            self._take_routed_experts(event.routed_experts, prompt, delta)
         if self._shortcut and not delta.finish and prompt in self._begun and self._shortcut(delta):
             return
         self._waiting += 1
@@ -237,6 +245,12 @@ class Generation:
         if choice.text.matched is not None:
             finish, matched = "stop", choice.text.matched
         return Delta(index, token, text, event.logprob, finish, matched, choice.text.thinking_tokens)
+
+    def _take_routed_experts(self, rows: bytes, prompt: Prompt, delta: Delta) -> None:
+        if prompt not in self._begun and not prompt.routed_experts:
+            prompt.routed_experts = rows[: -self.routed_row_bytes]
+        if delta.token is not None:
+            delta.routed_experts = rows[-self.routed_row_bytes :]
 
     def _for_client(self, error: Error) -> RequestError:
         message = error.message

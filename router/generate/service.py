@@ -60,13 +60,18 @@ class Service:
         reasoning_parser: str | None = None,
         exported: Exported | None = None,
         model_type: str = "",
+        routed_experts: int = 0,
         other_names: Sequence[str] = (),
         template_variables: Mapping[str, object] | None = None,
         seed: int | None = None,
         model_defaults: bool = True,
         defaults: Mapping[str, float] | None = None,
     ) -> None:
-        """`defaults` are sampling parameters. They go before the model's own, which `model_defaults` turns on."""
+        """`defaults` are sampling parameters. They go before the model's own, which `model_defaults` turns on.
+
+        `routed_experts` is the model's layers times the experts of a token.
+        """
+        self._routed_row_bytes = 2 * routed_experts
         self.backend = backend
         self.model = model
         self.served_name = served_name
@@ -168,6 +173,8 @@ class Service:
             raise RequestError(f"{field} must not be empty.", field)
         if len(request.prompts) * request.params.n > limits.CHOICES:
             raise RequestError(f"The number of prompts times n must be at most {limits.CHOICES}.", field)
+        if request.routed_experts and not self._routed_row_bytes:
+            raise RequestError("This model has no experts to return.", "return_routed_experts")
         context, limit = self.backend.context_length, self.served_length
         samplings = [self._sampling(own) for own in request.variants]
         call_id = f"{request.id_prefix}-{uuid4().hex}"
@@ -198,7 +205,10 @@ class Service:
             )
             prompts.append(prompt)
         hides_causes = bool(self.keys.admin)  # without that key, every client is an operator
-        return Generation(self.backend, self.tokenizer, request, prompts, hides_causes=hides_causes)
+        row_bytes = self._routed_row_bytes if request.routed_experts else 0
+        return Generation(
+            self.backend, self.tokenizer, request, prompts, hides_causes=hides_causes, routed_row_bytes=row_bytes
+        )
 
     def _tokens(self, prompt: str | list[int], request: GenerationRequest, context: int) -> list[int]:
         field = request.prompt_field
@@ -246,6 +256,7 @@ class Service:
             stop_token_ids=tuple(sorted(stops)),
             logprobs=request.logprobs,
             processed_logprobs=request.processed_logprobs,
+            routed_experts=request.routed_experts,
             grammar=request.grammar.source.encode() if request.grammar else None,
         )
 

@@ -92,6 +92,7 @@ class GenerationRequest:
     logprobs: int | None = None
     processed_logprobs: bool = False  # those of new tokens come after penalties, bias, grammar and temperature
     prompt_logprobs: int | None = None
+    routed_experts: bool = False
     grammar: Constraint | None = None
     thinking: Thinking | None = None
     thinking_budget: int | None = None  # in tokens; None and -1 set no limit

@@ -10,6 +10,7 @@ from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 from benchmarks.harness.synthetic import RandomExperts
 from tests.gpu.test_kernels import close, random, reference
+from tests.support.routed_experts import check_stored_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -127,3 +128,8 @@ def test_an_experts_choices_are_listed_in_order_across_blocks(device):
     group_by_expert[(5,)](chosen, members, sizes, 300, TOP_K=4, WIDTH=1024)
     for expert, size in enumerate(sizes.tolist()):
         assert members[expert, :size].tolist() == torch.where(chosen.flatten() == expert)[0].tolist()
+
+
+@pytest.mark.parametrize(("count", "stored"), [(256, torch.uint8), (300, torch.int16)])
+def test_each_tokens_experts_are_stored_at_its_slot(kernels, count, stored):
+    check_stored_experts(kernels, count, stored)

@@ -10,6 +10,7 @@ from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
 from benchmarks.harness.synthetic import RandomExperts
 from tests.support.native import every_isa, needs_native, quiet_torch, same_bits
+from tests.support.routed_experts import check_stored_experts
 
 COUNT, WIDTH, INNER = 7, 44, 52
 KERNELS = [ReferenceKernels, pytest.param(lambda: NativeKernels(2), marks=needs_native, id="native")]
@@ -170,3 +171,9 @@ def test_experts_that_do_not_fit_together_are_refused():
     mixture.down.pop(3)
     with pytest.raises(ValueError, match="two matrices for each"):
         mixture.pack(kernels)
+
+
+@pytest.mark.parametrize("make", KERNELS)
+@pytest.mark.parametrize(("count", "dtype"), [(256, torch.uint8), (300, torch.int16)])
+def test_each_tokens_experts_are_stored_at_its_slot(make, count, dtype):
+    check_stored_experts(make(), count, dtype)

@@ -91,7 +91,9 @@ def experts(drain):
             kernels.joint_norm(x, norms, kernels.joint_squares(x, norms, 2), 1e-6)
         for mixture, count in itertools.product(mixtures, counts):
             slots = torch.zeros(2 * count, dtype=torch.int32)[count:]
-            kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots)
+            place = RowPlace(0, torch.empty(3, 16, 2, dtype=torch.uint8))
+            chosen = place, replace(synthetic.batch([(1, 1)], [[0]], 16, "cpu"), slots=slots)
+            kernels.experts(torch.empty(count, 256, dtype=kernels.dtype), mixture, Routing(2), slots, chosen=chosen)
         yield drain()
 
 

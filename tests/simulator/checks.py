@@ -2,7 +2,7 @@
 
 from baton.common import messages as m
 from baton.common.retention import Keeps
-from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob
+from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob, routed_experts
 from tests.simulator.scenario import TRANSFER_TIMEOUT
 
 
@@ -34,6 +34,9 @@ class Client:
         self.world.seen["LongRoPE outgrown"] += not first and len(history) == scenario.short_context + 1
         expected = draw(digest_after(history, scenario), request.sampling, choice, history)
         assert (output.token, output.logprob) == (expected.token, expected.logprob), "promise 4: other bits"
+        if request.sampling.routed_experts:
+            expected = routed_experts(history, scenario, start=0 if first else len(history) - 1)
+            assert output.routed_experts == expected, "promise 4: other experts"
         if first and request.scored and not choice:
             digests = [digest_after(history[:end], scenario, len(history)) for end in range(1, len(history))]
             logprobs = list(map(logprob, digests, history[1:]))

@@ -81,8 +81,19 @@ def _state(tokens, rope_offset, retentions):
 
 def digest_after(tokens, scenario, length=None):
     """As in a forward pass over `length` tokens, of which these are the first. By default they are all."""
-    is_short = (length or len(tokens)) <= scenario.short_context
-    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0, scenario.retentions)[1]
+    return _state_in(scenario, tokens, length or len(tokens))[1]
+
+
+def _state_in(scenario, tokens, length):
+    is_short = length <= scenario.short_context
+    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0, scenario.retentions)
+
+
+def routed_experts(tokens, scenario, start):
+    """A byte of each row of every token stands for that layer's experts."""
+    inputs = _state_in(scenario, tokens, len(tokens))[0]
+    layers = [inputs[index] for index, each in enumerate(scenario.retentions) if each.keeps is Keeps.EVERY_TOKEN]
+    return bytes(rows[position] % 256 for position in range(start, len(tokens)) for rows in layers)
 
 
 forget_digests = _state.cache_clear
@@ -317,6 +328,11 @@ class FakeModel:
             for head in range(*heads)
             for cell in self._cells(tables, layer, head, extent.start, extent.end)
         ]
+
+    def read_routed_experts(self, request, start, end):
+        layers = [each for each in self.layers[slice(*self.shard.layers)] if each.retention.keeps is Keeps.EVERY_TOKEN]
+        cells = [self._cells(self.tables[request], layer, 0, start, end) for layer in layers]
+        return bytes(page.get(key, NAN) % 256 for row in zip(*cells, strict=True) for page, key in row)
 
     def read_kv(self, extents, overlap):
         self.hazards.maybe_raise()

@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from baton.common import messages as m
 from baton.common.retention import Group, Keeps, Paging, Retention
 from baton.common.scheduler.limits import Limits
@@ -97,7 +99,10 @@ class Scenario:
         # Steps above this size run out of memory for good. With TP, any failed step would cost the pipeline.
         self.largest_step = rng.randint(1, 4) if rng.random() < 0.1 and set(self.tp.values()) == {1} else None
         self.requests = self._traffic(rng)
-        extras = random.Random(repr(self.requests))  # leaves the seeds that it does not touch as they are
+        # This generator, and what is not drawn at all, leave the seeds that tests name as they are.
+        extras = random.Random(repr(self.requests).replace(", routed_experts=False", ""))
+        for each in self.requests[::2]:
+            each.sampling = msgspec.structs.replace(each.sampling, routed_experts=True)
         if extras.random() < 0.06:  # one that can be a donor
             prompt = [extras.randrange(VOCABULARY) for _ in range(extras.randint(30, 48))]
             self.requests.insert(0, Request(0, [prompt], m.Sampling(max_tokens=2), extras.choice((1, 1, 2)), False))

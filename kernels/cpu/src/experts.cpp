@@ -7,7 +7,7 @@ namespace {
 // One of a token's experts.
 struct Choice {
     Index expert;  // among the mixture's own
-    bool absent;  // whether another rank has it
+    bool absent;  // whether another rank has it, or nobody wants the token's result
     Index row;  // of the rows that are grouped by expert
     float weight;
 };
@@ -79,6 +79,16 @@ void choose(const Mixture& mixture, const float* logits, Choice* choices) {
     }
 }
 
+void store(const Mixture& mixture, const Choice* choices, Index slot) {
+    const ChosenRows& rows = mixture.chosen;
+    const Index top_k = mixture.routing.top_k, row = slot / rows.page * rows.page_stride + slot % rows.page * top_k;
+    for (Index i = 0; i < top_k; ++i) {
+        const Index expert = mixture.first + choices[i].expert;
+        if (rows.itemsize == 1) static_cast<uint8_t*>(rows.start)[row + i] = uint8_t(expert);
+        else static_cast<int16_t*>(rows.start)[row + i] = int16_t(expert);
+    }
+}
+
 // Gives each choice its row. Expert e then owns the rows from starts[e] to starts[e + 1].
 std::vector<Index> group_by_expert(std::vector<Choice>& choices, Index experts) {
     std::vector<Index> starts(experts + 1);
@@ -102,7 +112,13 @@ void multiply(Engine& engine, const std::vector<Matrix>& matrices, const std::ve
 
 }  // namespace
 
-void Mixture::run(Engine& engine, const float* router_input, const float* x, Index rows, float* out) const {
+void ChosenRows::check(const int32_t* slots, Index rows) const {
+    for (Index row = 0; start && row < rows; ++row)
+        require(-1 <= slots[row] && slots[row] < pages * page, "A slot is outside the pool.");
+}
+
+void Mixture::run(Engine& engine, const float* router_input, const float* x, Index rows, const int32_t* slots, Rows wanted,
+                  float* out) const {
     const Index experts = router.outputs, top_k = routing.top_k, width = gate_up[0].inputs, inner_width = down[0].inputs;
     std::vector<Choice> choices(rows * top_k);
     float* grouped = engine.expert_rows.take(rows * (top_k * (width + inner_width) + experts));
@@ -111,7 +127,11 @@ void Mixture::run(Engine& engine, const float* router_input, const float* x, Ind
 
     engine.ops.matmul(engine.team, {{router_input, rows, &router, logits}}, false);
     each_token(engine.team, rows, [&](Index token) {
-        choose(*this, logits + token * experts, &choices[token * top_k]);
+        Choice* own = &choices[token * top_k];
+        choose(*this, logits + token * experts, own);
+        if (chosen.start && slots[token] >= 0) store(*this, own, slots[token]);
+        if (wanted.count >= 0 && !std::binary_search(wanted.rows, wanted.rows + wanted.count, token))
+            for (Index i = 0; i < top_k; ++i) own[i].absent = true;
     });
     const std::vector<Index> starts = group_by_expert(choices, down.size());
     each_token(engine.team, rows, [&](Index token) {

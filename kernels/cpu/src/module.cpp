@@ -105,9 +105,11 @@ void matmul(Engine* e, const float* x, Index rows, Matrix matrix, float* out) {
     e->ops.matmul(e->team, {{x, rows, &matrix, out}}, false);
 }
 
-void experts(Engine* e, const float* router_input, const float* x, Index rows, Mixture mixture, float* out) {
+void experts(Engine* e, const float* router_input, const float* x, Index rows, Mixture mixture, const int32_t* slots,
+             float* out) {
+    mixture.chosen.check(slots, rows);
     Call call(e->team, Call::OPERATION);
-    mixture.run(*e, router_input, x, rows, out);
+    mixture.run(*e, router_input, x, rows, slots, Rows{}, out);
 }
 
 void sigmoid_gate(Engine* e, float* x, const float* gates, Index rows, Index width, Index gate_width) {

@@ -24,6 +24,8 @@ void check_tables(const std::vector<Instruction>& instructions, const std::vecto
         if (const auto* write = std::get_if<WriteRows>(&each.operation)) write->writer.check(batch(write->table));
         if (const auto* choose = std::get_if<ChooseTokens>(&each.operation)) choose->indexer.check(batch(choose->table));
         if (const auto* latent = std::get_if<LatentAttention>(&each.operation)) latent->heads.check(batch(latent->table));
+        if (const auto* experts = std::get_if<Experts>(&each.operation))
+            experts->mixture.chosen.check(batch(experts->table).slots, batch(experts->table).tokens);
         if (const auto* attention = std::get_if<Attention>(&each.operation)) {
             const KvPlace& kv = attention->kv;
             if (!checked || checked->table != kv.table || checked->pool.keys != kv.pool.keys) check_reads(batch(kv.table), kv.pool);
@@ -92,7 +94,8 @@ void Scale::run(Operands& operands, float* x, float* out) const {
 }
 
 void Experts::run(Operands& operands, float* x, float* out) const {
-    mixture.run(operands.engine, operands.buffers[router_input], x, operands.rows, out);
+    const int32_t* slots = operands.batches[table].slots;
+    mixture.run(operands.engine, operands.buffers[router_input], x, operands.rows, slots, last ? operands.keep : Rows{}, out);
 }
 
 void JointSquares::run(Operands& operands, float* qkv, float* squares) const {

@@ -79,8 +79,9 @@ struct Scale {
 
 struct Experts {
     Mixture mixture;
-    Index router_input;
-    FIELDS(mixture, router_input)
+    Index router_input, table;
+    bool last;
+    FIELDS(mixture, router_input, table, last)
     void run(Operands&, float* x, float* out) const;
 };
 

@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 import time
+from array import array
 from contextlib import contextmanager
 from unittest import mock
 
@@ -34,6 +35,10 @@ export_once = functools.cache(export)
 def score(token, top):
     value = -1 - token / 1000
     return None if top is None else Logprob(value, tuple((token + rank, value - rank) for rank in range(top)))
+
+
+def experts_of(tokens):
+    return array("h", [token + each for token in tokens for each in (0, 700)])
 
 
 class FakeBackend:
@@ -67,7 +72,8 @@ class FakeBackend:
             else:
                 finish = "length" if count == sampling.max_tokens else None
                 finish = "stop" if token in sampling.stop_token_ids else finish
-                event = Generated(0, 1, token, score(token, sampling.logprobs), finish)
+                before = (prompt.tokens if count == 1 else [self.script[count - 2]]) * sampling.routed_experts
+                event = Generated(0, 1, token, score(token, sampling.logprobs), finish, experts_of(before).tobytes())
             if count == 1 and choice == 0:
                 prompt.cached_tokens = self.cached_tokens
                 if prompt.top_logprobs is not None:
@@ -93,6 +99,7 @@ class FakeBackend:
 
 def make_service(folder, edit_tokenizer=lambda exported: exported, **options):
     fixed = {"model": "org/tiny", "served_name": "tiny", "vocab_size": VOCAB_SIZE, "eos_token_ids": [EOS]}
+    fixed["routed_experts"] = len(experts_of([0]))
     with mock.patch.object(service_module, "export", lambda folder: edit_tokenizer(export_once(folder))):
         return Service(FakeBackend(), folder=folder, **{**fixed, "chat_template": None, "keys": Keys(), **options})
 

@@ -1,5 +1,11 @@
+import base64
+from array import array
+
+import pytest
+
+from baton.router.front import routed_experts
 from benchmarks.harness.checkpoints import EOS
-from tests.router.front.fake import score
+from tests.router.front.fake import experts_of, score
 
 
 def test_events_are_cumulative_and_the_last_is_the_whole_reply(front):
@@ -38,6 +44,26 @@ def test_logprobs_cover_the_prompt_from_the_given_place(front):
     assert (meta["output_token_logprobs"], meta["output_top_logprobs"]) == ([entries[EOS]], [[entries[EOS]]])
     assert front.post("/generate", **body, logprob_start_len=2)["meta_info"]["input_token_logprobs"] == [entries[7]]
     assert front.post("/generate", **body)["meta_info"]["input_token_logprobs"] == []
+
+
+@pytest.mark.parametrize("start", [0, 2, 6])
+@pytest.mark.parametrize("new_tokens", [0, 1, 3])
+def test_routed_experts_are_int32_for_every_token_but_the_last(front, monkeypatch, start, new_tokens):
+    monkeypatch.setattr(routed_experts, "_BYTES_AT_ONCE", 6)
+    prompt, params = [5, 6, 7, 8, 9], {"max_new_tokens": new_tokens, "n": 2}
+    body = {"input_ids": prompt, "sampling_params": params, "return_routed_experts": True}
+    events = front.stream("/generate", **body, routed_experts_start_len=start)
+    last_events = [each for each in events if "routed_experts" in each["meta_info"]]
+    assert len(last_events) == 2
+    for reply in last_events + front.post("/generate", **body, routed_experts_start_len=start):
+        routed = array("i", base64.b64decode(reply["meta_info"]["routed_experts"]))
+        assert routed == experts_of((prompt + reply["output_ids"])[start:-1])
+
+
+def test_a_dense_model_refuses_to_return_experts(front, monkeypatch):
+    monkeypatch.setattr(front.service, "_routed_row_bytes", 0)
+    reply = front.http.post("/generate", json={"text": "Hi", "return_routed_experts": True})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "return_routed_experts")
 
 
 def test_only_generate_asks_for_logprobs_after_the_temperature(front):
