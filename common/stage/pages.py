@@ -163,6 +163,9 @@ class _SnapshotRun(_Run):
         return self._floats.unfold(1, self.shape(extent, cells, heads)[-1], 1), (where[0], where[1])
 
 
+_Part = tuple[_Run, tuple[Extent, Range, Range]]
+
+
 class Pages:
     """A piece is flat bytes: the state of each extent in turn, by layer. Sender and receiver may pack it otherwise."""
 
@@ -202,7 +205,7 @@ class Pages:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def write(self, extents: Sequence[Extent], overlap: Overlap, piece: Tensor) -> None:
-        parts = list(self._parts(extents, overlap))
+        parts = self._parts(extents, overlap)
         sizes = [run.dtype.itemsize * int(np.prod(run.shape(*where))) for run, where in parts]
         if piece.dtype != torch.uint8 or piece.shape != (_padded(sum(sizes)),):
             raise ValueError(f"a piece is {piece.dtype} {tuple(piece.shape)}, not {_padded(sum(sizes))} bytes")
@@ -228,7 +231,11 @@ class Pages:
         if targets:
             torch._foreach_copy_(targets, sources)
 
-    def _parts(self, extents: Sequence[Extent], overlap: Overlap) -> Iterator[tuple[_Run, tuple[Extent, Range, Range]]]:
+    def _parts(self, extents: Sequence[Extent], overlap: Overlap) -> list[_Part]:
+        """Rows of integers come last, since their length may be odd and what follows must be aligned."""
+        return sorted(self._overlapping(extents, overlap), key=lambda part: part[0].cells[0].state.integer_bytes)
+
+    def _overlapping(self, extents: Sequence[Extent], overlap: Overlap) -> Iterator[_Part]:
         low, high = overlap.layers
         for extent in extents:
             for run in self._runs[extent.group] if extent.start < extent.end else ():
