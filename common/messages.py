@@ -94,9 +94,10 @@ Logprobs = tuple[Logprob, ...]
 Spans = tuple[tuple[float, float], ...]
 """When each stage began and ended a step, by its own wall clock."""
 
-ErrorCode = Literal["constraint", "internal", "unavailable"]
+ErrorCode = Literal["constraint", "internal", "unavailable", "aborted"]
 """`constraint`: the request's own grammar or stop rules cannot be met. `internal`: the fault is the server's.
-`unavailable`: no pipeline can serve it now, and the client may try again."""
+`unavailable`: no pipeline can serve it now, and the client may try again.
+`aborted`: a trainer has ended it, and the client gets its tokens so far."""
 
 
 class Error(Record, frozen=True):
@@ -180,6 +181,7 @@ class Open(Message, frozen=True):
     resumed: bool = False  # it has had a grant before, so it does not queue again
     prefill_pipelines: int = 1  # for each decode pipeline, which must grant enough to keep them busy
     packed_prompt: PackedPrompt = None
+    version: str = ""  # of the weights that the router takes the pipeline to have
 
 
 class Regrant(Message, frozen=True):
@@ -204,6 +206,7 @@ class Read(Message, frozen=True):
     call: Call | None = None
     packed_prompt: PackedPrompt = None
     replay: int = 0  # as in the grant
+    version: str = ""  # as in `Open`
 
 
 class Supply(Message, frozen=True):

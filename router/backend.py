@@ -27,10 +27,12 @@ class Prompt:
     top_logprobs: int | None = None  # report the prompt's logprobs, with this many alternatives
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # prompts share cached blocks only if their salts are equal
+    rid: str | None = None  # the client's own name for it, by which it may be aborted
 
     # The backend fills these in by the time that it delivers the first token of choice 0.
     cached_tokens: int = 0
-    version: str | None = None  # of the model; the same for all the prompts of a call
+    version: str | None = None  # of the model; the same for all the prompts of a call, and None during a pause
+    weight_version: str | None = None  # the trainer's name for the version that draws its tokens, or else the version
     logprobs: Sequence[Logprob] | None = None  # of tokens[1:]
 
     routed_experts: bytes = b""  # of tokens[:-1], from the first token of any choice until the front has taken them

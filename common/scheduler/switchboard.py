@@ -52,6 +52,7 @@ class Switchboard:
         self._lines: dict[Stream, _Line] = {}
         self._owners: dict[int, _Line] = {}  # by request, until its router aborts it, which it does at every ending
         self._askers: deque[_Line] = deque()  # the scheduler answers queries in order
+        self._version: str | None = None  # None while the weights are those with which the epoch began
 
     # From the routers
 
@@ -72,6 +73,12 @@ class Switchboard:
         for line in [each for each in self._lines.values() if now >= each.last_heard + self._longest_silence]:
             self.disconnect(line.stream)
 
+    def take_only(self, version: str) -> None:
+        """From now on, requests must name this version. Routers have taken theirs back, unless they are cut off."""
+        self._version = version
+        for line in [each for each in self._lines.values() if each.requests]:
+            self.disconnect(line.stream)
+
     def commands(self, stream: Stream, commands: list[m.Command], now: float) -> None:
         line = self._lines.get(stream)
         if line is None:
@@ -79,6 +86,9 @@ class Switchboard:
         line.last_heard = now
         for command in commands:
             match command:
+                case m.Open() | m.Read() if self._version not in (None, command.version):
+                    self.disconnect(stream)  # its router has missed a pause
+                    return
                 case m.Open():
                     self._add(line, command.request, decode_load(len(command.tokens)))
                 case m.Read():

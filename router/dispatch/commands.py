@@ -23,6 +23,7 @@ def open_command(
         call=request.call,
         resumed=request.has_had_a_grant,
         prefill_pipelines=prefill_pipelines,
+        version=request.decode.version,
     )
 
 
@@ -37,6 +38,7 @@ def read_command(request: Request, *, isolated: bool) -> m.Read:
         top_logprobs=request.top_logprobs,
         isolated=isolated,
         call=request.call,
+        version=request.decode.version,
     )
 
 

@@ -9,7 +9,7 @@ from baton.common import messages as m
 from baton.common.scheduler.pool import digest_salt
 from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
-from baton.router.dispatch import roll_call
+from baton.router.dispatch import holding, roll_call
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
 from baton.router.dispatch.lifecycle import Lifecycle
 from baton.router.dispatch.numbers import RequestNumbers
@@ -84,6 +84,9 @@ class Dispatcher:
             if index in (None, request.prompt.index) and choice in (None, request.choice):
                 self._lifecycle.end(request, outcome, now)
 
+    def abort_by_name(self, name: str | None, now: float) -> None:
+        holding.abort(self._lifecycle, name, now)
+
     def fail(self, call_id: str, error: m.Error, now: float) -> None:
         for request in list(self._lifecycle.calls.get(call_id, {}).values()):
             self._lifecycle.fail(request, error, now)
@@ -138,8 +141,9 @@ class Dispatcher:
         self._lifecycle.may_advance = True
 
     def set_versions(self, versions: Versions, now: float) -> None:
-        self.fleet.versions = versions
+        before, self.fleet.versions = self.fleet.versions, versions
         self._lifecycle.may_advance = True
+        holding.follow(self._lifecycle, before.controls, now)
         for request in [each for each in self.queue.new if self.fleet.is_gone(each.prompt.version)]:
             self._lifecycle.fail(request, VERSION_GONE, now)
 

@@ -1,12 +1,13 @@
 """The pipelines that a router can reach, and which of them a call may use.
 
 A call takes a version when its first request is opened, and keeps it through every retry. So neither its tokens nor
-its KV ever come from two versions of the model.
+its KV ever come from two versions of the model, unless a trainer pauses it: see `holding.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.common import messages as m
+from baton.router.controls import Controls
 from baton.router.dispatch.outages import Outages
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.settings import Settings
@@ -19,6 +20,7 @@ class Versions:
     serving: str | None = ""  # the one that new calls take; none while a rollout makes them wait
     # Each version and role with a pipeline that is ready or on its way.
     listed: frozenset[tuple[str, m.Role]] = frozenset({("", "prefill"), ("", "decode")})
+    controls: Controls = field(default_factory=Controls)
 
 
 class Fleet:
@@ -30,6 +32,8 @@ class Fleet:
         self._local_fallback = settings.local_fallback
 
     def accepting(self, role: m.Role, version: str | None) -> list[Pipeline]:
+        if self.versions.controls.holds_calls:
+            return []
         return [each for each in self.pipelines[role] if each.accepting and each.version == version]
 
     def has(self, role: m.Role) -> bool:

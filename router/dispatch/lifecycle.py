@@ -99,8 +99,9 @@ class Lifecycle:
         if not candidates:
             return False
         if request.prompt.version is None:
+            weight_version = version and self.fleet.versions.controls.weight_version(version)
             for sibling in self.calls[request.prompt.call_id].values():
-                sibling.prompt.version = version
+                sibling.prompt.version, sibling.prompt.weight_version = version, weight_version
         request.trace.chunks = []
         self._begin_attempt(request)
         decode = self.placement.join_decode(request, candidates, shares_prompt=parent is not None)

@@ -154,7 +154,7 @@ class BlockWriter(ABC):
     @property
     def was_cut_short(self) -> bool:
         assert self.last is not None
-        return self.last.finish == "length" or (self._forced and isinstance(self.last.matched, str))
+        return self.last.finish in ("length", "abort") or (self._forced and isinstance(self.last.matched, str))
 
     def _new_block(self, kind: Kind, name: str) -> Block:
         text = Growing(is_array=False)

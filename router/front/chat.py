@@ -262,7 +262,7 @@ class ChatWriter(OpenAIWriter):
         """What one delta adds to its choice, apart from the message."""
         fields: dict[str, list[Any]] = {}
         if self._with_token_ids:
-            fields["token_ids"] = [delta.token]
+            fields["token_ids"] = [] if delta.token is None else [delta.token]
         if self._with_logprobs and delta.token is not None and delta.logprob is not None:
             logprob = finite(delta.logprob)
             alternatives = [self._entry(token, value) for token, value in logprob.top]

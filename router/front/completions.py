@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton.common.messages import Finish, Logprob
+from baton.common.messages import Logprob
 from baton.router.backend import Prompt
 from baton.router.front.body import parse
 from baton.router.front.chat import ChatRequest
@@ -21,7 +21,7 @@ from baton.router.front.unsupported import (
     unless_default,
     without_fields_of,
 )
-from baton.router.generate.generation import Delta, Generation
+from baton.router.generate.generation import Delta, Ending, Generation
 from baton.router.generate.service import DEFAULT_MAX_TOKENS, Service
 from baton.router.grammars import grammar
 from baton.router.intake.params import Alternatives, GenerationRequest, as_batch
@@ -73,7 +73,7 @@ class _Choice:
     fields: GrowingFields
     offset: int  # where its next token will stand in its text
     decoder: codecs.IncrementalDecoder = field(default_factory=utf8_decoder)
-    finish: Finish | None = None
+    finish: Ending | None = None
 
 
 class CompletionWriter(OpenAIWriter):
@@ -148,7 +148,7 @@ class CompletionWriter(OpenAIWriter):
                 choice.offset += len(choice.decoder.decode(self._tokenizer.bytes_of(delta.token)))
         return fields
 
-    def _choice(self, index: int, fields: Mapping[str, object], finish: Finish | None) -> dict[str, Any]:
+    def _choice(self, index: int, fields: Mapping[str, object], finish: Ending | None) -> dict[str, Any]:
         choice = {"index": index, "text": "", "logprobs": None, "finish_reason": finish, **fields}
         if self._with_logprobs:
             choice["logprobs"] = {name: choice.pop(name) for name in _LOGPROB_FIELDS}

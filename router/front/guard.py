@@ -15,7 +15,15 @@ from baton.router.intake.errors import REFUSALS, RequestError
 from baton.router.intake.keys import offered_keys
 
 _OPEN_PATHS = frozenset(("/", "/health", "/ping", "/ready", "/metrics", "/openapi.json"))
-_ADMIN_PATHS = frozenset(("/flush_cache", "/reset_prefix_cache", "/update_weights_from_disk"))  # SGLang's and vLLM's
+_BUCKET_PATH = "/update_weights_from_distributed"
+_ADMIN_PATHS = frozenset(  # SGLang's and vLLM's
+    (
+        *("/flush_cache", "/reset_prefix_cache", "/update_weights_from_disk"),
+        *("/pause_generation", "/continue_generation", "/abort_request"),
+        *("/init_weights_update_group", _BUCKET_PATH, "/destroy_weights_update_group"),
+        *("/release_memory_occupation", "/resume_memory_occupation"),
+    )
+)
 
 
 def _is_admin(path: str) -> bool:
@@ -25,6 +33,13 @@ def _is_admin(path: str) -> bool:
 def _changes_server(method: str, path: str) -> bool:
     """SGLang's routes do so even with GET."""
     return path in _ADMIN_PATHS or (_is_admin(path) and method not in ("GET", "HEAD"))
+
+
+def _body_limit(path: str) -> int:
+    """The operator's routes parse their bodies on the event loop."""
+    if path == _BUCKET_PATH:
+        return limits.BUCKET_BODY_BYTES
+    return limits.ADMIN_BODY_BYTES if _is_admin(path) else limits.BODY_BYTES
 
 
 def keys_in(scope: Scope) -> list[bytes]:
@@ -76,8 +91,7 @@ class _CountedBody:
         self._budget = service.bodies
         self._receive = receive
         self.lease = Lease(self._budget)
-        # The operator's routes parse their bodies on the event loop.
-        self._limit = limits.ADMIN_BODY_BYTES if _is_admin(path) else limits.BODY_BYTES
+        self._limit = _body_limit(path)
         self._final_size = self._limit if announced is None else int(announced)
         self._check_size(self._final_size)
         self._deadline = asyncio.get_running_loop().time() + limits.UPLOAD_SECONDS

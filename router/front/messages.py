@@ -191,6 +191,8 @@ class MessagesWriter(BlockWriter):
         assert self.last is not None
         if self.last.finish == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
+        if self.last.finish == "abort":
+            return {"stop_reason": "pause_turn", "stop_sequence": None}
         if any(block.kind == "call" for block in self.blocks) and not self.was_cut_short:
             return {"stop_reason": "tool_use", "stop_sequence": None}
         if isinstance(self.last.matched, str):

@@ -140,7 +140,7 @@ class OpenAIWriter:
     @cached_property
     def _head(self) -> dict[str, Any]:
         """Not before the first token: until then, the request may go to any version of the weights."""
-        return self._names | {"system_fingerprint": self.generation.prompts[0].version}
+        return self._names | {"system_fingerprint": self.generation.version}
 
     def last_events(self, error: RequestError | None) -> Iterator[object]:
         if error:
@@ -150,6 +150,8 @@ class OpenAIWriter:
         yield DONE
 
     def _event(self, delta: Delta, choice: dict[str, Any]) -> dict[str, Any]:
+        if delta.finish:
+            choice = self._with_versions(choice)
         event = {**self._head, "choices": [choice]}
         if self._tokens_sent is not None:  # as in vLLM, it counts this choice alone
             self._tokens_sent[delta.index] += 0 if delta.token is None else 1
@@ -157,6 +159,13 @@ class OpenAIWriter:
             sent = self._tokens_sent[delta.index]
             event["usage"] = _usage(len(prompt.tokens), sent, prompt.cached_tokens, delta.thinking_tokens)
         return event
+
+    def _with_versions(self, choice: dict[str, Any]) -> dict[str, Any]:
+        """If the weights changed during a pause, `system_fingerprint` does not tell all."""
+        spans = self.generation.weight_versions(choice["index"])
+        if len(spans) == 1:
+            return choice
+        return choice | {"weight_versions": spans}
 
     def _make_stencil(self, delta: Delta, choice: dict[str, Any]) -> None:
         if self._tokens_sent is None and not delta.finish:
@@ -167,13 +176,12 @@ class OpenAIWriter:
         usage = _usage(
             generation.prompt_tokens, generation.completion_tokens, generation.cached_tokens, generation.thinking_tokens
         )
-        return {**self._head, "choices": choices, "usage": usage}
+        return {**self._head, "choices": list(map(self._with_versions, choices)), "usage": usage}
 
     async def _add_prompt_logprobs(self, prompt: Prompt, fields: GrowingFields) -> None:
         """vLLM's field: for each token but the first, a map from token ids to their scores."""
-        if self._prompt_alternatives is None:
+        if self._prompt_alternatives is None or prompt.logprobs is None:
             return
-        assert prompt.logprobs is not None
         fields.extend({"prompt_logprobs": [None]})
         scored = zip(prompt.tokens[1:], prompt.logprobs, strict=True)
         async for some in in_slices(scored, 2 * self._prompt_alternatives):

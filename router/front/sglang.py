@@ -61,11 +61,14 @@ class SamplingParams(HttpParams, kw_only=True):
 
 PerPrompt = Annotated[list[SamplingParams], Meta(min_length=1, max_length=limits.CHOICES)]
 
+Rid = Annotated[str, Meta(max_length=limits.RID_CHARACTERS)]
+
 
 class GenerateRequest(Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: SamplingParams | PerPrompt = msgspec.field(default_factory=SamplingParams)
+    rid: Rid | list[Rid] | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: Annotated[int, Meta(ge=-1)] = -1
@@ -134,7 +137,13 @@ def prepare(service: Service, body: bytes) -> "GenerateWriter":
         pairs = zip(request.all_params, _constraints(request.all_params), strict=True)
         per_prompt = [replace(batch, params=own, grammar=constraint) for own, constraint in pairs]
         batch = replace(batch, per_prompt=per_prompt)
-    return GenerateWriter(service.prepare(batch), request, service)
+    rids = request.rid if isinstance(request.rid, list) else [request.rid] * len(batch.prompts)
+    if len(rids) != len(batch.prompts):
+        raise RequestError("A list for rid needs one entry for each prompt.", "rid")
+    generation = service.prepare(batch)
+    for prompt, rid in zip(generation.prompts, rids, strict=True):
+        prompt.rid = rid
+    return GenerateWriter(generation, request, service)
 
 
 def _constraints(all_params: list[SamplingParams]) -> list[Constraint | None]:
@@ -213,6 +222,8 @@ class GenerateWriter:
             choice.finish_reason = {"type": "stop", "matched": delta.matched}
         elif delta.finish == "length":
             choice.finish_reason = {"type": "length", "length": choice.tokens}
+        elif delta.finish == "abort":
+            choice.finish_reason = {"type": "abort", "message": "Aborted"}
 
     def whole(self) -> object:
         replies = [self._reply(index) for index in range(self.generation.size)]
@@ -221,13 +232,15 @@ class GenerateWriter:
     def _reply(self, index: int) -> dict[str, Any]:
         choice = self._choices[index]
         prompt = self.generation.prompts[index // self.generation.n]
+        spans = self.generation.weight_versions(index, choice.tokens)
         meta: dict[str, Any] = {
-            "id": self.generation.id,
+            "id": prompt.rid or self.generation.id,
             "finish_reason": choice.finish_reason,
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": choice.tokens,
             "cached_tokens": prompt.cached_tokens,
-            "weight_version": prompt.version,
+            "weight_version": spans[-1]["version"],
+            "weight_versions": spans,
             **choice.fields,
         }
         if choice.routed_experts and choice.finish_reason:

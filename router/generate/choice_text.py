@@ -122,6 +122,15 @@ class ChoiceText:
             raw = rules.tokenizer.first_bytes_of(token)
         else:
             raw = rules.tokenizer.bytes_of(token)
+        stand_in = rules.stand_ins.get(token, "") if is_hidden and not is_stop_token else ""
+        return self._add_bytes(raw, stand_in, final, armed)
+
+    def rest(self) -> str:
+        """What it has held back, for a choice that ends between two tokens."""
+        return self._add_bytes(b"", "", final=True, armed=False)
+
+    def _add_bytes(self, raw: bytes, stand_in: str, final: bool, armed: bool) -> str:
+        rules = self._rules
         text = self._decoder.decode(raw, final)
         if self._call_finder:
             self._call_finder.feed(text)
@@ -133,7 +142,6 @@ class ChoiceText:
             unfinished_character, _ = self._decoder.getstate()
             self._is_plain = not (is_watched or unfinished_character)
             return text
-        stand_in = rules.stand_ins.get(token, "") if is_hidden and not is_stop_token else ""
         if self._messages:
             return self._search_messages(self._messages, text, stand_in, final, armed)
         before_answer = ""

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec import Struct
 
@@ -37,6 +38,9 @@ _CHOICE_BYTES = 4096  # its state in the front and the dispatcher
 _PROMPT_TOKEN_BYTES = 9  # a list's slot: all prompts share one object for each id
 
 
+Ending = Literal[Finish, "abort"]
+
+
 class Delta(Struct, gc=False):
     """One token of one choice. Every front builds both its stream and its whole reply from these alone."""
 
@@ -44,7 +48,7 @@ class Delta(Struct, gc=False):
     token: int | None  # None only when the choice ends without one
     text: str
     logprob: Logprob | None
-    finish: Finish | None
+    finish: Ending | None
     matched: str | int | None = None  # the stop string or token that ended the choice
     thinking_tokens: int = 0  # of the choice so far
     routed_experts: bytes = b""  # of the token before this one
@@ -56,6 +60,8 @@ class _Choice:
     only_reads_prompt: bool
     tokens: int = 0
     ended: bool = False
+    weight_version: str | None = None  # of its latest token
+    earlier: tuple[tuple[str | None, int], ...] = ()  # each version before that one, with where its tokens end
 
 
 class Generation:
@@ -89,6 +95,7 @@ class Generation:
         self.completion_tokens = 0
         self.routed_row_bytes = routed_row_bytes
         self.held_bytes = _held_bytes(request, prompts) + self.prompt_tokens * self.n * routed_row_bytes
+        self.version: str | None = None  # of the weights that drew its first token
         self._backend = backend
         self._hides_causes = hides_causes
         self._choices: list[_Choice] = []
@@ -129,6 +136,19 @@ class Generation:
     def drained(self) -> bool:
         """Whether every choice has ended and been read."""
         return not self._unfinished and not self._unread
+
+    def weight_versions(self, index: int, tokens: int | None = None) -> list[dict[str, object]]:
+        """Which version drew which of a choice's tokens, or of its first `tokens`, in SGLang's form."""
+        choice = self._choices[index]
+        tokens = choice.tokens if tokens is None else tokens
+        spans: list[dict[str, object]] = []
+        start = 0
+        for version, end in (*choice.earlier, (choice.weight_version, choice.tokens)):
+            spans.append({"version": version, "start": start, "end": min(end, tokens)})
+            if end >= tokens:
+                break
+            start = end
+        return spans
 
     def __enter__(self) -> "Generation":
         self._loop = asyncio.get_running_loop()
@@ -179,7 +199,7 @@ class Generation:
         return deltas
 
     def take_new_prompts(self) -> list[Prompt]:
-        """Each prompt once, by the time that its first delta is read. Its logprobs have arrived by then."""
+        """Each prompt once, by the time that its first delta is read. Unless aborted, it has its logprobs by then."""
         prompts, self._new_prompts = self._new_prompts, []
         return prompts
 
@@ -194,9 +214,9 @@ class Generation:
         if choice.ended or self._error:
             return
         if isinstance(event, Failed):
-            self.fail(self._for_client(event.error))
+            self._on_failure(index, prompt, event.error)
             return
-        if self._waiting == self._room:
+        if self._waiting >= self._room:
             try:
                 self._resize_room()
             except REFUSALS as refusal:
@@ -216,6 +236,21 @@ class Generation:
         if prompt.top_logprobs is not None and prompt.logprobs is None:
             self._early.setdefault(prompt, []).append(delta)
             return
+        self._offer(prompt, delta)
+
+    def _on_failure(self, index: int, prompt: Prompt, error: Error) -> None:
+        if error.code != "aborted":
+            self.fail(self._for_client(error))
+            return
+        choice = self._choices[index]
+        if not choice.tokens:
+            self._note_version(choice, prompt)
+        choice.ended = True
+        self._unfinished -= 1
+        self._waiting += 1
+        self._offer(prompt, Delta(index, None, choice.text.rest(), None, "abort", None, choice.text.thinking_tokens))
+
+    def _offer(self, prompt: Prompt, delta: Delta) -> None:
         if prompt not in self._begun:
             self._first_token = self._first_token or time.monotonic()
             self._begun.add(prompt)
@@ -227,6 +262,8 @@ class Generation:
         self._wake()
 
     def _to_delta(self, index: int, choice: _Choice, prompt: Prompt, event: Generated) -> Delta:
+        if prompt.weight_version != choice.weight_version:
+            self._note_version(choice, prompt)
         if choice.only_reads_prompt:  # the backend was asked for one token, so that it would read the prompt
             return Delta(index, None, "", None, "length")
         token, finish = event.token, event.finish
@@ -251,6 +288,12 @@ class Generation:
             prompt.routed_experts = rows[: -self.routed_row_bytes]
         if delta.token is not None:
             delta.routed_experts = rows[-self.routed_row_bytes :]
+
+    def _note_version(self, choice: _Choice, prompt: Prompt) -> None:
+        self.version = self.version or prompt.version
+        if choice.tokens:
+            choice.earlier += ((choice.weight_version, choice.tokens),)
+        choice.weight_version = prompt.weight_version
 
     def _for_client(self, error: Error) -> RequestError:
         message = error.message

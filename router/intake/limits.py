@@ -3,6 +3,8 @@
 # One request
 BODY_BYTES = 16 * 2**20
 ADMIN_BODY_BYTES = 2**16
+BUCKET_BODY_BYTES = 2**21  # of /update_weights_from_distributed, which names about 20,000 tensors in that
+RID_CHARACTERS = 256
 NESTING = 64
 JSON_CONTAINERS = 2**17
 JSON_STRINGS = 2**17

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from itertools import islice
 
-from baton.common.messages import Finish
 from baton.common.thinking import Phase, ThinkingCutter
 from baton.router.parsing.formats import ThinkingFormat
 from baton.router.parsing.text import StopFinder, StopStrings
@@ -113,7 +112,7 @@ def _as_thought(text: str) -> Parts:
     return [Thought(text)] if text else []
 
 
-def read_piece(reader: Reader, text: str, finish: Finish | None) -> Parts:
+def read_piece(reader: Reader, text: str, finish: str | None) -> Parts:
     if finish == "stop" and isinstance(reader, TrailingCallsReader):
         return reader.end_turn(text)
     return reader.feed(text, finish is not None)

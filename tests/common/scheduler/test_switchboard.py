@@ -55,3 +55,14 @@ def test_a_stream_that_is_lost_takes_its_own_requests_and_no_others(pipeline, ho
         board.connect(Stream(first.router), 1)
     board.commands(first, [m.Open(12, 1, [5], 1, m.Sampling(1))], 1)
     assert (obeyed, first.dropped, second.dropped) == ([m.Abort(10)], True, False)
+
+
+def test_after_the_weights_change_a_router_that_missed_the_pause_loses_its_stream_and_runs_nothing(pipeline):
+    board, obeyed, first, second = pipeline
+    board.commands(first, [m.Abort(10)], 0)
+    board.take_only("new")
+    assert (first.dropped, second.dropped, obeyed) == (False, True, [m.Abort(10), m.Abort(11)])
+    obeyed.clear()
+    new, old = (m.Open(12, 1, [5], 1, m.Sampling(1), version=version) for version in ("new", "old"))
+    board.commands(first, [new, m.Abort(12), old], 0)
+    assert (first.dropped, obeyed) == (True, [new, m.Abort(12)])

@@ -42,7 +42,10 @@ def experts_of(tokens):
 
 
 class FakeBackend:
-    """Plays `script`, a list of token ids, to every choice. An `Error` in it fails the choice. It then falls silent."""
+    """Plays `script`, a list of token ids, to every choice. An `Error` in it fails the choice. It then falls silent.
+
+    A string in it names the weights that draw the tokens after it.
+    """
 
     def __init__(self):
         self.reset()
@@ -66,7 +69,12 @@ class FakeBackend:
 
     async def play(self, prompt, choice):
         sampling, key = prompt.sampling, (prompt.call_id, prompt.index, choice)
-        for count, token in enumerate(self.script, 1):
+        count = 0
+        for token in self.script:
+            if isinstance(token, str):
+                prompt.weight_version = token
+                continue
+            count += 1
             if isinstance(token, Error):
                 event = Failed(0, 1, token)
             else:
@@ -74,7 +82,7 @@ class FakeBackend:
                 finish = "stop" if token in sampling.stop_token_ids else finish
                 before = (prompt.tokens if count == 1 else [self.script[count - 2]]) * sampling.routed_experts
                 event = Generated(0, 1, token, score(token, sampling.logprobs), finish, experts_of(before).tobytes())
-            if count == 1 and choice == 0:
+            if count == 1 and choice == 0 and isinstance(event, Generated):
                 prompt.cached_tokens = self.cached_tokens
                 if prompt.top_logprobs is not None:
                     prompt.logprobs = [score(token, prompt.top_logprobs) for token in prompt.tokens[1:]]

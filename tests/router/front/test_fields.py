@@ -63,7 +63,7 @@ VALUES = {
     "tools": TOOLS[:1],
     "tool_choice": "required",
 }
-OF_ONE_ROUTE = {(COMPLETIONS, "logprobs"): 2}
+OF_ONE_ROUTE = {(COMPLETIONS, "logprobs"): 2, (GENERATE, "rid"): "mine"}
 COMPANIONS = {  # without which a field has nothing to act on
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), "stop"),
     "ignore_eos": "max_tokens",

@@ -22,6 +22,7 @@ def test_events_are_cumulative_and_the_last_is_the_whole_reply(front):
     assert events[-1] == whole
     assert whole["meta_info"] == {
         "weight_version": None,
+        "weight_versions": [{"version": None, "start": 0, "end": 3}],
         "finish_reason": {"type": "length", "length": 3},
         "prompt_tokens": 2,
         "completion_tokens": 3,
