@@ -1,7 +1,7 @@
 """Reads config.json, in transformers' older and newer spellings, and refuses what Baton cannot honour."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -164,11 +164,15 @@ def tensor_name(stored: str, family: Family) -> str | None:
 
 def text_tensors(folder: Path, family: Family) -> dict[str, Stored]:
     """The tensors of the checkpoint's text model, by their names in Llama's scheme."""
-    named = [(name, each) for key, each in read_tensors(folder).items() if (name := tensor_name(key, family))]
+    return text_tensors_among(read_tensors(folder), family)
+
+
+def text_tensors_among(found: Mapping[str, Stored], family: Family) -> dict[str, Stored]:
+    named = [(name, each) for key, each in found.items() if (name := tensor_name(key, family))]
     tensors: dict[str, Stored] = {}
     for name, stored in unstacked(named, family.stacks):
         if tensors.setdefault(name, stored) is not stored:
-            raise UserError(f"The checkpoint in {folder} holds the tensor {name} under two names.")
+            raise UserError(f"The checkpoint of {stored.path} holds the tensor {name} under two names.")
     return tensors
 
 

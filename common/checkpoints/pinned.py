@@ -42,6 +42,7 @@ class PinnedCheckpoint:
     stamps: Mapping[Path, tuple[int, int]]  # each file's size and time of change, from before anything was read
     draft: "PinnedCheckpoint | None" = None  # of the draft model or head
     has_own_tokenizer: bool = True  # and not that of --tokenizer
+    received_end: int = 0  # if a trainer has sent the tensors, they lie in each host's store, up to this offset
 
     def fingerprint(self, options: ResolvedOptions) -> str:
         """Equal for two stages only if they can share KV. How the tensors are divided into files does not count."""
@@ -135,7 +136,7 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
         config = config_in(folder)
         tensors = checked_tensors(folder, config)
         files = {str(path.relative_to(folder)): path.read_bytes() for path in _small_files(folder)}
-        digested = _with_digests(tensors, Progress(f"Checking {model}", sum(each.nbytes for each in tensors.values())))
+        digested = with_digests(tensors, model)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     checkpoint = PinnedCheckpoint(
@@ -150,7 +151,8 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
     return checkpoint
 
 
-def _with_digests(tensors: Mapping[str, Stored], progress: Progress) -> dict[str, Stored]:
+def with_digests(tensors: Mapping[str, Stored], model: str) -> dict[str, Stored]:
+    progress = Progress(f"Checking {model}", sum(each.nbytes for each in tensors.values()))
     digested, nbytes = dict(tensors), 0
     in_file_order = sorted(tensors, key=lambda name: (str(tensors[name].path), tensors[name].offset))
     with ThreadPoolExecutor(_READERS) as readers:

@@ -4,11 +4,8 @@ The store is a file in memory that has no name, so the system frees it with the 
 `deploy/cluster/stores.py` holds it open. The first stage that needs a weight packs it and adds it. CPU stages then
 compute on the store's own pages, and GPU stages copy from them.
 
-    file:   end of the last whole record | record | record | ...
-    record: key, lengths | description | tensors
-
-A record counts only once the file's first field covers it, so a stage may die at any moment. The description is a
-pickle of whatever the kernels made, less its tensors. Only this user's processes on this host can open the file.
+`store_format.py` has the layout. A record's description is a pickle of whatever the kernels made, less its tensors.
+Only this user's processes on this host can open the file.
 
 The file counts towards a container's memory and needs no room in /dev/shm. Before Linux 6.1 it gets huge pages
 only if transparent_hugepage/shmem_enabled says `advise`.
@@ -31,12 +28,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from baton.common.checkpoints.store_format import ALIGNMENT, END, FIRST_RECORD, HEADER, round_up
 from baton.common.errors import UserError
-from baton.kernels.cpu.memory import CACHE_LINE, HUGE_PAGE, make_resident, mapped_file
+from baton.kernels.cpu.memory import HUGE_PAGE, make_resident, mapped_file
 
-_END = struct.Struct("Q")
-_HEADER = struct.Struct("16sQQ")  # the key's digest, then the bytes of the description and of the tensors
-_FIRST_RECORD = CACHE_LINE
 _APPEND_LOCK = 0  # a byte of the file; each key has another
 
 
@@ -67,18 +62,33 @@ def load_through_store(
     on_stored: Callable[[str], object] = lambda _: None,
 ) -> list[Any]:
     """What each key's maker makes. It is called only if no process has stored that key."""
-    digests = {key: xxhash.xxh3_128_digest(key.encode()) for key in makers}
+    fill_store(path, makers, on_stored)
+    with _opened(path) as store:
+        return store.read(list(map(_digest, makers)), device)
+
+
+def fill_store(
+    path: Path, makers: Mapping[str, Callable[[], object]], on_stored: Callable[[str], object] = lambda _: None
+) -> None:
     missing = dict(makers)
+    with _opened(path) as store:
+        # Passing over what others are packing, and waiting for it last, divides the work among the stages.
+        for wait in (False, True):
+            for key, make in list(missing.items()):
+                if store.add(_digest(key), make, wait=wait):
+                    del missing[key]
+                    on_stored(key)
+
+
+def _digest(key: str) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator["_Store"]:
     try:
         with path.open("r+b", buffering=0) as file:
-            store = _Store(file.fileno())
-            # Passing over what others are packing, and waiting for it last, divides the work among the stages.
-            for wait in (False, True):
-                for key, make in list(missing.items()):
-                    if store.add(digests[key], make, wait=wait):
-                        del missing[key]
-                        on_stored(key)
-            return store.read(list(digests.values()), device)
+            yield _Store(file.fileno())
     except OSError as error:
         raise UserError(f"Cannot keep the weights in this host's shared memory: {error.strerror}.") from None
 
@@ -87,7 +97,7 @@ class _Store:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._records: dict[bytes, _Record] = {}
-        self._end = _FIRST_RECORD
+        self._end = FIRST_RECORD
 
     def add(self, key: bytes, make: Callable[[], object], *, wait: bool) -> bool:
         """Whether it is there now."""
@@ -114,25 +124,25 @@ class _Store:
         description = describer.describe(make())
         with self._lock(_APPEND_LOCK, wait=True):
             self._catch_up()
-            start = _round_up(self._end + _HEADER.size + len(description), CACHE_LINE)
+            start = round_up(self._end + HEADER.size + len(description), ALIGNMENT)
             end = start + describer.nbytes
-            os.ftruncate(self._descriptor, _round_up(end, HUGE_PAGE))
-            os.pwrite(self._descriptor, _HEADER.pack(key, len(description), describer.nbytes) + description, self._end)
+            os.ftruncate(self._descriptor, round_up(end, HUGE_PAGE))
+            os.pwrite(self._descriptor, HEADER.pack(key, len(description), describer.nbytes) + description, self._end)
             memory = mapped_file(self._descriptor, start, end, writable=True)
             # Each tensor is let go as it is copied, or a layer's experts would all exist twice.
             while describer.tensors:
                 place, tensor = describer.tensors.popleft()
                 make_resident(memory[place.offset : place.offset + place.nbytes])
                 place.within(memory).copy_(tensor)
-            os.pwrite(self._descriptor, _END.pack(end), 0)
+            os.pwrite(self._descriptor, END.pack(end), 0)
 
     def _catch_up(self) -> None:
         """Learn of the records that have been added since."""
-        (committed,) = _END.unpack(os.pread(self._descriptor, _END.size, 0).ljust(_END.size, b"\0"))
+        (committed,) = END.unpack(os.pread(self._descriptor, END.size, 0).ljust(END.size, b"\0"))
         while self._end < committed:
-            key, length, nbytes = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, self._end))
-            description = os.pread(self._descriptor, length, self._end + _HEADER.size)
-            start = _round_up(self._end + _HEADER.size + length, CACHE_LINE)
+            key, length, nbytes = HEADER.unpack(os.pread(self._descriptor, HEADER.size, self._end))
+            description = os.pread(self._descriptor, length, self._end + HEADER.size)
+            start = round_up(self._end + HEADER.size + length, ALIGNMENT)
             self._end = start + nbytes
             self._records[key] = _Record(description, start, self._end)
 
@@ -155,10 +165,6 @@ class _Store:
             request(fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
 
 
-def _round_up(number: int, unit: int) -> int:
-    return number + -number % unit
-
-
 class _Describer(pickle.Pickler):
     def __init__(self) -> None:
         self._output = io.BytesIO()
@@ -177,7 +183,7 @@ class _Describer(pickle.Pickler):
         strides = torch.empty_like(item, device="meta").stride()  # the same order of axes, with no gaps
         place = _Place(self.nbytes, item.nbytes, item.dtype, tuple(item.shape), strides, item.is_cpu)
         self.tensors.append((place, item))
-        self.nbytes += _round_up(item.nbytes, CACHE_LINE)
+        self.nbytes += round_up(item.nbytes, ALIGNMENT)
         return place
 
     def reducer_override(self, item: object) -> Any:

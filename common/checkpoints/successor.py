@@ -56,9 +56,7 @@ def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) 
         for part in ours:
             if ours[part] != theirs[part]:
                 raise UserError(f"{model} differs from the serving model in its {part}; {_CURE}.")
-    for name, stored in new.tensors.items():
-        if not _is_finite(stored):
-            raise UserError(f"The tensor {name} in {stored.path} holds NaN or infinity.")
+    check_finite(new.tensors)
     draft = _drafter(serving, new)
     return replace(new, config=serving.config, draft=draft, has_own_tokenizer=serving.has_own_tokenizer)
 
@@ -138,6 +136,12 @@ def _meaning(files: Mapping[str, bytes]) -> dict[str, object]:
     tokenizer = json.loads(exported.tokenizer) | {"padding": None, "truncation": None}
     special_tokens = exported.special_tokens | {"pad_token": None}
     return {"tokenizer": tokenizer, "special tokens": special_tokens, "chat template": exported.templates}
+
+
+def check_finite(tensors: Mapping[str, Stored], source: Path | None = None) -> None:
+    for name, stored in tensors.items():
+        if not _is_finite(stored):
+            raise UserError(f"The tensor {name} in {source or stored.path} holds NaN or infinity.")
 
 
 def _is_finite(stored: Stored) -> bool:

@@ -1,13 +1,15 @@
 """Holds a checkpoint's headers against its config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from baton.common.checkpoints.config import tensor_name, text_tensors
-from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, indexed_files, read_json
+from baton.common.checkpoints.config import tensor_name, text_tensors_among
+from baton.common.checkpoints.files import EMBEDDING, HEAD, INDEX, WEIGHTS, indexed_files, read_json, read_tensors
 from baton.common.checkpoints.stored import Stored
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
+from baton.common.models.format import Expected
 from baton.common.models.shard import model_shard
 from baton.common.models.stacks import names_in_stack, of_first_expert
 
@@ -34,26 +36,38 @@ def checked_tensors(folder: Path, config: ModelConfig) -> dict[str, Stored]:
 
     Refuses, from the headers alone, whatever would fail to load or would load as a different model.
     """
-    found = text_tensors(folder, config.family)
+    return matched_tensors(read_tensors(folder), config, folder)
+
+
+def matched_tensors(as_stored: Mapping[str, Stored], config: ModelConfig, folder: Path) -> dict[str, Stored]:
+    found = text_tensors_among(as_stored, config.family)
     found = {config.format.tensor_name(name): each for name, each in found.items() if not name.endswith(ROPE_BUFFERS)}
     if config.tied and HEAD in found:
         found.setdefault(EMBEDDING, found.pop(HEAD))
-    parameters = model_shard(config, (0, config.layers)).parameters.values()
-    expected = {each.name: each for parameter in parameters for each in parameter.tensors()}
     tensors = {}
-    for name, shape, dtypes, other_shapes in expected.values():
+    for name, expected in expected_tensors(config).items():
         if name not in found:
             raise UserError(f"The checkpoint in {folder} lacks the tensor {name}, which its config calls for.")
-        stored = tensors[name] = found.pop(name)
-        if stored.shape != shape and stored.shape not in other_shapes:
-            raise UserError(
-                f"The tensor {name} in {stored.path} has the shape {list(stored.shape)}, "
-                f"but the config calls for {list(shape)}."
-            )
-        if stored.dtype not in dtypes:
-            raise UserError(f"The tensor {name} in {stored.path} is {stored.dtype!r}, not {' or '.join(dtypes)}.")
+        tensors[name] = found.pop(name)
+        check_tensor(expected, tensors[name])
     found = {name: stored for name, stored in found.items() if not config.format.can_skip(name, stored)}
     if found:
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
         raise UserError(f"The checkpoint in {folder} holds {min(found)!r}{more}, for which its config has no place.")
     return tensors
+
+
+def expected_tensors(config: ModelConfig) -> dict[str, Expected]:
+    parameters = model_shard(config, (0, config.layers)).parameters.values()
+    return {each.name: each for parameter in parameters for each in parameter.tensors()}
+
+
+def check_tensor(expected: Expected, stored: Stored) -> None:
+    name, shape, dtypes, other_shapes = expected
+    if stored.shape != shape and stored.shape not in other_shapes:
+        raise UserError(
+            f"The tensor {name} in {stored.path} has the shape {list(stored.shape)}, "
+            f"but the config calls for {list(shape)}."
+        )
+    if stored.dtype not in dtypes:
+        raise UserError(f"The tensor {name} in {stored.path} is {stored.dtype!r}, not {' or '.join(dtypes)}.")

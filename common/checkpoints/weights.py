@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from baton.common.checkpoints.grid import DIGEST_SPAN, WAYS
-from baton.common.checkpoints.store import load_through_store
+from baton.common.checkpoints.store import fill_store, load_through_store
 from baton.common.checkpoints.stored import Stored
 from baton.common.models.dtypes import DTYPES
 from baton.common.models.format import Part
@@ -78,15 +78,29 @@ def load_weights(
             by_name[name] = parameter.load(reader, kernels)
             on_loaded(parameter)
         return Weights(shard, by_name)
-    # A store serves one version, whose options are the same on every stage. The digests tell a draft from its target.
+    by_key = _by_key(shard, tensors, kernels)
+    makers = {key: partial(parameter.load, reader, kernels) for key, parameter in by_key.items()}
+    loaded = load_through_store(store, makers, kernels.device, on_stored=lambda key: on_loaded(by_key[key]))
+    return Weights(shard, dict(zip(shard.parameters, loaded, strict=True)))
+
+
+def store_weights(
+    shard: ModelShard, tensors: Mapping[str, Stored], kernels: Kernels, dtype: str, store: Path, *, threads: int
+) -> None:
+    """Afterwards `load_weights` reads no file. The device needs room for only one weight at a time."""
+    reader = FileReader(tensors, dtype, threads)
+    by_key = _by_key(shard, tensors, kernels)
+    fill_store(store, {key: partial(parameter.load, reader, kernels) for key, parameter in by_key.items()})
+
+
+def _by_key(shard: ModelShard, tensors: Mapping[str, Stored], kernels: Kernels) -> dict[str, Parameter]:
+    """A store serves one version, with the same options on every stage. The digests tell a draft from its target."""
     packer = (kernels.name, getattr(kernels, "isa", None))
     by_key = {}
     for parameter in shard.parameters.values():
         digests = [tensors[each.name].digests for each in parameter.tensors()]
         by_key[repr((packer, parameter, digests))] = parameter
-    makers = {key: partial(parameter.load, reader, kernels) for key, parameter in by_key.items()}
-    loaded = load_through_store(store, makers, kernels.device, on_stored=lambda key: on_loaded(by_key[key]))
-    return Weights(shard, dict(zip(shard.parameters, loaded, strict=True)))
+    return by_key
 
 
 class FileReader:

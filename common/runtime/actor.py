@@ -7,13 +7,16 @@ import gc
 import logging
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from baton.common import messages as m
 from baton.common.checkpoints.pinned import PinnedCheckpoint
+from baton.common.checkpoints.received import within_store
 from baton.common.models.config import ModelConfig
 from baton.common.models.parameters import Parameter
 from baton.common.options import ResolvedOptions
@@ -26,6 +29,7 @@ from baton.common.plan.sharing import uses_store
 from baton.common.runtime.heap import keep_large_buffers_off_the_heap
 from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
 from baton.common.scheduler.core import Scheduler
+from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.limits import Limits
 from baton.common.transfer.control import ControlServer, FromRouter
 from baton.common.transfer.credentials import Credentials
@@ -36,6 +40,7 @@ from baton.kernels.cpu.cores import CoreShare
 if TYPE_CHECKING:
     import torch
 
+    from baton.common.stage.load import ShardSource
     from baton.common.stage.runner import Runner
     from baton.common.stage.sampler import Sampler
     from baton.common.transfer.groups import TensorGroup
@@ -43,6 +48,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RENDEZVOUS_SECONDS = 300.0
+_CLOSE_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,7 @@ class Host:
     device: str  # equal for shards that share memory
     device_bytes: int
     node: str = ""  # Ray's id
+    memory_bytes: int = 0  # the host's own
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,7 @@ class StageActor(ABC):
         self.inbox = Inbox()
         self._error: str | None = None
         self._loaded_bytes = 0
+        self._changing = threading.Lock()  # a dead supervisor's last call may still be running
         logger = logging.getLogger("baton")
         logger.setLevel(assignment.log_level.upper())
         handler = logging.StreamHandler()
@@ -120,7 +128,7 @@ class StageActor(ABC):
             device, size = describe_gpu()
         else:
             device, size = address, host.memory_bytes()
-        return Host(address=address, pid=os.getpid(), cpus=host.cpu_count(), device=device, device_bytes=size)
+        return Host(address, os.getpid(), host.cpu_count(), device, size, memory_bytes=host.memory_bytes())
 
     def rendezvous(self) -> str:
         """Where the other ranks of this stage meet this one."""
@@ -139,7 +147,7 @@ class StageActor(ABC):
     ) -> Loaded:
         """Load the weights through the host's store, make the pool and try the worst step."""
         self.plan = plan
-        self._store = store
+        self._store, self._threads = store, threads
         keep_large_buffers_off_the_heap()
         _import_torch()
         group = self._join(rendezvous) if rendezvous else None
@@ -169,14 +177,12 @@ class StageActor(ABC):
         from baton.common.stage.load import load_model
 
         given = self.assignment
-        checkpoint = self.checkpoint.on_this_host()
+        checkpoint, store = self._on_this_host(self.checkpoint, self._store)
         if share:
             Path(share.path).parent.mkdir(mode=0o700, exist_ok=True)
             Path(share.path).touch(0o600)
-        store = self._store
-        if not uses_store(given.config, given.options, host.memory_bytes()):
+        if self._store and not store:
             log.info("This host has too little memory for a spare copy of the weights, so keep the model's files.")
-            store = None
         sampler = self.make_sampler if self.plan.role == "decode" else None
         return load_model(
             checkpoint,
@@ -190,6 +196,14 @@ class StageActor(ABC):
             store=store,
             on_loaded=self._count_loaded,
         )
+
+    def _on_this_host(self, checkpoint: PinnedCheckpoint, store: Path | None) -> tuple[PinnedCheckpoint, Path | None]:
+        """With the store, if packed weights are kept there."""
+        given = self.assignment
+        checkpoint = within_store(checkpoint.on_this_host(), store)
+        if not uses_store(given.config, given.options, host.memory_bytes()):
+            return checkpoint, None
+        return checkpoint, store
 
     def _count_loaded(self, parameter: Parameter) -> None:
         self._loaded_bytes += parameter.nbytes(packed_dtype(self.assignment.options))
@@ -240,3 +254,33 @@ class StageActor(ABC):
 
     def pulse(self) -> Pulse:
         return replace(self.worker.pulse(), error=self._error)
+
+    # For a trainer. The first shard closes the pipeline, all are changed, and the first opens it again.
+
+    def close(self) -> None:
+        assert isinstance(self.worker, HeadWorker)
+        while not self.worker.between_turns(Driver.try_to_close):
+            time.sleep(_CLOSE_POLL_SECONDS)
+
+    def fill_store(self, checkpoint: PinnedCheckpoint, store: Path) -> None:
+        """All that can go wrong with new weights goes wrong here, while the old ones are untouched."""
+        with self._changing:
+            self._source(checkpoint, store).fill_store(self.model.kernels)
+
+    def refit(self, checkpoint: PinnedCheckpoint, store: Path, released: Collection[str]) -> None:
+        """Have those weights and a pool, but for what is `released`."""
+        from baton.common.stage.refit import refit
+
+        with self._changing:
+            self.checkpoint, self._store = checkpoint, store
+            refit(self.model, self._source(checkpoint, store), released)
+
+    def open(self, version: str) -> None:
+        assert isinstance(self.worker, HeadWorker)
+        self.worker.between_turns(lambda driver: driver.open(version))
+
+    def _source(self, checkpoint: PinnedCheckpoint, store: Path) -> "ShardSource":
+        from baton.common.stage.load import ShardSource
+
+        given, (checkpoint, packed_in) = self.assignment, self._on_this_host(checkpoint, store)
+        return ShardSource(checkpoint, given.options, self.plan, given.index, packed_in, self._threads)

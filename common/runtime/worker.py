@@ -1,6 +1,8 @@
 """The step loop of one shard. The first shard of a pipeline runs its scheduler between steps."""
 
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
@@ -16,7 +18,16 @@ from baton.common.stage.stage import Stage
 from baton.common.transfer.control import Commands, Connected, Disconnected, FromRouter
 from baton.common.transfer.mailbox import Mailbox
 
-Inbox = SimpleQueue[tuple[m.StageMessage | FromRouter, Payload | None]]
+
+@dataclass(frozen=True)
+class Errand:
+    """From another thread of the first shard: something to do with its driver between two turns."""
+
+    act: Callable[[Driver], object]
+    result: Future[object]
+
+
+Inbox = SimpleQueue[tuple[m.StageMessage | FromRouter | Errand, Payload | None]]
 """Bounded by its senders: by loans, by pipeline depth and by the routers' queues."""
 
 
@@ -109,7 +120,13 @@ class HeadWorker(Worker):
             self.stage.settle()
         self._working = bool(step or self.stage.unsettled or not self._inbox.empty())
 
-    def _take(self, item: m.StageMessage | FromRouter, payload: Payload | None) -> None:
+    def between_turns(self, act: Callable[[Driver], object]) -> object:
+        """For other threads. Waits for the result."""
+        errand = Errand(act, Future())
+        self._inbox.put((errand, None))
+        return errand.result.result()
+
+    def _take(self, item: m.StageMessage | FromRouter | Errand, payload: Payload | None) -> None:
         if isinstance(item, m.Piece):
             self.stage.receive(item, payload)
         elif isinstance(item, Commands):
@@ -118,6 +135,8 @@ class HeadWorker(Worker):
             self._routers.connect(item.stream, running_time())
         elif isinstance(item, Disconnected):
             self._routers.disconnect(item.stream)
+        elif isinstance(item, Errand):
+            item.result.set_result(item.act(self._driver))
         else:
             self.scheduler.message(item, running_time())
 

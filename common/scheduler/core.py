@@ -174,6 +174,10 @@ class Scheduler(ABC, Generic[S]):
     def steps_in_flight(self) -> int:
         return len(self._inflight)
 
+    @property
+    def is_at_rest(self) -> bool:
+        return not (self._sequences or self._holders or self._inflight)
+
     def take_events(self) -> list[m.Event]:
         events, self._events = self._events, []
         return events

@@ -11,6 +11,7 @@ from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.switchboard import Switchboard
 
 TICK_SECONDS = 0.25
+_NO_VERSION = "closed"
 _AUDIT_SECONDS = 1.0
 _AUDIT_SECONDS_PER_BLOCK = 2e-5  # keeps the audit of a large pool to about 1% of the loop
 
@@ -43,6 +44,18 @@ class Driver:
         for to, message in scheduler.take_mail():
             self._send_mail(to, message)
         self.routers.report(scheduler.take_events(), scheduler.status, to_all=False)
+
+    def try_to_close(self) -> bool:
+        """Refuse all requests. True once no step runs and nothing is cached: the stages may then be changed."""
+        self.routers.take_only(_NO_VERSION)
+        if not self._scheduler.is_at_rest:
+            return False
+        self._scheduler.command(m.Flush())
+        return True
+
+    def open(self, version: str) -> None:
+        """Every stage has that version's weights, and its pool."""
+        self.routers.take_only(version)
 
     def tick(self, now: float) -> None:
         """What is due with time alone: the audit, the end of silent streams, and a status for idle routers."""

@@ -1,17 +1,17 @@
 """Builds one shard's runner from a checkpoint and the plan."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from baton.common.checkpoints.pinned import PinnedCheckpoint
-from baton.common.checkpoints.weights import load_weights, torch_dtype
+from baton.common.checkpoints.stored import Stored
+from baton.common.checkpoints.weights import Weights, load_weights, store_weights, torch_dtype
 from baton.common.errors import UserError
 from baton.common.models.parameters import Parameter
-from baton.common.models.shard import draft_shard, head_sizes
+from baton.common.models.shard import ModelShard, draft_shard, head_sizes
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import shard_of
 from baton.common.plan.memory import PipelinePlan
@@ -19,7 +19,41 @@ from baton.common.stage.runner import Runner, gpu_shortage_explained
 from baton.common.stage.sampler import Sampler
 from baton.common.transfer.groups import TensorGroup
 from baton.kernels.cpu.cores import CoreShare
+from baton.kernels.interface import Kernels
 from baton.kernels.select import KernelsUnavailableError, select_kernels
+
+
+@dataclass(frozen=True)
+class ShardSource:
+    """Where one shard finds one version's weights, and its drafter's."""
+
+    checkpoint: PinnedCheckpoint
+    options: ResolvedOptions
+    plan: PipelinePlan
+    shard_index: int
+    store: Path | None
+    threads: int
+
+    def load(
+        self, kernels: Kernels, on_loaded: Callable[[Parameter], object] = lambda _: None
+    ) -> tuple[Weights, Weights | None]:
+        weights, *of_draft = (
+            load_weights(shard, tensors, kernels, self.options.dtype, self.store, on_loaded, threads=self.threads)
+            for shard, tensors in self._parts()
+        )
+        return weights, next(iter(of_draft), None)
+
+    def fill_store(self, kernels: Kernels) -> None:
+        if self.store:
+            for shard, tensors in self._parts():
+                store_weights(shard, tensors, kernels, self.options.dtype, self.store, threads=self.threads)
+
+    def _parts(self) -> Iterator[tuple[ModelShard, Mapping[str, Stored]]]:
+        checkpoint, role, shard = self.checkpoint, self.plan.role, self.plan.shards[self.shard_index]
+        own = shard_of(checkpoint.config, self.options, role, shard.layers, shard.rank)
+        yield own, checkpoint.tensors
+        if checkpoint.draft and own.gathers_logits:
+            yield draft_shard(checkpoint.draft.config, self.options.context_length, role), checkpoint.draft.tensors
 
 
 def load_model(
@@ -69,14 +103,9 @@ def load_model(
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(ceiling / total, 1.0), device)
     with gpu_shortage_explained(plan):
-        own = shard_of(config, options, plan.role, shard.layers, shard.rank)
-        load = partial(load_weights, store=store, on_loaded=on_loaded, threads=threads)
-        weights = load(own, checkpoint.tensors, kernels, options.dtype)
-        draft_weights = None
-        if checkpoint.draft and own.gathers_logits:
-            of_draft = draft_shard(checkpoint.draft.config, options.context_length, plan.role)
-            draft_weights = load(of_draft, checkpoint.draft.tensors, kernels, options.dtype)
-        samples = sampler is not None and plan.role == "decode" and own.gathers_logits
+        source = ShardSource(checkpoint, options, plan, shard_index, store, threads)
+        weights, draft_weights = source.load(kernels, on_loaded)
+        samples = sampler is not None and plan.role == "decode" and weights.shard.gathers_logits
         return Runner(
             config,
             options,

@@ -44,6 +44,7 @@ from baton.common.stage.taps import TappedProgram
 from baton.common.stage.vocabulary import Vocabulary
 from baton.common.transfer.groups import TensorGroup
 from baton.common.transfer.routes import Overlap
+from baton.kernels.cpu.memory import give_back
 from baton.kernels.interface import Batch
 from baton.kernels.program import KernelSet, Program
 
@@ -71,19 +72,16 @@ class Runner:
         group: TensorGroup | None,
         draft_weights: Weights | None = None,
     ) -> None:
-        self.fingerprint = fingerprint
         self.kernels_name = kernels.name
         self.device = kernels.device
-        self.weights = weights
         self._config = config
         self._options = options
         self._plan = plan
         self._shard = shard
         self._kernels = kernels
         self._sampler = sampler
-        group = group if group is not None and group.size > 1 else None
+        self._group = group = group if group is not None and group.size > 1 else None
         self._reduce = group.sum if group else None
-        self._vocabulary = Vocabulary(config, weights, kernels, group)
         self._last = shard.layers[1] == config.layers
         self._last_sampled: LastSampled | None = None
         self._experts_of_a_token = experts_of_a_token(config)
@@ -93,6 +91,21 @@ class Runner:
         self._tables = BlockTables(table_rows(options), self._context, plan.paging, self.device)
         kv_dtype = torch_dtype(options.kv_cache_dtype)
         self.pages = Pages(kernels, plan.paging, shard.pages, plan.pages, kv_dtype, config.heads)
+        self.has_pool = True
+        self.take_weights(weights, draft_weights, fingerprint)
+
+    @property
+    def kernels(self) -> KernelSet:
+        return self._kernels
+
+    def take_weights(self, weights: Weights, draft_weights: Weights | None, fingerprint: str) -> None:
+        """Builds all that refers to them. On a GPU, `capture_graphs` must follow."""
+        config, options, plan = self._config, self._options, self._plan
+        shard, kernels, sampler, group = self._shard, self._kernels, self._sampler, self._group
+        self.fingerprint = fingerprint
+        self.has_weights = True
+        self.weights = weights
+        self._vocabulary = Vocabulary(config, weights, kernels, group)
         layers = weights.shard.layers
         program = TappedProgram(self._compile, layers, config.taps) if config.taps else self._compile(layers)
         self._program = with_choice(program, config, shard.layers)
@@ -108,6 +121,31 @@ class Runner:
         self._graphs = None
         if capturable and plan.role == "decode" and not options.enforce_eager:
             self._graphs = self._make_graphs()
+
+    def drop_weights(self) -> None:
+        """Until `take_weights`, it can run no tokens."""
+        self.has_weights = False
+        del self.weights, self._vocabulary, self._program
+        self.draft_model = self.speculator = self._graphs = None
+
+    def set_pool(self, *, present: bool) -> None:
+        """Its contents are lost. Views of it stay valid, but on a GPU its address changes."""
+        if present == self.has_pool:
+            return
+        self.has_pool, memory = present, self.pages.memory
+        if self.device.type == "cuda":
+            memory.untyped_storage().resize_(memory.nbytes if present else 0)
+        elif not present:
+            give_back(memory)
+        if present:
+            memory.zero_()
+
+    def capture_graphs(self) -> None:
+        """All ranks call it together. Graphs hold the addresses of the weights and of the pool."""
+        if self.draft_model and self.draft_model.graphs:
+            self.draft_model.graphs.capture()
+        if self._graphs is not None:
+            self._graphs.capture()
 
     def _compile(self, layers: Sequence[Layer]) -> Program:
         operations = [layer.operations for layer in layers]
@@ -194,10 +232,7 @@ class Runner:
         self.pages.memory.zero_()
         sampled = self._options.max_running_requests if self._plan.role == "decode" else 0
         with gpu_shortage_explained(self._plan):
-            if self.draft_model and self.draft_model.graphs:
-                self.draft_model.graphs.capture()
-            if self._graphs is not None:
-                self._graphs.capture()
+            self.capture_graphs()
             if self.kernels_name == "triton":
                 # Few rows and lone tokens have kernels of their own, and no request should wait for a compiler.
                 self._dummy_step(1, 1, min(sampled, 1))

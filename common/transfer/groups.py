@@ -92,16 +92,26 @@ def join_group(
     limit = timedelta(seconds=timeout)
     store_host, _, port = address.rpartition(":")
     store = TCPStore(store_host, int(port), is_master=False, timeout=limit)
-    backends: Any = dist  # torch's stubs leave out the options that are set here
     if device.type == "cuda" and _on_distinct_gpus(store, rank, size, device):
-        torch.cuda.set_device(device)
-        settings = backends.ProcessGroupNCCL.Options()
-        settings._timeout = limit
-        return TensorGroup(rank, size, device, backends.ProcessGroupNCCL(store, rank, size, settings))
+        return TensorGroup(rank, size, device, nccl_group(store, rank, size, device, limit))
+    return TensorGroup(rank, size, torch.device("cpu"), gloo_group(store, rank, size, host, limit))
+
+
+def nccl_group(store: Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
+    backends: Any = dist  # torch's stubs leave out the options that are set here
+    torch.cuda.set_device(device)
+    settings = backends.ProcessGroupNCCL.Options()
+    settings._timeout = timeout
+    return backends.ProcessGroupNCCL(store, rank, size, settings)
+
+
+def gloo_group(store: Store, rank: int, size: int, host: str, timeout: timedelta) -> Any:
+    """It listens only on `host`."""
+    backends: Any = dist
     settings = backends.ProcessGroupGloo._Options()
-    settings._timeout = limit
+    settings._timeout = timeout
     settings._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
-    return TensorGroup(rank, size, torch.device("cpu"), backends.ProcessGroupGloo(store, rank, size, settings))
+    return backends.ProcessGroupGloo(store, rank, size, settings)
 
 
 def wait_for_all_ranks(address: str, size: int) -> None:

@@ -71,6 +71,14 @@ def make_resident(memory: Tensor) -> None:
         _libc.madvise(page, HUGE_PAGE, _MADV_COLLAPSE)
 
 
+def give_back(memory: Tensor) -> None:
+    """The system takes the whole pages within it. They read as zeros afterwards, and come back when written."""
+    start = memory.data_ptr() + -memory.data_ptr() % mmap.PAGESIZE
+    end = memory.data_ptr() + memory.nbytes
+    if (size := end - end % mmap.PAGESIZE - start) > 0:
+        _libc.madvise(start, size, mmap.MADV_DONTNEED)
+
+
 class Arena:
     """Lays weights end to end, since most are too small to fill huge pages of their own.
 
