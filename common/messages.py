@@ -182,6 +182,7 @@ class Open(Message, frozen=True):
     prefill_pipelines: int = 1  # for each decode pipeline, which must grant enough to keep them busy
     packed_prompt: PackedPrompt = None
     version: str = ""  # of the weights that the router takes the pipeline to have
+    claim: bytes = b""  # for the other routers: see `Prefixes`
 
 
 class Regrant(Message, frozen=True):
@@ -207,6 +208,9 @@ class Read(Message, frozen=True):
     packed_prompt: PackedPrompt = None
     replay: int = 0  # as in the grant
     version: str = ""  # as in `Open`
+    cached_only: bool = False  # a pipeline of either role sends what it has cached, as far as its `Admitted` says
+    expected: int = 0  # the tokens that the router thinks it has cached
+    claim: bytes = b""  # as in `Open`
 
 
 class Supply(Message, frozen=True):
@@ -218,6 +222,13 @@ class Supply(Message, frozen=True):
     end: int  # a resume point
     to: Layout
     replay: int = 0  # how far prefill's own last resume point lies before `start`
+
+
+class Keep(Message, frozen=True):
+    """Asks prefill for one more resume point, if it has not passed it: see `Parted`."""
+
+    request: int
+    position: int
 
 
 class Forget(Message, frozen=True):
@@ -247,7 +258,7 @@ class Query(Message, frozen=True):
     expected: tuple[tuple[int, int], ...] = ()  # requests that the pipeline should have, each with its attempt
 
 
-Command = Open | Regrant | Read | Supply | Forget | Abort | Flush | Query
+Command = Open | Regrant | Read | Supply | Keep | Forget | Abort | Flush | Query
 
 
 # Pipeline to router
@@ -327,7 +338,7 @@ class Closed(Message, frozen=True):
     unreachable: bool = False  # the link to the request's other pipeline timed out
 
 
-WaitCause = Literal["prefill", "decode_memory", "link"]
+WaitCause = Literal["prefill", "decode_memory", "link", "prefix"]
 
 
 class Waiting(Message, frozen=True):
@@ -336,6 +347,49 @@ class Waiting(Message, frozen=True):
     request: int
     attempt: int
     cause: WaitCause | None
+
+
+Origin = Literal["pool", "pipeline", "waited", "host", "folder"]
+"""Where a prefix came from: the pool of one of the request's own pipelines, another pipeline, a request that was
+reading it, host memory or the folder."""
+
+
+class Reused(Message, frozen=True):
+    """That many tokens of the hit in this pipeline's next `Granted` or `Admitted` were not in its pool at first."""
+
+    request: int
+    attempt: int
+    origin: Origin
+    tokens: int
+
+
+class Parted(Message, frozen=True):
+    """Another request shares this one's prompt up to there, and waits for a resume point at that position."""
+
+    request: int
+    attempt: int
+    position: int
+
+
+class CacheTerms(Record, frozen=True):
+    """What a router must know to name a prompt's prefixes as the pipeline does, and to judge what they are worth."""
+
+    page_size: int
+    key_overlap: int = 0
+    short_context: int = 0
+    has_points: bool = False
+    least_tokens: int = 1  # that are worth a fetch
+    chunk_tokens: int = 1
+    has_links: bool = True  # its plan has room for KV in transit
+
+
+class Prefixes(Message, frozen=True):
+    """Changes in what the pipeline has, for every router. The first on a stream has it all. Names are end to end."""
+
+    gained: bytes = b""
+    lost: bytes = b""
+    claims: tuple[tuple[int, bytes], ...] = ()  # requests with the names of their prompts, or none once those are read
+    terms: CacheTerms | None = None  # in the first, unless the pipeline has no prefix cache
 
 
 class Answered(Message, frozen=True):
@@ -352,8 +406,8 @@ class Broken(Message, frozen=True):
     detail: str
 
 
-RequestEvent = Granted | Admitted | Committed | Resumable | Generated | Failed | Closed | Waiting
-Event = RequestEvent | Answered | Broken
+RequestEvent = Granted | Admitted | Committed | Resumable | Generated | Failed | Closed | Waiting | Reused | Parted
+Event = RequestEvent | Prefixes | Answered | Broken
 
 
 class Blocks(Record, frozen=True):

@@ -147,6 +147,11 @@ class Options(BaseModel):
         """The longest draft, or 0 without speculation."""
         return 0 if self.speculative_algorithm == "none" else self.speculative_num_draft_tokens
 
+    @property
+    def moves_kv(self) -> bool:
+        """Whether pipelines send each other KV. Colocated ones do, for a prefix that one has and another needs."""
+        return self.prefill_replicas > 0 or (self.decode_replicas > 1 and not self.disable_radix_cache)
+
     def replicas(self, role: Role) -> int:
         return self.prefill_replicas if role == "prefill" else self.decode_replicas
 

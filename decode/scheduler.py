@@ -173,7 +173,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         if sequence.opened.parent is None:
             return None
         parent = self._sequences.get(sequence.opened.parent)
-        if parent and parent.rope_offset != sequence.rope_offset:
+        if not isinstance(parent, DecodeSequence) or parent.rope_offset != sequence.rope_offset:
             return None
         return parent
 
@@ -233,7 +233,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
 
     def _on_prepared(self, prepared: m.Prepared) -> None:
         sequence = self._sequences.get(prepared.request)
-        if sequence and sequence.opened.attempt == prepared.attempt:
+        if isinstance(sequence, DecodeSequence) and sequence.opened.attempt == prepared.attempt:
             sequence.masks_awaited -= 1
             self._wake(sequence)
 

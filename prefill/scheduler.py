@@ -4,8 +4,8 @@
 2. sends the KV that it has cached and decode lacks,
 3. computes and sends the rest, chunk by chunk.
 
-Windows and snapshots go only at resume points: at the prompt's end, where decode will cache one, and every so many
-tokens, which bounds what a crash costs.
+Windows and snapshots go only at resume points: at the prompt's end, where decode will cache one, where other
+prompts part from it, and every so many tokens, which bounds what a crash costs.
 
 Later chunks attend to earlier ones, so the blocks stay until the router, which hears of the last commit, aborts the
 request here. Every request here already holds its blocks on decode. Memory is always taken in that order, so no two
@@ -31,7 +31,21 @@ class PrefillScheduler(Scheduler[Sequence]):
         super().__init__(layout, limits, max_forward_steps=layout.stages + 1)
 
     def _on_command(self, command: m.Command) -> None:
-        assert isinstance(command, m.Read), f"prefill got {type(command).__name__}"
+        if isinstance(command, m.Read):
+            self._read(command)
+            return
+        assert isinstance(command, m.Keep), f"prefill got {type(command).__name__}"
+        if sequence := self._sequences.get(command.request):
+            self._keep_point(sequence, command.position)
+
+    def _keep_point(self, sequence: Sequence, position: int) -> None:
+        sender = sequence.sender
+        assert sender
+        if position > max(sequence.cursor, sender.last_point):
+            sender.points = sorted({*sender.points, position})
+            sequence.cache_points = sorted({*sequence.cache_points, position})
+
+    def _read(self, command: m.Read) -> None:
         sequence = Sequence(
             request=command.request,
             attempt=command.attempt,
@@ -52,7 +66,7 @@ class PrefillScheduler(Scheduler[Sequence]):
         assert sender
         if sender.link.blocked:  # it would only sit on blocks that others could use
             return "link"
-        spare = self._pages_for_other_links(sequence)
+        spare = self._pages_for_other_links(sender.link.to, sequence.prompt_end)
         if overdue:
             spare += self._paging.pages_for(overdue.prompt_end)
         if not self._take_blocks(sequence, self._cache.look_up(sequence), sequence.prompt_end, spare):
@@ -71,24 +85,15 @@ class PrefillScheduler(Scheduler[Sequence]):
 
     def _choose_points(self, sequence: Sequence, sender: KvSender) -> None:
         end = sequence.prompt_end
-        points = {end}
+        kept = set(sender.points) - {end}  # while it waited
+        sequence.cache_points = sorted({*sequence.cache_points, *kept})
+        points = {end, *kept}
         sender.point_at_each_chunk = self._paging.points_are_free(sender.last_point, end)
         if not sender.point_at_each_chunk:
             between = self.limits.tokens_between_points
             points.update(range(between, end, between))
             points.update(self._cache.points_to_keep(sequence, sender.next, sender.last_point))
         sender.points = sorted(point for point in points if point > sender.last_point and point >= sequence.done)
-
-    def _pages_for_other_links(self, sequence: Sequence) -> int:
-        """A link may stick at any time, and its prompts then sit on their blocks. So they never fill the pool.
-
-        A short prompt need leave less, so that it can pass a long one.
-        """
-        assert sequence.sender
-        link = sequence.sender.link
-        if not any(holder.sender and holder.sender.link is link for holder in self._holders):
-            return 0
-        return min(self.limits.pages // 4, 4 * self._paging.pages_for(sequence.prompt_end))
 
     def _reserve_for(self, sequence: Sequence, tokens: int) -> int:
         assert sequence.sender

@@ -18,7 +18,6 @@ from baton.router.backend import Listener, OverloadedError, Prompt, UnavailableE
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.fleet import Versions
 from baton.router.dispatch.outputs import Outputs
-from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
@@ -72,7 +71,7 @@ class Cluster:
         self.scale: Callable[[int | None, int | None], Awaitable[None]] | None = None  # raises UserError
         self.roll_out: Callable[[str, str | None], Awaitable[str]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
-        self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts, "flush": self._forget_prefixes}
+        self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
         self.router_info_changed = asyncio.Event()
 
         self.waking = Waking(self._apply_versions)
@@ -144,17 +143,12 @@ class Cluster:
 
     async def flush_cache(self) -> None:
         """A pipeline whose stream is down, or breaks now, is told when it is back, before any request."""
-        self._forget_prefixes()
         self._unflushed.update(self._streams)
         told = [pipeline for pipeline, stream in self._streams.items() if stream.up]
         for pipeline in told:
             self.dispatcher.send(pipeline, m.Flush())
-        silent, _ = await asyncio.gather(self._query(), self.ask_peers("flush"))
+        silent = await self._query()
         self._unflushed -= {pipeline for pipeline in told if pipeline.id not in silent}
-
-    def _forget_prefixes(self) -> None:
-        for pipeline in self._streams:
-            pipeline.prefixes.clear()
 
     async def state(self) -> dict[str, Any]:
         silent, counts = await asyncio.gather(self._query(), self.ask_peers("counts"))
@@ -287,8 +281,7 @@ class Cluster:
         self.flush_soon()
 
     def _attach(self, info: PipelineInfo, layout: m.Layout, connect: Callable[[str], ControlClient]) -> Pipeline:
-        prefixes = Prefixes(0 if self.options.disable_radix_cache else info.pool_tokens)
-        pipeline = self.live[info.id] = Pipeline(info.role, layout, prefixes, version=info.version)
+        pipeline = self.live[info.id] = Pipeline(info.role, layout, version=info.version)
         timeout = self.options.watchdog_timeout
         self._streams[pipeline] = PipelineStream(pipeline, partial(connect, info.address), self, timeout)
         self.dispatcher.pipeline_up(pipeline)

@@ -182,7 +182,7 @@ class Costs:
         """On the device: what waits to leave or to be written, and the chunk that is being copied."""
         copies = 2 if self.config.draft or self.paging.has_points else 1  # parts of several shapes are joined
         largest = max(self._chunk * self.paging.token_bytes, self.paging.largest_point)
-        copying = copies * self._part_of(largest) if self.options.prefill_replicas else 0
+        copying = copies * self._part_of(largest) if self.options.moves_kv else 0
         return copying + self._waiting(pool_tokens) - self.host_staging(pool_tokens)
 
     def host_staging(self, pool_tokens: int) -> int:
@@ -232,7 +232,7 @@ class Costs:
         chunks += staging_bytes(self.paging, options, role, pool_tokens)
         steps = options.pp(role) + 1 if options.pp(role) > 1 else 0
         hidden = steps * self._rows * self.config.activation_width(self.layers[1]) * self._activation
-        return hidden + (self._part_of(chunks) if options.prefill_replicas else 0)
+        return hidden + (self._part_of(chunks) if options.moves_kv else 0)
 
     def _of_draft(self, term: Callable[["Costs"], int]) -> int:
         return term(self._draft) if self._draft else 0

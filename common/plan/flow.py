@@ -34,6 +34,8 @@ def staging_bytes(paging: Paging, options: ResolvedOptions, role: Role, pool_tok
         return _least_budget(paging, options, _FETCH_CHUNKS)
     if options.kv_staging_chunks:
         return _budget(paging, options, options.kv_staging_chunks)
+    if options.moves_kv and not options.prefill_replicas:  # only fetches come
+        return _least_budget(paging, options, _FETCH_CHUNKS)
     senders_at_start = min(max(options.prefill_replicas, _LEAST_SENDERS), _MOST_SENDERS)
     least = _least_budget(paging, options, senders_at_start * _busy_chunks(options))
     pool_token_bytes = paging.token_bytes if paging.keeps_every_token else paging.row_bytes

@@ -23,6 +23,7 @@ def scheduler_limits(config: ModelConfig, options: ResolvedOptions, plan: Pipeli
         transfer_timeout=options.watchdog_timeout,
         attention_knee=plan.attention_knee,
         prefix_cache=not options.disable_radix_cache,
+        has_links=options.moves_kv,
         local_tokens=options.local_prefill_tokens,
         # After a draft, nobody knows where the next step starts until this one has returned.
         lookahead=can_overlap and plan.role == "decode" and len(plan.shards) == 1 and not draft_tokens,

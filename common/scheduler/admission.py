@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Generic
 
 from baton.common.messages import WaitCause
+from baton.common.scheduler.exports import Export
 from baton.common.scheduler.fair_queue import FairQueue
-from baton.common.scheduler.sequence import S
+from baton.common.scheduler.sequence import Phase, S
 
 _REFUSALS_PER_ROUND = 8
 """To try a sequence is to look its prompt up in the cache. So after this many refusals for one cause, a round skips
@@ -52,7 +53,13 @@ class WaitingQueue(Generic[S]):
         first_refused: S | None = None
         for sequence in list(self._queue):
             last_cause = sequence.waits_for
-            cause = refused_calls.get(sequence.call.number) if places else self._cause_when_full
+            cause = refused_calls.get(sequence.call.number) if places > 0 else self._cause_when_full
+            if isinstance(sequence, Export):  # it takes no turn and no place from the others
+                if cause := try_to_admit(sequence, None):
+                    refused.append((sequence, cause))
+                if sequence.phase is not Phase.WAITING:
+                    self._queue.discard(sequence)
+                continue
             if cause:
                 if explain_all or not last_cause:
                     refused.append((sequence, cause))
@@ -69,7 +76,9 @@ class WaitingQueue(Generic[S]):
                     first_refused.passes += 1
                 continue
             refused.append((sequence, cause))
-            if cause != "link":  # room that was kept for a blocked link would let it hold up the others
+            if sequence.phase is Phase.FOLLOWING:
+                self._queue.discard(sequence)
+            elif cause != "link":  # room that was kept for a blocked link would let it hold up the others
                 refusals[cause] += 1
                 refused_calls[sequence.call.number] = cause
                 first_refused = first_refused or sequence

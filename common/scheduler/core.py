@@ -15,15 +15,18 @@ They override only the hooks at the top of the class.
 from abc import ABC, abstractmethod
 from collections import Counter
 from itertools import chain
-from typing import ClassVar, Generic
+from typing import ClassVar, Generic, cast
 
 from baton.common import messages as m
 from baton.common.scheduler.admission import WaitingQueue
 from baton.common.scheduler.budget import StepBudget, StepSize
 from baton.common.scheduler.cache import PrefixCache
 from baton.common.scheduler.donor import Donor
+from baton.common.scheduler.exports import Export
 from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.flow import FlowControl
+from baton.common.scheduler.followers import Followers
+from baton.common.scheduler.holdings import Holdings
 from baton.common.scheduler.inflight import InflightStep, PendingCopy
 from baton.common.scheduler.ledger import Chunk, KvSender
 from baton.common.scheduler.limits import Limits
@@ -32,7 +35,7 @@ from baton.common.scheduler.pool import AuditError, BlockPool
 from baton.common.scheduler.queues import OldestFirst, RunQueues
 from baton.common.scheduler.receiving import Receiving
 from baton.common.scheduler.sequence import Phase, S
-from baton.common.scheduler.tables import Start
+from baton.common.scheduler.tables import Start, Tables
 
 _EXPLAIN_SECONDS = 1.0  # how often every waiting sequence's cause is brought up to date
 
@@ -44,7 +47,8 @@ class Scheduler(ABC, Generic[S]):
     def __init__(self, layout: m.Layout, limits: Limits, max_forward_steps: int) -> None:
         self.layout = layout
         self.limits = limits
-        self.pool = BlockPool(limits.pages)
+        self.holdings = Holdings(limits)
+        self.pool = BlockPool(limits.pages, self.holdings)
         self.counters: Counter[str] = Counter()
         self._paging = limits.paging
         self._cache = PrefixCache(self.pool, limits)
@@ -55,6 +59,7 @@ class Scheduler(ABC, Generic[S]):
         self._holders: dict[S, None] = {}  # all that own blocks, closed or not
         self._holders_of_call: Counter[int] = Counter()
         self._waiting: WaitingQueue[S] = WaitingQueue(limits.max_passes, self.cause_when_full)
+        self.followers: Followers[S] = Followers(limits, self._cache, self.counters)
         self._donor: Donor[S] = Donor(self.pool, limits)
         self._next_explanation = 0.0
         self._runnable: RunQueues[S] = RunQueues(limits.chunk_tokens)
@@ -124,6 +129,9 @@ class Scheduler(ABC, Generic[S]):
             case m.Abort(request):
                 if sequence := self._sequences.get(request):
                     self._drop(sequence)
+            case m.Read(cached_only=True):
+                export = Export.of(command, Tables(self.pool, self._paging), self.limits)
+                self._add(cast(S, export), in_front=True)  # it never runs, so it reaches few of a role's hooks
             case m.Forget(peer):
                 self._fail_transfers(self.flow.forget(peer, self._bookkeeping))
             case m.Flush():
@@ -192,7 +200,7 @@ class Scheduler(ABC, Generic[S]):
         counters: dict[str, float] = dict(self.counters)
         for stage, seconds in enumerate(self._busy_seconds):
             counters[f"busy_seconds_{stage}"] = seconds
-        return m.Status(self.pool.counts(), len(self._waiting), len(self._holders), counters)
+        return m.Status(self.pool.counts(), len(self._waiting) + len(self.followers), len(self._holders), counters)
 
     def audit(self) -> None:
         """Recount the blocks from the sequences that are alive, and the loans. A mismatch is reported as `Broken`."""
@@ -220,8 +228,41 @@ class Scheduler(ABC, Generic[S]):
         self._on_admission_round()
         self._restore_donor()
         places = self.limits.max_running - len(self._holders)
-        for sequence, cause in self._waiting.admit(self._try_to_admit, places, explain_all=explain_all):
+        for sequence, cause in self._waiting.admit(self._consider, places, explain_all=explain_all):
             self._report_wait(sequence, cause)
+
+    def _consider(self, sequence: S, overdue: S | None) -> m.WaitCause | None:
+        if self.followers.follow(sequence, self._holders, self._events):
+            return "prefix"
+        if isinstance(sequence, Export):
+            self._begin_export(sequence)
+            return None
+        return self._try_to_admit(sequence, overdue)
+
+    def _begin_export(self, export: Export) -> None:
+        """It sends all up to the cache's last resume point, or nothing. Either way it stays until it is aborted."""
+        sequence = cast(S, export)
+        export.end_at(self._cache.look_up(export).resume, self._paging.page_size)
+        end = export.prompt_end
+        spare = self._spare_pages + self._pages_for_other_links(export.to, end)
+        if end > export.last_point and self._take_blocks(sequence, self._cache.look_up(export), end, spare):
+            self.counters["exported_tokens"] += end - export.last_point
+            self._owe_kv(sequence, export.to, (export.first_row, end), export.last_point)
+            self._wake(sequence)
+        else:
+            export.end_at(0, self._paging.page_size)
+            export.phase = Phase.RUNNING
+        self._events.append(m.Admitted(export.request, export.attempt, export.prompt_end))
+
+    def _pages_for_other_links(self, to: m.Layout, tokens: int) -> int:
+        """A link may stick at any time, and its prompts then sit on their blocks. So they never fill the pool.
+
+        A short prompt need leave less, so that it can pass a long one.
+        """
+        link = self.flow.links.open.get(to)
+        if not any(holder.sender and holder.sender.link is link for holder in self._holders):
+            return 0
+        return min(self.limits.pages // 4, 4 * self._paging.pages_for(tokens))
 
     def _report_wait(self, sequence: S, cause: m.WaitCause | None) -> None:
         """With no cause, its prompt is being read."""
@@ -304,6 +345,7 @@ class Scheduler(ABC, Generic[S]):
         sequence.phase = Phase.CLOSED
         del self._sequences[sequence.request]
         self._waiting.discard(sequence)
+        self.followers.discard(sequence)
         self._runnable.discard(sequence)
         self._close_transfers(sequence)
         if sequence in self._holders:
@@ -391,6 +433,10 @@ class Scheduler(ABC, Generic[S]):
         """Bookkeeping goes in steps of its own, so a forward step that fails takes no other sequence's commits."""
         self._may_admit |= self.flow.links.has_unblocked
         self.flow.links.has_unblocked = False
+        if self.followers:
+            for sequence in self.followers.release(now, self._events):
+                self._waiting.add(sequence, in_front=True)
+                self._may_admit = True
         if self._waiting and now >= self._next_explanation:
             self._next_explanation = now + _EXPLAIN_SECONDS
             self._admit(explain_all=True)

@@ -27,7 +27,7 @@ class Driver:
         send_mail: Callable[[m.Shard, m.StageMessage], None],
     ) -> None:
         """`take_step` returns whether the first stage could take another. It must not run the step within the turn."""
-        self.routers = Switchboard(scheduler.command, scheduler.limits.transfer_timeout)
+        self.routers = Switchboard(scheduler.command, scheduler.limits.transfer_timeout, scheduler.holdings)
         self._scheduler = scheduler
         self._take_step = take_step
         self._send_mail = send_mail

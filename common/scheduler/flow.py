@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Generic
 
 from baton.common import messages as m
+from baton.common.scheduler.exports import Export
 from baton.common.scheduler.inflight import InflightStep
 from baton.common.scheduler.lender import Account, Lender
 from baton.common.scheduler.limits import Limits
@@ -21,11 +22,12 @@ class FlowControl(Generic[S]):
         self, layout: m.Layout, limits: Limits, sequences: Mapping[int, S], counters: Counter[str], kind: str
     ) -> None:
         self.mail: Mail = []
-        self.links = Links(layout, limits, self.mail, counters, kind)
+        self.links = Links(layout, limits, self.mail, counters)
         self.lender = Lender(layout, limits, self.mail)
         self._limits = limits
         self._sequences = sequences
         self._counters = counters
+        self._kind = kind  # what the counters call this role's chunks
 
     @property
     def idle(self) -> bool:
@@ -73,7 +75,8 @@ class FlowControl(Generic[S]):
     ) -> None:
         sender = sequence.sender
         assert sender and sender.link.loan is not None
-        chunk = self.links.issue(sender.link, nbytes, is_point=is_point)
+        kind = "chunks" if isinstance(sequence, Export) else self._kind  # as their receiver counts them
+        chunk = self.links.issue(sender.link, nbytes, "resume_points" if is_point else kind)
         send = m.Send(
             request=sequence.request,
             attempt=sender.attempt,

@@ -30,6 +30,8 @@ class Limits:
     transfer_timeout: float
     attention_knee: float  # the context length at which attention costs as much as the linear layers
     prefix_cache: bool = True
+    least_shared_tokens: int = 64  # a shorter prefix is quicker to compute than to wait for or to fetch
+    has_links: bool = True  # the plan has room for KV in transit
     local_tokens: int = 0  # decode reads a prompt itself if no more than this is uncached
     lookahead: bool = False  # plan a decode step before the one ahead of it has sampled; one stage only
     max_grants: int = 32  # that wait for prefill, unless there are many prefill pipelines

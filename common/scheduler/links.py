@@ -85,8 +85,7 @@ class Link:
 
 
 class Links:
-    def __init__(self, layout: m.Layout, limits: Limits, mail: Mail, counters: Counter[str], kind: str) -> None:
-        """`kind` is what the counters call this role's chunks."""
+    def __init__(self, layout: m.Layout, limits: Limits, mail: Mail, counters: Counter[str]) -> None:
         self.open: dict[m.Layout, Link] = {}
         self.has_unblocked = False  # a link, since the scheduler last looked: those that wait for it may be admitted
         self._closing: list[Link] = []  # their bytes count until the step that closes their sockets has returned
@@ -95,7 +94,6 @@ class Links:
         self._limits = limits
         self._mail = mail
         self._counters = counters
-        self._kind = kind
         self._last_number = 0
 
     def join(self, request: int, to: m.Layout) -> Link:
@@ -122,8 +120,9 @@ class Links:
         link.blocked = True
         return 0
 
-    def issue(self, link: Link, nbytes: int, *, is_point: bool) -> OpenChunk:
-        chunk = OpenChunk(link.spent, nbytes, "resume_points" if is_point else self._kind)
+    def issue(self, link: Link, nbytes: int, kind: str) -> OpenChunk:
+        """`kind` is what the counters call it."""
+        chunk = OpenChunk(link.spent, nbytes, kind)
         link.chunks.append(chunk)
         link.spent += nbytes
         self.has_unblocked |= link.blocked

@@ -10,13 +10,12 @@ same number on every stage, so one set of books holds for them all.
 A block that is still being written has one owner. Only full blocks are shared, and nobody writes to them.
 """
 
-import hashlib
-from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import chain
 
 from baton.common.messages import Blocks
+from baton.common.scheduler.holdings import Holdings
 
 _Key = tuple[int, bytes]  # a group, and the digest of a prefix
 
@@ -25,27 +24,10 @@ class AuditError(Exception):
     """The books do not balance."""
 
 
-def extend_keys(
-    keys: list[bytes], tokens: Sequence[int], page_size: int, blocks: int, salt: bytes = b"", overlap: int = 0
-) -> None:
-    """Grow `keys` to cover that many blocks.
-
-    A key is the SHA-256 of the key before it, the block's tokens, and the `overlap` tokens after them.
-    """
-    for index in range(len(keys), blocks):
-        previous = keys[-1] if keys else salt
-        page = array("i", tokens[index * page_size : (index + 1) * page_size + overlap])
-        keys.append(hashlib.sha256(previous + page.tobytes()).digest())
-
-
-def digest_salt(cache_salt: str) -> bytes:
-    """With another hash than the keys use, so that no client can choose a salt that equals some block's key."""
-    return hashlib.blake2s(cache_salt.encode(errors="surrogatepass")).digest() if cache_salt else b""
-
-
 class BlockPool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, holdings: Holdings | None = None) -> None:
         self.total = total
+        self.holdings = holdings  # hears of each key that comes or goes
         self._free = list(range(total - 1, -1, -1))  # a stack, so that a quiet server touches little memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._cached_pages = 0
@@ -140,6 +122,8 @@ class BlockPool:
             return False
         self._block_of[group, key] = block
         self._key_of[block] = group, key
+        if self.holdings:
+            self.holdings.gain(group, key)
         return True
 
     def refresh(self, group: int, keys: Iterable[bytes]) -> None:
@@ -154,15 +138,21 @@ class BlockPool:
 
     def _evict(self, block: int) -> None:
         del self._cached[block]
-        del self._block_of[self._key_of.pop(block)]
+        self._unpublish(block)
         self._cached_pages -= self._size(block)
         self._make_free(block)
+
+    def _unpublish(self, block: int) -> None:
+        group, key = self._key_of.pop(block)
+        del self._block_of[group, key]
+        if self.holdings:
+            self.holdings.lose(group, key)
 
     def flush(self) -> None:
         for block in list(self._cached):
             self._evict(block)
-        self._block_of.clear()
-        self._key_of.clear()
+        for block in list(self._key_of):
+            self._unpublish(block)
 
     def audit(self, live: Iterable[Iterable[int]]) -> None:
         """Recount from the blocks of the live sequences, which the caller knows independently of the pool."""

@@ -1,11 +1,11 @@
 """A request as one pipeline's scheduler sees it.
 
-    FOLLOWING --> WAITING --takes blocks--> RECEIVING --last commit--> RUNNING <--> STARVED
+    FOLLOWING <-> WAITING --takes blocks--> RECEIVING --last commit--> RUNNING <--> STARVED
                      `--takes blocks, and needs no KV from elsewhere----^
 
     any of those --_drop--> CLOSED --the last step that references it returns--> RELEASED
 
-A sequence owns blocks from when it leaves WAITING until it is RELEASED. FOLLOWING and STARVED occur only on decode.
+A sequence owns blocks from when it leaves WAITING until it is RELEASED. STARVED occurs only on decode.
 """
 
 from dataclasses import dataclass, field
@@ -13,15 +13,15 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from baton.common.messages import Call, WaitCause, Work
+from baton.common.scheduler.keys import extend_keys, first_link
 from baton.common.scheduler.ledger import KvReceiver, KvSender
 from baton.common.scheduler.limits import Limits
-from baton.common.scheduler.pool import extend_keys
 from baton.common.scheduler.tables import Tables
 from baton.common.tokens import Tokens
 
 
 class Phase(Enum):
-    FOLLOWING = auto()  # waits until another choice of its prompt has read it, to share those blocks
+    FOLLOWING = auto()  # waits until another sequence has read its prompt or a prefix of it, to share those blocks
     WAITING = auto()  # in the queue for blocks
     RECEIVING = auto()  # part of its KV is coming from another pipeline
     RUNNING = auto()  # this pipeline computes its tokens
@@ -127,7 +127,7 @@ class Sequence:
 
     def make_keys(self, blocks: int, limits: Limits) -> None:
         """Grow `block_keys` to cover that many blocks."""
-        salt = self.call.cache_salt + (b"short" if self.rope_offset else b"")
+        salt = first_link(self.call.cache_salt, has_short_rope=bool(self.rope_offset))
         extend_keys(self.block_keys, self.tokens, limits.paging.page_size, blocks, salt, limits.key_overlap)
 
 

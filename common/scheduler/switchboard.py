@@ -2,6 +2,8 @@
 
 A request belongs to the stream that opened it. Its events go to that stream alone, and it is dropped when that stream
 ends or goes silent. A router that comes back opens a new stream, and then its requests again.
+
+Every stream hears what prefixes the pipeline has: all of them at first, and then the changes.
 """
 
 from collections import deque
@@ -10,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.common import messages as m
+from baton.common.scheduler.holdings import Holdings
 
 TIMEOUTS_OF_SILENCE = 3
 """A router sends something at least once in each watchdog timeout. Either end gives a stream up after this many."""
@@ -46,8 +49,9 @@ class _Line:
 
 
 class Switchboard:
-    def __init__(self, obey: Callable[[m.Command], None], timeout: float) -> None:
+    def __init__(self, obey: Callable[[m.Command], None], timeout: float, holdings: Holdings) -> None:
         self._obey = obey
+        self._holdings = holdings
         self._longest_silence = TIMEOUTS_OF_SILENCE * timeout
         self._lines: dict[Stream, _Line] = {}
         self._owners: dict[int, _Line] = {}  # by request, until its router aborts it, which it does at every ending
@@ -60,13 +64,15 @@ class Switchboard:
         """A router may know that its old stream is broken before the pipeline does."""
         for old in [each for each in self._lines if each.router == stream.router]:
             self.disconnect(old)
-        self._lines[stream] = _Line(stream, last_heard=now)
+        self._spread_news()
+        self._lines[stream] = _Line(stream, last_heard=now, events=[self._holdings.everything()])
 
     def disconnect(self, stream: Stream) -> None:
         if line := self._lines.pop(stream, None):
             stream.drop()
             for request in line.requests:
                 del self._owners[request]
+                self._holdings.end_claim(request)
                 self._obey(m.Abort(request))
 
     def drop_silent(self, now: float) -> None:
@@ -90,18 +96,25 @@ class Switchboard:
                     self.disconnect(stream)  # its router has missed a pause
                     return
                 case m.Open():
-                    self._add(line, command.request, decode_load(len(command.tokens)))
+                    self._add(line, command.request, decode_load(len(command.tokens)), command.claim)
+                case m.Read(cached_only=True):
+                    self._add(line, command.request, 0, b"")
                 case m.Read():
-                    self._add(line, command.request, len(command.tokens) - command.start)
+                    unread = len(command.tokens) - max(command.start, command.expected)
+                    self._add(line, command.request, unread, command.claim)
                 case m.Abort() if command.request in line.requests:
                     line.load -= line.requests.pop(command.request)
                     del self._owners[command.request]
+                    self._holdings.end_claim(command.request)
+                case m.Flush():
+                    self._holdings.is_urgent = True
                 case m.Query():
                     self._askers.append(line)
             self._obey(command)
 
-    def _add(self, line: _Line, request: int, load: int) -> None:
+    def _add(self, line: _Line, request: int, load: int, claim: bytes) -> None:
         self._owners[request] = line
+        self._holdings.claim(request, claim)
         line.requests[request] = load
         line.load += load
 
@@ -114,6 +127,12 @@ class Switchboard:
 
     def report(self, events: list[m.Event], read_status: Callable[[], m.Status], *, to_all: bool) -> None:
         """Send each router its own events. The others hear nothing, unless it is `to_all` and something has changed."""
+        if self._holdings.claims:
+            for event in events:
+                if isinstance(event, m.Generated):
+                    self._holdings.end_claim(event.request)
+        if to_all or self._holdings.is_urgent:
+            self._spread_news()  # before the events, so that a router never loses sight of a prefix that has been read
         self._sort(events)
         lines = [line for line in self._lines.values() if to_all or line.events or line.must_report]
         if not lines:
@@ -127,11 +146,16 @@ class Switchboard:
                 line.events, line.reported = [], (status, others_load)
             line.must_report = False
 
+    def _spread_news(self) -> None:
+        if news := self._holdings.take_news():
+            for line in self._lines.values():
+                line.events.append(news)
+
     def _sort(self, events: list[m.Event]) -> None:
         for event in events:
             if isinstance(event, m.Answered):
                 self._askers.popleft().events.append(event)
-            elif isinstance(event, m.Broken):
+            elif isinstance(event, m.Broken | m.Prefixes):
                 for line in self._lines.values():
                     line.events.append(event)
             elif owner := self._owners.get(event.request):

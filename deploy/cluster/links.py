@@ -59,8 +59,15 @@ class LinkBuilder:
             for index, next_stage in enumerate(layout.shards[layout.tp :]):
                 await self._try(group, index, next_stage, group, groups)
             for peer in list(groups):
-                if peer not in self._waiting and peer.role != group.role and peer.version == group.version:
+                if peer not in self._waiting and peer.version == group.version and self._are_linked(group, peer):
                     await self._connect(group, peer, groups)
+
+    def _are_linked(self, group: ActorGroup, peer: ActorGroup) -> bool:
+        """Decode may fetch a prefix from any other pipeline, so only two prefill pipelines never meet."""
+        if group.role != peer.role:
+            return True
+        may_fetch = self._options.moves_kv and not self._options.disable_radix_cache
+        return may_fetch and group.role == "decode" and peer is not group
 
     async def _connect(self, group: ActorGroup, peer: ActorGroup, groups: Groups) -> None:
         """A peer that is still loading connects in its own turn, and so does the replacement of one that is lost."""

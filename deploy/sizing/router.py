@@ -11,7 +11,6 @@ from baton.deploy.sizing.processes import Process
 from baton.deploy.sizing.specs import Network, RouterCosts
 from baton.router.backend import Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
-from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.traces import Trace
 
@@ -50,9 +49,7 @@ class SimulatedRouter:
         self._streams: dict[Pipeline, _Stream] = {}
 
     def attach(self, pipeline: SimulatedPipeline) -> None:
-        spec = pipeline.spec
-        prefixes = Prefixes(spec.pool_tokens if spec.limits.prefix_cache else 0)
-        record = self.records[pipeline] = Pipeline(pipeline.role, pipeline.layout, prefixes)
+        record = self.records[pipeline] = Pipeline(pipeline.role, pipeline.layout)
 
         def send(report: m.Report) -> None:
             self._clock.after(self._network.message_seconds, self._hear, record, report)
@@ -60,6 +57,7 @@ class SimulatedRouter:
         stream = self._streams[record] = _Stream(self._number, pipeline, send)
         pipeline.driver.routers.connect(stream, self._clock.now)
         self.dispatcher.pipeline_up(record)
+        pipeline.tick()
         self._flush()
 
     def detach(self, pipeline: SimulatedPipeline) -> None:

@@ -5,7 +5,7 @@ from baton.router.dispatch.records import Pipeline, Request
 
 
 def open_command(
-    request: Request, parent: Request | None, *, local: bool, isolated: bool, prefill_pipelines: int
+    request: Request, parent: Request | None, *, local: bool, isolated: bool, prefill_pipelines: int, claim: bytes
 ) -> m.Open:
     return m.Open(
         request=request.number,
@@ -24,10 +24,11 @@ def open_command(
         resumed=request.has_had_a_grant,
         prefill_pipelines=prefill_pipelines,
         version=request.decode.version,
+        claim=claim,
     )
 
 
-def read_command(request: Request, *, isolated: bool) -> m.Read:
+def read_command(request: Request, *, isolated: bool = False, claim: bytes = b"") -> m.Read:
     return m.Read(
         request=request.number,
         attempt=request.attempt.number,
@@ -39,6 +40,9 @@ def read_command(request: Request, *, isolated: bool) -> m.Read:
         isolated=isolated,
         call=request.call,
         version=request.decode.version,
+        cached_only=request.attempt.fetch is not None,
+        expected=len(request.tokens) - request.attempt.prefill_load,
+        claim=claim,
     )
 
 

@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 
 from baton.common import messages as m
-from baton.common.scheduler.pool import digest_salt
+from baton.common.scheduler.keys import digest_salt
 from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch import holding, roll_call
@@ -21,6 +21,8 @@ from baton.router.dispatch.settings import Settings
 from baton.router.dispatch.traces import Outcome, Trace
 from baton.router.dispatch.waits import Backlog
 
+_ROLL_CALLS_FOR_A_FETCH = 2  # without a commit
+
 
 class Dispatcher:
     def __init__(self, settings: Settings, colocated: bool, policy: Policy = by_prefix_and_load) -> None:
@@ -29,6 +31,7 @@ class Dispatcher:
         self._lifecycle = lifecycle = Lifecycle(settings, self.fleet, policy)
         self.queue, self.trace_log, self.totals = lifecycle.queue, lifecycle.trace_log, lifecycle.totals
         self._waits, self._placement, self._retries = lifecycle.waits, lifecycle.placement, lifecycle.retries
+        self.prefixes = lifecycle.sharing.index
         self._reports = ReportHandler(settings, lifecycle)
         self._numbers = RequestNumbers(settings.router, settings.most_routers)
 
@@ -97,8 +100,6 @@ class Dispatcher:
         trace = Trace(prompt.call_id, len(prompt.tokens), now, choice)
         shared = first.tokens.prompt if first else SharedPrompt(prompt.tokens)
         request = Request(number, call, prompt, choice, Tokens(shared), trace, first)
-        if first:
-            request.prefix_keys = first.prefix_keys
         self._lifecycle.calls.setdefault(prompt.call_id, {})[request.number] = request
         self.queue.add(request)
         return request
@@ -107,6 +108,7 @@ class Dispatcher:
 
     def pipeline_up(self, pipeline: Pipeline) -> None:
         self.pipelines[pipeline.role].append(pipeline)
+        self.prefixes.add(pipeline)
         self.totals.follow(pipeline)
         pipeline.unanswered_roll_calls = 0
         self._lifecycle.may_advance = True
@@ -115,7 +117,10 @@ class Dispatcher:
         """Its epoch is over. Without a `failure` it was retired on purpose, and nobody is to blame."""
         self.stream_down(pipeline, now, failure)
         self.totals.retire(pipeline)
-        for peer in self.pipelines["decode" if pipeline.role == "prefill" else "prefill"]:
+        peers = self.pipelines["decode" if pipeline.role == "prefill" else "prefill"]
+        if pipeline.role == "decode" and pipeline.has_links:  # they may have fetched from each other
+            peers = [*peers, *self.pipelines["decode"]]
+        for peer in peers:
             self.send(peer, m.Forget(pipeline.layout))
 
     def stream_down(self, pipeline: Pipeline, now: float, failure: str | None) -> None:
@@ -123,7 +128,10 @@ class Dispatcher:
         if pipeline not in self.pipelines[pipeline.role]:
             return
         self.pipelines[pipeline.role].remove(pipeline)
+        self.prefixes.remove(pipeline)
         self._check_outages(now)
+        for request in [each for each in pipeline.requests.values() if each.fetches_from(pipeline)]:
+            self._lifecycle.end_fetch(request, now)
         requests = [request for _, request in sorted(pipeline.requests.items())]
         for request in requests:
             crashed = failure is not None
@@ -179,3 +187,14 @@ class Dispatcher:
             elif pipeline.requests:
                 pipeline.unanswered_roll_calls += 1
                 self.send(pipeline, roll_call.query(pipeline))
+                self._end_idle_fetches(pipeline, now)
+
+    def _end_idle_fetches(self, source: Pipeline, now: float) -> None:
+        """A request can do without its fetch, so it waits for no timeout. A sound source bounds its own waits."""
+        for request in [each for each in source.requests.values() if each.fetches_from(source)]:
+            fetch = request.attempt.fetch
+            assert fetch
+            if request.waits_for != "prefix" or not source.is_answering:
+                fetch.idle_roll_calls += 1
+            if fetch.idle_roll_calls == _ROLL_CALLS_FOR_A_FETCH:
+                self._lifecycle.end_fetch(request, now)

@@ -8,9 +8,10 @@ from baton.router.dispatch.fleet import VERSION_GONE, Fleet
 from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.placement import Placement, Policy
 from baton.router.dispatch.queue import RequestQueue
-from baton.router.dispatch.records import Attempt, Phase, Pipeline, Request, WaitCause
+from baton.router.dispatch.records import Attempt, Fetch, Phase, Pipeline, Request, WaitCause
 from baton.router.dispatch.retry import RetryPolicy
 from baton.router.dispatch.settings import Settings
+from baton.router.dispatch.sharing import Sharing
 from baton.router.dispatch.totals import Totals
 from baton.router.dispatch.traces import Outcome, TraceLog
 from baton.router.dispatch.waits import Waits
@@ -25,7 +26,8 @@ class Lifecycle:
         self.trace_log = TraceLog()
         self.totals = Totals()
         self.waits = Waits(fleet.outages)
-        self.placement = Placement(policy)
+        self.sharing = Sharing(settings, fleet)
+        self.placement = Placement(policy, self.sharing)
         self.retries = RetryPolicy()
         self.calls: dict[str, dict[int, Request]] = {}  # the requests of each API call that have not ended
         self.outputs = Outputs()
@@ -75,7 +77,7 @@ class Lifecycle:
 
     def _begin_attempt(self, request: Request) -> None:
         request.attempt = Attempt(request.attempt.number + 1)
-        request.trace.attempts = request.attempt.number
+        request.trace.attempts = request.attempt.number - request.detours
         request.phase = Phase.OPENING
         self.waits.end(request)
 
@@ -104,15 +106,17 @@ class Lifecycle:
                 sibling.prompt.version, sibling.prompt.weight_version = version, weight_version
         request.trace.chunks = []
         self._begin_attempt(request)
-        decode = self.placement.join_decode(request, candidates, shares_prompt=parent is not None)
+        cached = self.placement.join_decode(request, candidates, shares_prompt=parent is not None)
+        will_fetch = parent is None and self.fleet.colocated and self._source(request, cached) is not None
         command = open_command(
             request,
             parent,
-            local=self._must_read_locally(request, now),
+            local=self._must_read_locally(request, now) and not will_fetch,
             isolated=self.retries.is_isolated(request),
             prefill_pipelines=max(1, math.ceil(len(prefills) / len(decodes))),
+            claim=b"" if parent else self.sharing.claim(request, request.decode),
         )
-        self.send(decode, command)
+        self.send(request.decode, command)
         return True
 
     def _regrant(self, request: Request, now: float) -> None:
@@ -122,21 +126,86 @@ class Lifecycle:
         self.send(request.decode, m.Regrant(request.number, request.attempt.number, local=local, isolated=isolated))
 
     def _read(self, request: Request, now: float) -> None:
-        if self.fleet.reads_locally(request.prompt.version, now):  # which was not so when it was opened
-            self._regrant(request, now)
+        if self.fleet.reads_locally(request.prompt.version, now):  # it was opened for a fetch, or before that was so
+            if not self._fetch(request, request.attempt.resume, now):
+                request.detours += self.fleet.colocated
+                self._regrant(request, now)
         elif candidates := self.fleet.accepting("prefill", request.prompt.version):
-            self._send_to_prefill(request, candidates)
-            self.waits.begin(request, "prefill", now)
+            prefill, cached = self.placement.choose_prefill(request, candidates)
+            if not self._fetch(request, max(request.attempt.resume, cached), now):
+                self._send_to_prefill(request, prefill, cached)
+                self.waits.begin(request, "prefill", now)
         elif error := self.fleet.outages.error("prefill", now):
             self.fail(request, error, now)
         else:
             self._park(request, "prefill", now)
 
-    def _send_to_prefill(self, request: Request, candidates: list[Pipeline]) -> None:
+    def _send_to_prefill(self, request: Request, prefill: Pipeline, cached: int) -> None:
+        assert request.stay
         self.waits.end(request)
-        prefill = self.placement.join_prefill(request, candidates)
+        self.placement.join_prefill(request, prefill, cached)
         request.phase = Phase.PREFILLING
-        self.send(prefill, read_command(request, isolated=self.retries.is_isolated(request)))
+        claim = self.sharing.claim(request, prefill)
+        self.sharing.note_reading(request, prefill)
+        self.send(prefill, read_command(request, isolated=self.retries.is_isolated(request), claim=claim))
+        for position in request.stay.points:
+            self.send(prefill, m.Keep(request.number, position))
+
+    # Detours, which save computing. None counts as an attempt, and nobody is to blame if one fails.
+
+    def _source(self, request: Request, known: int) -> Pipeline | None:
+        if not request.names:
+            return None
+        version = request.prompt.version
+        pipelines = [*self.fleet.accepting("prefill", version), *self.fleet.accepting("decode", version)]
+        return self.placement.choose_source(request, known, pipelines)
+
+    def _fetch(self, request: Request, known: int, now: float) -> bool:
+        """Begin one, if a pipeline has much more than the `known` tokens."""
+        source = self._source(request, known)
+        if source is None:
+            return False
+        assert request.stay
+        request.stay.sources += (source,)
+        request.attempt.fetch = Fetch(source, reached=request.attempt.resume)
+        request.phase = Phase.FETCHING
+        source.requests[request.number] = request
+        self.waits.end(request)
+        request.trace.mark(now, "fetching", source.id)
+        self.send(source, read_command(request))
+        return True
+
+    def end_fetch(self, request: Request, now: float) -> None:
+        """Go on from what has come, however much that is."""
+        fetch = request.attempt.fetch
+        assert fetch
+        waited = request.attempt.reused["waited"]
+        request.trace.reuse(now, fetch.source.id, fetch.reached, {"waited": waited, "pipeline": fetch.reached})
+        self.leave_prefill(request)
+        if fetch.reached == len(request.tokens) - 1:
+            self.waits.end(request)
+            request.phase = Phase.DECODING
+        else:
+            request.detours += 1
+            self._regrant(request, now)
+
+    def make_way(self, request: Request, now: float) -> None:
+        """If an older request is reading the same prefix elsewhere, stop computing it and be placed again."""
+        if not self.sharing.should_move(request):
+            return
+        assert request.stay
+        request.has_moved = True
+        request.trace.accounted = request.reached
+        request.detours += 1
+        request.stay.sources = ()
+        request.trace.mark(now, "moved", (request.attempt.prefill or request.decode).id)
+        if request.phase is Phase.PREFILLING:
+            self.leave_prefill(request)
+            self._regrant(request, now)
+        else:
+            self._leave_decode(request)
+            request.phase = Phase.QUEUED
+            self.advance(request, now)
 
     # The one recovery path, and the one ending
 
@@ -167,12 +236,17 @@ class Lifecycle:
             request.failures.avoid = (pipeline,)
             self.totals.add(pipeline.id, "missing_requests")
             self.retries.note_lost_work(request)
-            self.retry(request, pipeline, failure, now, keep_stay=pipeline.role == "prefill")
+            self.retry(request, pipeline, failure, now, keep_stay=pipeline is not request.decode)
 
     def leave_prefill(self, request: Request) -> None:
+        """Or the source of its fetch."""
         if prefill := request.attempt.prefill:
             self.send(prefill, m.Abort(request.number))
             self.placement.leave_prefill(request, prefill)
+        if fetch := request.attempt.fetch:
+            self.send(fetch.source, m.Abort(request.number))
+            del fetch.source.requests[request.number]
+            request.attempt.fetch = None
 
     def _leave_decode(self, request: Request) -> None:
         if request.stay:

@@ -1,27 +1,26 @@
 """Which pipeline gets a request, and what the request then weighs there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from baton.common.scheduler.pool import extend_keys
 from baton.common.scheduler.switchboard import decode_load
-from baton.router.dispatch.prefixes import STRIDE
 from baton.router.dispatch.records import Pipeline, Request, Stay
+from baton.router.dispatch.sharing import Sharing
 
-Policy = Callable[[Sequence[Pipeline], Request], Pipeline]
+Policy = Callable[[Sequence[Pipeline], Mapping[Pipeline, int]], Pipeline]
+"""Chooses among the candidates, given how many tokens of the prompt each has."""
 
-_MISS_WEIGHT = 4  # a token that must be computed or sent again delays this request, and all that queue behind it
+_MISS_WEIGHT = {"prefill": 2, "decode": 4}
+"""The load that a token of a hit is worth. Elsewhere it costs a fetch, and room in one more cache."""
+
+_MOST_FETCHES = 2  # of one stay: the first source may turn out to have less than it said
 
 
-def by_prefix_and_load(candidates: Sequence[Pipeline], request: Request) -> Pipeline:
-    """The fewest tokens ahead of the request, less a bonus for those that the pipeline probably has cached."""
-    if len(candidates) == 1:
-        return candidates[0]
-    prompt = request.prompt.tokens
-    extend_keys(request.prefix_keys, prompt, STRIDE, len(prompt) // STRIDE, request.call.cache_salt)
+def by_prefix_and_load(candidates: Sequence[Pipeline], hits: Mapping[Pipeline, int]) -> Pipeline:
+    """The fewest tokens ahead of the request, less a bonus for those that the pipeline has or is reading."""
 
     def cost(pipeline: Pipeline) -> tuple[int, int]:
-        cached = pipeline.prefixes.tokens_known(request.prefix_keys)
-        return pipeline.load + pipeline.others_load - _MISS_WEIGHT * cached, pipeline.last_chosen
+        bonus = _MISS_WEIGHT[pipeline.role] * hits.get(pipeline, 0)
+        return pipeline.load + pipeline.others_load - bonus, pipeline.last_chosen
 
     return min(candidates, key=cost)
 
@@ -29,10 +28,11 @@ def by_prefix_and_load(candidates: Sequence[Pipeline], request: Request) -> Pipe
 class Placement:
     """Puts requests on pipelines and takes them off again, and keeps each pipeline's load in step."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, sharing: Sharing) -> None:
         self._policy = policy
+        self._sharing = sharing
         self._placed = 0
-        self._cut_until: dict[tuple[Pipeline, Pipeline], float] = {}  # by prefill and decode pipeline
+        self._cut_until: dict[tuple[Pipeline, Pipeline], float] = {}  # by sender and decode pipeline
 
     def note_cut(self, prefill: Pipeline, decode: Pipeline, until: float) -> None:
         """Their link has timed out. Requests avoid it for a while, if they have another way."""
@@ -48,14 +48,16 @@ class Placement:
             return decodes
         return [decode for decode in decodes if any((each, decode) not in self._cut_until for each in prefills)]
 
-    def join_decode(self, request: Request, candidates: list[Pipeline], *, shares_prompt: bool) -> Pipeline:
-        decode = self._choose(request, candidates)
+    def join_decode(self, request: Request, candidates: list[Pipeline], *, shares_prompt: bool) -> int:
+        """Returns how much of the prompt its pipeline has."""
+        self._sharing.name(request, candidates)
+        decode, cached = self._choose(request, candidates)
+        self._join(request, decode)
         footprint = request.footprint(shares_prompt=shares_prompt)
         request.stay = Stay(decode, request.attempt.number, decode_load(len(request.tokens)), footprint)
         decode.load += request.stay.load
         decode.backlog += footprint
-        decode.prefixes.add(request.prefix_keys)
-        return decode
+        return cached
 
     def note_grant(self, request: Request) -> None:
         assert request.stay
@@ -65,21 +67,39 @@ class Placement:
 
     def leave_decode(self, request: Request) -> None:
         assert request.stay
+        self._sharing.end_claim(request, request.decode)
         del request.decode.requests[request.number]
         request.decode.load -= request.stay.load
         if not request.stay.granted:
             request.decode.backlog -= request.stay.footprint
         request.stay = None
 
-    def join_prefill(self, request: Request, candidates: list[Pipeline]) -> Pipeline:
-        attempt = request.attempt
+    def choose_prefill(self, request: Request, candidates: list[Pipeline]) -> tuple[Pipeline, int]:
+        """With how much of the prompt it has."""
         linked = [each for each in candidates if (each, request.decode) not in self._cut_until]
-        prefill = attempt.prefill = self._choose(request, linked or candidates)
-        cached = prefill.prefixes.tokens_known(request.prefix_keys)
+        return self._choose(request, linked or candidates)
+
+    def choose_source(self, request: Request, known: int, pipelines: list[Pipeline]) -> Pipeline | None:
+        """To fetch from, if the request would otherwise have `known` tokens. One that keeps failing takes no risk."""
+        stay = request.stay
+        assert stay
+        if not stay.decode.has_links or len(stay.sources) == _MOST_FETCHES or request.failures.count > 1:
+            return None
+        if request.top_logprobs is not None:
+            return None
+        candidates = {
+            each
+            for each in pipelines
+            if each.has_links and each.is_answering and (each, stay.decode) not in self._cut_until
+        }
+        return self._sharing.source(request, known, candidates - {stay.decode, *stay.sources})
+
+    def join_prefill(self, request: Request, prefill: Pipeline, cached: int) -> None:
+        attempt = request.attempt
+        self._join(request, prefill)
+        attempt.prefill = prefill
         attempt.prefill_load = len(request.tokens) - max(attempt.resume, cached)
         prefill.load += attempt.prefill_load
-        prefill.prefixes.add(request.prefix_keys)
-        return prefill
 
     def note_commit(self, request: Request, prefill: Pipeline, end: int) -> None:
         attempt = request.attempt
@@ -88,14 +108,19 @@ class Placement:
         attempt.prefill_load = left
 
     def leave_prefill(self, request: Request, prefill: Pipeline) -> None:
+        self._sharing.end_claim(request, prefill)
         del prefill.requests[request.number]
         prefill.load -= request.attempt.prefill_load
         request.attempt.prefill = None
 
-    def _choose(self, request: Request, candidates: list[Pipeline]) -> Pipeline:
+    def _choose(self, request: Request, candidates: list[Pipeline]) -> tuple[Pipeline, int]:
         preferred = [pipeline for pipeline in candidates if pipeline not in request.failures.avoid]
-        pipeline = self._policy(preferred or candidates, request)
+        hits = self._sharing.hits(request)
+        halves = {each: max(rows // 2, hits.get(each, 0)) for each, rows in self._sharing.parted_rows(request).items()}
+        pipeline = self._policy(preferred or candidates, hits | halves)
+        return pipeline, hits.get(pipeline, 0)
+
+    def _join(self, request: Request, pipeline: Pipeline) -> None:
         self._placed += 1
         pipeline.last_chosen = self._placed
         pipeline.requests[request.number] = request
-        return pipeline

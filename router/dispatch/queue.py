@@ -40,15 +40,14 @@ class RequestQueue:
             self._ungranted.add(request.prompt)
             self._ungranted_of_call[request.prompt.call_id] += 1
 
-    def stop_counting(self, prompt: Prompt) -> bool:
-        """The prompt has had a grant, or has ended. Returns whether it counted against the limit until now."""
+    def stop_counting(self, prompt: Prompt) -> None:
+        """The prompt has had a grant, or has ended."""
         if prompt not in self._ungranted:
-            return False
+            return
         self._ungranted.remove(prompt)
         self._ungranted_of_call[prompt.call_id] -= 1
         if not self._ungranted_of_call[prompt.call_id]:
             del self._ungranted_of_call[prompt.call_id]
-        return True
 
     def remove(self, request: Request) -> None:
         """The request has ended."""

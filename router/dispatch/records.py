@@ -5,6 +5,9 @@ A request's phase, and what moves it on:
     QUEUED --send Open--> OPENING --Granted--> GRANTED --send Read--> PREFILLING --last commit--> DECODING --> ENDED
                               `--Granted, and decode reads the prompt itself--------------------^
 
+If another pipeline has more of the prompt, GRANTED first leads to FETCHING. However that ends, it leads back to OPENING
+with a Regrant, unless the whole prompt has come.
+
 A failure leads back, as `retry.py` allows:
 
 - To OPENING, with a Regrant, if decode still holds the request and its commits: prefill or a transfer failed.
@@ -13,6 +16,7 @@ A failure leads back, as `retry.py` allows:
 An abort or an error leads from any phase to ENDED. Each Open and each Regrant starts a new attempt.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -20,7 +24,7 @@ from typing import Literal
 from baton.common import messages as m
 from baton.common.tokens import Tokens
 from baton.router.backend import Prompt
-from baton.router.dispatch.prefixes import Prefixes
+from baton.router.dispatch.names import PromptNames
 from baton.router.dispatch.traces import Trace
 
 MAX_BACKLOG_BYTES = 48 << 20
@@ -34,6 +38,7 @@ class Phase(Enum):
     QUEUED = auto()  # in the router, on no pipeline
     OPENING = auto()  # on a decode pipeline, which has not answered this attempt with a grant
     GRANTED = auto()  # decode has reserved its blocks, and it needs a prefill pipeline
+    FETCHING = auto()  # a pipeline of either role sends decode what it has cached
     PREFILLING = auto()  # a prefill pipeline reads the prompt and sends its chunks to decode
     DECODING = auto()  # decode needs nothing more from other pipelines
     ENDED = auto()
@@ -45,9 +50,9 @@ class Pipeline:
 
     role: m.Role
     layout: m.Layout
-    prefixes: Prefixes
     max_backlog: int = MAX_BACKLOG_BYTES
     version: str = ""
+    terms: m.CacheTerms | None = None  # None until it has said, or if it has no prefix cache
     backlog: int = 0  # the footprints of the requests that it has been sent and has not granted
     accepting: bool = True
     load: int = 0  # in tokens, of this router's requests
@@ -61,6 +66,15 @@ class Pipeline:
     @property
     def id(self) -> str:
         return self.layout.pipeline
+
+    @property
+    def has_links(self) -> bool:
+        return self.terms is not None and self.terms.has_links
+
+    @property
+    def is_answering(self) -> bool:
+        """One roll call may be on its way."""
+        return self.unanswered_roll_calls <= 1
 
     def has_room_for(self, request: "Request") -> bool:
         """A long queue stays in the router, where choices share their prompt. A batch leaves room for other calls."""
@@ -78,6 +92,17 @@ class Stay:
     load: int  # its part of the pipeline's load
     footprint: int  # its part of the pipeline's backlog, until it is granted
     granted: bool = False
+    has_generated: bool = False
+    sources: tuple[Pipeline, ...] = ()  # that it has fetched from, or tried to
+    points: tuple[int, ...] = ()  # where other requests part from it, and wait for a resume point
+
+
+@dataclass(slots=True)
+class Fetch:
+    source: Pipeline
+    reached: int  # decode's last resume point
+    end: int | None = None  # once the source has said
+    idle_roll_calls: int = 0  # since it last got further
 
 
 @dataclass(slots=True)
@@ -89,6 +114,8 @@ class Attempt:
     resume: int = 0  # likewise: its last resume point
     prefill: Pipeline | None = None
     prefill_load: int = 0  # its part of that pipeline's load
+    fetch: Fetch | None = None
+    reused: Counter[m.Origin] = field(default_factory=Counter)  # of the next hit that a pipeline reports
 
 
 @dataclass(slots=True)
@@ -122,7 +149,9 @@ class Request:
     failures: Failures = field(default_factory=Failures)
     has_had_a_grant: bool = False  # in any stay
     waits_for: WaitCause | None = None
-    prefix_keys: list[bytes] = field(default_factory=list)  # of the prompt; one list for all its choices
+    names: PromptNames | None = None  # the same for all its choices
+    detours: int = 0  # attempts that followed a fetch or a move, and no failure
+    has_moved: bool = False  # to make way for an older request with the same prefix
     prompt_logprobs: list[m.Logprob] | None = None  # those committed so far, while the client still waits for them
 
     @property
@@ -134,6 +163,14 @@ class Request:
     def top_logprobs(self) -> int | None:
         """What to ask of the pipeline that reads its prompt."""
         return None if self.prompt_logprobs is None else self.prompt.top_logprobs
+
+    @property
+    def reached(self) -> int:
+        """The tokens before this one have been found in a cache, or committed."""
+        return max(self.trace.accounted, self.failures.furthest)
+
+    def fetches_from(self, pipeline: Pipeline) -> bool:
+        return self.attempt.fetch is not None and self.attempt.fetch.source is pipeline
 
     def footprint(self, *, shares_prompt: bool) -> int:
         """About how many bytes its `Open` takes in a scheduler's process."""

@@ -1,13 +1,15 @@
 """What happened to each running or recent request, for the operator. It holds counts and times, never text."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from baton.common import messages as m
 
 RECENT_PROMPTS = 1024
 MAX_TIMELINE_MARKS = 1024
+ORIGINS: tuple[m.Origin, ...] = get_args(m.Origin)
 
 Outcome = Literal["stop", "length", "error", "aborted"]
 
@@ -23,6 +25,8 @@ class Trace:
     client_request_id: str | None = None  # from X-Request-Id
     attempts: int = 0
     cached_tokens: int = 0
+    cached_from: dict[m.Origin, int] = field(default_factory=dict)  # they add up to `cached_tokens`
+    accounted: int = 0  # the prompt's tokens before this one were cached, or computed before a move
     completion_tokens: int = 0
     chunks: list[tuple[int, int, str]] = field(default_factory=list)  # what its present decode pipeline committed
     timeline: list[dict[str, Any]] = field(default_factory=list)
@@ -34,6 +38,22 @@ class Trace:
     def mark(self, time: float, event: str, pipeline: str, **details: Any) -> None:
         if len(self.timeline) < MAX_TIMELINE_MARKS:
             self.timeline.append({"time": time, "event": event, "pipeline": pipeline, **details})
+
+    def reuse(self, time: float, pipeline: str, end: int, origins: Mapping[m.Origin, int]) -> None:
+        """A pipeline has the tokens before `end`. What is new of those came from `origins`, and the rest from its pool.
+
+        Only a first attempt counts: a later one may find its own work in a cache.
+        """
+        new, self.accounted = end - self.accounted, max(end, self.accounted)
+        if new <= 0 or self.attempts > 1:
+            return
+        self.cached_tokens += new
+        parts: list[tuple[m.Origin, int]] = [*origins.items(), ("pool", new)]
+        for origin, most in parts:
+            if tokens := min(most, new):
+                new -= tokens
+                self.cached_from[origin] = self.cached_from.get(origin, 0) + tokens
+                self.mark(time, "reused", pipeline, origin=origin, tokens=tokens)
 
     def commit(self, time: float, pipeline: str, chunk: m.Committed) -> None:
         self.chunks.append((chunk.start, chunk.end, chunk.source))

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from baton import __version__
 from baton.router.cluster import Cluster
 from baton.router.dispatch.outputs import Outputs
-from baton.router.dispatch.traces import Trace
+from baton.router.dispatch.traces import ORIGINS, Trace
 from baton.router.ops import phases
 from baton.router.ops.histogram import GAP_BUCKETS, WAIT_BUCKETS, Histogram
 from baton.router.ops.roles import Roles, pool_usage
@@ -95,6 +95,7 @@ class Metrics:
         self._waits = dict.fromkeys(phases.CAUSES, 0.0)
         self._prompt_tokens = 0
         self._cached_tokens = 0
+        self._cached_from = dict.fromkeys(ORIGINS, 0)
         self._choices_answered = 0
         self._idle: dict[tuple[str, str], float] = {}
         self._gateway = _Source(self._gateway_families)
@@ -119,6 +120,8 @@ class Metrics:
         if trace.choice == 0:
             self._prompt_tokens += trace.prompt_tokens
             self._cached_tokens += trace.cached_tokens
+            for origin, tokens in trace.cached_from.items():
+                self._cached_from[origin] += tokens
             spans = phases.to_first_token(trace)
             self._count_waits(spans)
             seconds = phases.seconds_by_phase(spans)
@@ -195,6 +198,10 @@ class Metrics:
         yield refusals
         yield CounterMetricFamily("baton_prompt_tokens", "Prompt tokens of answered requests.", self._prompt_tokens)
         yield CounterMetricFamily("baton_cached_prompt_tokens", "Those that a prefix cache held.", self._cached_tokens)
+        origins = CounterMetricFamily("baton_prefix_tokens", "The same, by where they came from.", labels=["origin"])
+        for origin, tokens in self._cached_from.items():
+            origins.add_metric([origin], tokens)
+        yield origins
         generated = self._choices_answered + sum(self._gaps.counts)  # every token but a first one ends a gap
         yield CounterMetricFamily("baton_generated_tokens", "Tokens sampled.", generated)
         yield from self._vllm.families(self._outcomes, self._prompt_tokens, self._cached_tokens, generated)

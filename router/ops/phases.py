@@ -23,8 +23,8 @@ from baton.router.dispatch.traces import MAX_TIMELINE_MARKS, Trace
 Phase = Literal["queue", "prefill", "transfer", "decode", "retry", "preemption"]
 PHASES: tuple[Phase, ...] = ("queue", "prefill", "transfer", "decode", "retry", "preemption")
 FIRST_TOKEN_PHASES = PHASES[:3]
-Cause = Literal["prefill", "decode_memory", "link", "down", "queue", "retry"]
-CAUSES: tuple[Cause, ...] = ("prefill", "decode_memory", "link", "down", "queue", "retry")
+Cause = Literal["prefill", "decode_memory", "link", "prefix", "down", "queue", "retry"]
+CAUSES: tuple[Cause, ...] = ("prefill", "decode_memory", "link", "prefix", "down", "queue", "retry")
 Mark = dict[str, Any]
 
 # Where claims overlap, the first of these wins: a transfer that hides behind computing has cost nothing.

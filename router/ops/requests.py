@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from baton.router.dispatch.traces import Trace, TraceLog
+from baton.router.dispatch.traces import ORIGINS, Trace, TraceLog
 from baton.router.intake.access_log import LONGEST_QUOTE, Refusal
 from baton.router.intake.errors import RequestError
 from baton.router.ops import phases
@@ -136,6 +136,7 @@ def _summary(traces: list[Trace], index: int, course: list[phases.Span], now: fl
         "attempts": trace.attempts,
         "prompt_tokens": trace.prompt_tokens,
         "cached_tokens": trace.cached_tokens,
+        "cached_from": {origin: trace.cached_from.get(origin, 0) for origin in ORIGINS},
         "completion_tokens": trace.completion_tokens,
         "arrived": trace.arrived,
         "first_token_seconds": first_token_seconds,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from baton.common.messages import Origin
 from baton.router.dispatch.traces import Trace
 from baton.router.ops import phases
 from baton.router.ops.phases import Cause, Mark, Phase, Span
@@ -10,9 +11,17 @@ _WAITS: dict[Cause, str] = {
     "prefill": "waiting for prefill, which was busy with other prompts",
     "decode_memory": "waiting for room in decode's KV pool",
     "link": "waiting for a link that could take no more KV",
+    "prefix": "waiting for a prefix that another request was reading",
     "down": "waiting for a pipeline that was down",
     "queue": "waiting for its turn",
     "retry": "waiting for its turn to retry after failures",
+}
+_ORIGINS: dict[Origin, str] = {
+    "pool": "its own pipelines' pools",
+    "pipeline": "another pipeline",
+    "waited": "a request that it waited for",
+    "host": "host memory",
+    "folder": "the cache folder",
 }
 _ENDINGS = {"aborted": "Its client aborted it", "error": "It ended in an error"}
 
@@ -27,6 +36,9 @@ def verdict(trace: Trace, course: list[Span]) -> str:
     sentences = [f"{lead} {phase}: {_duration(seconds[phase])} of {_duration(total)}{so_far}, {reason}."]
     if phase == "decode":
         sentences.append(_first_token(trace))
+    if trace.cached_from.keys() - {"pool"}:
+        parts = [f"{_ORIGINS[origin]} ({_count(tokens, 'token')})" for origin, tokens in trace.cached_from.items()]
+        sentences.append(f"Its prefix came from {' and '.join(parts)}.")
 
     failures = _failures(trace)
     if phase == "retry":

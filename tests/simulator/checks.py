@@ -1,5 +1,7 @@
 """Promises 1 to 5, checked from outside: from the messages, the steps and what clients receive."""
 
+import math
+
 from baton.common import messages as m
 from baton.common.retention import Keeps
 from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob, routed_experts
@@ -60,9 +62,13 @@ class PipelineChecks:
         self.tables = {}  # request: its tables, as the stages know them
         self.stays = {}  # request: (first attempt, [end of the committed prefix, where it must reach]), newest first
         self.referenced = {}  # step number: its pages
+        self.exports = set()  # requests, each with an attempt
 
     def command(self, command):
-        if isinstance(command, m.Read):
+        if isinstance(command, m.Read) and command.cached_only:
+            self.exports.add((command.request, command.attempt))
+            self.computed[command.request] = math.inf
+        elif isinstance(command, m.Read):
             self.computed[command.request] = command.start - command.replay
         elif isinstance(command, m.Open):
             self.computed[command.request] = 0
@@ -121,7 +127,11 @@ class PipelineChecks:
     def events(self, events):
         for event in events:
             assert not isinstance(event, m.Broken), f"promise 2: {event.detail}"
-            if self.role == "prefill" or isinstance(event, m.Answered):
+            if (
+                self.role == "prefill"
+                or isinstance(event, m.Answered)
+                or (event.request, event.attempt) in self.exports
+            ):
                 continue
             stay = next(stay for since, stay in self.stays[event.request] if since <= event.attempt)
             if isinstance(event, m.Granted):

@@ -4,6 +4,7 @@ from collections import Counter
 
 from baton.common import messages as m
 from baton.common.scheduler.sequence import Phase
+from tests.simulator.sharing import WaitChecks
 
 LONGEST_IDLE = 40.0  # many round trips, and a fifth of the transfer timeout
 
@@ -18,6 +19,7 @@ class IsolationChecks:
         self.scheduler, self.limits = node.scheduler, node.scheduler.limits
         self.ready = {}  # sequence: its position, and the time and step count at which it was first seen there
         self.last_progress, self.steps = 0.0, 0
+        self.waits = WaitChecks(node)
         self.ungranted = {}  # request: its Open, and how often each other call has passed it
         self.out_of_turn = 0  # grants to resumed requests and to choices that share a prompt, which rightly go first
 
@@ -64,6 +66,7 @@ class IsolationChecks:
         for call in calls:
             self.lacks_room(call)
         self.sockets()
+        self.waits.at_rest()
 
     def has_all_it_needs(self, sequence):
         sender = sequence.sender

@@ -6,11 +6,11 @@ from baton.common import messages as m
 from baton.common.scheduler.switchboard import TIMEOUTS_OF_SILENCE
 from baton.router.backend import OverloadedError
 from baton.router.dispatch.dispatcher import Dispatcher
-from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.settings import Settings
 from tests.simulator.checks import Client
 from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT
+from tests.simulator.sharing import check_origins
 
 MOST_ROUTERS = 16
 SILENCE = TIMEOUTS_OF_SILENCE * TRANSFER_TIMEOUT
@@ -26,6 +26,9 @@ class Stream:
         node.connect(self)
 
     def send(self, report):
+        if not self.world.shares_prefixes:
+            events = [each for each in report.events if not isinstance(each, m.Prefixes)]
+            report = msgspec.structs.replace(report, events=events)
         if report.events and not self.is_cut:
             if self.world.has_unknown_bugs:
                 events = [each for each in report.events if not (self.is_ending(each) and self.loses("ending"))]
@@ -88,6 +91,8 @@ class Router:
             self.clients[prompt.call_id, prompt.index].receive(prompt, choice, event)
             if isinstance(event, m.Generated):
                 assert prompt.version == self.world.call_versions[prompt.call_id], "promise 4: it names another version"
+        for trace in outputs.ended:
+            check_origins(trace, self.clients[trace.id, 0].request, self.world.seen)
         for record, commands in outputs.commands.items():
             assert record in self.streams, "promise 6: a command for a pipeline with no stream"
             self.note_commands(record, self.streams[record].node, commands)
@@ -120,7 +125,7 @@ class Router:
         for node, accepting in membership.accepting.items():
             if node not in self.records:
                 most = self.world.scenario.max_backlog
-                self.records[node] = Pipeline(node.role, node.layout, Prefixes(1000), most, version=node.version)
+                self.records[node] = Pipeline(node.role, node.layout, most, version=node.version)
                 self.open_stream(node)
             self.records[node].accepting = accepting
 
@@ -191,6 +196,10 @@ class Router:
                 seen["call kept on an old version"] += version != self.dispatcher.fleet.versions.serving
             if isinstance(command, m.Open):
                 seen["recovery: stream continued"] += len(command.tokens) > command.prompt_length
+            seen["resume point kept for another request"] += isinstance(command, m.Keep)
+            if isinstance(command, m.Read) and command.cached_only:
+                seen[f"fetch from {node.role}"] += 1
+                continue
             seen["recovery: prompt resumed"] += isinstance(command, m.Read) and command.attempt > 1 <= command.start
             seen["recovery: read by decode"] += getattr(command, "local", False) and not self.dispatcher.fleet.colocated
             seen["recovery: retried alone"] += isinstance(command, m.Open | m.Regrant) and command.isolated

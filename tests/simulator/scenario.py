@@ -1,7 +1,7 @@
 """Everything about a run that its seed decides beforehand: the cluster, the traffic and which faults are on."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -35,11 +35,13 @@ class Request:
     scored: bool
     abort_at: float | None = None
     priority: int = 0
+    cache_salt: str = field(default="", repr=False)
 
     def as_prompts(self, name):
         top_logprobs = 1 if self.scored else None
+        call = {"priority": self.priority, "cache_salt": self.cache_salt}
         return [
-            Prompt(name, tokens, self.sampling, index, self.n, top_logprobs, priority=self.priority)
+            Prompt(name, tokens, self.sampling, index, self.n, top_logprobs, **call)
             for index, tokens in enumerate(self.prompts)
         ]
 

@@ -21,11 +21,13 @@ from tests.simulator.isolation import IsolationChecks
 from tests.simulator.network import Network
 from tests.simulator.routers import SILENCE
 from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT, Scenario, make_layout
+from tests.simulator.sharing import check_index, share_prefixes
 from tests.simulator.supervisor import Supervisor
 
 SCHEDULERS = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
 RECOVERIES = ("preemptions", "transfer_timeouts", "pieces_dropped", "pieces_corrupt", "fetches_committed")
 RECOVERIES += ("admitted_on_donated_blocks", "resume_points_committed")
+RECOVERIES += ("prefix_waits", "prefix_waits_cut_short", "exported_tokens")
 MAX_EVENTS = 100_000
 
 
@@ -37,6 +39,7 @@ class CheckedScheduler:
         self.command, self.take_events = node.command, node.take_events
         self.limits, self.status, self.audit = scheduler.limits, scheduler.status, scheduler.audit
         self.next_step, self.take_mail = scheduler.next_step, scheduler.take_mail
+        self.holdings = scheduler.holdings
 
 
 class Node:
@@ -140,7 +143,8 @@ class Node:
     def turn(self):
         world = self.world
         self.driver.turn(world.now)
-        if self.alive and not (self.ticking or self.scheduler.flow.idle):
+        has_deadlines = self.scheduler.followers or not self.scheduler.flow.idle
+        if self.alive and has_deadlines and not self.ticking:
             self.ticking = True
             world.at(world.now + TRANSFER_TIMEOUT * HEARTBEAT, self.tick)
 
@@ -190,6 +194,7 @@ class World:
     def __init__(self, seed, retentions=None):
         self.rng = rng = random.Random(seed)
         self.scenario = scenario = Scenario(rng, retentions)
+        self.shares_prefixes = share_prefixes(scenario, seed)
         self.faults = 0
         self.poisoned = any(max(request.prompts[0]) >= model.VOCABULARY for request in scenario.requests)
         self.seen = Counter()
@@ -240,11 +245,24 @@ class World:
         for part in (*supervisor.routers, *supervisor.nodes):
             part.assert_drained()
         supervisor.assert_done()
+        if self.shares_prefixes:
+            self.check_indexes()
         swallowed = self.seen["fault: command swallowed"] + self.seen["fault: ending swallowed"]
         assert self.seen["recovery: found missing"] <= swallowed, "promise 6: a roll call retried a sound request"
         for node in supervisor.nodes:
             node.end(None)
         return self.seen
+
+    def check_indexes(self):
+        """After the news that a tick would bring."""
+        for node in self.supervisor.nodes:
+            node.switchboard.report([], node.scheduler.status, to_all=True)
+        while self._queue:
+            self.now, _, act, arguments = heapq.heappop(self._queue)
+            act(*arguments)
+        for router in self.supervisor.routers:
+            for record, stream in router.streams.items():
+                check_index(router, stream.node, record)
 
     def any_router(self):
         return self.rng.choice(self.supervisor.routers)

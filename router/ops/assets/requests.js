@@ -4,7 +4,7 @@
 
 import { get } from "./api.js";
 import { $, count, duration, element, setText, stackedBar } from "./dom.js";
-import { showNotice, showTimeline } from "./timeline.js";
+import { describeOrigins, showNotice, showTimeline } from "./timeline.js";
 
 const rows = new Map(); // by request id
 let selected = null; // the details that the timeline shows
@@ -103,6 +103,7 @@ function fillRow(row, request) {
   const prompt = element("td", "number wide", count(request.prompt_tokens));
   if (request.cached_tokens) {
     prompt.prepend(element("span", "muted", `(${count(request.cached_tokens)} cached) `));
+    prompt.title = describeOrigins(request);
   }
   const outcome = request.outcome ?? "running";
   while (row.cells.length > 1) row.deleteCell(-1);

@@ -7,9 +7,17 @@ const WAITS = {
   prefill: "waiting for prefill",
   decode_memory: "waiting for decode's memory",
   link: "waiting for a link",
+  prefix: "waiting for a prefix that another request is reading",
   down: "waiting for a pipeline that is down",
   queue: "waiting for its turn",
   retry: "waiting for its turn to retry",
+};
+const ORIGINS = {
+  pool: "its own pool",
+  pipeline: "another pipeline",
+  waited: "a request that it waited for",
+  host: "host memory",
+  folder: "the folder",
 };
 const OUTCOMES = {
   running: { label: "running", tone: "neutral" },
@@ -52,6 +60,11 @@ export function showTimeline(request) {
   drawEvents();
 }
 
+export function describeOrigins(request) {
+  const found = Object.entries(request.cached_from).filter(([, tokens]) => tokens);
+  return found.map(([origin, tokens]) => `${count(tokens)} from ${ORIGINS[origin]}`).join(", ");
+}
+
 function tokenRange(mark) {
   if (mark.start === undefined) return `the resume point at token ${count(mark.end)}`;
   return `tokens ${count(mark.start)}–${count(mark.end - 1)}`;
@@ -62,6 +75,9 @@ function describe(mark) {
     case "waiting": return WAITS[mark.cause];
     case "granted": return `granted, from token ${count(mark.start)}`;
     case "admitted": return `admitted, with ${plural(mark.cached, "token")} cached`;
+    case "reused": return `${plural(mark.tokens, "cached token")} from ${ORIGINS[mark.origin]}`;
+    case "fetching": return "asked to send the prefix that it has";
+    case "moved": return "left for a pipeline that is reading the same prefix";
     case "reading": return "began to read the prompt";
     case "computed": return `chunk ${mark.chunk}: stage ${mark.stage} computed ${tokenRange(mark)}`;
     case "transfer": return `chunk ${mark.chunk}: transfer of ${tokenRange(mark)}`;
@@ -144,7 +160,9 @@ function drawLegend() {
   const items = phases.map(([phase, seconds]) => element("li", phase, `${phase} ${duration(seconds)}`));
   const commits = $("lanes").querySelectorAll(".commit").length;
   const cut = shown.timeline_truncated ? ", and more that were not kept" : "";
-  $("legend").replaceChildren(...items, element("li", "commit", `${plural(commits, "commit")}${cut}`));
+  items.push(element("li", "commit", `${plural(commits, "commit")}${cut}`));
+  if (shown.cached_tokens) items.push(element("li", "", `cached: ${describeOrigins(shown)}`));
+  $("legend").replaceChildren(...items);
 }
 
 // A span too thin to see joins the one before it, so that the pauses between steps do not shred a phase.

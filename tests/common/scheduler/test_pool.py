@@ -1,7 +1,8 @@
 import pytest
 
 from baton.common.messages import Blocks
-from baton.common.scheduler.pool import AuditError, BlockPool, extend_keys
+from baton.common.scheduler.keys import extend_keys
+from baton.common.scheduler.pool import AuditError, BlockPool
 
 
 def keys_of(tokens):

@@ -1,7 +1,9 @@
 import pytest
 
 from baton.common import messages as m
+from baton.common.scheduler.holdings import Holdings
 from baton.common.scheduler.switchboard import Switchboard, decode_load
+from tests.support.schedulers import limits
 
 STATUS = m.Status(m.Blocks(1, 1, 0, 0), 0, 0, {})
 TIMEOUT = 10
@@ -20,11 +22,13 @@ class Stream:
 def pipeline():
     """Routers 0 and 1 have opened requests 10 and 11."""
     obeyed, streams = [], [Stream(0), Stream(1)]
-    board = Switchboard(obeyed.append, TIMEOUT)
+    board = Switchboard(obeyed.append, TIMEOUT, Holdings(limits()))
     for stream in streams:
         board.connect(stream, 0)
         board.commands(stream, [m.Open(10 + stream.router, 1, [5] * (1 + stream.router), 1, m.Sampling(1))], 0)
-    obeyed.clear()
+    board.report([], lambda: STATUS, to_all=False)
+    for heard in (obeyed, *(stream.reports for stream in streams)):
+        heard.clear()
     return board, obeyed, *streams
 
 

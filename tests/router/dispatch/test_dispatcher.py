@@ -3,7 +3,6 @@ import pytest
 from baton.common import messages as m
 from baton.router.backend import OverloadedError, Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
-from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import MAX_BACKLOG_BYTES, Pipeline
 from baton.router.dispatch.settings import Settings
 from baton.router.dispatch.traces import RECENT_PROMPTS
@@ -23,8 +22,9 @@ class Router:
         self.pipelines = [self.start(f"decode-{number}") for number in range(replicas)]
 
     def start(self, name="decode-0"):
-        pipeline = Pipeline(name.partition("-")[0], layout(name), Prefixes(10_000))
+        pipeline = Pipeline(name.partition("-")[0], layout(name))
         self.dispatcher.pipeline_up(pipeline)
+        self.report(pipeline, m.Prefixes(terms=m.CacheTerms(16, least_tokens=64, chunk_tokens=256)))
         return pipeline
 
     def submit(self, name, prompt=(1, 2, 3), n=1, prompts=1, priority=0, **sampling):

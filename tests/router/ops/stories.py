@@ -5,7 +5,6 @@ import time
 from baton.common import messages as m
 from baton.router.backend import Prompt
 from baton.router.cluster import Cluster
-from baton.router.dispatch.prefixes import Prefixes
 from baton.router.dispatch.records import Pipeline
 from baton.router.intake.access_log import Refusals
 from baton.router.membership import PipelineInfo
@@ -48,7 +47,7 @@ class Story:
 
     def up(self, name):
         role = name.partition("-")[0]
-        pipeline = self.cluster.live[name] = Pipeline(role, m.Layout(name, 1, 1, ()), Prefixes(0))
+        pipeline = self.cluster.live[name] = Pipeline(role, m.Layout(name, 1, 1, ()))
         self.cluster.pipeline_infos[name] = PipelineInfo(name, role, 1, "ready", blocks=100)
         self.dispatcher.pipeline_up(pipeline)
         self.flush(0)
