@@ -3,6 +3,7 @@
 A release adds its new names to that file. Nothing is ever taken out of it.
 """
 
+import inspect
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import typer
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
+import baton
 from baton.common.options import Options
 from baton.deploy import config, merging
 from baton.deploy.bench.results import Result
@@ -153,7 +155,18 @@ def metrics(front):
             yield from (f"{sample.name} {{{label}}}" for label in sample.labels)
 
 
-KINDS = [flags, config_keys, environment, routes, request_fields, reply_fields, bench_fields, grpc, metrics]
+def python(front):
+    for name in baton.__all__:
+        kind = getattr(baton, name)
+        yield name
+        yield from (f"{name}.{field}" for field in getattr(kind, "__annotations__", ()))
+        for method, function in inspect.getmembers(kind, inspect.isfunction):
+            if not method.startswith("_"):
+                yield f"{name}.{method}"
+                yield from (f"{name}.{method} {each}" for each in list(inspect.signature(function).parameters)[1:])
+
+
+KINDS = [flags, config_keys, environment, routes, request_fields, reply_fields, bench_fields, grpc, metrics, python]
 
 
 @pytest.mark.parametrize("present", KINDS)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -95,6 +96,28 @@ def plan(
     from baton.deploy.command.plan import show_plan
 
     show_plan(config, size, gpus, gpus_per_host, as_json)
+
+
+@app.command(cls=LaunchCommand)
+@with_config_flags
+def run_batch(
+    config: Config,
+    input_file: Annotated[
+        Path, typer.Option("-i", "--input-file", metavar="FILE", help="The requests, one JSON object a line.")
+    ],
+    output_file: Annotated[
+        Path, typer.Option("-o", "--output-file", metavar="FILE", help="The results, in the order that they end.")
+    ],
+) -> None:
+    """Answer a file of requests in OpenAI's batch format, with no server.
+
+    A bad line gets an error line, and the others go on. If it is stopped or killed, the same command resumes.
+
+    It takes the same flags as `baton serve`, whose help defines their words.
+    """
+    from baton.deploy.command.run_batch import run_batch
+
+    run_batch(config, input_file, output_file)
 
 
 @app.command()

@@ -28,7 +28,7 @@ class LaunchCommand(TyperCommand):
 
 def _split(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str], list[Setting]]:
     """The words for Typer, which knows the flags in `takes_value`, and the other flags as settings."""
-    spellings = {plain_name(spelling): spelling for spelling in takes_value}
+    spellings = {plain_name(spelling): spelling for spelling in takes_value if spelling.startswith("--")}
     # Unless the model has its place already, the word after a flag's value is the model.
     model_is_placed = any(re.match("--model([-_]path)?(=|$)", word) for word in args)
     kept: list[str] = []
@@ -43,7 +43,9 @@ def _split(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str],
         typed, equals, attached = word.partition("=")
         name = _SHORT.get(typed, plain_name(typed))
         values = [attached] if equals else []
-        if spelling := spellings.get(name):
+        # A short flag must be typed exactly, since vLLM's -O is not -o.
+        spelling = typed if typed in takes_value else spellings.get(name)
+        if spelling:
             if takes_value[spelling] and words and not values:
                 values.append(words.popleft())
             most = math.inf if name in _LISTS and model_is_placed else 0
@@ -53,6 +55,8 @@ def _split(args: list[str], takes_value: Mapping[str, bool]) -> tuple[list[str],
             values.append(words.popleft())
         if len(values) > 1:
             taken.append(Setting(name, json.dumps(values), typed))
+        elif spelling and takes_value[spelling]:
+            kept += [spelling, *values]
         elif spelling:
             kept.append("=".join([spelling, *values]))
         else:

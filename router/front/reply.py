@@ -133,7 +133,7 @@ class Reply(Response):
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
                     await _Stream(prepared, StreamedBody(send, scope[CHUNKS])).run()
                     return
-                await _gather(prepared)
+                await gather(prepared)
             await _send_whole(encode_in_parts(prepared.whole()), headers, send)
 
     async def _send_refusal(self, refusal: StreamedRefusal, send: Send) -> None:
@@ -159,7 +159,8 @@ async def _add_new_prompts(writer: Writer) -> None:
         await writer.add_prompt(prompt)
 
 
-async def _gather(writer: Writer) -> None:
+async def gather(writer: Writer) -> None:
+    """Gives it every delta, for a reply that is not streamed."""
     while deltas := await writer.generation.read():
         await _add_new_prompts(writer)
         for delta in deltas:

@@ -80,7 +80,7 @@ class Service:
         self.started = int(time.time())
         self.keys = keys
         own = _read_defaults(folder / GENERATION_CONFIG) if model_defaults else Defaults()
-        self._defaults = msgspec.structs.replace(own, **(defaults or {}))
+        self.defaults = msgspec.structs.replace(own, **(defaults or {}))
         self._seeds = random.Random(seed)
         self.refusals = Refusals()
         exported = exported or export(folder)
@@ -186,7 +186,7 @@ class Service:
             tokens = self._tokens(given, request, limit)
             total_tokens += len(tokens)
             _check_total(total_tokens, request)
-            max_tokens = _max_tokens(len(tokens), own, self._defaults, context, limit)
+            max_tokens = _max_tokens(len(tokens), own, self.defaults, context, limit)
             if params.min_tokens > max_tokens:
                 raise RequestError(f"min_tokens must be at most max_tokens, which is {max_tokens}.", "min_tokens")
             seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed  # -1: as in vLLM
@@ -230,7 +230,7 @@ class Service:
         params = request.params
 
         def setting(name: str, neutral: float) -> float:
-            values = (getattr(params, name), getattr(self._defaults, name), neutral)
+            values = (getattr(params, name), getattr(self.defaults, name), neutral)
             return next(value for value in values if value is not None)
 
         self.check_tokens(params.stop_token_ids or (), "stop_token_ids")

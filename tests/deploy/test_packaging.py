@@ -84,7 +84,9 @@ def test_the_wheel_and_the_sdist_hold_every_file_that_they_need(source, wheel, s
     # Read by an operator, and never by the running package.
     left_out = re.compile(r"deploy/\w+/.*(Dockerfile|\.ya?ml|\.json)$")
     files = run("git", "ls-files", *FOLDERS, cwd=source).splitlines()
-    expected = {f"baton/{name}" for name in ["__init__.py", *files] if not left_out.match(name)}
+    expected = {
+        f"baton/{name}" for name in ["__init__.py", "__init__.pyi", "py.typed", *files] if not left_out.match(name)
+    }
     assert "baton/deploy/command/cli.py" in expected
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
