@@ -10,7 +10,7 @@ from benchmarks.harness.named import named_cluster
 from tests.support.streams import bits
 
 CASES = {
-    "dense": ("glm4-moe", "--prefill-replicas 3 --prefill-pp 1 --decode-replicas 2"),
+    "dense": ("llama", "--prefill-replicas 3 --prefill-pp 1 --decode-replicas 2"),
     "hybrid": ("qwen3.5", "--prefill-replicas 3 --prefill-pp 1 --decode-replicas 2"),
     "colocated": ("gemma3", "--prefill-replicas 0 --decode-replicas 2 --kv-transport torch"),
 }
