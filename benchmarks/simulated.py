@@ -2,7 +2,7 @@
 
 from baton.common import messages as m
 from baton.common.retention import Group, Paging
-from baton.common.scheduler.limits import Limits
+from baton.common.scheduler.limits import Limits, TierLimits
 from baton.deploy.sizing.simulation import Simulation
 from baton.deploy.sizing.specs import Network, PipelineSpec, StageSpec
 
@@ -30,7 +30,8 @@ def step_seconds(step: m.Step) -> float:
     return max(arithmetic * TOKEN_SECONDS, WEIGHTS_SECONDS + context * CONTEXT_SECONDS)
 
 
-def llama_pipeline(role: m.Role, pool_tokens: int, running: int) -> PipelineSpec:
+def llama_pipeline(role: m.Role, pool_tokens: int, running: int, host_tokens: int = 0) -> PipelineSpec:
+    host_tier = TierLimits("host", 4 * CHUNK * KV_BYTES, 4 * CHUNK * KV_BYTES, host_tokens // PAGE)
     count = STAGES[role]
     each = LAYERS // count
     stages = [StageSpec((at * each, (at + 1) * each), lambda step: step_seconds(step) / count) for at in range(count)]
@@ -43,13 +44,18 @@ def llama_pipeline(role: m.Role, pool_tokens: int, running: int) -> PipelineSpec
         staging_bytes=STAGING_CHUNKS[role] * CHUNK * KV_BYTES,
         transfer_timeout=1e9,
         attention_knee=KNEE,
+        tiers=(host_tier,) if host_tokens else (),
+        token_seconds=TOKEN_SECONDS / count,
     )
     return PipelineSpec(tuple(stages), limits)
 
 
-def llama_cluster(pipelines: dict[m.Role, int], pool_tokens: int, running: int = 256, **settings) -> Simulation:
+def llama_cluster(
+    pipelines: dict[m.Role, int], pool_tokens: int, running: int = 256, host_tokens: int = 0, **settings
+) -> Simulation:
     """`settings` are those of `Simulation`."""
-    cluster = Simulation({role: llama_pipeline(role, pool_tokens, running) for role in pipelines}, NETWORK, **settings)
+    specs = {role: llama_pipeline(role, pool_tokens, running, host_tokens) for role in pipelines}
+    cluster = Simulation(specs, NETWORK, **settings)
     for role, count in pipelines.items():
         for _ in range(count):
             cluster.add(role)

@@ -83,6 +83,22 @@ class Options(BaseModel):
         le=1e9,
         description="The most GiB that Baton keeps in that folder. Default: 32, or half its disk's free space if less.",
     )
+    kv_offloading_size: float | None = Field(
+        default=None,
+        ge=0,
+        description="GiB of host memory in which each pipeline keeps prefixes that leave its pool, over all its ranks.",
+    )
+    enable_hierarchical_cache: bool = Field(
+        default=False, description="Keep prefixes in host memory too, sized by --hicache-ratio or --hicache-size."
+    )
+    hicache_ratio: float = Field(
+        default=2.0, gt=0, description="With --enable-hierarchical-cache: the host's cache, as a multiple of the pool."
+    )
+    hicache_size: float = Field(
+        default=0,
+        ge=0,
+        description="With --enable-hierarchical-cache: GB of host memory for each rank, in place of the ratio.",
+    )
     watchdog_timeout: float = Field(
         default=30,
         gt=0,

@@ -97,6 +97,12 @@ class Paging:
         window = self.window_blocks(group)
         return min(blocks, window + (window if receives else self.blocks_for(self.ahead_tokens) + 1))
 
+    @cached_property
+    def point_pages(self) -> int:
+        """Of the windows and the snapshot of one resume point."""
+        windows = [group for group in self.groups if group.keeps is Keeps.WINDOW]
+        return sum(self.window_blocks(group) * group.pages for group in windows) + self.snapshot_pages
+
     def pages_for(self, tokens: int) -> int:
         """The most that a request of that length needs at one time, however it starts."""
         pages = 0
@@ -146,6 +152,13 @@ class Paging:
     def row_bytes(self) -> int:
         """Of a token's rows in all groups, which is what a prompt that is shorter than its windows sends."""
         return max(sum(group.nbytes for group in self.groups if group.keeps is not Keeps.SNAPSHOT), 1)
+
+    def block_bytes(self, group: int) -> int:
+        return self.groups[group].nbytes * (1 if self.groups[group].keeps is Keeps.SNAPSHOT else self.page_size)
+
+    def batch_bytes(self, chunk_tokens: int) -> int:
+        """The most that one call to a tier moves: about a chunk, and at least a block."""
+        return max(chunk_tokens * self.row_bytes, *map(self.block_bytes, range(len(self.groups))))
 
     def chunk_bytes(self, tokens: int) -> int:
         """With the rows of its windows, which a short prompt sends as it goes."""

@@ -219,6 +219,8 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
                 continue
             if any(holder.phase is Phase.CLOSED for holder in self._holders):
                 return  # its blocks are about to come back
+            if self.tiers.loader.give_way():
+                continue
             youngest = max(self._holders, key=lambda holder: holder.request)
             if youngest is sequence:
                 return  # the older sequences go first

@@ -72,6 +72,10 @@ RULES = (
         "disable-async-output-proc use-v2-block-manager sleep-on-idle",
         "the scheduler has one mode",
     ),
+    Rule(
+        "hicache-write-policy= hicache-io-backend= hicache-mem-layout= hicache-storage-prefetch-policy=",
+        "every cached block is written to the tiers, in one way, and loaded when that beats computing",
+    ),
     Rule("stream-interval=", "each token is streamed as soon as it is sampled"),
     Rule("prefix-caching-hash-algo= radix-eviction-policy=", "the prefix cache has one hash and one eviction policy"),
     Rule(
@@ -224,10 +228,10 @@ RULES = (
     ),
     Rule("torchao-config=", "Baton does not use torchao", "give --quantization int8, int4 or fp8"),
     Rule(
-        "enable-hierarchical-cache hicache-ratio= hicache-size= enable-lmcache kv-offloading-size= "
-        "kv-offloading-backend=",
-        "KV is cached only in the pools",
-        "leave it out, or add pipelines for a larger cache",
+        "enable-lmcache kv-offloading-backend= hicache-storage-backend= hicache-storage-backend-extra-config=",
+        "Baton has its own tiers, in host memory and in a folder",
+        "give --kv-offloading-size or --kv-cache-dir alone",
+        only="native",
     ),
     Rule(
         "enable-sleep-mode enable-memory-saver",

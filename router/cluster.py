@@ -80,7 +80,6 @@ class Cluster:
         self._versions = Versions()  # as the supervisor last gave them
         self._listeners: dict[str, Listener] = {}  # of the calls that have not ended
         self._streams: dict[Pipeline, PipelineStream] = {}
-        self._unflushed: set[Pipeline] = set()  # told to empty their caches, and not known to have done so
         self._queries = 0
         self._flush_due = False
         self._outage_timer: asyncio.TimerHandle | None = None
@@ -143,12 +142,8 @@ class Cluster:
 
     async def flush_cache(self) -> None:
         """A pipeline whose stream is down, or breaks now, is told when it is back, before any request."""
-        self._unflushed.update(self._streams)
-        told = [pipeline for pipeline, stream in self._streams.items() if stream.up]
-        for pipeline in told:
-            self.dispatcher.send(pipeline, m.Flush())
-        silent = await self._query()
-        self._unflushed -= {pipeline for pipeline in told if pipeline.id not in silent}
+        self.dispatcher.flushes.flush(time.time())
+        await self._query()
 
     async def state(self) -> dict[str, Any]:
         silent, counts = await asyncio.gather(self._query(), self.ask_peers("counts"))
@@ -290,7 +285,6 @@ class Cluster:
     def _detach(self, name: str, failure: str | None) -> None:
         if pipeline := self.live.pop(name, None):
             self._streams.pop(pipeline).close()
-            self._unflushed.discard(pipeline)
             self.dispatcher.pipeline_down(pipeline, time.time(), failure)
 
     async def close(self) -> None:
@@ -303,8 +297,6 @@ class Cluster:
     # From the streams
 
     def stream_up(self, pipeline: Pipeline) -> None:
-        if pipeline in self._unflushed:
-            self.dispatcher.send(pipeline, m.Flush())
         self.dispatcher.pipeline_up(pipeline)
         self.router_info_changed.set()
 

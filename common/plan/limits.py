@@ -8,6 +8,8 @@ from baton.common.plan.flow import sending_bytes, staging_bytes, tokens_between_
 from baton.common.plan.memory import PipelinePlan
 from baton.common.scheduler.limits import Limits
 
+_USUAL_FLOPS = {"cpu": 1e11, "cuda": 2e14}  # on the low side, so that a tier gets a try before any step has been timed
+
 
 def scheduler_limits(config: ModelConfig, options: ResolvedOptions, plan: PipelinePlan) -> Limits:
     # On a CPU the step and the scheduler want the same cores, so there is nothing to overlap.
@@ -33,4 +35,6 @@ def scheduler_limits(config: ModelConfig, options: ResolvedOptions, plan: Pipeli
         key_overlap=1 if config.taps else 0,
         short_context=short_context(config.ropes, options.context_length),
         short_rope_offset=options.context_length,
+        tiers=plan.tiers,
+        token_seconds=plan.token_flops / (_USUAL_FLOPS[options.device] * len(plan.shards)),
     )

@@ -1,8 +1,9 @@
 """Divides a model among a pipeline's shards and sizes their pool.
 
-    pool = share - weights - worst step - staging - requests - runtime - grammar workers - margin
+    pool = share - weights - worst step - staging - requests - runtime - grammar workers - tiers - margin
 
-On a CPU, the shards of a host map one copy of the weights, and each is charged an equal part of it.
+On a CPU, the shards of a host map one copy of the weights, and each is charged an equal part of it. Beside a GPU, the
+tiers are in host memory, and no part of the share.
 
 Nothing here measures free memory, so the same flags give the same pool whatever else has happened.
 """
@@ -23,7 +24,9 @@ from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.costs import MIB, Costs
 from baton.common.plan.pages import ShardPages, lay_out, query_heads
 from baton.common.plan.split import split_by_bytes, split_layers
+from baton.common.plan.tiers import copying_bytes, host_tier_flag, tier_bytes, tier_limits
 from baton.common.retention import Paging
+from baton.common.scheduler.limits import TierLimits
 
 MARGIN = 256 * MIB
 GPU_MARGIN_FRACTION = 0.03  # for the caching allocator's fragments
@@ -63,6 +66,8 @@ class ShardPlan:
     graph_bytes: int
     margin_bytes: int
     pool_bytes: int
+    tier_bytes: int  # on CPU: the host tier, and the blocks on their way to and from any tier
+    host_tier_bytes: int  # the same beside a GPU
     host_staging_bytes: int
     host_grammar_bytes: int
     host_request_bytes: int
@@ -70,7 +75,7 @@ class ShardPlan:
     @property
     def host_bytes(self) -> int:
         """Beside a GPU, and not in the total."""
-        return self.host_staging_bytes + self.host_grammar_bytes + self.host_request_bytes
+        return self.host_staging_bytes + self.host_grammar_bytes + self.host_request_bytes + self.host_tier_bytes
 
     @property
     def step_bytes(self) -> int:
@@ -79,7 +84,7 @@ class ShardPlan:
     @property
     def bytes_beside_weights(self) -> int:
         fixed = self.staging_bytes + self.runtime_bytes + self.graph_bytes + self.margin_bytes
-        return fixed + self.grammar_bytes + self.request_bytes + self.step_bytes + self.pool_bytes
+        return fixed + self.grammar_bytes + self.request_bytes + self.step_bytes + self.tier_bytes + self.pool_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -100,6 +105,8 @@ class PipelinePlan:
     share_bytes: int  # of each shard
     shards: tuple[ShardPlan, ...]  # by stage, then by rank
     attention_knee: float  # the context at which a token's attention costs as much as its linear layers
+    tiers: tuple[TierLimits, ...] = ()
+    token_flops: float = 0.0  # of its linear layers
 
     @property
     def tokens(self) -> int:
@@ -171,10 +178,9 @@ def _plan_stages(
     paging, layouts = lay_out(
         config, options, role, [(layers, query_heads(config, tp, rank)) for layers, rank in places]
     )
-    shards = [
-        partial(_shard_plan, Costs(config, options, role, *place, paging, layout), index // tp, margin, weight_charge)
-        for index, (place, layout) in enumerate(zip(places, layouts, strict=True))
-    ]
+    tiers = partial(tier_limits, options, role, paging, layouts)
+    costs = [Costs(config, options, role, *place, paging, own) for place, own in zip(places, layouts, strict=True)]
+    shards = [partial(_shard_plan, each, index // tp, margin, weight_charge, tiers) for index, each in enumerate(costs)]
     least, pages = _wanted_pages(options, paging, sum(layout.page_bytes for layout in layouts))
     for with_pages in shards:
         pages = _room(with_pages, share_bytes, pages)
@@ -187,13 +193,14 @@ def _plan_stages(
         wanted, room = paging.pool_tokens(least), paging.pool_tokens(pages)
         raise UserError(_shortage(options, role, share_bytes, largest, wanted, room))
     plans = tuple(with_pages(pages) for with_pages in shards)
-    return PipelinePlan(role, pages, paging, share_bytes, plans, _attention_knee(config))
+    weights, knee = _linear_weights_and_knee(config)
+    return PipelinePlan(role, pages, paging, share_bytes, plans, knee, tiers(pages), token_flops=2 * weights)
 
 
-def _attention_knee(config: ModelConfig) -> float:
+def _linear_weights_and_knee(config: ModelConfig) -> tuple[float, float]:
     layers = model_shard(config, (0, config.layers)).layers
     weights = sum(count * math.prod(matrix.shape) for layer in layers for matrix, count in layer.matrices())
-    return weights / max(sum(layer.attention_cost for layer in layers), 1)
+    return weights, weights / max(sum(layer.attention_cost for layer in layers), 1)
 
 
 def short_pool_cure(options: ResolvedOptions) -> str:
@@ -224,7 +231,16 @@ def _room(with_pages: Callable[[int], ShardPlan], share: int, most: int) -> int:
     return bisect_right(range(1, most), share, key=lambda pages: with_pages(pages).total_bytes)
 
 
-def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None, pages: int) -> ShardPlan:
+def _shard_plan(
+    costs: Costs,
+    stage: int,
+    margin: int,
+    weight_charge: int | None,
+    tiers_beside: Callable[[int], tuple[TierLimits, ...]],
+    pages: int,
+) -> ShardPlan:
+    tiers = tiers_beside(pages)
+    of_tiers = tier_bytes(tiers, costs.paging, costs.pages)
     tokens, tp = costs.paging.pool_tokens(pages), costs.options.tp(costs.role)
     on_gpu = costs.options.device == "cuda"
     kv_heads = max((state.heads for state in kv_states(costs.config)), default=1)
@@ -243,13 +259,15 @@ def _shard_plan(costs: Costs, stage: int, margin: int, weight_charge: int | None
         matmul_bytes=costs.matmul(),
         logit_bytes=costs.logits(),
         sampling_bytes=costs.sampling(),
-        staging_bytes=costs.staging(tokens),
+        staging_bytes=costs.staging(tokens) + copying_bytes(tiers, costs.options, costs.paging, costs.pages),
         runtime_bytes=costs.runtime(),
         grammar_bytes=0 if on_gpu else costs.grammar_workers(),
         request_bytes=0 if on_gpu else costs.requests(tokens),
         graph_bytes=costs.graphs(),
         margin_bytes=margin,
         pool_bytes=pages * costs.pages.page_bytes,
+        tier_bytes=0 if on_gpu else of_tiers,
+        host_tier_bytes=of_tiers if on_gpu else 0,
         host_staging_bytes=costs.host_staging(tokens),
         host_grammar_bytes=costs.grammar_workers() if on_gpu else 0,
         host_request_bytes=costs.requests(tokens) if on_gpu else 0,
@@ -282,8 +300,12 @@ def _shortage(options: ResolvedOptions, role: Role, share: int, shard: ShardPlan
         "margin": shard.margin_bytes,
         f"a pool of {tokens} tokens": shard.pool_bytes,
     }
-    need = sum(terms.values())
     cures = []
+    if shard.tier_bytes:
+        terms["cache tiers"] = shard.tier_bytes
+        if flag := host_tier_flag(options):
+            cures.append(f"lower {flag}")
+    need = sum(terms.values())
     if room:
         cures.append(f"set --max-total-tokens to {room} or less")
     if need * options.mem_fraction_static < share:

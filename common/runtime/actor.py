@@ -27,7 +27,7 @@ from baton.common.plan.memory import PipelinePlan
 from baton.common.plan.packing import packed_dtype
 from baton.common.plan.sharing import uses_store
 from baton.common.runtime.heap import keep_large_buffers_off_the_heap
-from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Worker
+from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Stores, Worker
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.limits import Limits
@@ -157,6 +157,7 @@ class StageActor(ABC):
 
             wait_for_all_ranks(rendezvous, group.size)
         self.model.warm_up()
+        self._stores = self.open_stores()
         self.mailbox = self.make_mailbox(self._deliver)
         return Loaded(self.mailbox.address, self.model.kernels_name, self.model.fingerprint)
 
@@ -205,6 +206,11 @@ class StageActor(ABC):
             return checkpoint, None
         return checkpoint, store
 
+    def open_stores(self) -> Stores:
+        from baton.common.tiers.stores import open_stores
+
+        return open_stores(self.assignment.options, self.plan, self.assignment.index)
+
     def _count_loaded(self, parameter: Parameter) -> None:
         self._loaded_bytes += parameter.nbytes(packed_dtype(self.assignment.options))
 
@@ -234,12 +240,12 @@ class StageActor(ABC):
         """Start the loop. The first shard returns the address at which routers reach the pipeline."""
         control = None
         if self.assignment.index:
-            self.worker = Worker(layout, self.assignment.index, self.model, self.mailbox, self.inbox)
+            self.worker = Worker(layout, self.assignment.index, self.model, self.mailbox, self.inbox, self._stores)
         else:
             control = self._control = ControlServer(self._deliver, self._address, self.assignment.credentials)
             given = self.assignment
             scheduler = self.make_scheduler(layout, scheduler_limits(given.config, given.options, self.plan))
-            self.worker = HeadWorker(scheduler, self.model, self.mailbox, self.inbox)
+            self.worker = HeadWorker(scheduler, self.model, self.mailbox, self.inbox, self._stores)
         # Otherwise each full collection walks all of torch, and stalls every stream.
         gc.freeze()
         threading.Thread(target=self._loop, name="baton-steps", daemon=True).start()
@@ -251,6 +257,10 @@ class StageActor(ABC):
         except Exception as error:
             log.exception("The step loop has ended")
             self._error = f"{type(error).__name__}: {error}"
+
+    def has_unwritten(self) -> bool:
+        """Whether the folder has yet to get a prompt that was answered. Only the first shard knows."""
+        return self.worker.has_unwritten and not self._error
 
     def pulse(self) -> Pulse:
         return replace(self.worker.pulse(), error=self._error)

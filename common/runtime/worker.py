@@ -1,7 +1,7 @@
 """The step loop of one shard. The first shard of a pipeline runs its scheduler between steps."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.driver import TICK_SECONDS, Driver
 from baton.common.stage.model import Model
 from baton.common.stage.stage import Stage
+from baton.common.tiers.store import Store
 from baton.common.transfer.control import Commands, Connected, Disconnected, FromRouter
 from baton.common.transfer.mailbox import Mailbox
 
@@ -30,6 +31,8 @@ class Errand:
 Inbox = SimpleQueue[tuple[m.StageMessage | FromRouter | Errand, Payload | None]]
 """Bounded by its senders: by loans, by pipeline depth and by the routers' queues."""
 
+Stores = Mapping[m.TierName, Store]
+
 
 @dataclass(frozen=True)
 class Pulse:
@@ -42,8 +45,11 @@ class Pulse:
 
 
 class Worker:
-    def __init__(self, layout: m.Layout, index: int, model: Model, mailbox: Mailbox, inbox: Inbox) -> None:
-        self.stage = Stage(layout, index, model, self._post, mailbox.close_link, time.time)
+    def __init__(
+        self, layout: m.Layout, index: int, model: Model, mailbox: Mailbox, inbox: Inbox, stores: Stores | None = None
+    ) -> None:
+        self.has_unwritten = False  # as its scheduler last said, for other threads to read
+        self.stage = Stage(layout, index, model, self._post, mailbox.close_link, time.time, stores)
         self._layout = layout
         self._shard = layout.shards[index]
         self._mailbox = mailbox
@@ -84,8 +90,10 @@ class Worker:
 class HeadWorker(Worker):
     """Plans a step only when its own stage is free to run it, so each plan uses the latest news."""
 
-    def __init__(self, scheduler: Scheduler[Any], model: Model, mailbox: Mailbox, inbox: Inbox) -> None:
-        super().__init__(scheduler.layout, 0, model, mailbox, inbox)
+    def __init__(
+        self, scheduler: Scheduler[Any], model: Model, mailbox: Mailbox, inbox: Inbox, stores: Stores | None = None
+    ) -> None:
+        super().__init__(scheduler.layout, 0, model, mailbox, inbox, stores)
         self.scheduler = scheduler
         self._driver = Driver(scheduler, take_step=self._take_step, send_mail=mailbox.send)
         self._routers = self._driver.routers
@@ -104,6 +112,7 @@ class HeadWorker(Worker):
         now = self._busy_since = running_time()
         for _ in range(self._inbox.qsize()):
             self._take(*self._inbox.get())
+        self.has_unwritten = self.scheduler.has_unwritten  # before any router hears of an answer
         if now >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
             self._driver.tick(now)

@@ -78,7 +78,7 @@ class WaitingQueue(Generic[S]):
             refused.append((sequence, cause))
             if sequence.phase is Phase.FOLLOWING:
                 self._queue.discard(sequence)
-            elif cause != "link":  # room that was kept for a blocked link would let it hold up the others
+            elif cause not in ("link", "prefix"):  # room that was kept for it would let it hold up the others
                 refusals[cause] += 1
                 refused_calls[sequence.call.number] = cause
                 first_refused = first_refused or sequence

@@ -12,6 +12,7 @@ It knows a model only by its retentions: see `common/retention.py`. Prefill and 
 They override only the hooks at the top of the class.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from itertools import chain
@@ -36,6 +37,7 @@ from baton.common.scheduler.queues import OldestFirst, RunQueues
 from baton.common.scheduler.receiving import Receiving
 from baton.common.scheduler.sequence import Phase, S
 from baton.common.scheduler.tables import Start, Tables
+from baton.common.scheduler.tiers.tiers import Tiers
 
 _EXPLAIN_SECONDS = 1.0  # how often every waiting sequence's cause is brought up to date
 
@@ -53,6 +55,8 @@ class Scheduler(ABC, Generic[S]):
         self._paging = limits.paging
         self._cache = PrefixCache(self.pool, limits)
         self._receiving: Receiving[S] = Receiving(layout, limits.paging, self._cache, self.counters)
+        self.tiers = Tiers(layout, limits, self.pool, self.counters)
+        self._flushed_at = 0.0
         self._events: list[m.Event] = []
 
         self._sequences: dict[int, S] = {}  # by request; all that are not closed
@@ -134,8 +138,9 @@ class Scheduler(ABC, Generic[S]):
                 self._add(cast(S, export), in_front=True)  # it never runs, so it reaches few of a role's hooks
             case m.Forget(peer):
                 self._fail_transfers(self.flow.forget(peer, self._bookkeeping))
-            case m.Flush():
-                self.pool.flush()
+            case m.Flush(at, is_repeat):
+                if at > self._flushed_at or not is_repeat:
+                    self._flush(at)
             case m.Query(number, audit, expected):
                 if audit:
                     self.audit()
@@ -143,6 +148,13 @@ class Scheduler(ABC, Generic[S]):
                 self._events.append(m.Answered(number, tuple(each for each in expected if each not in present)))
             case _:
                 self._on_command(command)
+
+    def _flush(self, at: float) -> None:
+        if 0 < at < self._flushed_at:  # its router's clock is behind another's
+            at = math.nextafter(self._flushed_at, math.inf)
+        self._flushed_at = max(at, self._flushed_at)
+        self.pool.flush()
+        self.tiers.flush(self._flushed_at)
 
     def message(self, message: m.StageMessage, now: float) -> None:
         """From one of its own stages, or from another pipeline's scheduler."""
@@ -153,6 +165,8 @@ class Scheduler(ABC, Generic[S]):
                 self._take_piece(message)
             case m.Prepared():
                 self._on_prepared(message)
+            case m.TierDone():
+                self.tiers.take_answer(message, now)
             case m.Borrow():
                 self._fail_transfers(self.flow.take_borrow(message, self._bookkeeping, now))
             case m.Loan():
@@ -166,7 +180,7 @@ class Scheduler(ABC, Generic[S]):
             self._fail_transfers(self.flow.close_expired(self._bookkeeping, now))
         step = self._plan_step(now)
         # Planning may have starved a sequence, and there may be no reply on its way that would bring us back.
-        while step.empty and self._may_admit:
+        while step.empty and (self._may_admit or self.tiers.has_news):
             step = self._plan_step(now)
         if not self.flow.idle:
             self._exchange_loans(now)
@@ -186,6 +200,11 @@ class Scheduler(ABC, Generic[S]):
     def is_at_rest(self) -> bool:
         return not (self._sequences or self._holders or self._inflight)
 
+    @property
+    def has_unwritten(self) -> bool:
+        """Whether a tier that outlives this pipeline has yet to get the state of a request that was answered."""
+        return self.tiers.has_unwritten(self._holders)
+
     def take_events(self) -> list[m.Event]:
         events, self._events = self._events, []
         return events
@@ -200,7 +219,8 @@ class Scheduler(ABC, Generic[S]):
         counters: dict[str, float] = dict(self.counters)
         for stage, seconds in enumerate(self._busy_seconds):
             counters[f"busy_seconds_{stage}"] = seconds
-        return m.Status(self.pool.counts(), len(self._waiting) + len(self.followers), len(self._holders), counters)
+        waiting = len(self._waiting) + len(self.followers)
+        return m.Status(self.pool.counts(), waiting, len(self._holders), counters, self._flushed_at)
 
     def audit(self) -> None:
         """Recount the blocks from the sequences that are alive, and the loans. A mismatch is reported as `Broken`."""
@@ -208,7 +228,7 @@ class Scheduler(ABC, Generic[S]):
         for step in (self._bookkeeping, *self._inflight.values()):
             live.update(step.referenced)
         try:
-            self.pool.audit(sequence.tables.held() for sequence in live)
+            self.pool.audit(chain((sequence.tables.held() for sequence in live), self.tiers.loader.held()))
             self.flow.links.audit()
             self.flow.lender.audit()
         except AuditError as error:
@@ -225,6 +245,7 @@ class Scheduler(ABC, Generic[S]):
 
     def _admit(self, *, explain_all: bool = False) -> None:
         self._may_admit = False
+        self.tiers.begin_round()
         self._on_admission_round()
         self._restore_donor()
         places = self.limits.max_running - len(self._holders)
@@ -232,12 +253,18 @@ class Scheduler(ABC, Generic[S]):
             self._report_wait(sequence, cause)
 
     def _consider(self, sequence: S, overdue: S | None) -> m.WaitCause | None:
-        if self.followers.follow(sequence, self._holders, self._events):
+        loader = self.tiers.loader
+        if loader.is_waiting(sequence) or self.followers.follow(sequence, self._holders, self._events):
             return "prefix"
         if isinstance(sequence, Export):
+            if self.tiers and self.tiers.loads_for(sequence, self._cache.look_up(sequence), self._spare_pages):
+                return "prefix"
             self._begin_export(sequence)
             return None
-        return self._try_to_admit(sequence, overdue)
+        if len(self._holders) + loader.waiters >= self.limits.max_running:  # each has a place kept for it
+            return self.cause_when_full
+        cause = self._try_to_admit(sequence, overdue)
+        return "prefix" if loader.is_waiting(sequence) else cause  # `_take_blocks` has begun that wait
 
     def _begin_export(self, export: Export) -> None:
         """It sends all up to the cache's last resume point, or nothing. Either way it stays until it is aborted."""
@@ -281,9 +308,11 @@ class Scheduler(ABC, Generic[S]):
                 return False
             spare += self.limits.pages_for_other_calls
         tables = sequence.tables
+        pages = tables.pages_to_open(start, tokens, receives=receives)
+        if self.tiers and not isinstance(sequence, Export) and self.tiers.holds_back(sequence, start, pages, spare):
+            return False
         if not tables.open(start, tokens, receives=receives, spare=spare):
             older = [holder for holder in self._holders if holder.request < sequence.request]
-            pages = tables.pages_to_open(start, tokens, receives=receives)
             if not self._donor.give(pages, older, to_a_batch=of_its_call > 0):
                 return False
             self.counters["admitted_on_donated_blocks"] += 1
@@ -298,6 +327,7 @@ class Scheduler(ABC, Generic[S]):
         if copy := tables.starting_copy(start):
             self._bookkeeping.reference(sequence)
             self._bookkeeping.copies.append((sequence, PendingCopy(*copy)))
+        self._events += self.tiers.admitted(sequence)
         self.counters["cached_tokens"] += sequence.done
         self.counters["admitted_tokens"] += len(sequence.tokens)
         return True
@@ -316,7 +346,8 @@ class Scheduler(ABC, Generic[S]):
                 return
             if any(holder.phase is Phase.CLOSED for holder in self._holders):
                 return  # its blocks are about to come back
-            self._preempt(max(self._holders, key=lambda holder: holder.request))
+            if not self.tiers.loader.give_way():
+                self._preempt(max(self._holders, key=lambda holder: holder.request))
 
     def _preempt(self, sequence: S) -> None:
         self.counters["preemptions"] += 1
@@ -337,6 +368,8 @@ class Scheduler(ABC, Generic[S]):
         if self._paging.has_points:
             has_just_read_prompt = before < sequence.prompt_end <= done
             self._may_admit |= self._cache.follow_windows(sequence, has_just_read_prompt=has_just_read_prompt)
+        if before <= sequence.prompt_end < done:  # its first token, which the saves should not delay
+            self.tiers.offer(sequence)
 
     def _drop(self, sequence: S, event: m.Closed | m.Failed | None = None) -> None:
         """End a sequence, in any phase. `event` tells the router why, unless it knows already."""
@@ -346,6 +379,7 @@ class Scheduler(ABC, Generic[S]):
         del self._sequences[sequence.request]
         self._waiting.discard(sequence)
         self.followers.discard(sequence)
+        self.tiers.loader.forget(sequence)
         self._runnable.discard(sequence)
         self._close_transfers(sequence)
         if sequence in self._holders:
@@ -363,6 +397,7 @@ class Scheduler(ABC, Generic[S]):
             self._cache.release(sequence)
             self._may_admit = True
             if sequence in self._holders:
+                self.tiers.offer(sequence)
                 del self._holders[sequence]
                 call = sequence.call.number
                 self._holders_of_call[call] -= 1
@@ -437,12 +472,17 @@ class Scheduler(ABC, Generic[S]):
             for sequence in self.followers.release(now, self._events):
                 self._waiting.add(sequence, in_front=True)
                 self._may_admit = True
+        if self.tiers:
+            self.tiers.tick(now)
+            self._may_admit |= self.tiers.has_news
         if self._waiting and now >= self._next_explanation:
             self._next_explanation = now + _EXPLAIN_SECONDS
             self._admit(explain_all=True)
         elif self._may_admit:
             self._admit()
         self._send_owed_kv()
+        if self.tiers:
+            self._bookkeeping.tier_work = self.tiers.plan(has_nothing_else=False)
         step: InflightStep[S] = InflightStep()
         if not self._bookkeeping.empty:
             step, self._bookkeeping = self._bookkeeping, step
@@ -451,6 +491,10 @@ class Scheduler(ABC, Generic[S]):
             self._on_planned(step, self._step_size.tokens - step.tokens)
             for sequence, work in step.works if self._paging.has_snapshots else ():
                 self._cache.save_after_work(step, sequence, work, self._spare_pages)
+        if self.tiers and step.works:
+            self.tiers.note_forward_step()
+        elif self.tiers and step.empty:
+            step.tier_work = self.tiers.plan(has_nothing_else=True)
         return step
 
     def _plan_forward(self, step: InflightStep[S]) -> None:
@@ -535,6 +579,8 @@ class Scheduler(ABC, Generic[S]):
         for sequence in step.referenced:
             sequence.unreturned -= 1
         error = next((reply.error for reply in step.replies if reply.error), None)
+        if self.tiers:
+            self.tiers.step_returned(step, reply.spans, now, has_failed=error is not None)
         if error:
             self._step_failed(step, error)
         else:

@@ -26,6 +26,7 @@ class InflightStep(Generic[S]):
     ends: list[int] = field(default_factory=list)
     begins: dict[int, m.Open] = field(default_factory=dict)
     discards: list[m.Ticket] = field(default_factory=list)
+    tier_work: m.TierWork | None = None
     writes: list[tuple[S, Chunk, m.Write]] = field(default_factory=list)
     copies: list[tuple[S, PendingCopy]] = field(default_factory=list)
     works: list[tuple[S, m.Work]] = field(default_factory=list)
@@ -37,9 +38,8 @@ class InflightStep(Generic[S]):
 
     @property
     def empty(self) -> bool:
-        return not (
-            self.referenced or self.ends or self.begins or self.discards or self.closed_links or self.closed_loans
-        )
+        of_links = self.discards or self.closed_links or self.closed_loans
+        return not (self.referenced or self.ends or self.begins or self.tier_work or of_links)
 
     @property
     def tokens(self) -> int:
@@ -58,6 +58,7 @@ class InflightStep(Generic[S]):
             ends=tuple(self.ends),
             begins=tuple(pack(self.begins.values())),
             discards=tuple(self.discards),
+            tier_work=self.tier_work,
             writes=tuple([write for _, _, write in self.writes]),
             copies=tuple([pending.copy for _, pending in self.copies]),
             works=tuple([work for _, work in self.works]),

@@ -45,6 +45,10 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + self._cached_pages
 
+    def available_beside(self, blocks: Iterable[int]) -> int:
+        """What would be available if those were held."""
+        return self.available - sum([self._size(block) for block in blocks if block in self._cached])
+
     def pages(self, blocks: list[int]) -> list[int]:
         later = self._later_pages
         return [page for block in blocks for page in (block, *later.get(block, ()))] if later else list(blocks)
@@ -135,6 +139,17 @@ class BlockPool:
         """Evict that block now, unless it is held."""
         if (block := self.find(group, key)) is not None and block in self._cached:
             self._evict(block)
+
+    def next_evicted(self, pages: int, held: Iterable[int]) -> list[_Key]:
+        """What the cache would lose if those blocks were held, and then that many pages were taken."""
+        lacking, spared, keys = pages - len(self._free), set(held), []
+        for block in self._cached:
+            if lacking <= 0:
+                break
+            if block not in spared:
+                keys.append(self._key_of[block])
+                lacking -= self._size(block)
+        return keys
 
     def _evict(self, block: int) -> None:
         del self._cached[block]

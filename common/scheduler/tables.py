@@ -9,15 +9,17 @@ because it offers its blocks to the cache only as it lets them go, or once its p
 holds them, so each exchange finds the pages that it has just freed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.common.messages import Copy, Extent
+from baton.common.messages import Copy, Entry, Extent
 from baton.common.retention import Keeps, Paging
 from baton.common.scheduler.pool import BlockPool
 
 Keys = Sequence[bytes]
+Has = Callable[[int, int], bool]
+"""Whether a prompt's block is to be had, by its group and its number."""
 
 _NO_LIMIT = 1 << 31
 
@@ -37,6 +39,15 @@ class Start:
     resume: int  # a resume point, at `stored` or before it
     sources: list[Source]  # for each group
 
+    @property
+    def copied(self) -> list[int]:
+        return [source.copied for source in self.sources if source.copied is not None]
+
+    @property
+    def blocks(self) -> list[int]:
+        """All that it takes over."""
+        return [block for source in self.sources for block in source.shared] + self.copied
+
 
 class Table:
     """Keeps every token. The other two retentions are written as what they do differently."""
@@ -55,13 +66,16 @@ class Table:
     def held(self) -> list[int]:
         return self.blocks
 
-    def last_resume(self, keys: Keys, edge: int) -> int:
-        """The last block edge up to `edge` for which the cache has this group's state. It has the rows before that."""
+    def first_at(self, edge: int) -> int:
+        """The first of the blocks that make a block edge a resume point. The last is the one before the edge."""
+        return self._paging.first_block(self.group, edge * self._paging.page_size)
+
+    def last_resume(self, has: Has, edge: int) -> int:
+        """The last block edge up to `edge` for which this group's state is to be had. The rows before that are."""
         return edge
 
     def from_cache(self, keys: Keys, edge: int) -> Source:
-        first = self._paging.first_block(self.group, edge * self._paging.page_size)
-        return Source(self._pool.match(self.index, keys[first:edge]))
+        return Source(self._pool.match(self.index, keys[self.first_at(edge) : edge]))
 
     def for_fork(self, position: int) -> Source:
         """Both sequences will write to the rest of the last block, so they cannot share it."""
@@ -110,10 +124,10 @@ class WindowTable(Table):
     def held(self) -> list[int]:
         return [block for _, block in self._left_behind] + self.blocks
 
-    def last_resume(self, keys: Keys, edge: int) -> int:
+    def last_resume(self, has: Has, edge: int) -> int:
         number = edge - 1
-        while number >= self._first_at(edge):
-            if self._pool.find(self.index, keys[number]) is None:
+        while number >= self.first_at(edge):
+            if not has(self.index, number):
                 edge = number
             number -= 1
         return edge
@@ -136,7 +150,7 @@ class WindowTable(Table):
         The cache gets only those that a `wanted` resume point reads, or with None all. A long prompt would otherwise
         flush it. Returns whether any block has left.
         """
-        self._leave(self._first_at(position // self._paging.page_size))
+        self._leave(self.first_at(position // self._paging.page_size))
         if not self._left_behind:
             return False
         left, self._left_behind = self._left_behind, []
@@ -149,7 +163,7 @@ class WindowTable(Table):
 
     def refresh(self, point: int, keys: Keys) -> None:
         edge = point // self._paging.page_size
-        self._pool.refresh(self.index, keys[self._first_at(edge) : edge])
+        self._pool.refresh(self.index, keys[self.first_at(edge) : edge])
 
     def _leave(self, first: int) -> None:
         if (count := first - self.first) > 0:
@@ -158,10 +172,7 @@ class WindowTable(Table):
 
     def _is_wanted(self, number: int, points: Sequence[int] | None) -> bool:
         edges = (point // self._paging.page_size for point in points or ())
-        return points is None or any(self._first_at(edge) <= number < edge for edge in edges)
-
-    def _first_at(self, edge: int) -> int:
-        return self._paging.first_block(self.group, edge * self._paging.page_size)
+        return points is None or any(self.first_at(edge) <= number < edge for edge in edges)
 
 
 class SnapshotTable(Table):
@@ -170,8 +181,11 @@ class SnapshotTable(Table):
     Those are the token that it samples from, and its draft. A copy of the block can do the same.
     """
 
-    def last_resume(self, keys: Keys, edge: int) -> int:
-        while edge and self._pool.find(self.index, keys[edge - 1]) is None:
+    def first_at(self, edge: int) -> int:
+        return edge - 1
+
+    def last_resume(self, has: Has, edge: int) -> int:
+        while edge and not has(self.index, edge - 1):
             edge -= 1
         return edge
 
@@ -225,12 +239,28 @@ class Tables:
     def last_resume_point(self, keys: Keys) -> Start:
         """The most that the cache has of a prompt, whose full blocks have those keys."""
         rows = self._pool.match(0, keys) if self.every_token else []
-        others = [table for table in self._all if table is not self.every_token]
         edge = len(rows if self.every_token else keys)
-        while (lower := min((table.last_resume(keys, edge) for table in others), default=edge)) < edge:
-            edge = lower
+        edge = self._last_edge(lambda group, number: self._pool.find(group, keys[number]) is not None, edge)
         sources = [Source(rows) if table is self.every_token else table.from_cache(keys, edge) for table in self._all]
         return Start(max(len(rows), edge) * self._paging.page_size, edge * self._paging.page_size, sources)
+
+    def last_resume_among(self, has: Has, start: Start, blocks: int) -> int:
+        """The last resume point in a prompt's first blocks, if there were more to be had than the cache's `start`."""
+        edge = blocks
+        if self.every_token:
+            beyond = range(start.stored // self._paging.page_size, blocks)
+            edge = next((number for number in beyond if not has(0, number)), blocks)
+        return self._last_edge(has, edge) * self._paging.page_size
+
+    def _last_edge(self, has: Has, edge: int) -> int:
+        while (lower := min(table.last_resume(has, edge) for table in self._all)) < edge:
+            edge = lower
+        return edge
+
+    def entries_at(self, point: int, keys: Keys) -> list[Entry]:
+        """All that the cache must have for that resume point."""
+        edge = point // self._paging.page_size
+        return [(table.index, key) for table in self._all for key in keys[table.first_at(edge) : edge]]
 
     def fork(self, position: int) -> Start:
         """For another sequence with the same tokens, at a position that is a resume point of this one."""
@@ -244,14 +274,12 @@ class Tables:
 
     def open(self, start: Start, tokens: int, *, receives: bool, spare: int = 0) -> bool:
         """Take the blocks for that many tokens and leave `spare` pages, or take nothing."""
-        copied = [source.copied for source in start.sources if source.copied is not None]
-        taken_over = [block for source in start.sources for block in source.shared] + copied
-        if not self._pool.hold(taken_over, leaving=self.pages_to_open(start, tokens, receives=receives) + spare):
+        if not self._pool.hold(start.blocks, leaving=self.pages_to_open(start, tokens, receives=receives) + spare):
             return False
         own = self._own_blocks(start, tokens, receives)
         for table, source, count in zip(self._all, start.sources, own, strict=True):
             table.open(source, self._begins(table, start), count)
-        self._in_copies += copied
+        self._in_copies += start.copied
         self._reserved = tokens
         return True
 

@@ -1,11 +1,12 @@
 """What a stage needs from the part of the model that it holds. The simulator fakes exactly this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from baton.common.messages import Copy, Extent, Logprobs, Open, Sample, Work
 from baton.common.payload import Payload
+from baton.common.tiers.store import Rows
 from baton.common.transfer.routes import Overlap
 
 
@@ -21,6 +22,9 @@ class Forward:
 class Model(Protocol):
     fingerprint: str
     """Equal on two shards only if they may exchange KV: protocol, weights and dtypes."""
+
+    groups: Collection[int]
+    """Those of which this shard has any state."""
 
     def begin(self, begin: Open, prepared: Callable[[], None]) -> None:
         """Tell the sampler, if this shard has one. With a grammar, it calls `prepared` later, on any thread."""
@@ -41,6 +45,12 @@ class Model(Protocol):
 
     def read_routed_experts(self, request: int, start: int, end: int) -> bytes:
         """int16 [tokens, this shard's layers, experts of a token], with zeros for a dense layer. Only on rank 0."""
+
+    def read_blocks(self, group: int, pages: list[int]) -> Callable[[], Rows]:
+        """Begin to copy whole blocks to host memory. The result waits for the copy, and may do so on any thread."""
+
+    def write_blocks(self, group: int, pages: list[int], rows: Rows) -> None:
+        """As many of the rows as the pages hold."""
 
     def copy(self, copy: Copy) -> None: ...
 

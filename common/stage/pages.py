@@ -1,5 +1,6 @@
 """A shard's pages: where each layer finds its state in them, and how pieces are copied out of them and into them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -31,12 +32,28 @@ class _Run(ABC):
     @abstractmethod
     def shape(self, extent: Extent, cells: Range, heads: Range) -> tuple[int, ...]: ...
 
+    def nbytes(self, extent: Extent, cells: Range, heads: Range) -> int:
+        return self.dtype.itemsize * math.prod(self.shape(extent, cells, heads))
+
     @abstractmethod
     def read(self, extent: Extent, cells: Range, heads: Range) -> Tensor:
         """A contiguous copy. Here and in `write`, ranges count from the run's own first cell and head."""
 
     @abstractmethod
     def write(self, extent: Extent, cells: Range, heads: Range, values: Tensor) -> None: ...
+
+    def read_blocks(self, extent: Extent, rows: Tensor) -> None:
+        """All that it has of each of the extent's blocks goes to that block's row."""
+        rows.copy_(self.read(extent, *self.whole).view(1, -1).view(torch.uint8))
+
+    def write_blocks(self, extent: Extent, rows: Tensor) -> None:
+        self.write(extent, *self.whole, rows.view(self.dtype).view(self.shape(extent, *self.whole)))
+
+    @property
+    def whole(self) -> tuple[Range, Range]:
+        """All its cells and heads."""
+        first, end = self.cells[0].heads
+        return (0, len(self.cells)), (0, end - first)
 
     def _check_pages(self, pages: NDArray[np.int64], extent: Extent, blocks: int) -> None:
         fits = len(extent.pages) == blocks * self._pages_per_block
@@ -47,6 +64,8 @@ class _Run(ABC):
 class _TokenRun(_Run):
     """Those that each hold a block of one layer's tokens, and lie side by side in a page."""
 
+    halves = 1  # of a cell in a piece
+
     def __init__(self, cells: list[Cell], memory: Tensor, pages_per_block: int) -> None:
         super().__init__(cells, memory, pages_per_block)
         first, stride = cells[0], aligned(cells[0].nbytes)
@@ -55,6 +74,21 @@ class _TokenRun(_Run):
 
     @abstractmethod
     def place(self, table: int, cell: int) -> Place: ...
+
+    def read_blocks(self, extent: Extent, rows: Tensor) -> None:
+        piece = self.read(extent, *self.whole)
+        by_block = self._by_block(piece, len(rows))
+        rows.view(by_block.shape).copy_(by_block)
+
+    def write_blocks(self, extent: Extent, rows: Tensor) -> None:
+        piece = rows.new_empty(self.shape(extent, *self.whole), dtype=self.dtype)
+        by_block = self._by_block(piece, len(rows))
+        by_block.copy_(rows.view(by_block.shape))
+        self.write(extent, *self.whole, piece)
+
+    def _by_block(self, piece: Tensor, blocks: int) -> Tensor:
+        """In a piece, each cell's keys or values run through all the blocks. This view has the blocks outermost."""
+        return piece.view(-1).view(torch.uint8).view(len(self.cells) * self.halves, blocks, -1).transpose(0, 1)
 
     def _slots(self, extent: Extent, page_size: int) -> Tensor:
         origin = extent.start // page_size * page_size
@@ -65,6 +99,8 @@ class _TokenRun(_Run):
 
 
 class _KvRun(_TokenRun):
+    halves = 2
+
     def __init__(
         self,
         cells: list[Cell],
@@ -176,6 +212,8 @@ class Pages:
         self.memory = kernels.new_pages(count, layout.page_bytes)
         self.places: dict[str, Place] = {}
         self._heads = heads
+        self._paging = paging
+        self._layout = layout
         self._runs: list[list[_Run]] = [[] for _ in paging.groups]
         for index, (cells, table) in enumerate(zip(layout.cells, first_tables(paging), strict=False)):
             size = paging.groups[index].pages
@@ -206,7 +244,7 @@ class Pages:
 
     def write(self, extents: Sequence[Extent], overlap: Overlap, piece: Tensor) -> None:
         parts = self._parts(extents, overlap)
-        sizes = [run.dtype.itemsize * int(np.prod(run.shape(*where))) for run, where in parts]
+        sizes = [run.nbytes(*where) for run, where in parts]
         if piece.dtype != torch.uint8 or piece.shape != (_padded(sum(sizes)),):
             raise ValueError(f"a piece is {piece.dtype} {tuple(piece.shape)}, not {_padded(sum(sizes))} bytes")
         values = torch.split(piece.to(self.memory.device, non_blocking=True)[: sum(sizes)], sizes)
@@ -224,6 +262,30 @@ class Pages:
                 own = on_device[place.table]
                 rows[:, index] = place.rows[own // place.page_size, own % place.page_size]
         return rows.cpu()
+
+    def read_blocks(self, group: int, pages: list[int]) -> Tensor:
+        """A row for each block, with the bytes that a piece of that block alone would have."""
+        rows = self.memory.new_empty(len(pages) // self._paging.groups[group].pages, self._layout.block_bytes(group))
+        for run, extent, part in self._parts_of_rows(group, pages, rows):
+            run.read_blocks(extent, part)
+        return rows
+
+    def write_blocks(self, group: int, pages: list[int], rows: Tensor) -> None:
+        rows = rows[: len(pages) // self._paging.groups[group].pages].to(self.memory.device)
+        for run, extent, part in self._parts_of_rows(group, pages, rows):
+            run.write_blocks(extent, part)
+
+    def _parts_of_rows(self, group: int, pages: list[int], rows: Tensor) -> Iterator[tuple[_Run, Extent, Tensor]]:
+        """Blocks of tokens move together, as if they followed each other. Snapshots move one at a time."""
+        page_size, runs, of_group = self._paging.page_size, self._runs[group], self._paging.groups[group]
+        one_block = Extent(group, 0, page_size, [])
+        sizes = [run.nbytes(one_block, *run.whole) for run in runs]
+        together = 1 if of_group.keeps is Keeps.SNAPSHOT else len(rows)
+        for first in range(0, len(rows), together):
+            own = pages[first * of_group.pages : (first + together) * of_group.pages]
+            extent = Extent(group, 0, together * page_size, own)
+            for run, part in zip(runs, rows[first : first + together].split(sizes, dim=1), strict=True):
+                yield run, extent, part
 
     def copy(self, copy: Copy) -> None:
         """In one call, since a snapshot has hundreds of pages, and with no temporary."""

@@ -1,9 +1,12 @@
 """Readies payloads for their transport: on the device for torch.distributed, in pinned host memory for ZeroMQ."""
 
 import hashlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from baton.common.tiers.store import Rows
 
 ROW_WORDS = 4096
 SLICE_ROWS = 256
@@ -30,6 +33,23 @@ class Payloads:
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(kv.device))
         return self.hand_over(kv)
+
+    def hand_over_rows(self, rows: Tensor) -> Callable[[], Rows]:
+        """For a tier. A GPU copies them out beside the steps that follow, and only the tier's thread waits for it."""
+        if self._stream is None:
+            return rows.numpy
+        pinned = torch.empty(rows.shape, dtype=rows.dtype, pin_memory=True)
+        self._stream.wait_stream(torch.cuda.current_stream(rows.device))
+        with torch.cuda.stream(self._stream):
+            pinned.copy_(rows, non_blocking=True)
+        rows.record_stream(self._stream)
+        copied = self._stream.record_event()
+
+        def wait() -> Rows:
+            copied.synchronize()
+            return pinned.numpy()
+
+        return wait
 
     def checksum_input(self, kv: Tensor) -> memoryview:
         """The bytes to hash, of a piece that was handed over or received. A GPU folds it to a 2,048th."""

@@ -42,6 +42,7 @@ from baton.common.stage.prompt_logprobs import score_works
 from baton.common.stage.sampler import Sampler
 from baton.common.stage.taps import TappedProgram
 from baton.common.stage.vocabulary import Vocabulary
+from baton.common.tiers.store import Rows
 from baton.common.transfer.groups import TensorGroup
 from baton.common.transfer.routes import Overlap
 from baton.kernels.cpu.memory import give_back
@@ -74,6 +75,7 @@ class Runner:
     ) -> None:
         self.kernels_name = kernels.name
         self.device = kernels.device
+        self.groups = [group for group, cells in enumerate(shard.pages.cells) if cells]
         self._config = config
         self._options = options
         self._plan = plan
@@ -199,6 +201,12 @@ class Runner:
         slots = self._tables.slots_of(request, start, end)
         names = [layer.routed_experts and layer.routed_experts.name for layer in self.weights.shard.layers]
         return self.pages.read_integers(names, slots, self._experts_of_a_token).numpy().tobytes()
+
+    def read_blocks(self, group: int, pages: list[int]) -> Callable[[], Rows]:
+        return self._payloads.hand_over_rows(self.pages.read_blocks(group, pages))
+
+    def write_blocks(self, group: int, pages: list[int], rows: Rows) -> None:
+        self.pages.write_blocks(group, pages, torch.from_numpy(rows))
 
     def copy(self, copy: Copy) -> None:
         self.pages.copy(copy)

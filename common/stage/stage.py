@@ -7,7 +7,7 @@ requests when it returns, but their later steps are already under way. Those sen
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from baton.common import messages as m
 from baton.common.payload import Payload
 from baton.common.stage.model import Forward, Model
 from baton.common.stage.routed import RoutedExperts, with_routed_experts
+from baton.common.stage.tiers import ShardTiers
+from baton.common.tiers.store import Store
 from baton.common.tokens import unpack
 from baton.common.transfer.routes import Overlap, overlap_for, routes
 
@@ -44,8 +46,9 @@ class Stage:
         post: Post,
         close_link: Callable[[m.Shard], None],
         clock: Callable[[], float],
+        stores: Mapping[m.TierName, Store] | None = None,
     ) -> None:
-        """`post` must be safe on any thread when the message is `Prepared`."""
+        """`post` must be safe on any thread when the message is `Prepared` or `TierDone`."""
         self.model = model
         self.staged: dict[int, tuple[m.Piece, Payload]] = {}  # bounded by the loans that its scheduler has made
         self._layout = layout
@@ -61,6 +64,7 @@ class Stage:
         self._spoiled: set[int] = set()  # the requests of failed steps, until they end
         self._routed_experts = RoutedExperts(model)
         self._clock = clock
+        self.tiers = ShardTiers(stores or {}, model, lambda answer: post(self._head, answer, None), clock)
         self._tickets = 0
         self._steps = 0
         self._unsettled: deque[tuple[m.Relay, float, Forward]] = deque()
@@ -91,6 +95,11 @@ class Stage:
         routed: tuple[m.Routed, ...] = ()
         pieces = self._bookkeep(step)
         unsent = deque(_Outgoing(send, *route) for send in step.sends for route in self._routes(send.to))
+        if step.tier_work:
+            try:
+                self.tiers.run(step.tier_work)
+            except Exception as raised:
+                error = self._recover(step, raised)
         if error is None:
             try:
                 for write, piece, kv in pieces:

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -31,6 +33,9 @@ Result = TypeVar("Result")
 
 _PROCESS_START_SECONDS = 120.0
 """Added to timeouts during a start, because Python cannot answer while it maps a large library from a cold disk."""
+_WRITE_SECONDS = 12.0  # well within the time that a router gives its driver to exit
+_ANSWER_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 _SLOW_STEP_CURE = "if steps are that slow here, raise --watchdog-timeout or lower --chunked-prefill-size"
 
 
@@ -94,6 +99,17 @@ def _abandonable(call: Awaitable[Result]) -> asyncio.Future[Result]:
     return future
 
 
+def wait_for_writes(actors: Sequence[Any]) -> None:
+    """Before a planned kill, so that the cache folder has every prompt that was answered."""
+    deadline = running_time() + _WRITE_SECONDS
+    for actor in actors:
+        with suppress(RayError):  # it is dead or frozen
+            while running_time() < deadline and ray.get(actor.has_unwritten.remote(), timeout=_ANSWER_SECONDS):
+                time.sleep(_POLL_SECONDS)
+    if running_time() >= deadline:
+        log.warning("Writes to the cache folder have not ended, so it may lack some of the latest prompts.")
+
+
 def _heartbeat_period(timeout: float) -> float:
     return min(1.0, timeout / 4)
 
@@ -123,6 +139,7 @@ class ActorGroup:
         self._mode = mode
         self._actors: list[Any] = []
         self._alive: set[int] = set()  # indices of the shards whose processes are not known to have ended
+        self._is_lost = False
         self._together = together
         bundles = [{name: amount * together for name, amount in bundle.items()}] * (len(assignments) // together)
         self._placement = placement_group(bundles, strategy="PACK", **mode.lifetime(self.name))
@@ -263,7 +280,9 @@ class ActorGroup:
         except ValueError:
             return "a stage died while the supervisor was away"
         pulses: dict[int, Pulse] = {}
-        return await first_of(*(self._watch(index, timeout, period, pulses) for index in sorted(self._alive)))
+        reason = await first_of(*(self._watch(index, timeout, period, pulses) for index in sorted(self._alive)))
+        self._is_lost = True
+        return reason
 
     async def _watch(self, index: int, timeout: float, period: float, pulses: dict[int, Pulse]) -> str:
         name = self._assignments[index].name
@@ -299,6 +318,10 @@ class ActorGroup:
         return f"{name} has not answered for {silence:.0f} s"
 
     def kill(self) -> None:
+        """Unless it is lost, it first finishes its writes to the cache folder."""
+        if self.layout and self._assignments[0].options.kv_cache_dir and not self._is_lost:
+            with suppress(ValueError):
+                wait_for_writes([self._actor(0)])
         for index in self._alive:
             self._mode.kill(self.hosts[index].pid)
         self._alive = set()

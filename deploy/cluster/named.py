@@ -16,6 +16,7 @@ from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
 from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.resolve import resolve
+from baton.deploy.cluster.actor_group import wait_for_writes
 from baton.deploy.cluster.modes import Named
 from baton.deploy.cluster.registry import Registry
 from baton.deploy.cluster.state import State
@@ -120,9 +121,13 @@ def stop_cluster(cluster: str) -> bool:
     registry = Registry(cluster)
     existed = registry.erase()  # first, so that no router joins meanwhile
     existed |= _kill_supervisor()
+    actors = []
     for name in ray.util.list_named_actors():
         with suppress(ValueError):  # it has just died
-            ray.kill(ray.get_actor(name))
+            actors.append(ray.get_actor(name))
+    wait_for_writes([actor for actor in actors if hasattr(actor, "has_unwritten")])
+    for actor in actors:
+        ray.kill(actor)
     Named(cluster).remove_groups()
     registry.erase()  # what the supervisor saved meanwhile
     return existed

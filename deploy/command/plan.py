@@ -20,6 +20,7 @@ from baton.common.plan.memory import (
 )
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import all_shards, stored_bytes
+from baton.common.plan.tiers import host_pages
 from baton.deploy.config import Config
 from baton.deploy.fitting import fit, read_configs
 
@@ -37,8 +38,10 @@ TERMS = {
     "CUDA graphs": "graph_bytes",
     "margin": "margin_bytes",
     "KV pool": "pool_bytes",
+    "cache tiers": "tier_bytes",
     "total": "total_bytes",
     "also, in host memory": "host_bytes",
+    "of that, cache tiers": "host_tier_bytes",
 }
 _JSON_SETTINGS = ("device", "dtype", "kv_cache_dtype", "context_length", "chunked_prefill_size", "page_size")
 
@@ -92,6 +95,9 @@ def show_plan(
     print(f"\n{_table(plans)}\n")
     for plan in plans:
         print(_describe_pool(plan))
+        if pages := host_pages(plan.tiers):
+            size = format_bytes(pages * sum(shard.pages.page_bytes for shard in plan.shards))
+            print(f"{plan.role} host tier: {size} for each pipeline, or {pages / plan.pages:.3g} times its pool")
     if (tokens := min(plan.tokens for plan in plans)) < context:
         print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
         print(f"For a larger pool, {short_pool_cure(options)}.")
@@ -112,6 +118,7 @@ def _as_json(plan: PipelinePlan, options: ResolvedOptions) -> dict[str, Any]:
         "tp": options.tp(plan.role),
         "pool_tokens": plan.tokens,
         "pool_blocks": plan.pages,
+        "host_tier_blocks": host_pages(plan.tiers),
         "typical_request_tokens": plan.typical_tokens,
         "typical_requests": plan.typical_requests,
         "shards": [{name.removeprefix("charged_"): getattr(shard, name) for name in fields} for shard in plan.shards],

@@ -13,8 +13,10 @@ from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.switchboard import Stream
 from baton.common.stage.model import Forward, Model
 from baton.common.stage.stage import Post, Stage
+from baton.common.tiers.store import Store
 from baton.decode.scheduler import DecodeScheduler
 from baton.deploy.sizing.clock import Clock
+from baton.deploy.sizing.host_tier import SimulatedHostStore
 from baton.deploy.sizing.processes import Hardware
 from baton.deploy.sizing.specs import PipelineSpec
 from baton.prefill.scheduler import PrefillScheduler
@@ -28,7 +30,9 @@ class _NoKV:
     nbytes: int = 0
 
 
+@dataclass(frozen=True)
 class _NoModel:
+    groups: range
     fingerprint = ""
 
     def forward(self, works: Sequence[m.Work], hidden: None) -> Forward:
@@ -40,7 +44,7 @@ class _NoModel:
     def checksum(self, *anything: Any) -> int:
         return 0
 
-    begin = end = extend_tables = write_kv = copy = checksum
+    begin = end = extend_tables = write_kv = read_blocks = write_blocks = copy = checksum
 
 
 class SimulatedPipeline:
@@ -58,10 +62,10 @@ class SimulatedPipeline:
         self.rows = 0
         self._clock = clock
         self._post = post
-        model = cast(Model, _NoModel())
+        model = cast(Model, _NoModel(range(len(spec.limits.paging.groups))))
         posts = [self._post_from_head] + [post] * (len(shards) - 1)
         self._stages = [
-            Stage(self.layout, index, model, own_post, lambda to: None, lambda: clock.now)
+            Stage(self.layout, index, model, own_post, lambda to: None, lambda: clock.now, self._open_stores(index))
             for index, own_post in enumerate(posts)
         ]
         # On shared cores the later stages go first, so that chunks finish in order.
@@ -70,6 +74,15 @@ class SimulatedPipeline:
         self._is_busy = False
         self._python_owed = 0.0  # by the first stage, for the pieces that it took in this turn
         self._planned: m.Step | None = None
+
+    def _open_stores(self, index: int) -> dict[m.TierName, Store]:
+        if not self.spec.limits.tiers:
+            return {}
+        first, end = self.spec.stages[index].layers
+        part = (end - first) / (self.spec.stages[-1].layers[1] * self.spec.tp)
+        seconds_per_byte = part / self.spec.host_bytes_per_second
+        store = SimulatedHostStore(self._clock, self.spec.limits.paging, seconds_per_byte, self._wake)
+        return {"host": cast(Store, store)}
 
     def obey(self, stream: Stream, commands: list[m.Command]) -> None:
         self._inbox.append(lambda: self.driver.routers.commands(stream, commands, self._clock.now))

@@ -23,6 +23,7 @@ class PipelineSpec:
     limits: Limits
     tp: int = 1
     seconds_per_byte_received: float = 0.0  # in which a stage checks a piece and writes it to its pool
+    host_bytes_per_second: float = 10e9  # between one rank and its host tier, checksums included
 
     @property
     def devices(self) -> int:

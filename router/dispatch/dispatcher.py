@@ -11,6 +11,7 @@ from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch import holding, roll_call
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
+from baton.router.dispatch.flushes import Flushes
 from baton.router.dispatch.lifecycle import Lifecycle
 from baton.router.dispatch.numbers import RequestNumbers
 from baton.router.dispatch.outputs import Outputs
@@ -33,6 +34,7 @@ class Dispatcher:
         self._waits, self._placement, self._retries = lifecycle.waits, lifecycle.placement, lifecycle.retries
         self.prefixes = lifecycle.sharing.index
         self._reports = ReportHandler(settings, lifecycle)
+        self.flushes = Flushes(self.fleet, lifecycle.send)
         self._numbers = RequestNumbers(settings.router, settings.most_routers)
 
     @property
@@ -110,6 +112,7 @@ class Dispatcher:
         self.pipelines[pipeline.role].append(pipeline)
         self.prefixes.add(pipeline)
         self.totals.follow(pipeline)
+        self.flushes.greet(pipeline)
         pipeline.unanswered_roll_calls = 0
         self._lifecycle.may_advance = True
 
@@ -174,6 +177,7 @@ class Dispatcher:
     # Inputs from the pipelines
 
     def report(self, pipeline: Pipeline, report: m.Report, now: float) -> None:
+        self.flushes.hear(report.status)
         self._reports.take(pipeline, report, now)
 
     # The check that no request is lost, which `roll_call.py` explains

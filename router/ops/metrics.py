@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton import __version__
+from baton.common.messages import TierName
 from baton.router.cluster import Cluster
 from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.traces import ORIGINS, Trace
@@ -33,6 +35,16 @@ _PIPELINE_COUNTERS = (
     ("baton_restarts", "restarts", "Times that this pipeline was lost."),
     ("baton_audit_failures", "audit_failures", "Times that its blocks or loans did not add up."),
 )
+_TIER_COUNTERS = {
+    # Their names in `Totals`, after the tier's, and their help.
+    "loaded_tokens": "Prompt tokens that came from a tier, and so were not computed.",
+    "read_bytes": "KV read from it.",
+    "written_bytes": "KV written to it.",
+    "bad_reads": "Reads that met a missing or damaged block.",
+    "failed_writes": "Writes that it refused.",
+    "timeouts": "Times that requests gave up waiting for it.",
+    "dropped_blocks": "Blocks that left the pool before it could take them.",
+}
 _ROLE_GAUGES = {
     # Fields of `RoleLoad`, and their help.
     "backlog_requests": "Requests that wait because of this role.",
@@ -56,6 +68,18 @@ def _how_to_combine(family: Metric) -> str:
     is_of_pipelines = any("pipeline" in sample.labels for sample in family.samples[:1]) or family.name in _OF_PIPELINES
     is_of_own_requests = family.name in ("baton_retries", "baton_missing_requests")
     return "max" if is_of_pipelines and not is_of_own_requests else "sum"
+
+
+def _tier_families(counters: Mapping[str, Mapping[str, float]]) -> Iterator[Metric]:
+    """A pipeline has samples only for the tiers that it has."""
+    for what, help_text in _TIER_COUNTERS.items():
+        family = CounterMetricFamily(f"baton_tier_{what}", help_text, labels=["pipeline", "tier"])
+        for pipeline_id, counted in counters.items():
+            for tier in get_args(TierName):
+                if (key := f"tier_{tier}_{what}") in counted:
+                    family.add_metric([pipeline_id, tier], counted[key])
+        if family.samples:
+            yield family
 
 
 class _Source(Collector):
@@ -247,6 +271,7 @@ class Metrics:
                 family.add_metric([pipeline_id], counted[key])
             yield family
         yield self._idle_family(counters)
+        yield from _tier_families(counters)
 
     def _idle_family(self, counters: Mapping[str, Mapping[str, float]]) -> Metric:
         help_text = "Time since the router started in which the stage ran no step."

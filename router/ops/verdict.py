@@ -11,7 +11,7 @@ _WAITS: dict[Cause, str] = {
     "prefill": "waiting for prefill, which was busy with other prompts",
     "decode_memory": "waiting for room in decode's KV pool",
     "link": "waiting for a link that could take no more KV",
-    "prefix": "waiting for a prefix that another request was reading",
+    "prefix": "waiting for a prefix that was being computed or loaded",
     "down": "waiting for a pipeline that was down",
     "queue": "waiting for its turn",
     "retry": "waiting for its turn to retry after failures",

@@ -189,7 +189,7 @@ def test_a_cache_is_flushed_even_if_its_stream_was_down_at_the_time():
         await until(lambda: cluster.router_info().stream_failures)
         await cluster.flush_cache()
         second.report()
-        await until(lambda: m.Flush() in second.swallowed)
+        await until(lambda: any(isinstance(each, m.Flush) and each.at for each in second.swallowed))
 
     asyncio.run(serve())
 

@@ -13,9 +13,12 @@ parser.add_argument("--first", type=int, default=0)
 parser.add_argument("--seeds", type=int, default=1000)
 parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes; one a core by default")
 parser.add_argument("--orderings", action="store_true", help="run the asyncio code too, in seeded orders")
+parser.add_argument("--tiers", action="store_true", help="put host memory and a folder behind the pools")
 arguments = parser.parse_args()
 if arguments.orderings:
     from tests.simulator.orderings import simulate
+elif arguments.tiers:
+    from tests.simulator.tiers import simulate
 else:
     from tests.simulator.world import simulate
 

@@ -103,7 +103,10 @@ class IsolationChecks:
         scheduler, limits = self.scheduler, self.limits
         waiting = [each for each in scheduler._sequences.values() if each.phase is Phase.WAITING]
         own = [each for each in waiting if each.call.number == call]
-        if len(scheduler._holders) >= limits.max_running or any(map(self.is_held_back, own)):
+        loader = scheduler.tiers.loader
+        if len(scheduler._holders) + loader.waiters >= limits.max_running or any(map(self.is_held_back, own)):
+            return
+        if scheduler.tiers.is_holding_back or all(map(loader.is_waiting, own)):
             return
 
         def pages(sequence):

@@ -188,6 +188,7 @@ class FakeModel:
         self.shard, self.rank, self.paging, self.group, self.hazards = shard, rank, paging, group, hazards
         self.heads = range(*_KV.heads_for(shard.heads, QUERY_HEADS))
         self.layers = place_layers(hazards.scenario.retentions, paging)
+        self.groups = {layer.group for layer in self.layers[slice(*shard.layers)]}
         self.pages = defaultdict(dict)  # all groups use the same cells of a page, so one overwrites another
         self.samples_here = shard.layers[1] == LAYERS and rank == 0
         self.streams = {}
@@ -342,6 +343,30 @@ class FakeModel:
         self.hazards.maybe_raise()
         for (page, key), value in zip(self._piece(extents, overlap), kv.values[1:], strict=True):
             page[key] = value
+
+    def parts(self, group):
+        """The layers and heads that it has of each of that group's blocks."""
+        numbers = [number for number in range(*self.shard.layers) if self.layers[number].group == group]
+        return [(number, head) for number in numbers for head in self.heads]
+
+    def _blocks(self, group, pages):
+        size, each = self.paging.page_size, self.paging.groups[group].pages
+        for at in range(0, len(pages), each):
+            tables = Tables(self.paging, [m.Extent(group, 0, size, pages[at : at + each])])
+            yield [self._cells(tables, self.layers[number], head, 0, size) for number, head in self.parts(group)]
+
+    def read_blocks(self, group, pages):
+        self.hazards.maybe_raise()
+        blocks = self._blocks(group, pages)
+        rows = [[tuple([page.get(key, NAN) for page, key in part]) for part in block] for block in blocks]
+        return lambda: rows
+
+    def write_blocks(self, group, pages, rows):
+        self.hazards.maybe_raise()
+        for block, row in zip(self._blocks(group, pages), rows, strict=False):
+            for part, values in zip(block, row, strict=True):
+                for (page, key), value in zip(part, values, strict=True):
+                    page[key] = value
 
     def copy(self, copy):
         self.hazards.maybe_raise()

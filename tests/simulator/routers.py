@@ -182,8 +182,7 @@ class Router:
         client.ended = [ended or choice in (None, index) for index, ended in enumerate(client.ended)]
 
     def flush_caches(self):
-        for record in self.streams:
-            self.dispatcher.send(record, m.Flush())
+        self.dispatcher.flushes.flush(self.now)
 
     # Checks
 

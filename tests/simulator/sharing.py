@@ -79,7 +79,8 @@ def check_index(router, node, record):
     """Once all is at rest, a router knows just what the pipeline has."""
     scheduler = node.scheduler
     paging, names = scheduler.limits.paging, []
-    for group, key in scheduler.pool._block_of:
+    pools = [scheduler.pool, *(tier.catalog for tier in scheduler.tiers.all if tier.catalog)]
+    for group, key in [entry for pool in pools for entry in pool._block_of]:
         if paging.has_points and group == len(paging.groups) - 1:
             names.append(point_name(key))
         elif paging.keeps_every_token and group == 0 and is_landmark(key):

@@ -63,8 +63,11 @@ class Node:
             drafter = scenario.drafter if role == "decode" else None
             fake = model.FakeModel(shard, rank, scenario.limits[role].paging, groups[stage], world, drafter)
             post, close_link = partial(self.post, index), partial(world.network.close_link, self, index)
-            self.stages.append(Stage(layout, index, fake, post, close_link, lambda: world.now))
+            self.stages.append(Stage(layout, index, fake, post, close_link, lambda: world.now, self.open_stores(fake)))
             world.network.addresses[shard.name] = self, index
+
+    def open_stores(self, fake):
+        return {}
 
     def post(self, sender, to, message, payload):
         if isinstance(message, m.Piece):
@@ -85,7 +88,7 @@ class Node:
         if not isinstance(message, m.Relay):
             if isinstance(message, m.StepDone):
                 self.checks.reply(message)
-            self.scheduler.message(message, self.world.now)
+            self.hear(message)
             self.turn()
             return
         self.relays[index].append((message, payload))
@@ -99,6 +102,9 @@ class Node:
                         stage.settle()
             except (model.KilledError, StageLostError):
                 self.world.crash(self, "crash inside a step")
+
+    def hear(self, message):
+        self.scheduler.message(message, self.world.now)
 
     def connect(self, stream):
         self.streams.append(stream)
@@ -190,6 +196,8 @@ class Node:
 class World:
     now = 0.0
     has_unknown_bugs = False
+    node_class = Node
+    flag = ""  # by which the command line chooses it
 
     def __init__(self, seed, retentions=None):
         self.rng = rng = random.Random(seed)
@@ -205,13 +213,13 @@ class World:
 
     def populate(self, seed):
         scenario = self.scenario
-        self.supervisor = Supervisor(self, Node)
+        self.supervisor = Supervisor(self, self.node_class)
         for number, request in enumerate(scenario.requests):
             self.at(request.at, self.submit, str(number), request)
         for times, act in (
             (scenario.crashes, self.crash_any),
             (scenario.retirements, self.retire),
-            (scenario.flushes, lambda: self.any_router().flush_caches()),
+            (scenario.flushes, self.flush_caches),
             (scenario.router_deaths, self.kill_router),
             (scenario.stream_breaks, self.break_stream),
             (scenario.supervisor_deaths, self.kill_supervisor),
@@ -269,6 +277,9 @@ class World:
 
     def submit(self, name, request):
         self.any_router().submit(name, request)
+
+    def flush_caches(self):
+        self.any_router().flush_caches()
 
     # Time and links
 
@@ -384,11 +395,11 @@ class World:
         self.seen["row planned ahead"] += sum(work.tokens == [m.FEED] for work in step.works)
 
 
-def simulate(seed, retentions=None):
+def simulate(seed, retentions=None, world_class=World):
     """Run one seed, and return how often each fault and recovery path fired."""
     model.forget_digests()
     try:
-        return World(seed, retentions).run()
+        return world_class(seed, retentions).run()
     except Exception as error:
-        error.add_note(f"Replay with: python -m tests.simulator --first {seed} --seeds 1")
+        error.add_note(f"Replay with: python -m tests.simulator --first {seed} --seeds 1{world_class.flag}")
         raise

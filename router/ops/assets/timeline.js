@@ -7,7 +7,7 @@ const WAITS = {
   prefill: "waiting for prefill",
   decode_memory: "waiting for decode's memory",
   link: "waiting for a link",
-  prefix: "waiting for a prefix that another request is reading",
+  prefix: "waiting for a prefix that is being computed or loaded",
   down: "waiting for a pipeline that is down",
   queue: "waiting for its turn",
   retry: "waiting for its turn to retry",
