@@ -470,7 +470,7 @@ class Scheduler(ABC, Generic[S]):
         self.flow.links.has_unblocked = False
         if self.followers:
             for sequence in self.followers.release(now, self._events):
-                self._waiting.add(sequence, in_front=True)
+                self._waiting.add(sequence, in_front=False)  # or a batch with one prefix would pass all other calls
                 self._may_admit = True
         if self.tiers:
             self.tiers.tick(now)

@@ -14,6 +14,7 @@ from typing import Generic
 
 from baton.common import messages as m
 from baton.common.scheduler.cache import PrefixCache
+from baton.common.scheduler.donor import TIMES_LONGER
 from baton.common.scheduler.exports import Export
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.sequence import Phase, S
@@ -31,6 +32,7 @@ class _Wait(Generic[S]):
     start: int  # where the follower could have resumed without it
     end: int
     patience: float  # in seconds
+    is_much_shorter: bool  # than its leader, so that it would be read first
     progress: int = -1  # of the leader, as last seen
     deadline: float = 0.0
 
@@ -80,7 +82,9 @@ class Followers(Generic[S]):
             if leader.receiver:
                 events.append(m.Parted(leader.request, leader.attempt, end))
         share = (end - start) / (max(leader.prompt_end, sequence.prompt_end) - start)
-        self._waits[sequence] = _Wait(leader, start, end, share * PATIENCE * self._limits.transfer_timeout)
+        patience = share * PATIENCE * self._limits.transfer_timeout
+        is_much_shorter = TIMES_LONGER * (sequence.prompt_end - start) <= leader.unread
+        self._waits[sequence] = _Wait(leader, start, end, patience, is_much_shorter)
         self._past_leaders[sequence] = [*past, leader.request]
         sequence.phase = Phase.FOLLOWING
         return True
@@ -121,6 +125,8 @@ class Followers(Generic[S]):
         if leader.phase is Phase.RELEASED or leader.done >= min(wait.end + self._lag, leader.prompt_end):
             return True
         progress = leader.done + leader.stored
+        if leader.runnable and leader.waits_for != "link" and not wait.is_much_shorter:
+            progress += self._counters["prompt_tokens_computed"]  # it only waits for its turn, as the follower would
         if progress != wait.progress:
             wait.progress, wait.deadline = progress, now + wait.patience
         return now >= wait.deadline

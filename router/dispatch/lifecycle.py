@@ -128,7 +128,8 @@ class Lifecycle:
     def _read(self, request: Request, now: float) -> None:
         if self.fleet.reads_locally(request.prompt.version, now):  # it was opened for a fetch, or before that was so
             if not self._fetch(request, request.attempt.resume, now):
-                request.detours += self.fleet.colocated
+                if self.fleet.colocated:  # its source has gone, or lost the prefix
+                    request.detours += 1
                 self._regrant(request, now)
         elif candidates := self.fleet.accepting("prefill", request.prompt.version):
             prefill, cached = self.placement.choose_prefill(request, candidates)

@@ -76,7 +76,7 @@ class Router:
         self.world, self.number, self.alive = world, number, True
         self.skew = world.rng.choice((0, 0, 5))
         settings = Settings(scenario.max_queued, TRANSFER_TIMEOUT, scenario.local_fallback, number, MOST_ROUTERS)
-        self.dispatcher = Dispatcher(settings, colocated=False)
+        self.dispatcher = Dispatcher(settings, colocated=False, policy=world.policy)
         self.records, self.streams = {}, {}  # by node, and by record
         self.clients = {}
         self.revision, self.ticking = -1, False

@@ -8,6 +8,7 @@ from baton.common.scheduler.followers import PATIENCE
 from baton.common.scheduler.keys import is_landmark, point_name, rows_name
 from baton.common.scheduler.links import HEARTBEAT
 from baton.common.scheduler.sequence import Phase
+from baton.router.dispatch.placement import by_prefix_and_load
 from tests.simulator.model import VOCABULARY
 from tests.simulator.scenario import TRANSFER_TIMEOUT
 
@@ -28,6 +29,15 @@ def share_prefixes(scenario, seed):
     return shares
 
 
+def choose_policy(shares_prefixes, seed):
+    """No queue here is long enough to turn a request away from its prefix, so some seeds have a policy that does."""
+    return _away_from_prefixes if shares_prefixes and seed % 2 else by_prefix_and_load
+
+
+def _away_from_prefixes(candidates, hits):
+    return min(candidates, key=lambda pipeline: (hits.get(pipeline, 0), pipeline.last_chosen))
+
+
 def _add_siblings(scenario, rng):
     """Requests that part from the longest one, and come with it or later. They are no longer, so they fit the pools."""
     scenario.replicas["decode"] = max(scenario.replicas["decode"], rng.choice((1, 2, 2)))
@@ -42,7 +52,7 @@ def _add_siblings(scenario, rng):
     for number in range(rng.randint(1, 3)):
         shared = rng.randint(len(tokens) // 2, len(tokens))
         prompt = tokens[:shared] + [rng.randrange(VOCABULARY) for _ in tokens[shared:]]
-        at = eldest.at + rng.choice((0, 0, rng.uniform(0, 3), rng.uniform(0, 30)))
+        at = eldest.at + rng.choice((0, 0, rng.uniform(0, 3), rng.uniform(0, 30), rng.uniform(10, 40)))
         abort_at = at + rng.expovariate(0.2) if rng.random() < 0.15 else None
         salt = OWN_SALT if number == 2 else ""
         sibling = replace(eldest, at=at, prompts=[prompt], n=1, scored=False, abort_at=abort_at, cache_salt=salt)
@@ -60,7 +70,8 @@ class WaitChecks:
         since = {}
         for sequence, wait in self.scheduler.followers._waits.items():
             assert sequence.phase is Phase.FOLLOWING and not any(sequence.tables.held()), "promise 2: a follower holds"
-            state = wait.leader, wait.leader.done, wait.leader.stored
+            queue_ahead = self.scheduler.counters["prompt_tokens_computed"] if wait.leader.runnable else None
+            state = wait.leader, wait.leader.done, wait.leader.stored, wait.leader.waits_for, queue_ahead
             last_state, began = self.since.get(sequence, (None, None))
             since[sequence] = state, began if state == last_state else self.world.now
             longest = (PATIENCE + 2 * HEARTBEAT) * TRANSFER_TIMEOUT  # a tick starts its clock, and another ends it

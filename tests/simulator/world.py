@@ -21,7 +21,7 @@ from tests.simulator.isolation import IsolationChecks
 from tests.simulator.network import Network
 from tests.simulator.routers import SILENCE
 from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT, Scenario, make_layout
-from tests.simulator.sharing import check_index, share_prefixes
+from tests.simulator.sharing import check_index, choose_policy, share_prefixes
 from tests.simulator.supervisor import Supervisor
 
 SCHEDULERS = {"prefill": PrefillScheduler, "decode": DecodeScheduler}
@@ -203,6 +203,7 @@ class World:
         self.rng = rng = random.Random(seed)
         self.scenario = scenario = Scenario(rng, retentions)
         self.shares_prefixes = share_prefixes(scenario, seed)
+        self.policy = choose_policy(self.shares_prefixes, seed)
         self.faults = 0
         self.poisoned = any(max(request.prompts[0]) >= model.VOCABULARY for request in scenario.requests)
         self.seen = Counter()
