@@ -49,12 +49,13 @@ def _add_siblings(scenario, rng):
         scenario.limits["decode"] = replace(decode, sampled_rows=max(decode.sampled_rows, decode.max_running + 1))
     eldest = max(scenario.requests, key=lambda request: len(request.prompts[0]))
     tokens = [token % VOCABULARY for token in eldest.prompts[0]]
+    has_state = any(each.window != 1 for each in scenario.retentions)  # or any position is a hit, in an empty cache
     for number in range(rng.randint(1, 3)):
         shared = rng.randint(len(tokens) // 2, len(tokens))
         prompt = tokens[:shared] + [rng.randrange(VOCABULARY) for _ in tokens[shared:]]
         at = eldest.at + rng.choice((0, 0, rng.uniform(0, 3), rng.uniform(0, 30), rng.uniform(10, 40)))
         abort_at = at + rng.expovariate(0.2) if rng.random() < 0.15 else None
-        salt = OWN_SALT if number == 2 else ""
+        salt = OWN_SALT if number == 2 and has_state else ""
         sibling = replace(eldest, at=at, prompts=[prompt], n=1, scored=False, abort_at=abort_at, cache_salt=salt)
         scenario.requests.append(sibling)
 

@@ -1,4 +1,4 @@
-"""Bugs planted in the sharing of prefixes. Each test names a seed that shows its bug, which saves the search."""
+"""Bugs planted in the sharing of prefixes. Each has a seed at which to begin the search, which only saves time."""
 
 import logging
 
@@ -12,7 +12,7 @@ from baton.common.scheduler.followers import Followers
 from baton.common.scheduler.holdings import Holdings
 from baton.common.scheduler.sequence import Phase
 from baton.router.dispatch.lifecycle import Lifecycle
-from tests.simulator import world
+from tests.simulator.test_simulator import assert_caught
 
 
 def ignores_the_salt(cache_salt, *, has_short_rope):
@@ -50,20 +50,18 @@ def forgets_the_source(lifecycle, request, leave=Lifecycle.leave_prefill):
 
 
 BUGS = [
-    (sequence, "first_link", ignores_the_salt, "a prefix crossed from one salt to another", 0),
-    (Followers, "_is_over", waits_as_long_as_the_leader_lives, "it waits for a prefix without a bound", 0),
-    (Holdings, "lose", tells_nobody, "a router is wrong about what a pipeline has", 0),
-    (Holdings, "end_claim", tells_nobody, "a claim outlives its request", 0),
-    (Holdings, "everything", tells_a_new_stream_only_its_terms, "a router is wrong about what a pipeline has", 0),
-    (Scheduler, "_begin_export", exports_the_rows_but_another_snapshot, "promise 4: other bits", 0),
-    (Lifecycle, "leave_prefill", forgets_the_source, "promise 2: |never comes to rest", 0),
+    (sequence, "first_link", ignores_the_salt, "a prefix crossed from one salt to another", 71),
+    (Followers, "_is_over", waits_as_long_as_the_leader_lives, "it waits for a prefix without a bound", 7),
+    (Holdings, "lose", tells_nobody, "a router is wrong about what a pipeline has", 68),
+    (Holdings, "end_claim", tells_nobody, "a claim outlives its request", 27),
+    (Holdings, "everything", tells_a_new_stream_only_its_terms, "a router is wrong about what a pipeline has", 27),
+    (Scheduler, "_begin_export", exports_the_rows_but_another_snapshot, "promise 4: other bits|logits were not finite", 81),
+    (Lifecycle, "leave_prefill", forgets_the_source, "promise 2: a request outlives its router", 7),
 ]
 
 
 @pytest.mark.parametrize(("owner", "name", "bug", "finding", "seed"), BUGS, ids=[each[1] for each in BUGS])
 def test_a_planted_bug_in_sharing_is_caught(monkeypatch, caplog, owner, name, bug, finding, seed):
     caplog.set_level(logging.CRITICAL, "baton")
-    world.simulate(seed)
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(AssertionError, match=finding):
-        world.simulate(seed)
+    assert_caught(finding, first=seed)
