@@ -1,10 +1,11 @@
 """Simulated: a Mooncake trace on 32 prefill and 32 decode pipelines, through four routers.
 
 python -m benchmarks.routing TRACE.jsonl
-python -m benchmarks.routing TRACE.jsonl --policy least_load --routers 1
+python -m benchmarks.routing TRACE.jsonl --pool-tokens 40000 --host-tokens 400000
 """
 
 import argparse
+import gc
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -51,6 +52,7 @@ def main() -> None:
     parser.add_argument("--routers", type=int, default=4)
     parser.add_argument("--pipelines", type=int, default=32, help="of each role (default: 32)")
     parser.add_argument("--pool-tokens", type=int, default=400_000, help="of each pipeline (default: 400,000)")
+    parser.add_argument("--host-tokens", type=int, default=0, help="of each pipeline's tier in host memory")
     parser.add_argument("--policy", choices=POLICIES, default="by_prefix_and_load")
     arguments = parser.parse_args()
     given = [json.loads(line) for line in arguments.trace.read_text().splitlines()]
@@ -59,11 +61,12 @@ def main() -> None:
     print(f"Simulated: {len(rows):,} requests at {rate:.0f}/s, without {len(given) - len(rows)} that fit no pool")
 
     pipelines = dict.fromkeys(("prefill", "decode"), arguments.pipelines)
-    policy = POLICIES[arguments.policy]
-    cluster = llama_cluster(pipelines, arguments.pool_tokens, routers=arguments.routers, policy=policy)
+    settings = {"routers": arguments.routers, "policy": POLICIES[arguments.policy]}
+    cluster = llama_cluster(pipelines, arguments.pool_tokens, host_tokens=arguments.host_tokens, **settings)
     for row in rows:
         prompt = partial(prompt_of, row["hash_ids"], row["input_length"])
         cluster.submit(row["timestamp"] / 1000 / arguments.speed, prompt, max(row["output_length"], 1))
+    gc.disable()  # it would spend much of the run looking through the pools of every pipeline
     cluster.run()
 
     tokens = sum(trace.prompt_tokens for trace in cluster.traces)

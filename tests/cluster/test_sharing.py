@@ -47,7 +47,8 @@ def test_a_prefix_is_computed_once_through_any_router_and_keeps_its_bits(tmp_pat
         prompts = [random_prompt(12_000) + random_prompt(100, seed) for seed in range(1, 13)]
         replies, share = answer_together(routers, prompts)
         assert share < 0.13  # 9% is needed
-        assert sum(router.metric('baton_prefix_tokens_total{origin="waited"}') for router in routers) > 12_000
+        cached = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies)
+        assert sum(router.metric("baton_prefix_tokens_total") for router in routers) == cached
         waited = max(range(12), key=lambda number: first.trace(replies[number]["id"])["cached_from"]["waited"])
         alone = first.complete(prompts[waited], 20, cache_salt="another tenant")
         assert alone["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

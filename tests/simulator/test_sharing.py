@@ -55,7 +55,7 @@ BUGS = [
     (Holdings, "lose", tells_nobody, "a router is wrong about what a pipeline has", 68),
     (Holdings, "end_claim", tells_nobody, "a claim outlives its request", 27),
     (Holdings, "everything", tells_a_new_stream_only_its_terms, "a router is wrong about what a pipeline has", 27),
-    (Scheduler, "_begin_export", exports_the_rows_but_another_snapshot, "promise 4: other bits|logits were not finite", 81),
+    (Scheduler, "_begin_export", exports_the_rows_but_another_snapshot, "promise 4: other bits|not finite", 81),
     (Lifecycle, "leave_prefill", forgets_the_source, "promise 2: a request outlives its router", 7),
 ]
 
