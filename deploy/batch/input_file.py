@@ -21,10 +21,11 @@ from baton.common.errors import UserError
 from baton.router.intake import limits
 from baton.router.intake.errors import RequestError
 
-LINE_CHARACTERS = limits.BODY_BYTES
+LINE_BYTES = limits.BODY_BYTES
 WINDOW_LINES = 2**14
 WINDOW_BYTES = 2**25
 
+_ADD_IF_NEW = "INSERT OR IGNORE INTO ids VALUES (?)"
 _ABSENT = Raw(b"")
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
@@ -92,9 +93,7 @@ class InputFile:
                     digest.update(b"%d %b\n" % (number, raw or b""))
                     line = _parse(number, raw)
                     state = State.WAITING
-                    if not (
-                        line.fault or seen.execute("INSERT OR IGNORE INTO ids VALUES (?)", [line.custom_id]).rowcount
-                    ):
+                    if not line.fault and not seen.execute(_ADD_IF_NEW, [line.custom_id]).rowcount:
                         state = State.REPEATS_AN_ID
                 self.states.append(state)
         self._check_unchanged()
@@ -134,15 +133,15 @@ class InputFile:
         with _reading(self.path):
             self._text.seek(0)
             for number, text in enumerate(iter(self._next_piece, ""), 1):
-                if _is_cut(text):
-                    while _is_cut(self._next_piece()):
-                        pass
-                    yield number, None
-                else:  # files that were joined have a byte order mark at the start of each
-                    yield number, text.lstrip("\ufeff").strip().encode(errors="surrogateescape")
+                # Files that were joined have a byte order mark at the start of each.
+                raw = text.lstrip("\ufeff").strip().encode(errors="surrogateescape")
+                is_too_long = _is_cut(text) or len(raw) > LINE_BYTES
+                while _is_cut(text):
+                    text = self._next_piece()
+                yield number, None if is_too_long else raw
 
     def _next_piece(self) -> str:
-        return self._text.readline(LINE_CHARACTERS + 1)
+        return self._text.readline(LINE_BYTES + 1)
 
     def _present_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._text.fileno())
@@ -175,12 +174,12 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _is_cut(piece: str) -> bool:
-    return len(piece) > LINE_CHARACTERS and not piece.endswith("\n")
+    return len(piece) > LINE_BYTES and not piece.endswith("\n")
 
 
 def _parse(number: int, raw: bytes | None) -> Line:
     if raw is None:
-        too_long = f"The line has more than {LINE_CHARACTERS} characters."
+        too_long = f"The line has more than {LINE_BYTES} bytes."
         return Line(number, fault=RequestError(too_long, status=413, code="line_too_long"))
     try:
         envelope = msgspec.json.decode(raw, type=_Envelope)

@@ -55,7 +55,7 @@ class Batch:
             while window:
                 line = window.pop()
                 lease = Lease(self._service.bodies)
-                await lease.wait_for_room(min(len(line.body), lease.budget.largest_lease))
+                await lease.wait_for_room(len(line.body))
                 lease.add(len(line.body))
                 await self._next.put((line, lease))
         for _ in range(self._workers):

@@ -31,8 +31,6 @@ def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
         open_output(output_path, requests, f"{model}@{config.revision or 'main'}") as results,
         redirect_stdout(sys.stderr),  # the results may be going there
     ):
-        if 0 < requests.unfinished < requests.requests:
-            log.info("Resuming: %d of %d lines are left", requests.unfinished, requests.requests)
         if requests.unfinished:
             _run_until_signalled(config, requests, results)
     log.info("%s has the results of all %d lines; %d are errors", output_path, requests.requests, results.errors)
@@ -59,6 +57,7 @@ def _run_until_signalled(config: Config, requests: InputFile, results: OutputFil
 async def _run(config: Config, requests: InputFile, results: OutputFile) -> None:
     async with open_engine(config) as engine:
         await engine.start()
+        log.info("Running %d of %d lines", requests.unfinished, requests.requests)
         began = time.monotonic()
         finished = requests.requests - requests.unfinished
         with tqdm(total=requests.requests, initial=finished, unit="line", disable=None) as bar:

@@ -1,6 +1,7 @@
 """An engine on a thread of its own, so that it goes on while the program computes or blocks."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine
@@ -16,6 +17,8 @@ from baton.deploy.config import Config
 from baton.deploy.engine.engine import open_engine
 from baton.deploy.engine.pacing import requests_at_once
 from baton.router.generate.service import Service
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -68,6 +71,8 @@ class Background:
         try:
             await first_of(self._serve(config), self._closing.wait())
         except Exception as error:
+            if self.started.done():
+                log.exception("The LLM could not be closed in good order")
             self._fail_to_start(error)
         finally:
             self._fail_to_start(UserError("The LLM was closed before it had started."))

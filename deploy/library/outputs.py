@@ -55,6 +55,7 @@ class Answers:
         self._request_id = request_id
         self._text = text
         self._prompt = prompt
+        self._prompt_token_ids = list(prompt.tokens)
         self._params = params
         self._tokenizer = tokenizer
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
@@ -98,7 +99,7 @@ class Answers:
         return RequestOutput(
             request_id=self._request_id,
             prompt=self._text,
-            prompt_token_ids=list(prompt.tokens),
+            prompt_token_ids=self._prompt_token_ids,
             prompt_logprobs=self._prompt_logprobs,
             outputs=choices,
             finished=all(choice.finished() for choice in self._choices),

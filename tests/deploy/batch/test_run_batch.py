@@ -82,14 +82,15 @@ def test_each_route_answers_in_its_own_form(files):
 
 
 def test_each_bad_line_gets_an_error_of_its_own(files, monkeypatch):
-    monkeypatch.setattr(input_file, "LINE_CHARACTERS", 5000)
+    monkeypatch.setattr(input_file, "LINE_BYTES", 5000)
     bad = [
         ("{oops", None, "not a JSON object"),
         ("[1]", None, "not a JSON object"),
         ('{"custom_id": "deep", "body": ' + "[" * 4000, None, "not a JSON object"),
         (line("\udce9"), None, "UTF-8"),
         (line("latin", prompt="caf\udce9"), "latin", "not valid JSON"),
-        (line("long", prompt="a" * 12000), None, "more than 5000 characters"),
+        (line("long", prompt="a" * 12000), None, "more than 5000 bytes"),
+        (line("wide", prompt="é" * 3000), None, "more than 5000 bytes"),
         (line(7), None, "custom_id"),
         (line("first"), "first", "same custom_id"),
         (line("get").replace("POST", "GET"), "get", "POST"),
