@@ -14,6 +14,8 @@ KvDtype = Literal[Dtype, "int16", "fp8", "fp8_e5m2"]
 KvDtypeName = Literal["auto", KvDtype]
 KernelSet = Literal["reference", "native", "triton"]
 Positive = Annotated[int, Field(ge=1)]
+MAX_REPLICAS = 256
+Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 
 _PICKED = "If the model needs several GPUs and no TP or PP is given, Baton picks it."
 
@@ -26,7 +28,7 @@ class Options(BaseModel):
     prefill_replicas: int = Field(
         default=1,
         ge=0,
-        le=256,
+        le=MAX_REPLICAS,
         description="Prefill pipelines. With 0 (colocated mode), decode pipelines read the prompts. "
         "If you leave it out and there are too few GPUs for one, it is 0.",
     )
@@ -37,10 +39,26 @@ class Options(BaseModel):
     prefill_tp: Positive = Field(
         default=1, description=f"Tensor-parallel ranks in each prefill stage. Default: 1. {_PICKED}"
     )
-    decode_replicas: int = Field(default=1, ge=1, le=256, description="Decode pipelines.")
+    decode_replicas: Replicas = Field(default=1, description="Decode pipelines.")
     decode_pp: Positive = Field(default=1, description=f"Stages in each decode pipeline. Default: 1. {_PICKED}")
     decode_tp: Positive = Field(
         default=1, description=f"Tensor-parallel ranks in each decode stage. Default: 1. {_PICKED}"
+    )
+    ttft: float | None = Field(default=None, gt=0, description="Seconds to the first token that autoscaling keeps.")
+    tpot: float | None = Field(default=None, gt=0, description="Seconds for each later token that autoscaling keeps.")
+    min_prefill_replicas: Replicas = Field(default=1, description="The fewest prefill pipelines under autoscaling.")
+    max_prefill_replicas: Replicas | None = Field(
+        default=None, description="The most. It turns autoscaling on. Default: --prefill-replicas."
+    )
+    min_decode_replicas: Replicas = Field(default=1, description="The fewest decode pipelines under autoscaling.")
+    max_decode_replicas: Replicas | None = Field(
+        default=None, description="The most. It turns autoscaling on. Default: --decode-replicas."
+    )
+    fixed_devices: bool = Field(
+        default=False, description="Autoscale by moving the first pipelines' devices between the roles."
+    )
+    scale_down_delay: float = Field(
+        default=600, ge=6, le=86400, description="Seconds for which a pipeline must be needless before it is removed."
     )
     enable_expert_parallel: bool = Field(
         default=False,
@@ -170,6 +188,19 @@ class Options(BaseModel):
 
     def replicas(self, role: Role) -> int:
         return self.prefill_replicas if role == "prefill" else self.decode_replicas
+
+    @property
+    def autoscales(self) -> bool:
+        return bool(self.max_prefill_replicas or self.max_decode_replicas or self.fixed_devices)
+
+    def replica_bounds(self, role: Role) -> tuple[int, int]:
+        """A colocated cluster stays so."""
+        if not self.replicas(role):
+            return 0, 0
+        fewest, most = self.min_decode_replicas, self.max_decode_replicas
+        if role == "prefill":
+            fewest, most = self.min_prefill_replicas, self.max_prefill_replicas
+        return fewest, most or (MAX_REPLICAS if self.fixed_devices else self.replicas(role))
 
     def pp(self, role: Role) -> int:
         return (self.prefill_pp or 2) if role == "prefill" else self.decode_pp

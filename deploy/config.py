@@ -33,6 +33,7 @@ _DTYPE_NAMES = {
     "fp32": "float32",
     "fp8_e4m3": "fp8",
 }
+_NEED_AUTOSCALING = ("ttft", "tpot", "min_prefill_replicas", "min_decode_replicas", "scale_down_delay")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as in vLLM
 
 
@@ -282,6 +283,26 @@ class Config(Options):
     def _ports_differ(self) -> Self:
         if self.port and self.port == self.grpc_port:
             raise ValueError(f"The HTTP port and the gRPC port are both {self.port}; they must differ.")
+        return self
+
+    @model_validator(mode="after")
+    def _autoscaling_is_whole(self) -> Self:
+        if not self.autoscales:
+            if given := [name for name in _NEED_AUTOSCALING if getattr(self, name) != getattr(Options(), name)]:
+                flag = "--" + given[0].replace("_", "-")
+                raise ValueError(f"{flag} needs --max-prefill-replicas, --max-decode-replicas or --fixed-devices.")
+            return self
+        if not (self.ttft and self.tpot):
+            raise ValueError("Autoscaling needs the limits to keep: give both --ttft and --tpot, in seconds.")
+        if not self.prefill_replicas and (self.max_prefill_replicas or self.fixed_devices):
+            raise ValueError("A colocated server has no prefill pipelines to scale; use --max-decode-replicas alone.")
+        for role in ("prefill", "decode"):
+            fewest, most = self.replica_bounds(role)
+            if not fewest <= self.replicas(role) <= most:
+                raise ValueError(
+                    f"--{role}-replicas is {self.replicas(role)}, but must be at least --min-{role}-replicas "
+                    f"({fewest}) and at most --max-{role}-replicas ({most})."
+                )
         return self
 
     @model_validator(mode="after")

@@ -38,6 +38,7 @@ from baton.common.scheduler.receiving import Receiving
 from baton.common.scheduler.sequence import Phase, S
 from baton.common.scheduler.tables import Start, Tables
 from baton.common.scheduler.tiers.tiers import Tiers
+from baton.common.scheduler.times import StepTimes
 
 _EXPLAIN_SECONDS = 1.0  # how often every waiting sequence's cause is brought up to date
 
@@ -78,8 +79,7 @@ class Scheduler(ABC, Generic[S]):
         self._max_forward_steps = max_forward_steps
         self._step_size = StepSize(limits.chunk_tokens + limits.max_running)
         self._last_step_was_isolated = False
-        self._busy_seconds = [0.0] * layout.stages
-        self._busy_until = [0.0] * layout.stages
+        self._times = StepTimes(layout.stages)
 
     # Hooks: what a role decides
 
@@ -216,9 +216,7 @@ class Scheduler(ABC, Generic[S]):
         return mail
 
     def status(self) -> m.Status:
-        counters: dict[str, float] = dict(self.counters)
-        for stage, seconds in enumerate(self._busy_seconds):
-            counters[f"busy_seconds_{stage}"] = seconds
+        counters = {**self.counters, **self._times.counters}
         waiting = len(self._waiting) + len(self.followers)
         return m.Status(self.pool.counts(), waiting, len(self._holders), counters, self._flushed_at)
 
@@ -595,10 +593,7 @@ class Scheduler(ABC, Generic[S]):
             self._release_if_unreferenced(sequence)
 
     def _count_step(self, step: InflightStep[S], spans: m.Spans) -> None:
-        for stage, (began, ended) in enumerate(spans):
-            # With lookahead, a step begins before the one ahead of it has ended.
-            self._busy_seconds[stage] += max(0.0, ended - max(began, self._busy_until[stage]))
-            self._busy_until[stage] = ended
+        self._times.add(step, spans)
         if step.works:
             self._forward_steps -= 1
             self.counters["steps"] += 1

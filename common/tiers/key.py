@@ -31,6 +31,15 @@ _HARMLESS = {
     "max_running_requests",
     "watchdog_timeout",
     "enforce_eager",
+    # Autoscaling
+    "ttft",
+    "tpot",
+    "min_prefill_replicas",
+    "max_prefill_replicas",
+    "min_decode_replicas",
+    "max_decode_replicas",
+    "fixed_devices",
+    "scale_down_delay",
     # Where its KV lies, and how it travels
     "max_total_tokens",
     "mem_fraction_static",

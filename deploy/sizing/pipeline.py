@@ -65,13 +65,15 @@ class SimulatedPipeline:
         model = cast(Model, _NoModel(range(len(spec.limits.paging.groups))))
         posts = [self._post_from_head] + [post] * (len(shards) - 1)
         self._stages = [
-            Stage(self.layout, index, model, own_post, lambda to: None, lambda: clock.now, self._open_stores(index))
+            Stage(self.layout, index, model, own_post, lambda to: None, self._stage_time, self._open_stores(index))
             for index, own_post in enumerate(posts)
         ]
         # On shared cores the later stages go first, so that chunks finish in order.
         self._processes = [hardware.process(is_urgent=role == "decode") for _ in shards][::-1]
         self._inbox: deque[Callable[[], None]] = deque()
         self._is_busy = False
+        self._last_ends = [0.0] * len(shards)
+        self._step_began: list[float] = []
         self._python_owed = 0.0  # by the first stage, for the pieces that it took in this turn
         self._planned: m.Step | None = None
 
@@ -157,10 +159,16 @@ class SimulatedPipeline:
         python, kernels = stage.python_seconds(relay.step), stage.step_seconds(relay.step)
         if self.spec.limits.lookahead:  # the next step is prepared while this one runs
             python = max(python - kernels, 0.0)
-        self._processes[index].do(python, kernels, self._finish, index, relay)
+        self._processes[index].do(python, kernels, self._finish, index, relay, self._clock.now)
 
-    def _finish(self, index: int, relay: m.Relay) -> None:
+    def _stage_time(self) -> float:
+        """A step runs when its time is over, so the first look at the clock must tell when that began."""
+        return self._step_began.pop() if self._step_began else self._clock.now
+
+    def _finish(self, index: int, relay: m.Relay, queued: float) -> None:
         stage = self._stages[index]
+        self._step_began.append(max(queued, self._last_ends[index]))
+        self._last_ends[index] = self._clock.now
         stage.run(relay, None)
         if stage.unsettled:
             stage.settle()

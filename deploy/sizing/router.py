@@ -13,6 +13,7 @@ from baton.router.backend import Prompt
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.traces import Trace
+from baton.router.load import LoadMeter
 
 
 @dataclass(eq=False)
@@ -39,6 +40,7 @@ class SimulatedRouter:
         on_end: Callable[[Trace], None],
     ) -> None:
         self.dispatcher = dispatcher
+        self.meter = LoadMeter(dispatcher)
         self.records: dict[SimulatedPipeline, Pipeline] = {}
         self._number = number
         self._clock = clock
@@ -90,6 +92,7 @@ class SimulatedRouter:
 
     def _flush(self) -> None:
         outputs = self._clock.timed("router", self.dispatcher.take_outputs, self._clock.now)
+        self.meter.observe(outputs)
         for trace in outputs.ended:
             trace.timeline.clear()
             self._on_end(trace)

@@ -3,7 +3,7 @@
 `lifecycle.py` moves the requests, and `reports.py` reads what the pipelines say about them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from baton.common import messages as m
 from baton.common.scheduler.keys import digest_salt
@@ -43,6 +43,9 @@ class Dispatcher:
 
     def backlog(self) -> dict[m.Role, Backlog]:
         return self._waits.backlog()
+
+    def requests(self) -> Iterator[Request]:
+        return (request for requests in self._lifecycle.calls.values() for request in requests.values())
 
     def versions_in_use(self) -> frozenset[str]:
         versions = (next(iter(requests.values())).prompt.version for requests in self._lifecycle.calls.values())

@@ -1,0 +1,182 @@
+"""Simulated: a day of a Mooncake trace's requests, on an autoscaled cluster and on one that is fixed at its peak.
+
+python -m benchmarks.autoscaling TRACE.jsonl
+
+The rate swings 5:1 over the day, and doubles for ten minutes in each of four bursts. A pipeline takes five minutes to
+start, and is paid for from when it is asked for. The routers, schedulers and autoscaler are the real ones. To simulate
+a day in minutes, steps take 8 times Llama-8B's, so that fewer requests fill a cluster, and a simulated token stands
+for 16. That makes every first token about two seconds late.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from baton.common import messages as m
+from baton.common.options import Options
+from baton.common.retention import Group, Paging
+from baton.deploy.cluster.autoscaler import Autoscaler
+from baton.deploy.cluster.demand import Sample
+from baton.deploy.sizing.simulation import Simulation
+from baton.deploy.sizing.specs import PipelineSpec
+from baton.router.dispatch.traces import Trace
+from benchmarks import simulated
+from benchmarks.routing import TOKENS_PER_HASH
+
+HOUR, DAY = 3600, 86400
+SWING, BURST_HOURS, BURST_SECONDS = 5, (3, 8, 15, 20), 600
+START_SECONDS = 300
+POOL_TOKENS = 400_000
+SLOWDOWN, GRAIN = 8, 16
+TTFT, TPOT = 30.0, 0.15
+ROLES: tuple[m.Role, ...] = ("prefill", "decode")
+
+
+def step_seconds(step: m.Step) -> float:
+    """For the whole model. A decode step stands for `GRAIN` of them."""
+    works = step.works
+    tokens = sum(len(work.tokens) * (1 + GRAIN * work.start / simulated.KNEE) for work in works)
+    reads = simulated.WEIGHTS_SECONDS + GRAIN * sum(work.start for work in works) * simulated.CONTEXT_SECONDS
+    steps = GRAIN if any(work.sample for work in works) else bool(works)
+    return SLOWDOWN * max(GRAIN * tokens * simulated.TOKEN_SECONDS, steps * reads)
+
+
+def pipeline_spec(role: m.Role) -> PipelineSpec:
+    spec = simulated.llama_pipeline(role, POOL_TOKENS, running=256)
+    page = TOKENS_PER_HASH // GRAIN
+    limits = replace(
+        spec.limits,
+        pages=POOL_TOKENS // TOKENS_PER_HASH,
+        paging=Paging(page, (Group(nbytes=GRAIN * simulated.KV_BYTES),)),
+        chunk_tokens=2 * simulated.CHUNK // GRAIN,
+        attention_knee=simulated.KNEE // GRAIN,
+        local_tokens=0,
+    )
+    count = len(spec.stages)
+    stages = tuple(replace(stage, step_seconds=lambda step: step_seconds(step) / count) for stage in spec.stages)
+    return replace(spec, stages=stages, limits=limits)
+
+
+def arrivals(peak: float, seconds: float) -> Iterator[float]:
+    """Random, at a rate that is lowest at midnight."""
+    rng, now = random.Random(0), 0.0
+    while (now := now + rng.expovariate(2 * peak)) < seconds:
+        share = (1 + (SWING - 1) * math.sin(math.pi * now / DAY) ** 2) / SWING
+        in_burst = any(0 <= now - hour * HOUR < BURST_SECONDS for hour in BURST_HOURS)
+        if rng.random() < share * (1 if in_burst else 0.5):
+            yield now
+
+
+def prompt_of(row: dict, lap: int) -> list[int]:
+    """Each lap of the trace has other prompts."""
+    tokens = [token for block in row["hash_ids"] for token in [block + lap * 2**17] * (TOKENS_PER_HASH // GRAIN)]
+    return tokens[: math.ceil(row["input_length"] / GRAIN)]
+
+
+def meets_limits(trace: Trace) -> bool:
+    tpot = (trace.last_token - trace.first_token) / max(trace.completion_tokens - 1, 1) / GRAIN
+    return trace.first_token - trace.arrived <= TTFT and tpot <= TPOT
+
+
+class Day:
+    def __init__(self, counts: dict[m.Role, int], autoscaler: Autoscaler | None) -> None:
+        specs = {role: pipeline_spec(role) for role in ROLES}
+        self.cluster = Simulation(specs, simulated.NETWORK)
+        self.devices = {role: spec.devices for role, spec in specs.items()}
+        self.wanted = counts
+        self.history: list[tuple[float, dict[m.Role, int]]] = []
+        self.device_seconds = 0.0
+        self.met = Counter[bool]()
+        self._autoscaler = autoscaler
+        self._ready = {role: [self.cluster.add(role) for _ in range(count)] for role, count in counts.items()}
+        self._starting: dict[m.Role, list[float]] = {role: [] for role in ROLES}  # when each is ready
+
+    def run(self, rows: list[dict], peak: float, seconds: float) -> None:
+        cluster, interval = self.cluster, self._autoscaler.interval if self._autoscaler else 10
+        for number, arrival in enumerate(arrivals(peak, seconds)):
+            lap, place = divmod(number, len(rows))
+            tokens = 1 + math.ceil(rows[place]["output_length"] / GRAIN)
+            cluster.submit(arrival, partial(prompt_of, rows[place], lap), tokens)
+        while cluster.clock.now < seconds:
+            cluster.run(cluster.clock.now + interval)
+            starting = sum(len(self._starting[role]) * self.devices[role] for role in ROLES)
+            self.device_seconds += interval * (starting + sum(each.spec.devices for each in cluster.pipelines))
+            self.history.append((cluster.clock.now, self.wanted))
+            if self._autoscaler:
+                self._autoscale(self._autoscaler)
+            self._count_ended()
+        cluster.run()
+        self._count_ended()
+
+    def _count_ended(self) -> None:
+        self.met.update(map(meets_limits, self.cluster.traces))
+        self.cluster.traces.clear()
+
+    def _autoscale(self, autoscaler: Autoscaler) -> None:
+        now = self.cluster.clock.now
+        readings = [router.meter.read() for router in self.cluster.routers]
+        sample = Sample.of(readings, autoscaler.interval, len(self._ready["decode"]))
+        if decision := autoscaler.decide(sample, self.wanted, now):
+            print(f"{now / HOUR:5.2f} h: {decision.reason}", flush=True)
+            self.wanted = {"prefill": decision.prefill, "decode": decision.decode}
+        for role in ROLES:
+            ready, starting = self._ready[role], self._starting[role]
+            while starting and starting[0] <= now:
+                starting.pop(0)
+                ready.append(self.cluster.add(role))
+            starting += [now + START_SECONDS] * (self.wanted[role] - len(ready) - len(starting))
+            del starting[max(self.wanted[role] - len(ready), 0) :]
+            while len(ready) > self.wanted[role]:
+                self.cluster.drain(ready.pop())
+
+    def reversals(self, role: m.Role) -> int:
+        """How often its count turned from rising to falling, or back."""
+        counts = [count for count, _ in itertools.groupby(wanted[role] for _, wanted in self.history)]
+        rises = [earlier < later for earlier, later in itertools.pairwise(counts)]
+        return sum(first != second for first, second in itertools.pairwise(rises))
+
+    def report(self, name: str) -> None:
+        share, hours = self.met[True] / self.met.total(), self.device_seconds / HOUR
+        print(f"{name}: {share:.1%} of {self.met.total():,} requests within the limits, on {hours:.0f} device-hours")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--peak", type=float, default=2, help="requests a second at noon (default: 2)")
+    parser.add_argument("--hours", type=float, default=24, help="stop after so many (default: 24)")
+    parser.add_argument("--fixed", type=int, nargs=2, metavar=("PREFILL", "DECODE"), help="run only this fixed size")
+    arguments = parser.parse_args()
+    rows = [json.loads(line) for line in arguments.trace.read_text().splitlines()]
+    load = rows, arguments.peak, arguments.hours * HOUR
+    counts = dict(zip(ROLES, arguments.fixed, strict=True)) if arguments.fixed else run_autoscaled(*load)
+    fixed = Day(counts, None)
+    fixed.run(*load)
+    fixed.report(f"Fixed at {counts}")
+
+
+def run_autoscaled(rows: list[dict], peak: float, seconds: float) -> dict[m.Role, int]:
+    """Returns its largest size."""
+    options = Options(ttft=TTFT, tpot=TPOT * GRAIN, max_prefill_replicas=64, max_decode_replicas=64)
+    scaled = Day({"prefill": 3, "decode": 3}, Autoscaler(options))
+    scaled.run(rows, peak, seconds)
+    scaled.report("Autoscaled")
+    turns = ", ".join(f"{role} {scaled.reversals(role)}" for role in ROLES)
+    print(f"Changes of direction: {turns}. The day and its bursts alone make {1 + 2 * len(BURST_HOURS)}.")
+    if at_noon := [wanted for time, wanted in scaled.history if abs(time - DAY / 2) < HOUR]:
+        noon = {role: round(median(each[role] for each in at_noon)) for role in ROLES}
+        devices = sum(noon[role] * scaled.devices[role] for role in ROLES)
+        print(f"Its usual size at noon, {noon}, would take {devices * seconds / HOUR:.0f} device-hours.", flush=True)
+    return {role: max(wanted[role] for _, wanted in scaled.history) for role in ROLES}
+
+
+if __name__ == "__main__":
+    main()

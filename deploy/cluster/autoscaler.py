@@ -1,0 +1,92 @@
+"""Decides how many pipelines each role should have. It is pure, and only edits what the reconciler desires.
+
+A role grows at once when the last --scale-down-delay needed more, or when the last tenth of that needed more than
+chance explains. It gives pipelines up only if a somewhat higher load would not have needed them at any time during
+that delay. The gap between the two keeps it from oscillating. Pipelines that are still starting count as had.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+
+from baton.common.messages import Role
+from baton.common.options import Options
+from baton.deploy.cluster.demand import Demand, Need, Sample
+from baton.router.load import Decision
+
+Counts = Mapping[Role, int]
+
+SAMPLES = 60  # in one --scale-down-delay
+_RECENT_SAMPLES = 6
+_BURST_SIGMAS = 3
+_SPARE_SIGMAS = 2
+_LEAST_SPARE, _MOST_SPARE = 0.1, 0.5  # of the load
+
+
+class Autoscaler:
+    def __init__(self, options: Options) -> None:
+        self.interval = options.scale_down_delay / SAMPLES
+        self._options = options
+        self._samples: deque[Sample] = deque(maxlen=SAMPLES + 1)
+        self._kept: deque[Counts] = deque(maxlen=SAMPLES)  # what each of the last samples would not have given up
+
+    def decide(self, sample: Sample, wanted: Counts, now: float) -> Decision | None:
+        """Call once in each `interval`."""
+        self._samples.append(sample)
+        if len(self._samples) <= _RECENT_SAMPLES:
+            return None
+        needs, ample = self._needs(wanted)
+        self._kept.append(ample)
+        least = {role: self._bounded(role, needs[role].pipelines) for role in needs}
+        kept = {role: self._bounded(role, max(each[role] for each in self._kept)) for role in needs}
+        if self._options.fixed_devices:
+            counts = self._moved(wanted, least, kept)
+        else:
+            counts = {role: self._resized(role, wanted[role], least[role], kept[role]) for role in needs}
+        if counts == wanted:
+            return None
+        changes = [self._explain(role, wanted[role], counts[role], needs[role]) for role in needs]
+        return Decision(now, counts["prefill"], counts["decode"], "; ".join(filter(None, changes)))
+
+    def _needs(self, wanted: Counts) -> tuple[dict[Role, Need], Counts]:
+        """For the load as it is, and with some to spare."""
+        samples = list(self._samples)
+        usual, recent = Demand(samples, self._options), Demand(samples[-_RECENT_SAMPLES - 1 :], self._options)
+        needs, ample = usual.needs(), usual.needs(_with_spare(usual))
+        for role, certain in recent.needs(max(1 - _BURST_SIGMAS * recent.noise, 0)).items():
+            if certain.pipelines > needs[role].pipelines:  # a burst
+                ample[role] = max(ample[role], recent.needs(_with_spare(recent))[role])
+                if certain.pipelines > wanted[role]:
+                    needs[role] = recent.needs()[role]
+        return needs, {role: need.pipelines for role, need in ample.items()}
+
+    def _resized(self, role: Role, count: int, least: int, kept: int) -> int:
+        if len(self._kept) == SAMPLES:
+            count = min(count, kept)
+        return self._bounded(role, max(count, least))
+
+    def _moved(self, wanted: Counts, least: Counts, kept: Counts) -> Counts:
+        """A role that is short takes devices, as long as the other is left with the larger share of what it needs."""
+        options, counts = self._options, dict(wanted)
+        size = {role: options.pp(role) * options.tp(role) for role in counts}
+        devices = sum(options.replicas(role) * size[role] for role in counts)
+        taker, giver = sorted(counts, key=lambda role: counts[role] / least[role])
+        while counts[taker] < least[taker]:
+            left = min((devices - (counts[taker] + 1) * size[taker]) // size[giver], counts[giver])
+            if left < self._bounded(giver, 0) or left / kept[giver] <= counts[taker] / least[taker]:
+                break
+            counts = {taker: counts[taker] + 1, giver: left}
+        return counts
+
+    def _bounded(self, role: Role, count: int) -> int:
+        fewest, most = self._options.replica_bounds(role)
+        return min(max(count, fewest), most)
+
+    @staticmethod
+    def _explain(role: Role, before: int, after: int, need: Need) -> str:
+        if before == after:
+            return ""
+        return f"{role} from {before} to {after}, as {need.reason}, which needs {need.pipelines}"
+
+
+def _with_spare(demand: Demand) -> float:
+    return 1 + min(max(_SPARE_SIGMAS * demand.noise, _LEAST_SPARE), _MOST_SPARE)
