@@ -50,7 +50,8 @@ def with_config_flags(
     _config, *declared = inspect.signature(command).parameters.values()
     own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in declared]
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-    parameters = [context, *own, *_config_parameters()]
+    own_names = {parameter.name for parameter in own}
+    parameters = [context, *own, *(each for each in _config_parameters() if each.name not in own_names)]
 
     def run(context: typer.Context, model_argument: str | None, config_file: Path | None, **given: Any) -> object:
         own_arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
