@@ -2,8 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -15,6 +13,7 @@ from typer import Argument, Option
 from baton.common.errors import UserError
 from baton.deploy.bench.limits import DEFAULT_LIMITS, Limits
 from baton.deploy.keys import first_key
+from baton.deploy.output_files import check_plot, check_writable, writing
 
 
 class Name(StrEnum):
@@ -31,6 +30,7 @@ class Name(StrEnum):
 _WORKLOADS_OF_FLAG = {
     "repeats": (Name.PREFILL, Name.SINGLE),
     "trace": (Name.TRACE,),
+    "as_is": (Name.TRACE,),
     "rate": (Name.POISSON, Name.TRACE),
     "requests": (Name.POISSON, Name.TRACE),
     "prompt_tokens": (Name.POISSON,),
@@ -39,30 +39,18 @@ _WORKLOADS_OF_FLAG = {
     "temperature": (Name.TEXT,),
     "max_concurrency": (Name.BATCH, Name.CONTROL_PLANE, Name.POISSON, Name.TRACE, Name.TEXT),
 }
-_MOST_POISSON_TOKENS = 100_000_000  # prompts are made beforehand, at about 40 bytes a token
+
+
+def _was_given(context: typer.Context, flag: str) -> bool:
+    source = context.get_parameter_source(flag)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 def _refuse_unused_flags(context: typer.Context, names: list[Name]) -> None:
     """If such a flag were ignored, its user would think that it had shaped the measurement."""
     for flag, workloads in _WORKLOADS_OF_FLAG.items():
-        source = context.get_parameter_source(flag)
-        if source and source.name == "COMMANDLINE" and not set(workloads) & set(names):
+        if _was_given(context, flag) and not set(workloads) & set(names):
             raise UserError(f"--{flag.replace('_', '-')} needs the workload {' or '.join(workloads)}.")
-
-
-def _check_writable(path: Path) -> None:
-    # Unlike Path's methods, these do not raise on a name that is too long or a folder that may not be read.
-    target = path if os.path.exists(path) else path.parent
-    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(target, os.W_OK):
-        raise UserError(f"Cannot write to {path}.")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Could not write {path}: {error.strerror}.") from None
 
 
 def bench(
@@ -81,6 +69,13 @@ def bench(
     vocab_size: Annotated[int, Option(min=2, max=1 << 31, help="Random token ids stay below this.")] = 32_000,
     repeats: Annotated[int, Option(min=1, max=1000, help="How many requests prefill and single send.")] = 3,
     trace: Annotated[Path | None, Option(help="The Mooncake JSONL file that the trace workload replays.")] = None,
+    as_is: Annotated[
+        bool,
+        Option(
+            "--as-is",
+            help="Replay the trace unshrunk: every row, unless --requests is given, at its full lengths.",
+        ),
+    ] = False,
     rate: Annotated[
         list[float] | None,
         Option(
@@ -117,7 +112,8 @@ def bench(
       interference   Four streams, and two long prompts that arrive meanwhile.
       control-plane  256 streams at once, with short prompts.
       poisson        Equal requests that arrive at random, at --rate.
-      trace          A recorded chat trace, from --trace.
+      trace          A recorded --trace, shrunk to 1/16 of its prompts and 1/4
+                     of its answers unless --as-is is given.
       text           One chat at a time, on the real prompts in --prompts.
 
     The exit status is 1 if any request fails.
@@ -129,7 +125,7 @@ def bench(
     from baton.deploy.bench.prompts import read_prompts
     from baton.deploy.bench.results import goodput, print_results
     from baton.deploy.bench.runner import run
-    from baton.deploy.bench.workloads import Workloads
+    from baton.deploy.bench.workloads import MOST_PROMPT_TOKENS, Workloads
 
     names = names or [Name.PREFILL, Name.SINGLE, Name.BATCH, Name.INTERFERENCE]
     _refuse_unused_flags(context, names)
@@ -138,10 +134,10 @@ def bench(
     for flag, values in (("rate", rates), ("first-token-limit", [first_token_limit]), ("gap-limit", [gap_limit])):
         if not all(0 < value < math.inf for value in values):
             raise UserError(f"--{flag} must be a finite number above 0.")
-    for path in filter(None, (json, plot)):
-        _check_writable(path)
-    if plot and plot.suffix.lower() != ".png":
-        raise UserError("The plot is a PNG, so its name must end in .png.")
+    if json:
+        check_writable(json)
+    if plot:
+        check_plot(plot)
     files = [os.path.realpath(path) for path in (trace, prompts, json, plot) if path]
     if len(set(files)) < len(files):
         raise UserError("--trace, --prompts, --json and --plot must name different files.")
@@ -152,15 +148,14 @@ def bench(
         if name is Name.POISSON:
             if not rates:
                 raise UserError("The poisson workload needs --rate.")
-            if len(rates) * requests * prompt_tokens > _MOST_POISSON_TOKENS:
-                raise UserError(f"The poisson workload takes at most {_MOST_POISSON_TOKENS:,} prompt tokens in all.")
+            if len(rates) * requests * prompt_tokens > MOST_PROMPT_TOKENS:
+                raise UserError(f"The poisson workload takes at most {MOST_PROMPT_TOKENS:,} prompt tokens in all.")
             workloads += [make.poisson(requests, value, prompt_tokens, output_tokens) for value in rates]
         elif name is Name.TRACE:
             if trace is None:
                 raise UserError("The trace workload needs --trace FILE.")
-            workloads += [make.trace(trace, requests, value) for value in rates]
-            if not rates:
-                workloads.append(make.trace(trace, requests, rate=None))
+            rows = None if as_is and not _was_given(context, "requests") else requests
+            workloads += [make.trace(trace, rows, value, as_is=as_is) for value in rates or [None]]
         elif name is Name.TEXT:
             if prompts is None:
                 raise UserError("The text workload needs --prompts FILE.")
@@ -180,12 +175,12 @@ def bench(
         if results and json:
             settings = {"url": url, "model": client.model, "limits": limits._asdict(), "concurrency": max_concurrency}
             report = settings | {"goodput": goodput(results), "results": results}
-            with _writing(json):
+            with writing(json):
                 json.write_bytes(msgspec.json.encode(report))
         if results and plot:
             from baton.deploy.bench.plot import save_plot
 
-            with _writing(plot):
+            with writing(plot):
                 save_plot(results, plot, gap_limit)
     if any(result.failed for result in results):
         raise typer.Exit(1)

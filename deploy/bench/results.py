@@ -46,6 +46,7 @@ class Result(msgspec.Struct):
     output_tokens_per_s: float
     within_limits: float
     requests: list[Outcome]
+    note: str | None = None
 
     @property
     def title(self) -> str:
@@ -81,6 +82,7 @@ def summarise(workload: Workload, outcomes: list[Outcome], seconds: float) -> Re
         output_tokens_per_s=sum(outcome.output_tokens for outcome in served) / seconds,
         within_limits=sum(_is_within_limits(outcome, workload.limits) for outcome in served) / len(outcomes),
         requests=outcomes,
+        note=workload.note,
     )
 
 
@@ -98,7 +100,7 @@ def print_results(console: Console, results: Sequence[Result]) -> None:
     table = Table("Workload", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Served", "First token s\np50 / p99", "Gap ms\np50 / p99 / max", "Output\ntokens/s", "In\nlimits"):
         table.add_column(heading, justify="right", no_wrap=True)
-    notes = []
+    notes = list(dict.fromkeys(f"{result.workload}: {result.note}" for result in results if result.note))
     for result in results:
         first, gap = result.first_token, result.gap
         table.add_row(

@@ -3,20 +3,19 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import mean, median
-from typing import Annotated
-
-import msgspec
 
 from baton.common.errors import UserError
 from baton.deploy.bench.client import Outcome
 from baton.deploy.bench.limits import DEFAULT_LIMITS, Limits
+from baton.deploy.bench.traces import BLOCK_TOKENS, TraceRow, read_trace
 
+MOST_PROMPT_TOKENS = 100_000_000  # prompts are made beforehand, at about 40 bytes a token
 _TRACE_LONGEST_INPUT = 32_768
 _TRACE_INPUT_SCALE = 16
 _TRACE_OUTPUT_SCALE = 4
-_TRACE_BLOCK = 512 // _TRACE_INPUT_SCALE
 
 Figures = dict[str, float]
 
@@ -45,6 +44,7 @@ class Workload:
     concurrency: int | None = None  # None: every request is sent when it arrives
     rate: float | None = None  # of Poisson arrivals
     limits: Limits = DEFAULT_LIMITS
+    note: str | None = None  # what a reader of its figures must know
 
 
 def _prefill_figures(outcomes: Sequence[Outcome]) -> Figures:
@@ -85,33 +85,32 @@ def _interference_figures(outcomes: Sequence[Outcome]) -> Figures:
     }
 
 
-class _TraceRow(msgspec.Struct):
-    timestamp: float  # in milliseconds
-    input_length: Annotated[int, msgspec.Meta(ge=1)]
-    output_length: Annotated[int, msgspec.Meta(ge=0)]
-    hash_ids: list[int]
+def _rows_to_shrink(path: Path, count: int | None) -> tuple[list[TraceRow], str]:
+    """With a note that says what is done to them."""
+    rows, skipped = [], 0
+    for row in read_trace(path):
+        if row.input_length > _TRACE_LONGEST_INPUT:
+            skipped += 1
+            continue
+        rows.append(row)
+        if len(rows) == count:
+            break
+    if len(rows) < (count or 1):
+        limit = f"{_TRACE_LONGEST_INPUT:,} input tokens"
+        raise UserError(f"{path} has {len(rows)} rows of up to {limit}, fewer than {count or 1}.")
+    note = f"shrunk: prompts are cut to 1/{_TRACE_INPUT_SCALE} of their length and answers to 1/{_TRACE_OUTPUT_SCALE}"
+    if skipped:
+        note += f", and rows of over {_TRACE_LONGEST_INPUT:,} tokens are skipped ({skipped:,})"
+    return rows, f"{note}; --as-is replays the trace as it is"
 
 
-def _read_trace(path: Path, count: int) -> list[_TraceRow]:
-    rows = []
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if not line.strip():
-                    continue
-                try:
-                    row = msgspec.json.decode(line, type=_TraceRow)
-                    if len(row.hash_ids) * _TRACE_BLOCK * _TRACE_INPUT_SCALE < row.input_length:
-                        raise ValueError("its hash_ids do not cover its input_length")
-                except ValueError as error:
-                    raise UserError(f"Line {number} of {path} is not a trace row: {error}.") from None
-                if row.input_length <= _TRACE_LONGEST_INPUT:
-                    rows.append(row)
-                if len(rows) == count:
-                    return rows
-    except OSError as error:
-        raise UserError(f"Could not read the trace {path}: {error.strerror}.") from None
-    raise UserError(f"{path} has {len(rows)} rows of up to {_TRACE_LONGEST_INPUT:,} input tokens, fewer than {count}.")
+def _rows_as_they_are(path: Path, count: int | None) -> list[TraceRow]:
+    rows = list(islice(read_trace(path), count))
+    if len(rows) < (count or 1):
+        raise UserError(f"{path} has {len(rows)} rows, fewer than {count or 1}.")
+    if sum(row.input_length for row in rows) > MOST_PROMPT_TOKENS:
+        raise UserError(f"A run takes at most {MOST_PROMPT_TOKENS:,} prompt tokens; replay fewer with --requests.")
+    return rows
 
 
 class Workloads:
@@ -162,21 +161,26 @@ class Workloads:
         requests = [self._request(prompt_tokens, output_tokens, arrival) for arrival in self._arrivals(count, rate)]
         return Workload("poisson", requests, concurrency=self._concurrency, rate=rate)
 
-    def trace(self, path: Path, count: int, rate: float | None) -> Workload:
-        """A Mooncake trace, scaled down with its shared prefixes kept. Without a rate it keeps its own timing."""
-        rows = _read_trace(path, count)
+    def trace(self, path: Path, count: int | None, rate: float | None, *, as_is: bool = False) -> Workload:
+        """A Mooncake trace, shrunk unless `as_is`, with its shared prefixes. Without a rate it keeps its own timing."""
+        if as_is:
+            rows, note, input_scale, output_scale = _rows_as_they_are(path, count), None, 1, 1
+        else:
+            rows, note = _rows_to_shrink(path, count)
+            input_scale, output_scale = _TRACE_INPUT_SCALE, _TRACE_OUTPUT_SCALE
         if rate:
-            arrivals = self._arrivals(count, rate)
+            arrivals = self._arrivals(len(rows), rate)
         else:
             first = min(row.timestamp for row in rows)
             arrivals = [(row.timestamp - first) / 1000 for row in rows]
-        blocks = {block: self._tokens(_TRACE_BLOCK) for row in rows for block in row.hash_ids}
+        distinct = {block for row in rows for block in row.hash_ids}
+        blocks = {block: self._tokens(BLOCK_TOKENS // input_scale) for block in distinct}
         requests = []
         for row, arrival in zip(rows, arrivals, strict=True):
             tokens = [token for block in row.hash_ids for token in blocks[block]]
-            prompt = tokens[: max(row.input_length // _TRACE_INPUT_SCALE, 1)]
-            requests.append(Request(prompt, max(row.output_length // _TRACE_OUTPUT_SCALE, 1), arrival))
-        return Workload("trace", requests, concurrency=self._concurrency, rate=rate)
+            prompt = tokens[: max(row.input_length // input_scale, 1)]
+            requests.append(Request(prompt, max(row.output_length // output_scale, 1), arrival))
+        return Workload("trace", requests, concurrency=self._concurrency, rate=rate, note=note)
 
     def text(self, prompts: Sequence[str], most_tokens: int, temperature: float) -> Workload:
         chats = [Chat(text, most_tokens, temperature, self._seed + number) for number, text in enumerate(prompts)]

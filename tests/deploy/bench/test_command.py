@@ -33,6 +33,22 @@ def test_a_run_gives_a_table_json_and_a_plot(server, trace, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_trace_that_is_shrunk_says_so_in_the_table_and_the_json(server, trace, tmp_path):
+    run = invoke(server.url, "trace", "--trace", trace, "--requests", 3, "--json", tmp_path / "out.json")
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["note"] in run.stdout
+    assert all(text in result["note"] for text in ("1/16", "1/4", "skipped (1)", "--as-is"))
+
+
+@pytest.mark.parametrize(("flags", "rows"), [([], 4), (["--requests", 2], 2)])
+def test_a_trace_as_it_is_keeps_every_row_and_length(server, trace, tmp_path, flags, rows):
+    run = invoke(server.url, "trace", "--trace", trace, "--as-is", *flags, "--json", tmp_path / "out.json")
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    lengths = [(each["prompt_tokens"], len(each["events"])) for each in result["requests"]]
+    assert lengths == [(1100, 40), (32_769, 8), (1024, 3), (9, 9)][:rows]
+    assert result["note"] is None and "shrunk" not in run.stdout
+
+
 @pytest.mark.parametrize(("name", "crowd", "count"), [("batch", 16, 32), ("control-plane", 256, 256)])
 def test_a_workload_keeps_its_number_of_streams_open_after_one_warm_up(server, name, crowd, count):
     server.crowd = crowd
