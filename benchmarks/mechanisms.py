@@ -13,7 +13,8 @@ import time
 
 import torch
 
-from benchmarks.harness.one_layer import MOST_STREAMS, Mechanism, OneLayer, Step, plain_rows
+from baton.deploy.sizing.kinds import StepShape
+from benchmarks.harness.one_layer import MOST_STREAMS, Mechanism, OneLayer
 
 TARGET = 0.7
 CHUNK, SHORT, LONG = 256, 512, 32768
@@ -59,10 +60,8 @@ MECHANISMS = {
     "sigmoid-routing": Mechanism(
         "GLM-4.5-Air", shape("glm4_moe", 4096, 10944, 96, 8, 128, first_k_dense_replace=0, attention_bias=True), tp=4
     ),
-    "latent": Mechanism("DeepSeek-V3 with 8 experts", DEEPSEEK, tp=8, state_need=plain_rows),
-    "sparse": Mechanism(
-        "DeepSeek-V3.2 with 8 experts", DEEPSEEK | {"model_type": "deepseek_v32"}, tp=8, state_need=plain_rows
-    ),
+    "latent": Mechanism("DeepSeek-V3 with 8 experts", DEEPSEEK, tp=8),
+    "sparse": Mechanism("DeepSeek-V3.2 with 8 experts", DEEPSEEK | {"model_type": "deepseek_v32"}, tp=8),
 }
 
 
@@ -81,7 +80,7 @@ class Stopwatch:
 
 def measure(layer, dense, steps, stopwatch, rounds):
     """For each step: its seconds, its fraction of the dense rate, and what bounds it."""
-    computing, reading = Step(1, CHUNK, SHORT), Step(1, 1, SHORT)
+    computing, reading = StepShape(1, CHUNK, SHORT), StepShape(1, 1, SHORT)
     cases = [(dense, computing), (dense, reading), *((layer, step) for step in steps)]
     best = [stopwatch.seconds(*case) for case in cases]
     for _ in range(rounds - 1):
@@ -113,15 +112,18 @@ def main(arguments=None):
     torch.manual_seed(0)
     stopwatch = Stopwatch(time.process_time if options.cpu_time else time.perf_counter)
     kinds = {"chunk": (1, CHUNK), "1 stream": (1, 1), f"{MOST_STREAMS} streams": (MOST_STREAMS, 1)}
-    steps = {(kind, context): Step(*kinds[kind], context) for context in options.contexts for kind in kinds}
-    common = {"threads": options.threads, "chunk": CHUNK}
+    steps = {(kind, context): StepShape(*kinds[kind], context) for context in options.contexts for kind in kinds}
     dense_layers, missed = {}, False
     for name in options.names or MECHANISMS:
         mechanism = MECHANISMS[name]
-        layer = OneLayer(mechanism, context=max(options.contexts), cpu_arithmetic=options.cpu_arithmetic, **common)
+        layer = OneLayer(
+            mechanism, context=max(options.contexts), cpu_arithmetic=options.cpu_arithmetic, threads=options.threads
+        )
         arithmetic, kv_dtype = layer.options.arithmetic, layer.options.kv_cache_dtype
         if arithmetic not in dense_layers:
-            dense_layers[arithmetic] = OneLayer(DENSE, context=SHORT, cpu_arithmetic=arithmetic, **common)
+            dense_layers[arithmetic] = OneLayer(
+                DENSE, context=SHORT, cpu_arithmetic=arithmetic, threads=options.threads
+            )
         share = f", one of {mechanism.tp} ranks" if mechanism.tp > 1 else ""
         print(f"{name}: {mechanism.model}{share}; {layer.kernels.isa}, {arithmetic} arithmetic, {kv_dtype} KV")
         figures = measure(layer, dense_layers[arithmetic], steps.values(), stopwatch, options.rounds)

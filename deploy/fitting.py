@@ -132,7 +132,10 @@ def launch_line(config: Config, layout: Options) -> str:
     """All that `config` was given, with another layout. A secret is named by its variable, and never shown."""
     settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True, round_trip=True)
     settings = {name: value for name, value in settings.items() if name not in {"model", *SHAPE_FLAGS, *_REPLICA_FLAGS}}
-    settings["tp_size"] = layout.decode_tp
+    if layout.prefill_replicas and layout.prefill_tp != layout.decode_tp:
+        settings |= {"prefill_tp": layout.prefill_tp, "decode_tp": layout.decode_tp}
+    else:
+        settings["tp_size"] = layout.decode_tp
     for role in ("prefill", "decode"):
         if layout.replicas(role):
             settings[f"{role}_pp"] = layout.pp(role)

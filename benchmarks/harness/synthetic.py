@@ -5,12 +5,13 @@ from itertools import accumulate
 
 import torch
 
-from baton.common.checkpoints.weights import FileReader, Weights, torch_dtype
+from baton.common.checkpoints.weights import Weights
 from baton.common.models.config import ModelConfig
 from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
 from baton.common.models.rope import Rope
 from baton.common.models.shard import model_shard
+from baton.deploy.profiling.random_weights import RandomReader
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, KvPlace
 from baton.kernels.quantized.awq import AwqWeight
@@ -41,42 +42,6 @@ def config(heads, kv_heads, head_size, hidden, inner, *, windows=(0,), context=4
         "format": Dense(),
     }
     return ModelConfig(**defaults | fields)
-
-
-class RandomReader(FileReader):
-    """Makes up the tensors that a parameter asks for. On a CPU, every kernel set gets the same ones."""
-
-    def __init__(self, dtype, device):
-        self.dtype, self.threads = dtype, 1
-        self._random = {"generator": torch.Generator(device).manual_seed(1), "device": device}
-
-    def vector(self, name, length):
-        return torch.rand(length, **self._random) + 0.5
-
-    def fill(self, target, name, row=0, column=0):
-        target.copy_(torch.randn(target.shape, **self._random))
-
-    def stored_dtype(self, name):
-        return "F32"
-
-    def bias(self, parts):
-        return torch.randn(sum(part.shape[0] for part in parts), **self._random) / 4
-
-    def join(self, parts, suffix, dtype, *, per_element=(1, 1), transposed=False):
-        outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        shape = (outputs // per_element[0], inputs // per_element[1])[:: -1 if transposed else 1]
-        if dtype == "int32":
-            return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, **self._random)
-        if dtype == "fp8":
-            return torch.randn(shape, **self._random).mul_(6).to(torch_dtype(dtype))
-        if suffix == "weight":
-            return torch.randn(shape, dtype=torch_dtype(dtype), **self._random).mul_(inputs**-0.5)
-        scales = (torch.rand(shape, **self._random) + 0.5) * inputs**-0.5 / 6
-        return scales.to(torch_dtype(dtype))
-
-    def block_scales(self, parts, suffix, block):
-        outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        return (torch.rand(-(-inputs // block[1]), outputs, **self._random) + 0.5) * inputs**-0.5 / 6
 
 
 def weights(kernels, config, *, tp=1):

@@ -8,19 +8,18 @@ import torch
 
 from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.stored import Stored
-from baton.common.checkpoints.weights import Weights, load_weights, store_weights, torch_dtype
-from baton.common.errors import UserError
+from baton.common.checkpoints.weights import Weights, load_weights, store_weights
 from baton.common.models.parameters import Parameter
-from baton.common.models.shard import ModelShard, draft_shard, head_sizes
+from baton.common.models.shard import ModelShard, draft_shard
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import shard_of
 from baton.common.plan.memory import PipelinePlan
+from baton.common.stage.kernels import kernels_for
 from baton.common.stage.runner import Runner, gpu_shortage_explained
 from baton.common.stage.sampler import Sampler
 from baton.common.transfer.groups import TensorGroup
 from baton.kernels.cpu.cores import CoreShare
 from baton.kernels.interface import Kernels
-from baton.kernels.select import KernelsUnavailableError, select_kernels
 
 
 @dataclass(frozen=True)
@@ -74,28 +73,10 @@ def load_model(
     shard = plan.shards[shard_index]
     tp = options.tp(plan.role)
     assert (group.rank, group.size) == (shard.rank, tp) if group else tp == 1, "a stage's ranks form one group"
-    device = torch.device("cuda", torch.cuda.current_device()) if options.device == "cuda" else torch.device("cpu")
-    dtype = torch_dtype(options.dtype)
-    try:
-        kernels = select_kernels(
-            options.kernels,
-            device,
-            dtype,
-            head_sizes(config),
-            threads=threads,
-            share=share,
-            arithmetic=options.arithmetic,
-            deterministic=options.enable_deterministic_inference,
-            fall_back=options.kernels_fall_back,
-        )
-    except KernelsUnavailableError as error:
-        if options.enable_deterministic_inference:
-            raise UserError(f"The kernels of --enable-deterministic-inference cannot be used: {error}.") from None
-        raise UserError(f"--kernels {options.kernels} cannot be used: {error}; use --kernels reference.") from None
+    kernels = kernels_for(config, options, threads=threads, share=share)
+    device = kernels.device
     if group is not None:
         group = replace(group, deterministic=options.enable_deterministic_inference)
-    # Beside kernels with threads of their own, torch's pool would only spin on their cores.
-    torch.set_num_threads(threads if kernels.name == "reference" and device.type == "cpu" else 1)
 
     if device.type == "cuda":
         # Without a ceiling, what one shard's allocator caches could starve another shard on the same GPU.

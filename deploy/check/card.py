@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from statistics import median
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ BLOCKS = (m.Extent(0, 0, CONTEXT, list(range(CONTEXT // PAGE))),)
 ALL_KV = (m.Extent(0, 0, SENT_TOKENS, list(range(SENT_TOKENS // PAGE))),), Overlap((0, LAYERS), (0, HEADS))
 SHARE_BYTES = 4 << 30
 REPEATS = 4
+SMALL_REPEATS = 200
 
 
 class Card:
@@ -130,6 +132,15 @@ class Card:
         self._group = join_group(address, rank, size, host=HOST, device=self._device, timeout=LINK_SECONDS)
         return self._bandwidth(partial(self._group.sum, self._bulk()))
 
+    def time_small_sums(self) -> float:
+        """Seconds for each, when they follow one another as in a step."""
+        assert self._group
+        row = torch.zeros(HIDDEN, dtype=torch.bfloat16, device=self._device)
+        began = self._now()
+        for _ in range(SMALL_REPEATS):
+            self._group.sum(row)
+        return (self._now() - began) / SMALL_REPEATS
+
     # Links
 
     def open_mailbox(self) -> m.Shard:
@@ -155,6 +166,20 @@ class Card:
 
     def close_links(self) -> None:
         self._mailbox.keep_links([])
+
+    def ping(self, to: m.Shard) -> float:
+        """The seconds that a message takes to a card that runs `echo`, and back."""
+        seconds = []
+        for number in range(SMALL_REPEATS):
+            began = time.perf_counter()
+            self._mailbox.send(to, m.Prepared(number, 0))
+            self._received.get(timeout=LINK_SECONDS)
+            seconds.append(time.perf_counter() - began)
+        return median(seconds)
+
+    def echo(self, to: m.Shard) -> None:
+        for _ in range(SMALL_REPEATS):
+            self._mailbox.send(to, *self._received.get(timeout=LINK_SECONDS))
 
     def send_bulk(self, to: m.Shard) -> None:
         bulk = self._bulk()

@@ -14,7 +14,7 @@ from baton.deploy.cluster.ray_session import local_gpus
 
 
 def check(device: str, checks: Sequence[Check] = CHECKS) -> None:
-    gpus = [] if device == "cpu" else _visible_gpus()
+    gpus = [] if device == "cpu" else visible_gpus()
     if device == "cuda" and not gpus:
         raise UserError("No NVIDIA GPU was found; install its driver, and in a container pass --gpus all.")
     if not gpus:
@@ -22,7 +22,7 @@ def check(device: str, checks: Sequence[Check] = CHECKS) -> None:
     remaining, failed = list(checks), []
     with tempfile.TemporaryDirectory(prefix="baton-check-") as folder:
         while remaining:
-            with _cards(gpus, Path(folder)) as cards:
+            with open_cards(gpus, Path(folder)) as cards:
                 while remaining and _passes(remaining[0], cards):
                     del remaining[0]
             if remaining:
@@ -45,7 +45,7 @@ def _passes(check: Check, cards: Cards) -> bool:
     return True
 
 
-def _visible_gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES would name each."""
     count = local_gpus()
     if named := os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -54,11 +54,12 @@ def _visible_gpus() -> list[str]:
 
 
 @contextmanager
-def _cards(gpus: list[str], folder: Path) -> Iterator[Cards]:
+def open_cards(gpus: list[str], folder: Path, on_cpu: int = 2) -> Iterator[Cards]:
+    """A process for each GPU, or without any, `on_cpu` of them."""
     places: list[tuple[str, str | None]] = [(f"GPU {gpu}", gpu) for gpu in gpus]
     if len(gpus) == 1:
         places.append((f"GPU {gpus[0]}'s second process", gpus[0]))
-    places = places or [("process 0", None), ("process 1", None)]
+    places = places or [(f"process {number}", None) for number in range(on_cpu)]
     secret = secrets.token_hex(32)
     with ExitStack() as stack:
         cards = [stack.enter_context(closing(CardProcess(name, gpu, folder, secret))) for name, gpu in places]

@@ -17,9 +17,6 @@ from baton.deploy.cluster.actor_group import ActorGroup, Cores
 from baton.deploy.cluster.scratch import CORES_FILE
 from baton.kernels.cpu import cores
 
-# With this many cores for each shard, a fixed split wastes less than taking turns does.
-_CORES_FOR_A_FIXED_SPLIT = 4
-
 
 class NoRoomError(UserError):
     """No host has room for a pipeline. Starting Baton again would not help, so the server waits for one."""
@@ -134,14 +131,12 @@ class Shares:
         for index, host in reversed(list(enumerate(group.hosts))):
             slots = self._slots[host.address]
             slots.setdefault((group.pipeline, index), len(slots))
-        # Only the native kernels can take turns. TP ranks must run at the same time, so they cannot either.
-        can_take_turns = self._options.kernels == "native" and self._options.tp(group.role) == 1
+        kernels, tp = self._options.kernels, self._options.tp(group.role)
         divided: list[Cores] = []
         for index, host in enumerate(group.hosts):
             slot = self._slots[host.address][group.pipeline, index]
             shards = sharing[host.address]
-            crowded = host.cpus < _CORES_FOR_A_FIXED_SPLIT * shards
-            if can_take_turns and crowded and slot < cores.SLOTS:
+            if cores.takes_turns(kernels, tp, host.cpus, shards) and slot < cores.SLOTS:
                 share = cores.CoreShare(str(self._scratch / CORES_FILE), slot, urgent=group.role == "decode")
                 divided.append(Cores(threads=host.cpus, share=share))
             else:

@@ -13,6 +13,7 @@ import typer
 from baton import __version__
 from baton.common.errors import UserError
 from baton.deploy.bench.command import bench
+from baton.deploy.command import sizing
 from baton.deploy.command.flags import with_config_flags
 from baton.deploy.command.launch_line import LaunchCommand
 from baton.deploy.config import Config
@@ -210,6 +211,8 @@ def stop(config: Config) -> None:
 
 
 app.command()(bench)
+app.command(cls=LaunchCommand)(with_config_flags(sizing.profile))
+app.command(cls=LaunchCommand)(with_config_flags(sizing.size))
 
 
 def _show(state: dict[str, Any], as_json: bool) -> None:

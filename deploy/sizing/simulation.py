@@ -51,6 +51,7 @@ class Simulation:
         self._specs = specs
         self._network = network
         self._shards: dict[str, tuple[SimulatedPipeline, int]] = {}
+        self._last_relay: dict[str, float] = {}  # when it reaches each shard
         self._added: Counter[m.Role] = Counter()
         self._calls = itertools.count()
         self._is_ticking = False
@@ -132,4 +133,7 @@ class Simulation:
             seconds = network.message_seconds
         seconds += nbytes / network.bytes_per_second
         self._hardware.disturb(seconds)  # within a host, a link is a copy
-        self.clock.after(seconds, pipeline.receive, index, message, payload)
+        due = self.clock.now + seconds
+        if isinstance(message, m.Relay):  # a small step may not pass a large one
+            due = self._last_relay[to.name] = max(due, self._last_relay.get(to.name, 0.0))
+        self.clock.at(due, pipeline.receive, index, message, payload)

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 SLOTS = 64
+_CORES_FOR_A_FIXED_SPLIT = 4  # with this many for each shard, a fixed split wastes less than taking turns does
+
+
+def takes_turns(kernels: str, tp: int, cores: int, shards: int) -> bool:
+    """Only the native kernels can. TP ranks must run at the same time, so they cannot either."""
+    return kernels == "native" and tp == 1 and cores < _CORES_FOR_A_FIXED_SPLIT * shards
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def test_a_gpu_that_torch_cannot_use_ends_the_check_with_its_cure(capsys, monkey
 def test_only_the_gpus_that_the_user_made_visible_are_checked(monkeypatch):
     monkeypatch.setattr(command, "local_gpus", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5, 2,-1")
-    assert command._visible_gpus() == ["5", "2"]
+    assert command.visible_gpus() == ["5", "2"]
 
 
 @pytest.mark.parametrize("wrong", [-2.0, math.nan])
