@@ -13,6 +13,11 @@ from baton.common.scheduler.limits import TierLimits
 _BATCHES_IN_FLIGHT = 4  # each way: enough to keep a tier busy while a step runs
 _COPIES_OF_A_BATCH = 3  # on the device: as a piece, as rows, and the rows of the save before it
 
+FOLDER_BUFFER_BYTES = 4 << 20
+"""What crosses to one of the folder's processes at a time, unless a block is larger."""
+FOLDER_PROCESS_BYTES = 32 << 20
+_FOLDER_PROCESSES = 2  # of each shard
+
 
 def tier_limits(
     options: ResolvedOptions, role: Role, paging: Paging, shards: Sequence[ShardPages], pool_pages: int
@@ -25,6 +30,8 @@ def tier_limits(
     if host_tier_flag(options):
         pages = max(_host_pages(options, shards, pool_pages), *(group.pages for group in paging.groups))
         tiers.append(TierLimits("host", in_flight, in_flight, pages))
+    if options.kv_cache_dir and role == "decode":  # it sees each prompt first, and holds all its KV in the end
+        tiers.append(TierLimits("folder", in_flight, in_flight))
     return tuple(tiers)
 
 
@@ -56,7 +63,11 @@ def host_pages(tiers: Sequence[TierLimits]) -> int:
 def tier_bytes(tiers: Sequence[TierLimits], paging: Paging, shard: ShardPages) -> int:
     """In host memory."""
     in_flight = sum(tier.read_bytes + tier.write_bytes for tier in tiers)
-    return host_pages(tiers) * shard.page_bytes + _part_of(in_flight, paging, shard)
+    nbytes = host_pages(tiers) * shard.page_bytes + _part_of(in_flight, paging, shard)
+    if any(tier.name == "folder" for tier in tiers):
+        buffer = max(FOLDER_BUFFER_BYTES, *map(shard.block_bytes, range(len(paging.groups))))
+        nbytes += _FOLDER_PROCESSES * (FOLDER_PROCESS_BYTES + buffer)
+    return nbytes
 
 
 def copying_bytes(tiers: Sequence[TierLimits], options: ResolvedOptions, paging: Paging, shard: ShardPages) -> int:

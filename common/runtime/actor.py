@@ -31,6 +31,7 @@ from baton.common.runtime.worker import HeadWorker, Inbox, Pulse, Stores, Worker
 from baton.common.scheduler.core import Scheduler
 from baton.common.scheduler.driver import Driver
 from baton.common.scheduler.limits import Limits
+from baton.common.tiers.key import CacheKey, describe_platform
 from baton.common.transfer.control import ControlServer, FromRouter
 from baton.common.transfer.credentials import Credentials
 from baton.common.transfer.mailbox import Deliver, Mailbox
@@ -85,6 +86,7 @@ class Loaded:
     address: str
     kernels: str
     fingerprint: str
+    platform: str = ""  # as the cache key names it
 
 
 def _import_torch() -> None:
@@ -157,9 +159,11 @@ class StageActor(ABC):
 
             wait_for_all_ranks(rendezvous, group.size)
         self.model.warm_up()
+        platform = describe_platform(self.model.kernels_name, self.model.device)
+        self.cache_key = CacheKey(self.assignment.options, plan.paging, lambda: self.model.fingerprint, platform)
         self._stores = self.open_stores()
         self.mailbox = self.make_mailbox(self._deliver)
-        return Loaded(self.mailbox.address, self.model.kernels_name, self.model.fingerprint)
+        return Loaded(self.mailbox.address, self.model.kernels_name, self.model.fingerprint, platform)
 
     def _join(self, rendezvous: str) -> "TensorGroup":
         import torch
@@ -209,7 +213,7 @@ class StageActor(ABC):
     def open_stores(self) -> Stores:
         from baton.common.tiers.stores import open_stores
 
-        return open_stores(self.assignment.options, self.plan, self.assignment.index)
+        return open_stores(self.assignment.options, self.plan, self.assignment.index, self.cache_key)
 
     def _count_loaded(self, parameter: Parameter) -> None:
         self._loaded_bytes += parameter.nbytes(packed_dtype(self.assignment.options))

@@ -48,6 +48,10 @@ _HARMLESS = {
     "kv_staging_chunks",
     "kv_cache_dir",
     "kv_cache_dir_size",
+    "kv_offloading_size",
+    "enable_hierarchical_cache",
+    "hicache_ratio",
+    "hicache_size",
     # These matter only through the fingerprint, the groups or the platform.
     "tokenizer",
     "context_length",

@@ -9,8 +9,9 @@ file's path, and so its keys. Nothing is synced: what a power cut leaves behind 
 import os
 import stat
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 
 import msgspec
 from xxhash import xxh3_64_intdigest as checksum
@@ -43,12 +44,14 @@ class Header(msgspec.Struct, frozen=True, array_like=True):
 _HEADERS = msgspec.msgpack.Decoder(Header)
 
 
+def _split(row: memoryview, sizes: Iterable[int]) -> list[memoryview]:
+    return [row[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
 def encode_header(path: str, stamp: Stamp, sections: Sections, row: memoryview) -> bytes:
     """All that comes before `row` in its file."""
-    summed, offset = [], 0
-    for name, nbytes in sections:
-        summed.append((name, nbytes, checksum(row[offset : offset + nbytes])))
-        offset += nbytes
+    parts = _split(row, [nbytes for _, nbytes in sections])
+    summed = [(*section, checksum(part)) for section, part in zip(sections, parts, strict=True)]
     header = msgspec.msgpack.encode(Header(path, stamp, summed))
     return _PREFIX.pack(MAGIC, VERSION, len(header), checksum(header)) + header
 
@@ -81,17 +84,20 @@ class EntryFile:
             raise DamagedError
 
     def read_into(self, sections: Sections, into: memoryview) -> None:
-        """In one call, as they are neighbours in every layout."""
+        """Those that are neighbours in the file take one call."""
         if any(section not in self._places for section in sections):
             raise DamagedError
-        start, _ = self._places[sections[0]]
-        if os.preadv(self._descriptor, [into], start) != len(into):
-            raise DamagedError
-        offset = 0
+        runs: list[range] = []
         for name, nbytes in sections:
-            if checksum(into[offset : offset + nbytes]) != self._places[name, nbytes][1]:
+            start, _ = self._places[name, nbytes]
+            run_start = runs.pop().start if runs and runs[-1].stop == start else start
+            runs.append(range(run_start, start + nbytes))
+        for run, part in zip(runs, _split(into, map(len, runs)), strict=True):
+            if os.preadv(self._descriptor, [part], run.start) != len(run):
                 raise DamagedError
-            offset += nbytes
+        for section, part in zip(sections, _split(into, [nbytes for _, nbytes in sections]), strict=True):
+            if checksum(part) != self._places[section][1]:
+                raise DamagedError
 
     def _read(self, offset: int, nbytes: int) -> bytes:
         content = os.pread(self._descriptor, nbytes, offset)

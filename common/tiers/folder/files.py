@@ -122,7 +122,7 @@ class Files:
     # Giving
 
     def write(self, view: View, written: float, group: int, keys: list[bytes], rows: memoryview) -> None:
-        """The last block first, so that it is evicted first. Raises OSError."""
+        """They count as used, the last one latest. Raises OSError."""
         row_bytes, stamp = self._folder.row_bytes(group), Stamp(view.flush, written)
         sections = [(name, nbytes) for name, _, nbytes in self._folder.sections[group]]
         files = []
@@ -131,7 +131,7 @@ class Files:
             row = rows[index * row_bytes : (index + 1) * row_bytes]
             files.append((path, encode_header(path, stamp, sections, row), row))
         with self._space.reserved(sum(on_disk(len(header) + row_bytes) for _, header, _ in files)):
-            for file in reversed(files):
+            for file in files:
                 try:
                     self._put(*file)
                 except FileNotFoundError:  # its folder is new, or a sweep or a user has just deleted it

@@ -7,16 +7,11 @@ from functools import cache
 import numpy as np
 
 from baton.common.messages import Batch, Entry
+from baton.common.plan.tiers import FOLDER_BUFFER_BYTES
 from baton.common.tiers.folder.child import Find, Prepare, Read, Write
 from baton.common.tiers.folder.files import Folder, View
 from baton.common.tiers.folder.lane import HUNG_SECONDS, Child, Lane
 from baton.common.tiers.store import Rows
-
-BUFFER_BYTES = 4 << 20
-"""What crosses to a child at a time, unless one block is larger. It stays in the processor's cache."""
-
-PROCESS_BYTES = 32 << 20
-PROCESSES = 2
 
 
 class FolderStore:
@@ -24,7 +19,7 @@ class FolderStore:
         self._folder = folder
         self._cache_key = cache_key
         self._flush = 0.0
-        wanted = BUFFER_BYTES
+        wanted = FOLDER_BUFFER_BYTES
         if folder.size is not None:  # a write takes its room at once, and should not empty a small folder
             wanted = min(wanted, folder.size // 16)
         self._buffer_bytes = max(wanted, 1, *map(folder.row_bytes, range(len(folder.sections))))
@@ -56,7 +51,7 @@ class FolderStore:
         view, written, rows = self._view(), time.time(), cache(rows)
 
         def job(child: Child) -> bool:
-            for part in reversed(self._slices(batch)):  # the last block first, so that it is evicted first
+            for part in self._slices(batch):
                 blocks = rows()[part]
                 child.buffer[: blocks.size].reshape(blocks.shape)[:] = blocks
                 child.ask(Write(view, written, batch.group, batch.keys[part]))

@@ -5,7 +5,7 @@ from baton.common.errors import UserError
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
 from baton.common.plan.resolve import resolve
-from baton.common.plan.tiers import host_pages
+from baton.common.plan.tiers import FOLDER_PROCESS_BYTES, host_pages
 from baton.deploy.command.cli import main
 from tests.support.shapes import write_shape
 
@@ -55,3 +55,9 @@ def test_the_printed_plan_shows_the_tier(shape, capsys):
         main(["plan", str(shape), "--device-memory", "80GiB", "--tp-size", "4", "--kv-offloading-size", "64"])
     printed = capsys.readouterr().out
     assert "cache tiers" in printed and "decode host tier: 64.00 GiB for each pipeline" in printed
+
+
+def test_the_folders_processes_are_in_the_plan(shape):
+    without, with_it = (plan(shape, kv_cache_dir=path) for path in (None, "/kv"))
+    assert [tier.name for tier in with_it.tiers] == ["folder"]
+    assert with_it.shards[0].host_bytes > without.shards[0].host_bytes + 2 * FOLDER_PROCESS_BYTES

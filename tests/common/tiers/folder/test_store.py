@@ -38,6 +38,7 @@ def shard(path, layers=ALL, size=None, heads=(0, 4)):
     """Of a hybrid whose layers 1 and 4 keep snapshots."""
     own = range(*layers)
     rows = [(f"kv {layer}", layer, 1024) for layer in own if layer % 3 != 1]
+    rows += [(f"experts {layer}", layer, 16) for layer in own]  # so a row is not in the order of the layers
     snapshot = [(f"state {layer}", layer, 3000) for layer in own if layer % 3 == 1]
     return Folder(str(path), size, Part(layers, heads), [rows, snapshot])
 
@@ -187,8 +188,8 @@ def test_after_one_bad_read_all_damaged_blocks_count_as_missing(tmp_path):
 def test_eviction_takes_the_least_recently_used_and_a_prompts_tail_first(tmp_path):
     folder = shard(tmp_path, size=10 * FILE_BYTES)
     first, second, third = keys(4), keys(4, first=4), keys(4, first=8)
-    write(folder, first)
-    write(folder, second)
+    write(folder, first[::-1])  # as a scheduler orders them
+    write(folder, second[::-1])
     find(folder, first[::-1])
     write(folder, third)
     assert [read(folder, each) for each in (first, second, third)] == [4, 2, 4]
@@ -243,7 +244,7 @@ def test_files_that_another_writers_sweep_did_not_see_still_count(tmp_path):
 
 
 def test_a_smaller_size_takes_effect_at_the_start(tmp_path):
-    write(shard(tmp_path), keys(20))
+    write(shard(tmp_path), keys(20)[::-1])
     Files(shard(tmp_path, size=10 * FILE_BYTES)).prepare()
     assert read(shard(tmp_path), keys(20)) == 9
 
@@ -296,7 +297,7 @@ def test_it_may_be_deleted_at_any_time(tmp_path):
 
 class Served:
     def __init__(self, path, **settings):
-        self.folder = shard(path, size=16 * 40 * FILE_BYTES)  # so that a buffer holds 80 blocks
+        self.folder = shard(path, size=16 * 40 * FILE_BYTES)  # so that a buffer holds 78 blocks
         self.store = FolderStore(self.folder, lambda: VIEW.cache_key, **settings)
         self.close = self.store.close
 
