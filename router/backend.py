@@ -49,6 +49,9 @@ class Backend(Protocol):
     @property
     def ready(self) -> bool: ...
 
+    def note_turned_away(self) -> None:
+        """A load balancer has heard that this server is not ready, and now holds back calls that it will never see."""
+
     @property
     def problem(self) -> str | None:
         """Why no request can be served, if waiting will not mend it."""

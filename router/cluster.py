@@ -22,7 +22,7 @@ from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
 from baton.router.intake.access_log import CALLER
-from baton.router.membership import Membership, PipelineInfo, Question, RouterInfo
+from baton.router.membership import Desired, Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 from baton.router.waking import Waking
 
@@ -65,11 +65,14 @@ class Cluster:
         self.routers = {router: address}
         self.pool_tokens = 0
         self.models: dict[str, tuple[str, str | None]] = {}  # each version's, with its revision
+        self.desired: Desired | None = None
+        self.waiting_for: list[str] = []
         self.live: dict[str, Pipeline] = {}  # the present epoch of each pipeline that has one
 
         # Through the supervisor
         self.scale: Callable[[int | None, int | None], Awaitable[None]] | None = None  # raises UserError
-        self.roll_out: Callable[[str, str | None], Awaitable[str]] | None = None  # likewise
+        self.roll_out: Callable[[str, str | None, float | None], Awaitable[str]] | None = None  # likewise
+        self.retire: Callable[[str], Awaitable[None]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
         self.router_info_changed = asyncio.Event()
@@ -80,6 +83,7 @@ class Cluster:
         self._versions = Versions()  # as the supervisor last gave them
         self._listeners: dict[str, Listener] = {}  # of the calls that have not ended
         self._streams: dict[Pipeline, PipelineStream] = {}
+        self._has_turned_away = False  # a caller, since the last version served
         self._queries = 0
         self._flush_due = False
         self._outage_timer: asyncio.TimerHandle | None = None
@@ -102,7 +106,11 @@ class Cluster:
         self.waking.check()
         fleet = self.dispatcher.fleet
         reads_prompts = fleet.colocated or fleet.has("prefill") or fleet.falls_back(time.time())
-        return self.open and not self.is_ending and fleet.has("decode") and reads_prompts
+        has_decode = self._versions.serving is not None and fleet.has("decode")
+        return self.open and not self.is_ending and has_decode and reads_prompts
+
+    def note_turned_away(self) -> None:
+        self._has_turned_away = self._versions.serving is None
 
     @property
     def problem(self) -> str | None:
@@ -134,6 +142,7 @@ class Cluster:
             for trace in self.dispatcher.trace_log.traces(call_id):
                 trace.client_request_id = caller.client_request_id
         self._listeners[call_id] = listener
+        self.note_turned_away()  # if it must wait, that counts even if it soon gives up
         self.flush_soon()
 
     def abort(self, call_id: str, index: int | None = None, choice: int | None = None) -> None:
@@ -169,6 +178,7 @@ class Cluster:
         issued, committed, released = (
             int(dispatcher.totals.sum(f"chunks_{what}")) for what in ("issued", "committed", "released")
         )
+        starting = [name for name, info in self.pipeline_infos.items() if info.state == "starting"]
         return {
             "pipelines": [
                 self._describe(info, info.id in silent)
@@ -183,8 +193,21 @@ class Cluster:
                 }
                 for version, (model, revision) in self.models.items()
             ],
+            "wanted": self._describe_desired(),
+            "waiting_for": [*self.waiting_for, *(f"{name} to start" for name in starting)],
             "chunks": {"open": issued - released, "committed": committed, "released": released},
             "requests": self._counts(),
+        }
+
+    def _describe_desired(self) -> dict[str, Any] | None:
+        if (desired := self.desired) is None:
+            return None
+        return {
+            "version": desired.version,
+            "prefill": desired.pipelines["prefill"],
+            "decode": desired.pipelines["decode"],
+            "retired": sorted(desired.retired),
+            "drain_timeout": desired.drain_timeout,
         }
 
     def _counts(self) -> dict[str, int]:
@@ -237,6 +260,7 @@ class Cluster:
             versions=self.dispatcher.versions_in_use(),
             wants_trial=self.dispatcher.wants_trial,
             stream_failures={each.pipeline.layout.identity: each.failure for each in streams if each.failure},
+            holds_calls=self._has_turned_away or self.dispatcher.holds_calls,
         )
 
     def follow(self, membership: Membership, connect: Callable[[str], ControlClient]) -> None:
@@ -245,6 +269,8 @@ class Cluster:
         self.pipeline_infos = membership.pipeline_infos
         self.pool_tokens = membership.pool_tokens
         self.models = membership.models
+        self.desired, self.waiting_for = membership.desired, membership.waiting_for
+        self._has_turned_away &= membership.serving is None
         self.routers = membership.routers | {self.router: self._address}
         has_peers = len(self.routers) > 1
         dispatcher.set_peers(has_peers=has_peers, has_turn=not has_peers or membership.trial_router == self.router)

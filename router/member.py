@@ -50,10 +50,14 @@ class Member:
         await self.supervisor.scale(prefill, decode)
         await self.catch_up()
 
-    async def roll_out(self, model: str, revision: str | None) -> str:
-        version = await self.supervisor.roll_out(model, revision)
+    async def roll_out(self, model: str, revision: str | None, drain_timeout: float | None) -> str:
+        version = await self.supervisor.roll_out(model, revision, drain_timeout)
         await self.catch_up()
         return version
+
+    async def retire(self, pipeline: str) -> None:
+        await self.supervisor.retire(pipeline)
+        await self.catch_up()
 
     async def catch_up(self) -> None:
         """After a change, so that the reply shows it. The supervisor must know this router before it takes calls."""
@@ -71,6 +75,9 @@ class Member:
 
     def _follow(self, membership: Membership) -> None:
         if membership.revision > self._cluster.revision and not self._has_left:
+            for wait in membership.waiting_for:
+                if wait not in self._cluster.waiting_for:
+                    log.info("Waiting for %s", wait)
             self._cluster.follow(membership, self._connect)
 
     async def _check_in(self) -> NoReturn:

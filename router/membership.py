@@ -5,6 +5,7 @@
 Both are whole states, not changes, so either side can miss some, or start again, and still come to agree.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -37,6 +38,16 @@ class PipelineInfo:
 
 
 @dataclass(frozen=True)
+class Desired:
+    """What the operator wants. Their calls only edit this, and the reconciler brings it about."""
+
+    version: str
+    pipelines: Mapping[m.Role, int]
+    retired: frozenset[str] = frozenset()  # pipelines to replace under other names
+    drain_timeout: float | None = None  # seconds for the calls on another version, once that takes no new ones
+
+
+@dataclass(frozen=True)
 class Membership:
     revision: int
     pipeline_infos: dict[str, PipelineInfo]
@@ -46,6 +57,8 @@ class Membership:
     serving: str | None  # the version that new calls take; none while a rollout makes them wait
     trial_router: int | None  # the one that may run a trial of suspects
     models: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # each version's, with its revision
+    desired: Desired | None = None
+    waiting_for: list[str] = field(default_factory=list)  # what keeps the cluster from that, other than a load
 
 
 class StreamFailure(NamedTuple):
@@ -66,6 +79,7 @@ class RouterInfo:
     versions: frozenset[str] = frozenset()  # those that its calls are on
     wants_trial: bool = False
     stream_failures: dict[tuple[str, int], StreamFailure] = field(default_factory=dict)  # by pipeline and epoch
+    holds_calls: bool = False  # no version serves, and a new call has had to wait
 
 
 class Question(NamedTuple):
@@ -88,10 +102,12 @@ class SupervisorCalls(Protocol):
         """Returns once the cluster has had all its first pipelines. Raises UserError."""
 
     async def scale(self, prefill: int | None, decode: int | None) -> None:
-        """Raises UserError."""
+        """Like the next two, it raises UserError if its wish cannot be met, or a later one replaces it."""
 
-    async def roll_out(self, model: str, revision: str | None) -> str:
-        """Returns the version that then serves. Raises UserError."""
+    async def roll_out(self, model: str, revision: str | None, drain_timeout: float | None) -> str:
+        """Returns the version that then serves."""
+
+    async def retire(self, pipeline: str) -> None: ...
 
     async def membership(self) -> Membership: ...
 

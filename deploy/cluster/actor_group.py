@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -125,8 +125,9 @@ class ActorGroup:
         mode: Mode,
         version: str = "",
         together: int = 1,
+        avoid: Collection[str] = (),
     ) -> None:
-        """`bundle` is what one rank needs. Each run of `together` ranks is placed on one host."""
+        """`bundle` is what one rank needs. Each run of `together` ranks is placed on one host, not among `avoid`."""
         self.role = role
         self.version = version
         self.pipeline = assignments[0].pipeline
@@ -142,7 +143,10 @@ class ActorGroup:
         self._is_lost = False
         self._together = together
         bundles = [{name: amount * together for name, amount in bundle.items()}] * (len(assignments) // together)
-        self._placement = placement_group(bundles, strategy="PACK", **mode.lifetime(self.name))
+        options = mode.lifetime(self.name)
+        if avoid:
+            options["bundle_label_selector"] = [{"ray.io/node-id": f"!in({','.join(avoid)})"}] * len(bundles)
+        self._placement = placement_group(bundles, strategy="PACK", **options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_actors": []}
@@ -199,15 +203,16 @@ class ActorGroup:
             raise UserError(f"Ray found room for {self.pipeline}, but did not start its processes.") from None
         self._alive = set(range(len(self.hosts)))
 
-    def shortage(self, seconds: float) -> str:
-        free = ray.available_resources()
+    async def shortage(self) -> str:
+        """What it needs, and how much of that is free."""
+        free = await asyncio.to_thread(ray.available_resources)
         ranks = len(self._assignments)
         needs = ", ".join(
             f"{amount * ranks:g} {name} ({free.get(name, 0):g} free)" for name, amount in self._bundle.items()
         )
         if self._together > 1:
             needs += f", with each stage's {self._together} ranks on one host"
-        return f"Ray found no room for {self.pipeline} in {seconds:g} s: it needs {needs}; add or free those."
+        return needs
 
     async def start(self, plan: PipelinePlan, cores: Sequence[Cores], stores: Sequence[Path], epoch: int) -> Started:
         """Load every shard and start its loop.

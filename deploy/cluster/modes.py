@@ -39,8 +39,8 @@ class Mode:
     def credentials(self, secret: str) -> Credentials:
         return between_hosts(secret)
 
-    def stores(self) -> Stores:
-        return RemoteStores(detached=False)
+    def stores(self, timeout: float) -> Stores:
+        return RemoteStores(timeout, detached=False)
 
     def scratch_keeper(self, folder: Path) -> ScratchKeeper | None:
         return None
@@ -80,7 +80,7 @@ class Plain(Mode):
     def credentials(self, secret: str) -> Credentials:
         return Credentials(secret)
 
-    def stores(self) -> Stores:
+    def stores(self, timeout: float) -> Stores:
         return OwnStores()
 
     def scratch_keeper(self, folder: Path) -> ScratchKeeper:
@@ -113,8 +113,8 @@ class Named(Mode):
 
     router_lease = 10.0
 
-    def stores(self) -> Stores:
-        return RemoteStores(detached=True)
+    def stores(self, timeout: float) -> Stores:
+        return RemoteStores(timeout, detached=True)
 
     def group_name(self, pipeline: str) -> str:
         return f"baton/{self.cluster}/{pipeline}/{secrets.token_hex(4)}"

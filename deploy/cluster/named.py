@@ -171,7 +171,7 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
         return "one --cluster-secret", "another"
     given = Options(**{**state.spec.chosen_layout, **config.options().model_dump(exclude_unset=True)})
     options = resolve(given, current.checkpoint.config, gpus=state.spec.gpus)
-    scaled_to = {"prefill_replicas": len(state.listed("prefill")), "decode_replicas": len(state.listed("decode"))}
+    scaled_to = {f"{role}_replicas": count for role, count in state.reconciler.desired.pipelines.items()}
     given_first = sorted(ResolvedOptions.model_fields, key=lambda name: name not in config.model_fields_set)
     for name in given_first:
         theirs, ours = getattr(state.options, name), getattr(options, name)

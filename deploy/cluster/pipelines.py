@@ -1,17 +1,16 @@
-"""Keeps the wanted pipelines alive.
+"""Makes the pipelines' processes follow the reconciler's tries, and tells it what comes of each.
 
-place --> plan --> load --> ready --lost--> killed, and placed again under the next epoch
-                              `--scaled away--> draining --> gone
+    place --> plan --> load --> watch --> killed
 
-A replacement that fails is tried again after a pause. `failures.py` reports it, and decides when to give up.
+`failures.py` reports the tries that fail again and again, and decides when to give up.
 """
 
 import asyncio
-import itertools
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+import pickle
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import ray
 
@@ -25,17 +24,22 @@ from baton.deploy.cluster.failures import ReplacementFailures
 from baton.deploy.cluster.links import LinkBuilder
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.shares import NoRoomError
-from baton.deploy.cluster.state import State
-from baton.deploy.cluster.tasks import cancel, first_of, run_all
+from baton.deploy.cluster.state import State, Version
+from baton.deploy.cluster.tasks import cancel, first_of
+from baton.deploy.cluster.versions import check_shared_memory
+from baton.deploy.cluster.workers import nodes_offering
 from baton.router.membership import PipelineInfo
 
 log = logging.getLogger(__name__)
 
-ROLES: tuple[m.Role, ...] = ("prefill", "decode")
-_DRAIN_SECONDS = 5.0
-_FIRST_PAUSE_SECONDS = 1.0  # between tries at a replacement; it doubles each time
-_LONGEST_PAUSE_SECONDS = 30.0
-_SILENT_WAIT_SECONDS = 30.0  # for room, after which a replacement reports what it lacks and goes on waiting
+_QUIET_WAIT_SECONDS = 1.0  # for room, after which a pipeline says what it lacks
+_HOPEFUL_WAIT_SECONDS = 30.0  # after which that counts as a problem of a pipeline that is needed
+
+
+class _Try(NamedTuple):
+    number: int
+    info: PipelineInfo
+    task: asyncio.Task[None]
 
 
 async def _kill(group: ActorGroup, pipeline: str) -> None:
@@ -45,6 +49,10 @@ async def _kill(group: ActorGroup, pipeline: str) -> None:
         log.error("Ray could not remove %s: %s: %s", pipeline, type(error).__name__, error)
 
 
+def _no_room(info: PipelineInfo, seconds: float, shortage: str) -> NoRoomError:
+    return NoRoomError(f"Ray found no room for {info.id} in {seconds:g} s: it needs {shortage}; add or free those.")
+
+
 def _gpu_fraction(ranks: int, gpus: int) -> float:
     """The part of a GPU that each rank asks Ray for, rounded down so that the parts fit."""
     ranks_per_gpu = math.ceil(ranks / gpus)
@@ -52,92 +60,79 @@ def _gpu_fraction(ranks: int, gpus: int) -> float:
 
 
 class Pipelines:
-    def __init__(self, state: State, routers: RouterTable) -> None:
+    def __init__(self, state: State, routers: RouterTable, progress: Callable[[str], None] = log.info) -> None:
         self._state = state
+        self._reconciler = state.reconciler
         self._routers = routers
+        self._progress = progress  # of the first start
         self._spec = spec = state.spec
         self._options = options = spec.options
         self.failures = ReplacementFailures(state, spec.replacement_timeout)
-        self.stores = spec.mode.stores()
+        self.stores = spec.mode.stores(options.watchdog_timeout)
         self._links = LinkBuilder(options)
         self._scratch = spec.mode.scratch_keeper(spec.scratch)
         self._gpus_per_rank = _gpu_fraction(shard_count(options), spec.gpus) if options.device == "cuda" else 0
-        self._keepers: dict[str, asyncio.Task[None]] = {}  # the task that watches and replaces each pipeline
+        self._tries: dict[str, _Try] = {}
+        self._placing: set[str] = set()  # the new pipelines that others wait for
         self._killings: set[asyncio.Task[None]] = set()
-        self._checkpoints_in_ray: dict[str, ray.ObjectRef[PinnedCheckpoint]] = {}  # by version
+        self._checkpoints_in_ray: dict[Version, ray.ObjectRef[PinnedCheckpoint]] = {}
 
     async def adopt(self) -> None:
-        """Take over from an earlier supervisor. What that was still loading is thrown away."""
+        """Take over from an earlier supervisor. What that was still loading is thrown away, and begins again."""
         state = self._state
-        state.groups = {name: group for name, group in state.groups.items() if state.pipeline_infos[name].layout}
+        loaded = [info for info in state.pipeline_infos.values() if info.layout]
+        state.groups = {info.id: state.groups[info.id] for info in loaded}
         await asyncio.to_thread(self._spec.mode.remove_groups, keep={group.name for group in state.groups.values()})
-        for info in list(state.pipeline_infos.values()):
-            if info.layout or info.restarts:
-                self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
-            else:  # whoever asked for it asks again
-                del state.pipeline_infos[info.id]
-        self._routers.publish()
+        for info in loaded:
+            self._begin_try(info)
 
     async def stop(self) -> None:
-        await cancel(*self._keepers.values())
-        for pipeline in list(self._state.groups):
-            await self._end_epoch(self._state.pipeline_infos[pipeline])
-        await asyncio.gather(*self._killings)
+        await cancel(*(each.task for each in self._tries.values()))
+        self._tries.clear()
+        for name in list(self._state.groups):
+            self._kill_group(name)
+        await self.until_killed()
         if self._scratch:
             self._scratch.close()
 
-    # Adding and retiring
+    async def until_killed(self) -> None:
+        if self._killings:
+            await asyncio.wait(self._killings)
 
-    async def add(
-        self,
-        counts: Mapping[m.Role, int],
-        version: str,
-        progress: Callable[[str], None] = log.info,
-        patience: float | None = None,
-    ) -> list[PipelineInfo]:
-        """All of them, or none. `patience` is how long to wait for room, in place of --placement-timeout."""
-        if any(counts.values()) and not self._spec.mode.hosts_may_join:
-            have = [(info.role, info.version) for info in self._state.pipeline_infos.values()]
-            self._check_this_machine(have + [(role, version) for role in Counter(counts).elements()])
-        added = self._list(counts, version)
-        for info in added:
-            self._begin_epoch(info)
+    # Following the reconciler
 
-        async def bring_up(info: PipelineInfo) -> None:
-            await self._load(info)
-            progress(f"{info.id} is ready")
-            self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
+    def end_old_tries(self) -> None:
+        """The processes are killed only once the caller has had its turn to save the state."""
+        for name, each in list(self._tries.items()):
+            if each.number != self._reconciler.tries.get(name):
+                each.task.cancel()
+                self._end_try(each.info)
+                if each.info is not self._state.pipeline_infos.get(name):
+                    self.failures.clear(each.info)
 
+    def begin_new_tries(self) -> None:
+        reconciler, infos = self._reconciler, self._state.pipeline_infos
+        begun = [infos[name] for name in reconciler.tries if name not in self._tries]
+        new = [info for info in begun if reconciler.is_new(info)]
         try:
-            # All are placed before any is planned: a share depends on who else is on the device.
-            await run_all(self._place(info, patience=patience) for info in added)
-            if added:
-                processes = sum(len(self._state.groups[info.id].hosts) for info in added)
-                progress(f"Loading {processes} stage processes")
-            await run_all(map(bring_up, added))
-        except BaseException:
-            for info in added:
-                await self._remove(info)
-            raise
-        return added
+            if new:
+                self.check_this_machine([(info.role, info.version) for info in infos.values()])
+        except UserError as error:
+            for info in new:
+                begun.remove(info)
+                self._report_failure(info, error)
+        for info in begun:
+            if info in new:
+                self._placing.add(info.id)
+            self._begin_try(info)
 
-    def add_as_lost(self, counts: Mapping[m.Role, int], version: str) -> None:
-        """Returns at once. They are tried again and again, as any replacement is."""
-        for info in self._list(counts, version):
-            info.restarts, info.loss = 1, "a rollout could not bring it back"
-            self._keepers[info.id] = asyncio.create_task(self._keep_alive(info))
+    def _begin_try(self, info: PipelineInfo) -> None:
+        self._tries[info.id] = _Try(self._reconciler.tries[info.id], info, asyncio.create_task(self._run(info)))
 
-    def _list(self, counts: Mapping[m.Role, int], version: str) -> list[PipelineInfo]:
-        pipeline_infos, added = self._state.pipeline_infos, []
-        for role, count in counts.items():
-            names = (f"{role}-{number}" for number in itertools.count())
-            free = (name for name in names if name not in pipeline_infos)
-            added += [PipelineInfo(name, role, version=version) for name in itertools.islice(free, count)]
-        pipeline_infos.update((info.id, info) for info in added)
-        return added
-
-    def _check_this_machine(self, pipelines: list[tuple[m.Role, str]]) -> None:
+    def check_this_machine(self, pipelines: list[tuple[m.Role, str]]) -> None:
         """Of these roles and versions. A plain cluster never grows, so what does not fit is refused without a wait."""
+        if self._spec.mode.hosts_may_join:
+            return
         if not self._gpus_per_rank:
             self._state.shares.check_this_machine(pipelines)
             return
@@ -146,30 +141,68 @@ class Pipelines:
         if ranks > room:
             raise NoRoomError(f"That takes {ranks} stage processes, but this machine's GPUs were divided for {room}.")
 
-    async def retire(self, info: PipelineInfo) -> None:
-        """Give its requests, on every router, a while to finish. The routers then move those that have not."""
-        if info.layout:
-            info.state = "draining"
-            self._routers.publish()
-            await self._routers.until_all(lambda router: info.id not in router.busy, _DRAIN_SECONDS)
-        await self._remove(info)
+    async def _run(self, info: PipelineInfo) -> None:
+        if not info.layout:
+            try:
+                await self._start(info)
+            except Exception as error:
+                self._end_try(info)
+                self._report_failure(info, error)
+                return
+        loss = await self._watch(info)
+        log.error("%s epoch %d is lost and will be replaced: %s", info.id, info.epoch, loss)
+        self._end_try(info)
+        self._reconciler.lost(info.id, loss)
+        self._routers.publish()
 
-    async def _remove(self, info: PipelineInfo) -> None:
-        if keeper := self._keepers.pop(info.id, None):
-            await cancel(keeper)
-        self.failures.clear(info)
-        del self._state.pipeline_infos[info.id]
-        await self._end_epoch(info)
+    def _report_failure(self, info: PipelineInfo, error: Exception) -> None:
+        lacks_room = isinstance(error, NoRoomError)
+        reason = str(error)
+        if not isinstance(error, UserError):
+            reason = f"The supervisor met {type(error).__name__}; see its log."
+        if self._reconciler.keeps_trying(info.id):
+            self.failures.note(info, error)
+        elif not isinstance(error, UserError):
+            log.error("%s could not start", info.id, exc_info=error)
+        self._reconciler.failed(info.id, reason, lacks_room=lacks_room)
+        self._routers.publish()
+
+    def _end_try(self, info: PipelineInfo) -> None:
+        """However far it got."""
+        del self._tries[info.id]
+        self._placing.discard(info.id)
+        info.stages, info.layout = [], None
+        if info.id in self._state.groups:
+            self._kill_group(info.id)
+
+    def _kill_group(self, name: str) -> None:
+        """In a task that nothing cancels, since nothing else knows of the group now."""
+        killing = asyncio.create_task(_kill(self._state.groups.pop(name), name))
+        self._killings.add(killing)
+        killing.add_done_callback(self._killings.discard)
 
     # Starting an epoch
 
-    def _begin_epoch(self, info: PipelineInfo) -> None:
-        """Starts that fail share one number, since no router has heard of them."""
-        self._state.epochs[info.id] += 1
-        info.epoch = self._state.epochs[info.id]
+    async def _start(self, info: PipelineInfo) -> None:
+        state, is_new = self._state, self._reconciler.is_new(info)
+        await self.until_killed()  # their room may be needed
+        await self._place(info)
+        if is_new:  # all are placed before any is planned: a share depends on who else is on the device
+            self._placing.discard(info.id)
+            if not (self._placing or state.started):
+                self._progress(f"Loading {sum(len(each.hosts) for each in state.groups.values())} stage processes")
+            self._routers.publish()
+            await self._routers.until(lambda: not self._placing)
+        await self._load(info)
+        self.failures.clear(info)
+        self._reconciler.started(info.id)
         self._routers.publish()
+        if state.started:
+            log.info("%s epoch %d is ready", info.id, info.epoch)
+        else:
+            self._progress(f"{info.id} is ready")
 
-    async def _place(self, info: PipelineInfo, *, replacing: bool = False, patience: float | None = None) -> None:
+    async def _place(self, info: PipelineInfo) -> None:
         state, spec, options, role = self._state, self._spec, self._options, info.role
         if self._scratch:
             self._scratch.repair()
@@ -192,25 +225,47 @@ class Pipelines:
             for index in range(options.pp(role) * options.tp(role))
         ]
         together = options.tp(role) if spec.whole_stages else 1
-        group = state.groups[info.id] = ActorGroup(role, assignments, bundle, spec.mode, info.version, together)
-        timeout = spec.placement_timeout if patience is None else patience
-        silent_wait = min(_SILENT_WAIT_SECONDS, timeout)
-        if not await group.find_room(silent_wait):
-            if replacing:
-                self._note_failure(info, NoRoomError(group.shortage(silent_wait)))
-            if not await group.find_room(timeout - silent_wait):
-                raise NoRoomError(group.shortage(timeout))
-        self.failures.found_room(info)
-        self._routers.publish()
+        avoid = self._retiring_nodes(bundle) if self._reconciler.is_new(info) else set()
+        group = state.groups[info.id] = ActorGroup(role, assignments, bundle, spec.mode, info.version, together, avoid)
+        await self._find_room(info, group)
         await group.spawn(spec.actors[role], self._checkpoint_in_ray(info.version), spec.placement_timeout)
 
-    def _checkpoint_in_ray(self, version: str) -> "ray.ObjectRef[PinnedCheckpoint]":
+    def _retiring_nodes(self, bundle: dict[str, float]) -> set[str]:
+        """Those of the pipelines that are being retired, unless no other node could take a rank."""
+        retired = self._reconciler.desired.retired
+        nodes = {host.node for name, group in self._state.groups.items() if name in retired for host in group.hosts}
+        return nodes if nodes and nodes_offering(bundle) - nodes else set()
+
+    async def _find_room(self, info: PipelineInfo, group: ActorGroup) -> None:
+        """Ray's autoscaler sees what is lacking for as long as this waits."""
+        timeout = self._spec.placement_timeout
+        quiet, hopeful = min(_QUIET_WAIT_SECONDS, timeout), min(_HOPEFUL_WAIT_SECONDS, timeout)
+        if not await group.find_room(quiet):
+            shortage = await group.shortage()
+            self._reconciler.waits_for_room(info.id, f"It needs {shortage}.")
+            if self._state.started:  # its host may be minutes away
+                self._placing.discard(info.id)
+            self._routers.publish()
+            if not await group.find_room(hopeful - quiet):
+                if self._reconciler.keeps_trying(info.id):
+                    self.failures.note(info, _no_room(info, hopeful, await group.shortage()))
+                    self._routers.publish()
+                if not await group.find_room(timeout - hopeful):
+                    raise _no_room(info, timeout, await group.shortage())
+        self._reconciler.found_room(info.id)
+        self.failures.found_room(info)
+        self._routers.publish()
+
+    def _checkpoint_in_ray(self, name: str) -> "ray.ObjectRef[PinnedCheckpoint]":
         """One copy for all stages, since a tokenizer may take tens of megabytes."""
-        versions = self._state.versions
-        self._checkpoints_in_ray = {key: each for key, each in self._checkpoints_in_ray.items() if key in versions}
-        if version not in self._checkpoints_in_ray:
-            self._checkpoints_in_ray[version] = ray.put(versions[version].checkpoint)
-        return self._checkpoints_in_ray[version]
+        versions, copies = self._state.versions, self._checkpoints_in_ray
+        for version in copies.keys() - versions.values():
+            del copies[version]
+        version = versions[name]
+        if version not in copies:
+            check_shared_memory(len(pickle.dumps(version.checkpoint)), "the supervisor's host")
+            copies[version] = ray.put(version.checkpoint)
+        return copies[version]
 
     async def _load(self, info: PipelineInfo) -> None:
         state = self._state
@@ -231,11 +286,11 @@ class Pipelines:
                 "host": host.address,
                 "layers": list(shard.layers),
                 "rank": shard.rank,
-                "planned_bytes": shard.resident_bytes,
                 "instruction_set": None,
             }
             for host, shard in zip(group.hosts, plan.shards, strict=True)
         ]
+        self._note_planned_bytes()
         self._routers.publish()
         cores = state.shares.cores(group, state.groups.values())
         stores = [await self.stores.open(host.node, info.version) for host in group.hosts]
@@ -246,8 +301,14 @@ class Pipelines:
         await self._links.attach(group, state.groups.values())
         info.kernels = "+".join(sorted({each.kernels for each in loaded}))
         self._note_instruction_sets(info, group.instruction_sets)
-        info.state, info.layout, info.address, info.problem = "ready", layout, address, None
-        self._routers.publish()
+        info.layout, info.address = layout, address
+
+    def _note_planned_bytes(self) -> None:
+        """Of every stage, since the first prefill pipeline adds to decode's plan."""
+        for info in self._state.pipeline_infos.values():
+            if plan := self._state.shares.plans.get(info.role):
+                for stage, shard in zip(info.stages, plan.shards, strict=False):
+                    stage["planned_bytes"] = shard.resident_bytes
 
     def _note_instruction_sets(self, info: PipelineInfo, names: Iterable[str | None]) -> None:
         """Warns when hosts differ. Lost hosts count too, since the streams that began there go on elsewhere."""
@@ -264,18 +325,6 @@ class Pipelines:
 
     # Losing an epoch
 
-    async def _keep_alive(self, info: PipelineInfo) -> None:
-        while True:
-            if info.layout:
-                info.loss = await self._watch(info)
-                log.error("%s epoch %d is lost and will be replaced: %s", info.id, info.epoch, info.loss)
-                info.restarts += 1
-                await self._end_epoch(info)
-            if info.state == "draining":
-                return
-            await self._replace(info)
-            log.info("%s epoch %d is ready", info.id, info.epoch)
-
     async def _watch(self, info: PipelineInfo) -> str:
         """Returns once the pipeline is lost, with the reason."""
 
@@ -290,38 +339,3 @@ class Pipelines:
         except Exception as error:  # our own fault, but a fresh epoch is still the way back to a known state
             log.exception("The supervisor failed to watch %s", info.id)
             return f"{type(error).__name__} in the supervisor"
-
-    async def _replace(self, info: PipelineInfo) -> None:
-        """Tries until the pipeline is ready. Meanwhile, `info.problem` says what is in the way."""
-        self._begin_epoch(info)
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                await self._place(info, replacing=True)
-                await self._load(info)
-            except Exception as error:
-                self._note_failure(info, error)
-                await self._end_epoch(info)
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            else:
-                self.failures.clear(info)
-                return
-
-    def _note_failure(self, info: PipelineInfo, error: Exception) -> None:
-        self.failures.note(info, error)
-        self._routers.publish()
-
-    async def _end_epoch(self, info: PipelineInfo) -> None:
-        """End the present epoch, however far it got. Faults are only logged, so that its keeper lives on."""
-        group = self._state.groups.pop(info.id, None)
-        info.stages, info.layout = [], None
-        if info.state == "ready":
-            info.state = "starting"
-        self._routers.publish()
-        if group:
-            # Nothing else knows of the group now, so it must be killed even if this task is cancelled.
-            killing = asyncio.create_task(_kill(group, info.id))
-            self._killings.add(killing)
-            killing.add_done_callback(self._killings.discard)
-            await asyncio.shield(killing)

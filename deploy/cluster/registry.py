@@ -12,7 +12,7 @@ from ray.experimental import internal_kv
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
 from baton.common.release import release
-from baton.deploy.cluster.state import State
+from baton.deploy.cluster.state import State, Version
 
 _NAMESPACE = "baton"
 
@@ -24,7 +24,7 @@ def _pickled(value: object) -> bytes:
 class Registry:
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
-        self._saved_versions: set[str] = set()  # each is written once, since its pinned files may be tens of MB
+        self._saved_versions: dict[str, Version] = {}  # each is written once, since its files may be tens of MB
 
     def found(self, state: State) -> None:
         """Of routers that do this at the same time, one wins."""
@@ -32,13 +32,14 @@ class Registry:
 
     def save(self, state: State) -> None:
         self._write(state, overwrite=True)
-        for version in self._saved_versions - state.versions.keys():
+        for version in self._saved_versions.keys() - state.versions.keys():
             internal_kv._internal_kv_del(self._key(f"version/{version}"), namespace=_NAMESPACE)
-        self._saved_versions = set(state.versions)
+        self._saved_versions = dict(state.versions)
 
     def _write(self, state: State, *, overwrite: bool) -> None:
-        for version in state.versions.keys() - self._saved_versions:
-            self._put(f"version/{version}", state.versions[version], overwrite=False)
+        for name, version in state.versions.items():
+            if version is not self._saved_versions.get(name):
+                self._put(f"version/{name}", version, overwrite=overwrite)
         # Pickled twice, so that another release can read which one this is without meeting its classes.
         without_versions = _pickled(replace(state, versions={}))
         self._put("state", (release(), list(state.versions), without_versions), overwrite=overwrite)
@@ -57,7 +58,7 @@ class Registry:
         state.versions = {version: self._get(f"version/{version}") for version in versions}
         if None in state.versions.values():  # a rollout has just ended, or the cluster is being stopped
             return self.load() if self._get("state") != saved else None
-        self._saved_versions = set(versions)
+        self._saved_versions = dict(state.versions)
         return state
 
     def tokenizer(self) -> Exported | None:

@@ -54,6 +54,10 @@ class RouterTable:
 
     # Waiting for the routers
 
+    def infos(self) -> list[RouterInfo]:
+        """One that has said nothing to this supervisor yet may have calls anywhere, so it has heard of no change."""
+        return [each.info or RouterInfo(number, "", revision=-1) for number, each in self._routers.items()]
+
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Returns True once the condition holds, or False once the time is up."""
         deadline = None if timeout is None else self._clock() + timeout
@@ -61,21 +65,20 @@ class RouterTable:
             left = _POLL_SECONDS if deadline is None else deadline - self._clock()
             if left <= 0:
                 return False
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(left, _POLL_SECONDS)):
-                    await self._changed.wait()
-            self._forget_silent_routers()
+            await self.next_change(left)
         return True
 
-    async def until_all(self, holds: Callable[[RouterInfo], bool], timeout: float | None = None) -> bool:
-        """Until every router has heard all that was published so far, and then says something of which this holds."""
+    async def next_change(self, timeout: float) -> None:
+        """Of the state or of a router. It may return sooner."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(timeout, _POLL_SECONDS)):
+                await self._changed.wait()
+        self._forget_silent_routers()
+
+    async def until_all_have_heard(self) -> None:
+        """All that was published so far."""
         revision = self._state.revision
-
-        def all_agree() -> bool:
-            infos = (router.info for router in self._routers.values())
-            return all(each and each.revision >= revision and holds(each) for each in infos)
-
-        return await self.until(all_agree, timeout)
+        await self.until(lambda: all(each.revision >= revision for each in self.infos()))
 
     def stream_failure(self, identity: tuple[str, int]) -> str | None:
         """Why an epoch must be replaced. One router that cannot reach it must not take it from the others."""

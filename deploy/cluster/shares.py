@@ -1,8 +1,10 @@
 """How the shards on a host divide its memory and its cores."""
 
 import math
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,9 +65,12 @@ class Shares:
             }
             shares = [self._share(size, residents[device]) for device, size in devices.items()]
             self.plans[group.role] = self._plan(group.role, min(shares, key=lambda share: share.room))
-        for host in {host.device: host for host in group.hosts}.values():
+        plans = self._with_staging(self.plans) if group.role == "prefill" else self.plans
+        grown = [group] if plans is self.plans else groups
+        for host in {host.device: host for each in grown for host in each.hosts}.values():
             who = f"With {group.pipeline}, the stages on {host.address}"
-            self._check(who, residents[host.device], self._stored[host.device], self.plans, host.device_bytes)
+            self._check(who, residents[host.device], self._stored[host.device], plans, host.device_bytes)
+        self.plans = plans
         for index, host in enumerate(group.hosts):
             self._stored[host.device].add(Resident(group.role, index, group.version))
         return self.plans[group.role]
@@ -74,6 +79,11 @@ class Shares:
         """The hosts are about to drop their stores of all other versions."""
         for stored in self._stored.values():
             stored -= {each for each in stored if each.version not in versions}
+
+    def rename(self, old: str, new: str) -> None:
+        """The shards have taken other weights in place."""
+        for stored in self._stored.values():
+            stored |= {each._replace(version=new) for each in stored if each.version == old}
 
     def check_this_machine(self, pipelines: Collection[tuple[m.Role, str]]) -> None:
         """Refuse roles and versions that do not fit this machine. Starting their processes could already exhaust it."""
@@ -85,7 +95,22 @@ class Shares:
         ]
         share = self._share(memory, residents)
         plans = {role: self.plans.get(role) or self._plan(role, share) for role in dict(pipelines)}
+        if "prefill" in plans:
+            plans = self._with_staging(plans)
         self._check(f"{len(residents)} stage processes", residents, set().union(*self._stored.values()), plans, memory)
+
+    def _with_staging(self, plans: dict[m.Role, PipelinePlan]) -> dict[m.Role, PipelinePlan]:
+        """Decode's plan from a colocated start has no memory for the KV that prefill will send it."""
+        if self._options.prefill_replicas or "decode" not in plans:
+            return plans
+        decode = plans["decode"]
+        options = self._options.model_copy(update={"prefill_replicas": 1, "max_total_tokens": decode.tokens})
+        receiving = plan_pipeline(self._config, options, "decode", sys.maxsize)
+        shards = tuple(
+            replace(shard, staging_bytes=other.staging_bytes)
+            for shard, other in zip(decode.shards, receiving.shards, strict=True)
+        )
+        return plans | {"decode": replace(decode, shards=shards)}
 
     def _share(self, device_bytes: int, residents: Collection[Resident]) -> Share:
         on_cpu = self._options.device == "cpu"

@@ -1,6 +1,5 @@
 """All that a supervisor knows. A named cluster saves it in Ray's head, where the next supervisor finds it."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,9 +12,9 @@ from baton.common.runtime.actor import StageActor
 from baton.common.transfer.credentials import Credentials
 from baton.deploy.cluster.actor_group import ActorGroup
 from baton.deploy.cluster.modes import Mode
-from baton.deploy.cluster.rollout import Rollout
+from baton.deploy.cluster.reconciler import ROLES, Reconciler
 from baton.deploy.cluster.shares import Shares
-from baton.router.membership import Membership, PipelineInfo
+from baton.router.membership import Desired, Membership, PipelineInfo
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class ClusterSpec:
     whole_stages: bool = False  # each stage waits for one host that has room for all its ranks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Version:
     """A model that the cluster can load, and the words by which it was asked for."""
 
@@ -49,17 +48,14 @@ class Version:
 class State:
     spec: ClusterSpec
     versions: dict[str, Version]  # by fingerprint
-    serving: str | None  # the version that new calls take; none while a rollout makes them wait
     models: set[tuple[str, str | None]]  # every model and revision that has served, since routers keep their flags
     shares: Shares
-    colocated: bool
-    rollout: Rollout | None = None  # that is under way
+    reconciler: Reconciler
     started: bool = False  # it has had all its first pipelines
     revision: int = 0
 
-    pipeline_infos: dict[str, PipelineInfo] = field(default_factory=dict)
     groups: dict[str, ActorGroup] = field(default_factory=dict)  # of each pipeline's present epoch
-    epochs: Counter[str] = field(default_factory=Counter)  # kept after a pipeline is gone, as its name may come back
+    pinned_versions: set[str] = field(default_factory=set)  # whose stores are kept, though no pipeline has them
     pool_tokens: int = 0
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each version, as its first stage computed it
     instruction_sets: dict[str, str] = field(default_factory=dict)  # the first host seen with each
@@ -73,13 +69,13 @@ class State:
     def first(cls, spec: ClusterSpec, version: Version) -> Self:
         options, checkpoint = spec.options, version.checkpoint
         fingerprint = checkpoint.fingerprint(options)
+        desired = Desired(fingerprint, {role: options.replicas(role) for role in ROLES})
         return cls(
             spec=spec,
             versions={fingerprint: version},
-            serving=fingerprint,
             models={(version.model, version.revision)},
             shares=Shares(checkpoint.config, options, spec.scratch),
-            colocated=not options.prefill_replicas,
+            reconciler=Reconciler(desired, options.watchdog_timeout),
         )
 
     @property
@@ -87,28 +83,32 @@ class State:
         return self.spec.options
 
     @property
+    def pipeline_infos(self) -> dict[str, PipelineInfo]:
+        return self.reconciler.pipelines
+
+    @property
+    def serving(self) -> str | None:
+        return self.reconciler.serving
+
+    @property
     def current_version(self) -> str:
-        """The one that serves, or that did before the rollout that is under way."""
-        version = self.rollout.old if self.rollout else self.serving
-        assert version, "only a rollout makes calls wait"
-        return version
+        """The one that serves, or while calls wait, the one that a failed rollout would go back to."""
+        return self.serving or self.reconciler.reached.version
 
     @property
     def current(self) -> Version:
         return self.versions[self.current_version]
-
-    def listed(self, role: m.Role) -> list[PipelineInfo]:
-        """Those that are meant to stay."""
-        return [each for each in self.pipeline_infos.values() if each.role == role and each.state != "draining"]
 
     def membership(self) -> Membership:
         return Membership(
             revision=self.revision,
             pipeline_infos={name: replace(info) for name, info in self.pipeline_infos.items()},
             routers=dict(self.routers),
-            colocated=self.colocated,
+            colocated=self.reconciler.colocated,
             pool_tokens=self.pool_tokens,
             serving=self.serving,
             models={version: (each.model, each.revision) for version, each in self.versions.items()},
             trial_router=self.trial_router,
+            desired=self.reconciler.desired,
+            waiting_for=self.reconciler.waiting_for(),
         )

@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from logging.handlers import QueueHandler
 from queue import Empty, SimpleQueue
@@ -72,6 +72,11 @@ def _gpu_bytes_of_host() -> list[int]:
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):  # Ray may hide them all from a task that asks for none
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     return local_gpu_bytes()
+
+
+def nodes_offering(resources: Iterable[str]) -> set[str]:
+    """Ray's ids of those that have all of these, whether or not they are free."""
+    return set.intersection(*({node["NodeID"] for node in _nodes_with(name)} for name in resources))
 
 
 def _nodes_with(resource: str) -> list[dict[str, Any]]:
@@ -143,6 +148,7 @@ def _own_node() -> str:
 
 def _first_worker(timeout: float) -> str:
     """Asking for a CPU also makes Ray's autoscaler start a host."""
+    log.info("Waiting for a host with a CPU to join the Ray cluster")
     asked = ray.remote(num_cpus=1)(_own_node).remote()
     try:
         node: str = ray.get(asked, timeout=timeout)

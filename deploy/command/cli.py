@@ -139,7 +139,7 @@ def check(
 
 @app.command()
 def status(url: Url = DEFAULT_URL, api_key: ApiKey = None, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
-    """Show the pipelines of a running server.
+    """Show the pipelines of a running server, what is wanted of it, and what it waits for.
 
     A pipeline is one copy of the model, and its epoch goes up by one each time that it is replaced. The columns held,
     cached and free count tokens of its KV pool: in use by requests, kept for prefixes that may return, and empty.
@@ -175,6 +175,14 @@ def rollout(
         str, typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a folder on the server's hosts.")
     ],
     revision: Annotated[str | None, typer.Option(help="The model's branch, tag or commit on Hugging Face.")] = None,
+    drain_timeout: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="How long calls may stay on the old weights. Default: until they have kept new ones waiting for 60 s.",
+        ),
+    ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     admin_key: AdminKey = None,
@@ -182,13 +190,31 @@ def rollout(
 ) -> None:
     """Move a running server to other weights of the same architecture and tokenizer.
 
-    No request fails. It returns once the new weights serve. If they cannot be loaded, the old ones go on serving.
+    It returns once the new weights serve. If they cannot be loaded, the old ones go on serving. To cancel a rollout,
+    roll out the old weights.
     """
     from baton.deploy.command.remote import Server
 
     if os.path.isdir(model):  # the server has another working directory
         model = os.path.abspath(model)
-    _show(Server(url, admin_key or api_key).roll_out(model, revision), as_json)
+    _show(Server(url, admin_key or api_key).roll_out(model, revision, drain_timeout), as_json)
+
+
+@app.command()
+def retire(
+    pipeline: Annotated[str, typer.Argument(metavar="PIPELINE", help="Its name in `baton status`, such as decode-0.")],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replace a pipeline of a running server under another name, for the upkeep of its host.
+
+    Its streams move, and none fails. The replacement goes to another host if one has room.
+    """
+    from baton.deploy.command.remote import Server
+
+    _show(Server(url, admin_key or api_key).retire(pipeline), as_json)
 
 
 @app.command(cls=LaunchCommand)

@@ -1,4 +1,4 @@
-"""The client behind `baton status`, `scale` and `rollout`: it calls a running server and prints the reply."""
+"""The client behind `baton status`, `scale`, `rollout` and `retire`: it calls a running server and prints the reply."""
 
 import http.client
 import json
@@ -28,9 +28,14 @@ class Server:
         """Returns the new state. There is no timeout here, since the server has its own for placing and draining."""
         return self._call("/admin/scale", {"prefill": prefill, "decode": decode}, None)
 
-    def roll_out(self, model: str, revision: str | None) -> dict[str, Any]:
+    def roll_out(self, model: str, revision: str | None, drain_timeout: float | None) -> dict[str, Any]:
         """Returns the new state, however long the download, the load and the old version's last calls take."""
-        return self._call("/admin/rollout", {"model": model, "revision": revision}, None)
+        return self._call(
+            "/admin/rollout", {"model": model, "revision": revision, "drain_timeout": drain_timeout}, None
+        )
+
+    def retire(self, pipeline: str) -> dict[str, Any]:
+        return self._call("/admin/retire", {"pipeline": pipeline}, None)
 
     def _call(self, path: str, body: object, timeout: float | None) -> dict[str, Any]:
         base = self._base_url()
@@ -87,6 +92,10 @@ def show_state(state: dict[str, Any]) -> None:
         model = version["model"] + (f" at {version['revision']}" if version["revision"] else "")
         serving = "serving" if version["serving"] else "not serving"
         console.print(f"version {version['id']}, {serving}: {model}, on {pipelines or 'no pipeline'}", soft_wrap=True)
+    if wanted := state.get("wanted"):
+        console.print(_wanted(wanted), soft_wrap=True)
+    for wait in state.get("waiting_for", []):
+        console.print(f"waiting for {wait}", soft_wrap=True)
     if len(routers := state.get("routers", [])) > 1:
         for router in routers:
             own = ", ".join(f"{count} {what}" for what, count in (router["requests"] or {}).items())
@@ -94,6 +103,13 @@ def show_state(state: dict[str, Any]) -> None:
     for pipeline in state["pipelines"]:
         if problem := pipeline.get("problem"):
             console.print(problem, soft_wrap=True)
+
+
+def _wanted(wanted: dict[str, Any]) -> str:
+    line = f"wanted: version {wanted['version']} on {wanted['prefill']} prefill and {wanted['decode']} decode pipelines"
+    if wanted["retired"]:
+        line += f", without {', '.join(wanted['retired'])}"
+    return line
 
 
 def _stage(stage: dict[str, Any]) -> str:

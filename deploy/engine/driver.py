@@ -92,9 +92,12 @@ class Driver:
     async def scale(self, prefill: int | None, decode: int | None) -> None:
         await self._call("supervise", "scale", prefill, decode)
 
-    async def roll_out(self, model: str, revision: str | None) -> str:
-        version: str = await self._call("supervise", "roll_out", model, revision)
+    async def roll_out(self, model: str, revision: str | None, drain_timeout: float | None) -> str:
+        version: str = await self._call("supervise", "roll_out", model, revision, drain_timeout)
         return version
+
+    async def retire(self, pipeline: str) -> None:
+        await self._call("supervise", "retire", pipeline)
 
     async def membership(self) -> Membership:
         membership: Membership = await self._call("supervise", "membership")

@@ -52,6 +52,11 @@ class Dispatcher:
         return frozenset(version for version in versions if version is not None)
 
     @property
+    def holds_calls(self) -> bool:
+        """Whether a call waits because no version serves."""
+        return self.fleet.versions.serving is None and any(each.prompt.version is None for each in self.queue.new)
+
+    @property
     def wants_trial(self) -> bool:
         return self._retries.has_suspects
 
@@ -158,8 +163,9 @@ class Dispatcher:
         before, self.fleet.versions = self.fleet.versions, versions
         self._lifecycle.may_advance = True
         holding.follow(self._lifecycle, before.controls, now)
-        for request in [each for each in self.queue.new if self.fleet.is_gone(each.prompt.version)]:
-            self._lifecycle.fail(request, VERSION_GONE, now)
+        for call_id, requests in list(self._lifecycle.calls.items()):
+            if self.fleet.is_gone(next(iter(requests.values())).prompt.version):
+                self.fail(call_id, VERSION_GONE, now)
 
     def set_peers(self, *, has_peers: bool, has_turn: bool) -> None:
         """Whether there are other routers, and whether this one may begin a trial."""

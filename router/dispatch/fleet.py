@@ -12,7 +12,7 @@ from baton.router.dispatch.outages import Outages
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.settings import Settings
 
-VERSION_GONE = m.Error("unavailable", "The weights that this request began on are no longer served.")
+VERSION_GONE = m.Error("unavailable", "A rollout has removed the weights that this request began on; send it again.")
 
 
 @dataclass(frozen=True)

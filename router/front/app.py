@@ -179,6 +179,7 @@ def _add_information(app: FastAPI, service: Service) -> None:
     @app.post("/ping")
     async def ready() -> Response:
         if not backend.ready:
+            backend.note_turned_away()
             raise UnavailableError("The server cannot serve requests now.")
         return json_response({"status": "ready"})
 

@@ -289,4 +289,7 @@ class _Health:
     def _status(self, name: str) -> str:
         if name not in ("", _NAME):
             return "SERVICE_UNKNOWN"
-        return "SERVING" if self._backend.ready else "NOT_SERVING"
+        if self._backend.ready:
+            return "SERVING"
+        self._backend.note_turned_away()
+        return "NOT_SERVING"

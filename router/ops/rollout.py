@@ -31,6 +31,7 @@ class Rollout(msgspec.Struct, forbid_unknown_fields=True):
 
     model: Name
     revision: Name | None = None
+    drain_timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None  # seconds for the calls on the old weights
 
 
 class UpdateWeights(msgspec.Struct):
@@ -69,13 +70,13 @@ class Rollouts:
 
     async def roll_out(self, request: Request) -> None:
         wanted = await self._read(request, Rollout, {})
-        await self._roll_out(wanted.model, wanted.revision, refusal_status=409)
+        await self._roll_out(wanted, refusal_status=409)
 
     async def update_weights(self, request: Request) -> Response:
         """SGLang's clients read `success` and `message`, whatever the status."""
         try:
             wanted = await self._read(request, UpdateWeights, _NOT_HONOURED)
-            version = await self._roll_out(wanted.model_path, None, refusal_status=400)
+            version = await self._roll_out(Rollout(wanted.model_path), refusal_status=400)
         except REFUSALS as error:
             refusal = explain(error)
             note_reason(refusal.reason)
@@ -91,13 +92,13 @@ class Rollouts:
         check_is_json(request)
         return parse(await request.body(), kind, unsupported)
 
-    async def _roll_out(self, model: str, revision: str | None, refusal_status: int) -> str:
+    async def _roll_out(self, wanted: Rollout, refusal_status: int) -> str:
         cluster = self._cluster
         if cluster.roll_out is None or not cluster.open:
             raise UnavailableError("The server is starting or shutting down.")
-        # Nothing here watches for a hang-up, so a rollout that has begun runs to its end.
+        # Nothing here watches for a hang-up, so only a later rollout ends one that has begun.
         try:
-            return await cluster.roll_out(model, revision)
+            return await cluster.roll_out(wanted.model, wanted.revision, wanted.drain_timeout)
         except UserError as error:
             log.warning("A rollout failed: %s", error)
             raise RequestError(str(error), status=refusal_status) from None

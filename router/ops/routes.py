@@ -38,8 +38,13 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: May
 
     @app.post("/admin/scale", openapi_extra=body_spec(scale.Scale))
     async def change_scale(request: Request) -> dict[str, Any]:
-        """Add or retire pipelines, and answer with the new state."""
+        """Add or remove pipelines, and answer with the new state."""
         return await with_roles(await scale.scale(cluster, request))
+
+    @app.post("/admin/retire", openapi_extra=body_spec(scale.Retire))
+    async def retire(request: Request) -> dict[str, Any]:
+        """Move a pipeline's streams and replace it under another name, and answer with the new state."""
+        return await with_roles(await scale.retire(cluster, request))
 
     @app.post("/admin/rollout", openapi_extra=body_spec(Rollout))
     async def roll_out(request: Request) -> dict[str, Any]:

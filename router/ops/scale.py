@@ -1,6 +1,7 @@
-"""POST /admin/scale."""
+"""POST /admin/scale and /admin/retire."""
 
 import logging
+from collections.abc import Awaitable
 from typing import Annotated, Any
 
 import msgspec
@@ -12,8 +13,11 @@ from baton.router.cluster import Cluster
 from baton.router.front.body import parse
 from baton.router.intake.errors import RequestError
 from baton.router.ops.json_body import check_is_json
+from baton.router.ops.rollout import Name
 
 log = logging.getLogger(__name__)
+
+_CLOSED = "The server is starting or shutting down."
 
 
 class Scale(msgspec.Struct, forbid_unknown_fields=True):
@@ -23,16 +27,37 @@ class Scale(msgspec.Struct, forbid_unknown_fields=True):
     decode: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
+class Retire(msgspec.Struct, forbid_unknown_fields=True):
+    """The pipeline to replace under another name."""
+
+    pipeline: Name
+
+
 async def scale(cluster: Cluster, request: Request) -> dict[str, Any]:
     check_is_json(request)
     wanted = parse(await request.body(), Scale)
     if cluster.scale is None or not cluster.open:
-        raise UnavailableError("The server is starting or shutting down.")
-    # Nothing here watches for a hang-up, so a change that has begun runs to its end. Only shutdown cancels it.
+        raise UnavailableError(_CLOSED)
+    return await _state_after(cluster, cluster.scale(wanted.prefill, wanted.decode))
+
+
+async def retire(cluster: Cluster, request: Request) -> dict[str, Any]:
+    check_is_json(request)
+    wanted = parse(await request.body(), Retire)
+    if cluster.retire is None or not cluster.open:
+        raise UnavailableError(_CLOSED)
+    if wanted.pipeline not in cluster.pipeline_infos:
+        names = ", ".join(cluster.pipeline_infos)
+        raise RequestError(f"There is no pipeline {wanted.pipeline}; this server has {names}.", status=404)
+    return await _state_after(cluster, cluster.retire(wanted.pipeline))
+
+
+async def _state_after(cluster: Cluster, change: Awaitable[None]) -> dict[str, Any]:
+    """Nothing here watches for a hang-up, so only a later change or a shutdown ends one that has begun."""
     try:
-        await cluster.scale(wanted.prefill, wanted.decode)
+        await change
     except UserError as error:
-        log.warning("A change of scale was refused: %s", error)
+        log.warning("A change of pipelines was not made: %s", error)
         raise RequestError(str(error), status=409) from None
     log.info("The pipelines are now %s", ", ".join(cluster.pipeline_infos))
     return await cluster.state()

@@ -112,7 +112,7 @@ def spec(running):
 
 def would_change_the_server(case):
     """Whether the server might take this case as an order to start or stop processes, or to look for a model."""
-    if case.path in ("/admin/rollout", "/update_weights_from_disk"):
+    if case.path in ("/admin/rollout", "/admin/retire", "/update_weights_from_disk"):
         return True
     given = case.body.values() if isinstance(case.body, dict) else ()
     counts = [value for value in given if isinstance(value, int | float) and not isinstance(value, bool)]

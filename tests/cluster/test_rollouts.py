@@ -112,8 +112,7 @@ def test_without_room_a_failed_load_brings_back_weights_whose_files_were_overwri
     with ThreadPoolExecutor(1) as operator:
         call = operator.submit(server.http.post, "/update_weights_from_disk", json={"model_path": server.model})
         wait_for(lambda: "new ones wait" in server.log, "the old version to be drained")
-        assert server.http.get("/ready").status_code == 200
-        assert server.http.post("/admin/scale", json={"decode": 1}).status_code == 409
+        assert server.http.get("/ready").status_code == 503
         assert outcome(server.complete(PROMPT)) == outcome(second)
         refused = call.result()
     assert (refused.status_code, refused.json()["success"]) == (400, False)
@@ -133,3 +132,33 @@ def test_without_room_calls_wait_for_new_weights_at_the_same_path(server, first,
     assert outcome(reply) == outcome(first)
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert [each["role"] for each in server.assert_clean()["pipelines"]] == ["prefill", "decode"]
+
+
+def test_without_room_a_stream_outlives_a_cancelled_rollout_but_not_a_drain_timeout(server, first, models):
+    third, before = write_checkpoint(models / "third", seed=2), server.state()["pipelines"]
+    server.rules.set("pause", "decode-*", at=53)
+    stream = Stream(server, PROMPT, 8)
+    server.rules.struck("pause")
+    with ThreadPoolExecutor(2) as others:
+        call = others.submit(server.http.post, "/admin/rollout", json={"model": str(third)})
+        wait_for(lambda: server.http.get("/ready").status_code == 503, "new calls to be held")
+        waiting = others.submit(server.complete, PROMPT)
+        assert "new ones wait" in " ".join(server.state()["waiting_for"])
+        back = server.http.post("/admin/rollout", json={"model": str(models / "first")}).raise_for_status().json()
+        assert (call.result().status_code, "has replaced" in call.result().text) == (409, True)
+        assert [each["stages"] for each in back["pipelines"]] == [each["stages"] for each in before]
+        assert server.http.get("/ready").status_code == 200
+        server.rules.clear()
+        assert stream.bits() == bits(waiting.result()) == bits(first)
+    assert server.get("/model_info")["model_path"] == str(models / "first"), "it follows the folder"
+
+    server.rules.set("pause", "decode-*", at=53)
+    stream = Stream(server, PROMPT, 8)
+    server.rules.struck("pause")
+    with ThreadPoolExecutor(1) as operator:
+        call = operator.submit(server.http.post, "/admin/rollout", json={"model": str(third), "drain_timeout": 0.5})
+        assert "A rollout has removed the weights" in stream.end()[-1]["error"]["message"]
+        server.rules.clear()
+        assert call.result().raise_for_status().json()["waiting_for"] == []
+    assert bits(server.complete(PROMPT)) != bits(first)
+    server.assert_clean()

@@ -105,6 +105,17 @@ def test_a_rollout_outlives_its_supervisor_and_moves_both_routers(world, tmp_pat
     wait_for(lambda: len(world.cluster.processes("ray::Decode")) == 1, "the other stages to end")
 
 
+def test_a_frozen_holder_of_weights_is_noticed_and_replaced(world):
+    cluster, first = world.cluster, world.first
+    expected = bits(first.complete(PROMPT, 8, **SAMPLING))
+    (holder,), (decode,) = cluster.processes("ray::StoreHold"), first.state()["pipelines"]
+    holder.send_signal(signal.SIGSTOP)
+    cluster.stage(decode, 0).kill()
+    assert bits(first.complete(PROMPT, 8, **SAMPLING)) == expected
+    assert "holds a host's weights has not answered" in first.log
+    wait_for(lambda: not is_alive(holder), "the frozen holder to give up its memory")
+
+
 def test_stop_ends_every_process_and_router_of_the_cluster(world):
     cluster = world.cluster
     processes = [cluster.supervisor(), *cluster.processes("ray::Decode"), *cluster.processes("ray::StoreHold")]

@@ -97,7 +97,7 @@ def test_streams_keep_their_bits_while_the_cluster_grows_and_shrinks(server, exp
         growing = background.submit(baton, server, "scale", "--prefill=1", "--decode=2", "--json")
         wait_for(lambda: growing.done() or len(server.state()["pipelines"]) == 3, "the change to begin")
         assert server.http.get("/ready").status_code == 200
-        assert "still under way" in baton(server, "scale", "--decode=1")
+        assert server.state()["wanted"]["decode"] == 2
         assert growing.result() == 0
     listed = {each["id"]: each["state"] for each in json.loads(capsys.readouterr().out)["pipelines"]}
     assert listed == dict.fromkeys(["prefill-0", "decode-0", "decode-1"], "ready")
@@ -116,6 +116,16 @@ def test_streams_keep_their_bits_while_the_cluster_grows_and_shrinks(server, exp
     assert readers(server, server.complete(random_prompt(40, seed=9))["id"]) == {"decode-0"}
     server.assert_clean()
     assert not any(word in server.log for word in ("lost", "ERROR", "Traceback")), server.log
+
+
+def test_a_retired_pipeline_hands_its_streams_to_one_of_another_name(server, expected):
+    streams, (old,) = start(server, REQUESTS[:2]), stages(server).values()
+    assert baton(server, "retire", "decode-0") == 0
+    assert list(stages(server)) == ["decode-1"]
+    wait_for(lambda: not is_alive(old), "the retired stage to end")
+    assert finish(server, streams) == expected[:2]
+    assert "There is no pipeline decode-0" in baton(server, "retire", "decode-0")
+    server.assert_clean()
 
 
 def test_sigterm_turns_ready_off_and_lets_running_requests_finish(server, expected):

@@ -134,6 +134,25 @@ def test_the_model_is_the_old_one_while_a_rollout_makes_calls_wait():
     assert [asyncio.run(shown(serving)) for serving in ("old", None, "new")] == ["first", "first", "second"]
 
 
+@pytest.mark.parametrize("caller", ["a call that gives up", "a load balancer"])
+def test_while_no_version_serves_a_router_is_not_ready_and_tells_of_anyone_whom_it_holds_up(caller):
+    async def serve():
+        cluster = Cluster(resolved(), 8)
+        cluster.follow(Membership(0, {}, {}, True, 1024, None, None), None)
+        cluster.open = True
+        assert not (cluster.ready or cluster.router_info().holds_calls)
+        if caller == "a load balancer":
+            cluster.note_turned_away()
+        else:
+            cluster.submit([Prompt("call", [1], m.Sampling(1))], print)
+            cluster.abort("call")
+        assert cluster.router_info().holds_calls
+        cluster.follow(Membership(1, {}, {}, True, 1024, "new", None), None)
+        assert not cluster.router_info().holds_calls
+
+    asyncio.run(serve())
+
+
 def test_a_shutdown_reaches_the_calls_that_wait_while_no_pipeline_is_up():
     async def serve():
         cluster, heard = Cluster(resolved(), 8), []

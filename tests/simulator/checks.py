@@ -4,6 +4,7 @@ import math
 
 from baton.common import messages as m
 from baton.common.retention import Keeps
+from baton.router.dispatch.fleet import VERSION_GONE
 from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob, routed_experts
 from tests.simulator.scenario import TRANSFER_TIMEOUT
 
@@ -21,6 +22,9 @@ class Client:
         assert not self.ended[choice], "promise 5: news after the ending"
         failed = isinstance(output, m.Failed)
         self.ended[choice] = failed or bool(output.finish)
+        if failed and output.error == VERSION_GONE:
+            assert prompt.version in self.world.cut_versions, "promise 3: a call has lost its version"
+            return
         if failed and output.error.code == "unavailable":
             self.world.seen["ended: error, no pipeline"] += 1
             assert self.world.scenario.restart_delay > 20 * TRANSFER_TIMEOUT, f"promise 3: {output.error}"

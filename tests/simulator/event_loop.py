@@ -80,8 +80,12 @@ class SeededLoop(asyncio.AbstractEventLoop):
         future = self.create_future()
 
         def work():
-            if not future.cancelled():
+            if future.cancelled():
+                return
+            try:
                 future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
 
         self.call_later(self._rng.choice((0, 0, 1)), work)
         return future

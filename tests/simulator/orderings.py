@@ -28,6 +28,7 @@ from tests.support.schedulers import resolved
 
 TIMEOUT = 20.0  # the watchdog's
 LONGEST_RUN = 3000.0
+VERSIONS = ("v0", "v1", "v2")
 
 
 class Router:
@@ -90,14 +91,13 @@ class Router:
 
 
 class AsyncWorld(World):
-    version = "v0"
-
     def populate(self, seed):
         scenario = self.scenario
         scenario.rates, scenario.restart_delay = {}, 0
         self.loop = SeededLoop(self.rng)
         self.groups, self.streams, self.routers, self.errands = [], [], [], []
         self.has_started = self.is_stopping = False
+        self.room = self.rng.choice((6, 6, 100))  # pipelines
         self.options = resolved(
             prefill_replicas=scenario.replicas["prefill"],
             decode_replicas=scenario.replicas["decode"],
@@ -111,6 +111,9 @@ class AsyncWorld(World):
             mock.patch("baton.router.member.ControlClient", partial(remote.Stream, self)),
             mock.patch("baton.deploy.cluster.pipelines.ActorGroup", partial(remote.Group, self)),
             mock.patch("baton.deploy.cluster.pipelines.ray", Fake(cluster_resources=dict, put=id)),
+            mock.patch("baton.deploy.cluster.modes.RemoteStores"),
+            mock.patch("baton.deploy.cluster.versions.Versions.read", self.read),
+            mock.patch("ray.init", side_effect=AssertionError("the simulator would have started Ray")),
             mock.patch("baton.deploy.cluster.modes.placement_group_table", dict),
         ):
             self.loop.run(self.serve(), until=LONGEST_RUN, after_each=self.check)
@@ -134,12 +137,13 @@ class AsyncWorld(World):
             replacement_timeout=LONGEST_RUN,
             log_level="critical",
         )
-        checkpoint = Fake(config=None, fingerprint=lambda _: self.version)
-        state = State.first(spec, Version("model", None, checkpoint))
+        state = State.first(spec, Version("v0", None, remote.Checkpoint("v0")))
         state.shares = remote.Shares()
-        supervisor = Supervisor(state)
-        supervisor.routers._clock = self.loop.time
-        return supervisor
+        return Supervisor(state, clock=self.loop.time)
+
+    async def read(self, model, revision):
+        await self.pause()
+        return remote.Checkpoint(model), True
 
     async def serve(self):
         supervisor = self.make_supervisor()
@@ -153,7 +157,7 @@ class AsyncWorld(World):
         if self.rng.random() < 0.3:
             self.seen["stopped in the midst"] += 1
             await asyncio.sleep(self.rng.uniform(0, self.faults_end - self.now))
-            self.scale()
+            self.change()
         else:
             await self.come_to_rest(supervisor.state)
         await asyncio.gather(*(router.stop() for router in self.routers))
@@ -168,7 +172,7 @@ class AsyncWorld(World):
         scenario, rng, start = self.scenario, self.rng, self.now
         for number, request in enumerate(scenario.requests):
             self.at(start + request.at, self.submit, str(number), request)
-        for act in (self.crash_any, self.break_stream, self.scale, self.flush_caches):
+        for act in (self.crash_any, self.break_stream, self.change, self.change, self.flush_caches):
             for _ in range(rng.choice((0, 1, 2, 3))):
                 self.at(start + rng.choice(scenario.requests).at + rng.uniform(0, 6), act)
         self.faults_end = start + max(request.at for request in scenario.requests) + 7
@@ -185,6 +189,7 @@ class AsyncWorld(World):
         nodes = [group.node for group in state.groups.values()]
         return (
             all(errand.done() for errand in self.errands)
+            and not (state.reconciler.is_rolling_out or state.reconciler.waiting_for())
             and all(node and node.alive and not node.scheduler.pool.counts().held for node in nodes)
             and all(router.is_at_rest(state) for router in self.routers)
         )
@@ -241,14 +246,25 @@ class AsyncWorld(World):
             self.faults += 1
             self.rng.choice(streams).cut(silently)
 
-    def scale(self):
-        async def ask(member, prefill, decode):
-            with suppress(UserError):
-                await member.scale(prefill, decode)
-                self.seen["scaled"] += 1
+    def change(self):
+        async def ask(kind, call):
+            try:
+                await call
+            except UserError as error:
+                self.seen["wish: replaced" if "has replaced" in str(error) else "wish: refused"] += 1
+            else:
+                self.seen[f"wish: {kind}"] += 1
 
-        prefill = self.rng.randrange(3) if self.options.prefill_replicas else None
-        self.spawn(ask(self.any_router().member, prefill, self.rng.randint(1, 3)))
+        rng, router = self.rng, self.any_router()
+        match rng.choice(("scale", "rollout", "retire")):
+            case "scale":
+                prefill = rng.randrange(3) if self.options.prefill_replicas else None
+                self.spawn(ask("scale", router.member.scale(prefill, rng.randint(1, 3))))
+            case "rollout":
+                self.cut_versions |= set(VERSIONS)  # `supervisor.py` checks when a call may be cut
+                self.spawn(ask("rollout", router.member.roll_out(rng.choice(VERSIONS), None, rng.choice((None, 1)))))
+            case "retire":
+                self.spawn(ask("retire", router.member.retire(rng.choice(["", *router.cluster.pipeline_infos]))))
 
     def flush_caches(self):
         self.spawn(self.any_router().cluster.flush_cache())

@@ -1,7 +1,9 @@
 """What stands for Ray and gRPC when the asyncio code runs against the simulator's pipelines."""
 
 import asyncio
+from types import MappingProxyType
 from types import SimpleNamespace as Fake
+from typing import NamedTuple
 
 from baton.common import messages as m
 from baton.common.errors import UserError
@@ -24,15 +26,26 @@ class Group:
 
     hosts = instruction_sets = ()
 
-    def __init__(self, world, role, assignments, *_):
-        self.world, self.role, self.pipeline = world, role, assignments[0].pipeline
+    def __init__(self, world, role, assignments, bundle, mode, version, *_):
+        self.world, self.role, self.pipeline, self.version = world, role, assignments[0].pipeline, version
+        self.has_room = False
         self.node, self.killed = None, False
         self.lost = asyncio.Event()
         world.groups.append(self)
 
     async def find_room(self, seconds):
-        await self.world.pause()
+        world, deadline = self.world, self.world.now + seconds
+        await world.pause()
+        while sum(each.has_room and not each.killed for each in world.groups) >= world.room:
+            world.seen["no room"] += 1
+            if world.now >= deadline:
+                return False
+            await asyncio.sleep(1)
+        self.has_room = True
         return True
+
+    async def shortage(self):
+        return "a host"
 
     async def spawn(self, *_):
         await self.world.pause()
@@ -43,7 +56,7 @@ class Group:
         if world.has_started and world.now < FAULTS_END and world.rng.random() < 0.1:
             world.seen["fault: load failed"] += 1
             raise UserError("Its load failed.")
-        self.node = StallingNode(world, self.role, self.pipeline, epoch, world.version)
+        self.node = StallingNode(world, self.role, self.pipeline, epoch, self.version)
         address = str(world.groups.index(self))
         return self.node.layout, [], address
 
@@ -62,8 +75,21 @@ class Group:
                 stream.cut(silently=False)
 
 
+class Checkpoint(NamedTuple):
+    version: str
+    config: None = None
+
+    def fingerprint(self, options):
+        return self.version
+
+
 class Shares:
     """Every pipeline fits."""
+
+    plans = MappingProxyType({})
+
+    def keep_only(self, versions):
+        pass
 
     def plan(self, *_):
         return Fake(pages=1000, tokens=1000, shards=())

@@ -1,26 +1,30 @@
-"""The simulator's own supervisor. It replaces pipelines, rolls out versions, and tells each router in its own time."""
+"""Drives the production reconciler. It plays the operator and the hosts, and tells each router in its own time."""
 
 import itertools
-from dataclasses import dataclass
+import math
+import pickle
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from baton.deploy.cluster.rollout import Abandon, Done, Drain, Retire, Rollout, Serve, Start
+from baton.deploy.cluster.reconciler import LONGEST_HOLD_SECONDS, Reconciler
 from baton.router.dispatch.fleet import Versions
 from baton.router.dispatch.retry import next_turn
+from baton.router.membership import Desired, RouterInfo
 from tests.simulator.routers import Router
+from tests.simulator.scenario import FAULTS_END, TRANSFER_TIMEOUT
+
+PLACEMENT_TIMEOUT = 300.0
+RESTART_SECONDS = 10.0  # of the supervisor
 
 
-@dataclass
-class PipelineInfo:
-    id: str
-    role: str
-    version: str
+@dataclass(eq=False)
+class Try:
+    name: str
+    number: int
+    has_room: bool = False
     node: object = None
-    accepting: bool = True
-
-    @property
-    def state(self):
-        return "ready" if self.node else "starting"
 
 
 class Membership(NamedTuple):
@@ -34,138 +38,244 @@ class Membership(NamedTuple):
 
 class Supervisor:
     def __init__(self, world, make_node):
+        scenario = world.scenario
         self.world, self._make_node = world, make_node
-        self.pipeline_infos, self.routers = {}, []
-        self.colocated = not world.scenario.replicas["prefill"]
-        self.serving, self.trial_router = "v0", None
-        self.away_until = 0.0  # while it is being restarted, the routers hear nothing
-        self._revision, self._names, self._numbers = 0, itertools.count(), itertools.count()
-        self._rollouts, self._versions = [], itertools.count(1)
-        self._add_pipelines("v0", world.scenario.replicas)
-        for _ in range(world.scenario.routers):
+        self.rng = rng = random.Random(f"supervisor {scenario.requests}")
+        self.wished = Desired("v0", scenario.replicas)
+        self.reconciler = Reconciler(self.wished, TRANSFER_TIMEOUT)
+        self.routers, self.trial_router = [], None
+        self.checks = ChangeChecks(self)
+        pipelines = sum(scenario.replicas.values())
+        self.room = pipelines + rng.choice((0, 0, 1, pipelines, 10))
+        self._refuses_at_once = rng.random() < 0.5  # as one machine does; Ray waits for hosts
+        self._has_changed = False  # the operator has wished for something
+        self._away_until, self._wake_at = 0.0, math.inf
+        self._tries = {}
+        self._revision, self._numbers, self._versions = 0, itertools.count(), ["v0"]
+        self._published = None
+        self._step()
+        for each in list(self._tries.values()):
+            self._load(each)
+        for _ in range(scenario.routers):
             self.add_router()
         for router in self.routers:
             router.follow(self._membership())
 
     @property
     def nodes(self):
-        return [info.node for info in self.pipeline_infos.values() if info.node]
+        return [each.node for each in self._tries.values() if each.node]
+
+    # With the routers
 
     def _membership(self):
-        pipeline_infos = self.pipeline_infos.values()
-        listed = frozenset((info.version, info.role) for info in pipeline_infos)
-        accepting = {info.node: info.accepting for info in pipeline_infos if info.node}
-        versions = Versions(self.serving, listed)
-        return Membership(self._revision, accepting, self.colocated, versions, len(self.routers), self.trial_router)
+        reconciler, infos = self.reconciler, self.reconciler.pipelines
+        listed = frozenset((each.version, each.role) for each in infos.values() if each.state != "draining")
+        accepting = {node: infos[node.name].state == "ready" for node in self.nodes}
+        versions = Versions(reconciler.serving, listed)
+        return Membership(
+            self._revision, accepting, reconciler.colocated, versions, len(self.routers), self.trial_router
+        )
 
     def publish(self):
         self._revision += 1
-        membership = self._membership()
+        self._published = self._membership()
         for router in self.routers:
-            self.world.at(max(self.world.soon(), self.away_until), router.follow, membership)
+            self.world.at(max(self.world.soon(), self._away_until), router.follow, self._published)
 
     def hear_routers(self):
         turn = next_turn(self.trial_router, [each.number for each in self.routers if each.dispatcher.wants_trial])
         if turn != self.trial_router:
             self.trial_router = turn
             self.publish()
-        if self._rollouts and next(self._rollouts[0], "done") == "done":
-            del self._rollouts[0]
+        if self._has_changed and self.reconciler.waiting_for():
+            self._step()
 
     def add_router(self):
         self.routers.append(Router(self.world, next(self._numbers)))
         self.publish()
         self.routers[-1].follow(self._membership())
 
-    # Pipelines
+    def _info(self, router):
+        busy = frozenset(record.id for record in router.records.values() if record.requests)
+        dispatcher = router.dispatcher
+        versions = dispatcher.versions_in_use()
+        return RouterInfo(router.number, "", router.revision, busy, versions, holds_calls=dispatcher.holds_calls)
 
-    def _add_pipelines(self, version, counts):
-        for role, count in counts.items():
-            for _ in range(count):
-                name = f"{role}-{next(self._names)}"
-                self.pipeline_infos[name] = PipelineInfo(name, role, version)
-                self._start(name, 1)
+    # The loop
 
-    def _start(self, name, epoch):
-        if info := self.pipeline_infos.get(name):
-            info.node = self._make_node(self.world, info.role, name, epoch, info.version)
-            info.accepting = True
+    def _step(self):
+        world, reconciler = self.world, self.reconciler
+        if world.now < self._away_until:
+            return
+        infos = [self._info(router) for router in self.routers]
+        reconciler.step(infos, self._revision, world.now)
+        for each in list(self._tries.values()):
+            if reconciler.tries.get(each.name) != each.number:
+                self._end(each, None)
+        membership = self._membership()
+        self.checks.step(membership.versions, infos)
+        if membership != self._published:
             self.publish()
+        for name, number in reconciler.tries.items():
+            self._tries.setdefault(name, Try(name, number))
+        self._place()
+        if reconciler.wake_at < self._wake_at:
+            self._wake_at = reconciler.wake_at
+            world.at(max(self._wake_at, world.now), self._wake)
 
-    def drain(self, node):
-        self.pipeline_infos[node.name].accepting = False
-        self.publish()
+    def _wake(self):
+        if self.world.now >= self._wake_at:
+            self._wake_at = math.inf
+            self._step()
+
+    def _when_here(self, act, *arguments):
+        """Whether the supervisor is. If not, the act is put off until it is back."""
+        if self.world.now < self._away_until:
+            self.world.at(self._away_until, act, *arguments)
+        return self.world.now >= self._away_until
+
+    def kill(self):
+        """The next one has only what was saved."""
+        self.reconciler = pickle.loads(pickle.dumps(self.reconciler))
+        self._away_until = self.world.now + RESTART_SECONDS
+        self.world.at(self._away_until, self._step)
+
+    # The hosts
+
+    def _place(self):
+        """A lost pipeline finds the room that it had."""
+        world, reconciler = self.world, self.reconciler
+        for each in [each for each in self._tries.values() if not each.has_room]:
+            infos = reconciler.pipelines
+            others = [info for name, info in infos.items() if name != each.name and self._takes_room(info)]
+            if not reconciler.is_new(infos[each.name]) or len(others) < self.room:
+                each.has_room = True
+                reconciler.found_room(each.name)
+                if self.routers:
+                    world.at(world.now + self._load_seconds(infos[each.name]), self._load, each)
+            elif self._refuses_at_once:
+                self._fail(each, lacks_room=True)
+            elif not any(wait.startswith(f"room for {each.name}.") for wait in reconciler.waiting_for()):
+                self.checks.has_met_obstacle = True
+                reconciler.waits_for_room(each.name, "It needs a host.")
+                world.at(world.now + PLACEMENT_TIMEOUT, self._give_up_placing, each)
+
+    def _takes_room(self, info):
+        return not self.reconciler.is_new(info) or (info.id in self._tries and self._tries[info.id].has_room)
+
+    def _load_seconds(self, info):
+        if self.reconciler.is_new(info) or not info.restarts:
+            return self.rng.random() * 5
+        return self.world.scenario.restart_delay + self.world.rng.random() * 5
+
+    def _give_up_placing(self, each):
+        if self._tries.get(each.name) is each and not each.has_room and self._when_here(self._give_up_placing, each):
+            self._fail(each, lacks_room=True)
+            self._step()
+
+    def _load(self, each):
+        world = self.world
+        if self._tries.get(each.name) is not each or not self._when_here(self._load, each):
+            return
+        info = self.reconciler.pipelines[each.name]
+        may_fail = self._has_changed and world.now < FAULTS_END and not world.scenario.restart_delay
+        if may_fail and self.rng.random() < 0.1:
+            self._fail(each, lacks_room=False)
+        else:
+            each.node = self._make_node(world, info.role, info.id, info.epoch, info.version)
+            self.reconciler.started(each.name)
+        self._step()
+
+    def _fail(self, each, lacks_room):
+        self.checks.has_met_obstacle = True
+        self._end(each, None)
+        self.reconciler.failed(each.name, "No room." if lacks_room else "Its load failed.", lacks_room=lacks_room)
+
+    def _end(self, each, failure):
+        del self._tries[each.name]
+        if each.node:
+            each.node.end(failure)
 
     def replace(self, node, failure):
-        if node in self.nodes:
-            world = self.world
-            node.end(failure)
-            self.pipeline_infos[node.name].node = None
-            self.publish()
-            delay = world.scenario.restart_delay + world.rng.random() * 5
-            world.at(world.now + delay, self._start, node.name, node.layout.epoch + 1)
+        if node in self.nodes and self._when_here(self.replace, node, failure):
+            self._end(self._tries[node.name], failure)
+            self.reconciler.lost(node.name, failure)
+            self._step()
 
-    # Rollouts
+    # The operator, who often changes their mind
 
     def roll_out(self):
-        self._rollouts.append(self._rollout(f"v{next(self._versions)}"))
+        if self._when_here(self.roll_out):
+            self._versions.append(f"v{len(self._versions)}")
+            self._wish(version=self._versions[-1], drain_timeout=self.rng.choice((None, None, 0, 3, 20)))
 
-    def _rollout(self, new):
-        """Takes the steps of the production machine. Yields while it waits."""
-        world, wanted = self.world, self.world.scenario.replicas
-        rollout = Rollout(self.serving, new, wanted)
-        room = sum(wanted.values()) * world.rng.choice((1, 2))
-        while not isinstance(step := rollout.next_action(self.pipeline_infos.values(), self.serving), Done):
-            match step:
-                case Start() if len(self.pipeline_infos) + sum(step.counts.values()) > room:
-                    rollout.found_no_room(step, "no room")
-                case Start():
-                    yield from self._try_to_start(step, rollout)
-                case Serve():
-                    self.serving = step.version
-                    world.seen["calls wait for a rollout"] += not step.version
-                case Retire():
-                    info = self.pipeline_infos[step.pipeline]
-                    info.accepting = False
-                    yield from self._until_routers_know(lambda _: True)
-                    self._remove(step.pipeline)
-                    rollout.expect_room_of(info.role)
-                    world.seen["pipeline retired to make room"] += 1
-                case Drain():
-                    yield from self._until_routers_know(lambda in_use: step.version not in in_use)
-                    self._remove(*step.pipelines)
-                    rollout.expect_all_room()
-                case Abandon():
-                    self._add_pipelines(step.version, step.counts)
-            self.publish()
-        assert {info.version for info in self.pipeline_infos.values()} == {self.serving} == {step.version}
-        world.seen["rollout went back"] += step.version != new
-        world.seen["rollout beside the old" if room > sum(wanted.values()) else "rollout in place of the old"] += 1
+    def cancel(self):
+        if self._when_here(self.cancel):
+            self.world.seen["wish: cancel"] += self.reconciler.is_rolling_out
+            self._wish(version=self.rng.choice(self._versions[-3:-1] or ["v0"]), drain_timeout=None)
 
-    def _try_to_start(self, start, rollout):
-        """Routers hear of the pipelines even if one of them then fails to load, and all are taken away."""
-        before = set(self.pipeline_infos)
-        self._add_pipelines(start.version, start.counts)
-        yield
-        if self.world.rng.random() < 0.2:
-            self._remove(*sorted(self.pipeline_infos.keys() - before))
-            rollout.failed("a load failed")
-        else:
-            rollout.started()
+    def scale_or_retire(self):
+        if not self._when_here(self.scale_or_retire):
+            return
+        rng, reconciler = self.rng, self.reconciler
+        if rng.random() < 0.5:
+            self.world.seen["wish: scale"] += 1
+            counts = {"prefill": rng.randint(0, 3), "decode": rng.randint(1, 3)}
+            self._wish(pipelines=counts, insist=sum(counts.values()) <= self.room and rng.random() < 0.5)
+        elif reconciler.pipelines:
+            self.world.seen["wish: retire"] += 1
+            self._wish(retired=reconciler.desired.retired | {rng.choice(list(reconciler.pipelines))})
 
-    def _until_routers_know(self, holds_of_versions_in_use):
-        self.publish()
-        revision = self._revision
-        while not all(
-            each.revision >= revision and holds_of_versions_in_use(each.dispatcher.versions_in_use())
-            for each in self.routers
-        ):
-            yield
-
-    def _remove(self, *names):
-        for name in names:
-            if node := self.pipeline_infos.pop(name).node:
-                node.end(None)
+    def _wish(self, insist=False, **changes):
+        world, rng = self.world, self.rng
+        self._has_changed = True
+        self.wished = replace(self.reconciler.desired, **changes)
+        self.reconciler.wish(self.wished, world.now, insist=insist)
+        self._step()
+        if rng.random() < 0.4:
+            world.at(world.now + rng.expovariate(0.2), rng.choice((self.cancel, self.scale_or_retire)))
 
     def assert_done(self):
-        assert not self._rollouts, "a rollout never ends"
+        reconciler, seen = self.reconciler, self.world.seen
+        desired, infos = reconciler.desired, reconciler.pipelines.values()
+        assert Counter(each.role for each in infos) == +Counter(desired.pipelines), "a change never ends"
+        assert {(each.state, each.version) for each in infos} == {("ready", desired.version)}, "a change never ends"
+        assert reconciler.serving == desired.version and not desired.retired, "a change never ends"
+        assert not reconciler.waiting_for(), "it says that it waits for something"
+        if reconciler.refusal:
+            assert self.checks.has_met_obstacle, "a wish was refused for no reason"
+            seen["wish: refused"] += 1
+        else:
+            assert desired == replace(self.wished, retired=frozenset()), "the last wish was not met"
+
+
+class ChangeChecks:
+    """What a change may cost, judged from what the routers are told."""
+
+    def __init__(self, supervisor):
+        self.supervisor, self.world = supervisor, supervisor.world
+        self.has_met_obstacle = False  # a pipeline has lacked room, or failed to load
+        self._versions = Versions("v0", frozenset())
+        self._closed_at = {}  # by version
+        self._held_since = math.inf
+
+    def step(self, versions, infos):
+        before, now, seen = self._versions, self.world.now, self.world.seen
+        timeout = self.supervisor.reconciler.desired.drain_timeout
+        hold_is_over = now >= self._held_since + LONGEST_HOLD_SECONDS
+        if versions.serving != before.serving:
+            self._closed_at[before.serving], self._held_since = now, math.inf
+            assert versions.serving or self.has_met_obstacle, "calls wait although there is room"
+            seen["calls wait for a rollout" if versions.serving is None else "another version serves"] += 1
+        for version, role in before.listed - versions.listed:
+            if role == "decode" and any(version in each.versions for each in infos):
+                is_due = hold_is_over if timeout is None else now >= self._closed_at.get(version, now + 1) + timeout
+                assert is_due, "promise 3: calls lose their version before their time"
+                self.world.cut_versions.add(version)
+                seen["calls cut after their time"] += 1
+        if versions.serving is None and any(each.holds_calls for each in infos):
+            self._held_since = min(self._held_since, now)
+        old = {version for version, _ in before.listed} - {self.supervisor.reconciler.desired.version}
+        is_overdue = now > self._held_since + LONGEST_HOLD_SECONDS + RESTART_SECONDS + 1
+        assert not (timeout is None and old and is_overdue), "promise 6: old calls keep new ones waiting"
+        self._versions = versions

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from baton.deploy.cluster.pipelines import Pipelines
 from baton.deploy.cluster.supervisor import Supervisor
 from baton.router.member import Member
 from baton.router.stream import PipelineStream, _State
@@ -11,7 +12,8 @@ from tests.simulator import orderings
 
 SEEDS = range(60)
 FAULTS = ("first stage died", "later stage died", "stream broken", "stream silent", "load failed")
-PATHS = [*(f"fault: {name}" for name in FAULTS), "scaled", "stopped in the midst", "ended: complete"]
+PATHS = [*(f"fault: {name}" for name in FAULTS), "stopped in the midst", "ended: complete"]
+PATHS += ["no room", *(f"wish: {name}" for name in ("scale", "rollout", "retire", "replaced", "refused"))]
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +38,11 @@ def closes_as_if_it_might_come_back(stream):
     stream._go_down(_State.DOWN)
 
 
+def kills_in_a_task_that_may_be_cancelled(pipelines, name):
+    killing = asyncio.create_task(asyncio.to_thread(pipelines._state.groups.pop(name).kill))
+    asyncio.current_task().add_done_callback(lambda _: killing.cancel())
+
+
 NEVER_SET = property(lambda _: False, lambda *_: None)
 
 
@@ -43,7 +50,7 @@ NEVER_SET = property(lambda _: False, lambda *_: None)
     ("owner", "name", "bug", "finding"),
     [
         (PipelineStream, "close", closes_as_if_it_might_come_back, "the dispatcher has a pipeline with no stream"),
-        (asyncio, "shield", asyncio.ensure_future, "a pipeline outlives the server"),
+        (Pipelines, "_kill_group", kills_in_a_task_that_may_be_cancelled, "a pipeline outlives the server"),
         (Supervisor, "_stopped", NEVER_SET, "a pipeline outlives the server"),
         (Member, "_has_left", NEVER_SET, "(a stream|PipelineStream._run) outlives|a router that has left"),
     ],

@@ -1,4 +1,5 @@
 import logging
+import math
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
@@ -13,6 +14,7 @@ from baton.common.scheduler.ledger import Chunk
 from baton.common.scheduler.sequence import Phase
 from baton.common.scheduler.switchboard import Switchboard
 from baton.decode.scheduler import DecodeScheduler
+from baton.deploy.cluster.reconciler import Reconciler
 from baton.prefill.scheduler import PrefillScheduler
 from baton.router.dispatch import roll_call
 from baton.router.dispatch.fleet import Fleet
@@ -28,13 +30,12 @@ PATHS = [
     *(f"recovery: {name}" for name in ("fetches committed", "prompt resumed", "stream continued", "retried alone")),
     "recovery: step retried smaller",
     "recovery: admitted on donated blocks",
-    "fault: scaled away",
+    *(f"wish: {name}" for name in ("scale", "retire", "cancel", "refused")),
     *(f"fault: {name}" for name in ("lost step", "cut link", "frozen")),
     *(f"recovery: {name}" for name in ("link closed", "read by decode", "late mask")),
     "ended: error, no pipeline",
     *(f"fault: {name}" for name in ("router killed", "router lost in silence", "stream broken", "supervisor killed")),
-    *(f"rollout {how} the old" for how in ("beside", "in place of")),
-    *("calls wait for a rollout", "pipeline retired to make room", "rollout went back"),
+    *("calls wait for a rollout", "another version serves", "calls cut after their time"),
     "recovery: stream opened again",
     *("fault: command swallowed", "fault: ending swallowed", "recovery: found missing"),
     "call kept on an old version",
@@ -64,9 +65,8 @@ def test_every_seed_keeps_the_six_promises_and_every_path_is_taken():
     assert [path for path in PATHS if seen[path] < 20] == []
 
 
-@pytest.mark.parametrize("seed", [81796, 89338])
-def test_a_prompt_cut_off_from_both_its_router_and_its_receiver_ends_by_timeout(seed):
-    seen = world.simulate(seed, EVERY_TOKEN)
+def test_a_prompt_cut_off_from_both_its_router_and_its_receiver_ends_by_timeout():
+    seen = world.simulate(0, EVERY_TOKEN)
     assert seen["fault: stream broken"] and seen["fault: crash, decode"] and seen["recovery: transfer timeouts"]
 
 
@@ -76,7 +76,7 @@ def test_half_a_chunk_from_a_failed_step_holds_up_no_link_while_its_router_is_aw
 
 
 def test_a_draft_that_returns_after_its_request_was_opened_anew_counts_for_nothing():
-    seen = world.simulate(194934, EVERY_TOKEN)
+    seen = world.simulate(22, EVERY_TOKEN)
     assert seen["fault: step failure"] and seen["draft: accepted"]
 
 
@@ -95,7 +95,7 @@ def test_the_pages_that_a_leaping_window_gives_up_admit_a_waiting_request(seed):
 
 
 def test_a_call_whose_version_has_one_decode_pipeline_behind_a_cut_link_gets_an_error():
-    seen = world.simulate(47868)
+    seen = world.simulate(4065)
     assert seen["call kept on an old version"] and seen["ended: error, failed three times"]
 
 
@@ -271,6 +271,30 @@ def takes_any_attempt_for_the_present_one(pipeline, answer):
 def test_a_roll_call_that_finds_too_little_or_too_much_is_caught(monkeypatch, bug, finding):
     monkeypatch.setattr(roll_call, "lost_requests", bug)
     assert_caught(finding, EVERY_TOKEN)
+
+
+def drains_before_the_routers_have_heard(reconciler, version, routers):
+    return all(version not in each.versions for each in routers)
+
+
+def never_cuts(reconciler, version, routers, is_over=Reconciler._is_over):
+    reconciler._calls_wait_since = math.inf
+    return is_over(reconciler, version, routers)
+
+
+@pytest.mark.parametrize(
+    ("method", "bug", "finding", "first"),
+    [
+        ("_is_over", drains_before_the_routers_have_heard, "promise 3: a call has lost its version", 1113),
+        ("_is_over", lambda *_: True, "promise 3: calls lose their version before their time", 26),
+        ("_has_sibling", lambda *_: True, "promise 3: calls lose their version before their time", 26),
+        ("_is_over", never_cuts, "promise 6: old calls keep new ones waiting", 13171),
+        ("_make_room", lambda _: None, "a change never ends", 26),
+    ],
+)
+def test_a_planted_bug_in_the_reconciler_is_caught(monkeypatch, method, bug, finding, first):
+    monkeypatch.setattr(Reconciler, method, bug)
+    assert_caught(finding, first=first)
 
 
 def assert_caught(finding, retentions=None, first=0):

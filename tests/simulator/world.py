@@ -1,6 +1,6 @@
-"""A whole cluster in one thread. Dispatchers, drivers, schedulers, pools and stages are the production ones.
+"""A whole cluster in one thread. The reconciler, dispatchers, drivers, schedulers and stages are the production ones.
 
-Only the model, the clock, the links and the supervisor are the simulator's. A seed decides everything.
+Only the model, the clock, the links and the hosts are the simulator's. A seed decides everything.
 """
 
 import heapq
@@ -206,7 +206,7 @@ class World:
         self.policy = choose_policy(self.shares_prefixes, seed)
         self.faults = 0
         self.poisoned = any(max(request.prompts[0]) >= model.VOCABULARY for request in scenario.requests)
-        self.seen = Counter()
+        self.seen, self.cut_versions = Counter(), set()
         self.network, self.call_versions = Network(self), {}
         self._queue, self.order, self._last = [], itertools.count(), {}
         self._pace = rng.choice((0.1, 0.5, 1.0))
@@ -219,8 +219,8 @@ class World:
             self.at(request.at, self.submit, str(number), request)
         for times, act in (
             (scenario.crashes, self.crash_any),
-            (scenario.retirements, self.retire),
             (scenario.flushes, self.flush_caches),
+            (scenario.retirements, self.supervisor.scale_or_retire),
             (scenario.router_deaths, self.kill_router),
             (scenario.stream_breaks, self.break_stream),
             (scenario.supervisor_deaths, self.kill_supervisor),
@@ -355,15 +355,6 @@ class World:
         self.network.isolate(node.name)
         self.at(self.now + self.rng.choice((0.75, 1.5)) * TRANSFER_TIMEOUT, self.supervisor.replace, node, "frozen")
 
-    def retire(self):
-        if nodes := self.supervisor.nodes:
-            self.seen["fault: scaled away"] += 1
-            node = self.rng.choice(nodes)
-            if node.role == "prefill" and self.rng.random() < 0.5:
-                self.supervisor.colocated = True
-            self.supervisor.drain(node)
-            self.at(self.now + self.rng.random() * 3, self.supervisor.replace, node, None)
-
     def kill_router(self):
         """This counts as no fault of the other routers' requests, so none of them may fail for it."""
         router, silently = self.any_router(), self.rng.random() < 0.3
@@ -385,7 +376,7 @@ class World:
 
     def kill_supervisor(self):
         self.seen["fault: supervisor killed"] += 1
-        self.supervisor.away_until = self.now + 10
+        self.supervisor.kill()
 
     def note_step(self, step, role):
         self.seen["snapshot copied with its work" if step.works else "block copied"] += len(step.copies)

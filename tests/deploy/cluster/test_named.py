@@ -5,7 +5,6 @@ import pytest
 from baton.common.errors import UserError
 from baton.deploy.cluster.named import check_agreement
 from baton.deploy.command.cli import parse_serve_args
-from baton.router.membership import PipelineInfo
 
 NAMED = ["--ray-address=127.0.0.1:1", "--cluster-name=prod", "--prefill-replicas=0"]
 
@@ -44,7 +43,7 @@ def test_a_difference_in_the_fallback_of_links_is_told_by_its_flag(state, tiny_m
 
 
 def test_a_router_may_have_its_own_front_and_the_first_or_the_present_number_of_pipelines(state, tiny_model):
-    state.pipeline_infos = {name: PipelineInfo(name, "decode") for name in ("decode-0", "decode-1")}
+    state.reconciler.desired = replace(state.reconciler.desired, pipelines={"prefill": 0, "decode": 2})
 
     def check(*flags):
         check_agreement(parse_serve_args([str(tiny_model), *NAMED, *flags]), state)

@@ -50,17 +50,16 @@ def test_a_pipeline_is_replaced_only_if_it_is_broken_or_no_router_can_reach_it(w
 
 
 @pytest.mark.parametrize("restarted", [False, True])
-def test_a_drain_waits_until_each_router_has_heard_of_it_and_is_done_or_is_forgotten(world, restarted):
+def test_a_change_waits_until_each_router_has_heard_of_it_or_is_forgotten(world, restarted):
     async def drain():
         if restarted:
             world.state = pickle.loads(world.saved)
             world.routers = RouterTable(world.state, world.save, lambda: world.now)
         world.routers.publish()
-        drained = asyncio.create_task(world.routers.until_all(lambda router: not router.busy))
+        drained = asyncio.create_task(world.routers.until_all_have_heard())
         world.check_in(0)
-        world.check_in(1, world.state.revision - 1)
         assert not await is_done(drained)
-        world.check_in(1, busy=frozenset({"decode-0"}))
+        world.check_in(1, world.state.revision - 1)
         assert not await is_done(drained)
         world.now += Named.router_lease + 1
         world.check_in(0, wants_trial=True)

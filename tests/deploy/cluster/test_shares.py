@@ -55,3 +55,25 @@ def test_where_the_native_kernels_cannot_run_the_stages_divide_the_cores(
     groups = [group(name, "only") for name in ("prefill-0", "decode-0")]
     groups[0].hosts, groups[1].hosts = ([Host("a", 1, 6, "a", GIB)] * stages for stages in (2, 1))
     assert [cores.threads for each in groups for cores in shares.cores(each, groups)] == [threads] * 3
+
+
+def test_the_first_prefill_pipeline_of_a_colocated_server_brings_decodes_staging_into_the_plan(tmp_path):
+    config = read_config(write_shape(tmp_path, "qwen2.5-7b"))
+    flags = {"prefill_pp": 1, "kernels": "reference", "max_total_tokens": 1024, "mem_fraction_static": 1}
+
+    def plan(prefill_replicas, decode_memory):
+        options = resolve(Options(**flags, prefill_replicas=prefill_replicas), config, gpus=0)
+        shares, decode, prefill = (
+            Shares(config, options, tmp_path),
+            group("decode-0", "v", decode_memory),
+            group("prefill-0", "v"),
+        )
+        prefill.hosts = [Host("b", 1, 48, "b", 24 * GIB)]
+        (alone,) = shares.plan(decode, [decode]).shards
+        shares.plan(prefill, [decode, prefill])
+        return alone, shares.plans["decode"].shards[0]
+
+    alone, with_prefill = plan(0, 24 * GIB)
+    assert alone.staging_bytes < with_prefill.staging_bytes == plan(1, 24 * GIB)[1].staging_bytes
+    with pytest.raises(NoRoomError, match=r"the stages on a would need .* smaller --max-total-tokens"):
+        plan(0, with_prefill.total_bytes - (1 << 20))

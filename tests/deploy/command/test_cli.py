@@ -199,6 +199,25 @@ def test_scale_leaves_an_unnamed_role_alone(server, capsys):
     assert "prefill-0" in capsys.readouterr().out
 
 
+def test_rollout_and_retire_pass_on_their_arguments(server):
+    assert baton("rollout", "org/name", "--drain-timeout", "2.5", "--url", server.url) == 0
+    assert baton("retire", "decode-0", "--url", server.url) == 0
+    assert [(path, body) for _, path, _, body in server.calls] == [
+        ("/admin/rollout", {"model": "org/name", "revision": None, "drain_timeout": 2.5}),
+        ("/admin/retire", {"pipeline": "decode-0"}),
+    ]
+
+
+def test_status_shows_what_is_wanted_and_what_it_waits_for(server, capsys):
+    wanted = {"version": "abc", "prefill": 1, "decode": 2, "retired": ["decode-0"], "drain_timeout": None}
+    server.body = json.dumps(STATE | {"wanted": wanted, "waiting_for": ["decode-1 to start"]})
+    assert baton("status", "--url", server.url) == 0
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "wanted: version abc on 1 prefill and 2 decode pipelines, without decode-0",
+        "waiting for decode-1 to start",
+    ]
+
+
 @pytest.mark.parametrize(
     ("status", "body", "cause"),
     [

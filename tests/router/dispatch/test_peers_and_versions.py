@@ -45,5 +45,4 @@ def test_a_call_keeps_its_version_through_a_retry_and_fails_rather_than_change_i
     dispatcher.pipeline_down(first, 0, None)
     assert list(router.grant()) == [second]
     dispatcher.set_versions(Versions("new", frozenset({("new", "decode")})), 0)
-    dispatcher.pipeline_down(second, 0, None)
     assert (router.grant(), router.errors, dispatcher.versions_in_use()) == ({}, [VERSION_GONE], {"new"})

@@ -54,9 +54,12 @@ class FakeBackend:
         self.ready, self.context_length, self.pool_tokens = True, 2048, 4096
         self.script = [40, 41, 42, EOS]
         self.refusal = self.problem = self.model = None
-        self.cached_tokens = 0
+        self.cached_tokens = self.turned_away = 0
         self.listeners = {}
         self.prompts, self.aborts, self.live, self.flushes = [], [], {}, 0
+
+    def note_turned_away(self):
+        self.turned_away += 1
 
     def submit(self, prompts, listener):
         if self.refusal:

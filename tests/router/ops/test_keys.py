@@ -4,6 +4,7 @@ from baton.router.intake.keys import Keys
 
 OPERATORS = [("GET", "/admin/state"), ("GET", "/admin/requests"), ("POST", "/admin/scale"), ("POST", "/flush_cache")]
 OPERATORS += [("GET", "/flush_cache"), ("POST", "/admin/rollout"), ("POST", "/update_weights_from_disk")]
+OPERATORS += [("POST", "/admin/retire")]
 CLIENTS = [("GET", "/v1/models"), ("POST", "/v1/completions"), ("POST", "/generate"), ("GET", "/no-such-route")]
 
 

@@ -3,6 +3,7 @@ import pytest
 from baton.router.intake.keys import Keys
 
 CHANGES = {"/flush_cache", "/reset_prefix_cache", "/update_weights_from_disk", "/admin/scale", "/admin/rollout"}
+CHANGES |= {"/admin/retire"}
 # The routes that take more than GET and yet leave the server as it is.
 ONLY_ANSWER = ("/v1/", "/generate", "/tokenize", "/detokenize", "/ping")
 FROM_ANOTHER_SITE = {

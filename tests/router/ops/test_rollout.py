@@ -17,10 +17,10 @@ ROUTES = {"/admin/rollout": "model", "/update_weights_from_disk": "model_path"}
 def front_on(tiny_model, address, admin_key=None):
     """It really listens on loopback. `address` is where the routes are told that it does."""
 
-    async def roll_out(model, revision):
+    async def roll_out(model, revision, drain_timeout):
         if model == "bad":
             raise UserError("It is truncated.")
-        front.loaded.append((model, revision))
+        front.loaded.append((model, revision, drain_timeout))
         return "abc"
 
     with serving(make_service(tiny_model, keys=Keys(admin=(admin_key,) if admin_key else ()))) as front:
@@ -43,9 +43,10 @@ def statuses(front, **headers):
 def test_both_routes_pass_on_the_model_and_answer_in_their_own_shapes(local):
     local.loaded.clear()
     assert local.post("/admin/rollout", model="org/m", revision="v2") == local.http.get("/admin/state").json()
+    local.post("/admin/rollout", model="/m", drain_timeout=1.5)
     reply = local.post("/update_weights_from_disk", model_path="/m", load_format=None, torch_empty_cache=True)
     assert reply == {"success": True, "message": "Now serving version abc.", "num_paused_requests": 0}
-    assert local.loaded == [("org/m", "v2"), ("/m", None)]
+    assert local.loaded == [("org/m", "v2", None), ("/m", None, 1.5), ("/m", None, None)]
 
 
 def test_a_refusal_names_its_cause_and_loads_nothing(local):
@@ -53,6 +54,7 @@ def test_a_refusal_names_its_cause_and_loads_nothing(local):
     for path, body, status, words in (
         ("/admin/rollout", {"model": "bad"}, 409, "It is truncated."),
         ("/admin/rollout", {}, 400, "model"),
+        *(("/admin/rollout", {"model": "m", "drain_timeout": bad}, 400, "drain_timeout") for bad in (-1, "5", True)),
         ("/admin/rollout", {"model": "m", "revison": "v2"}, 400, "revison"),
         *(("/admin/rollout", {"model": name}, 400, "model") for name in ("", "a\0b", "a\n", "a" * 1025)),
         ("/update_weights_from_disk", {"model_path": "bad"}, 400, "It is truncated."),

@@ -8,6 +8,7 @@ from baton.common.messages import Sampling
 from baton.router.backend import Prompt
 from baton.router.dispatch.fleet import Versions
 from baton.router.intake.access_log import CALLER, Caller
+from baton.router.membership import PipelineInfo
 from tests.router.front.fake import until
 from tests.router.ops.exposition import samples
 from tests.router.ops.stories import add_peer
@@ -135,3 +136,28 @@ def test_bad_queries_are_named(front):
     ):
         reply = front.http.get(path)
         assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True), reply.text
+
+
+def test_retire_passes_on_a_known_name_and_refuses_any_other(front):
+    calls = []
+
+    async def retire(pipeline):
+        if calls:
+            raise UserError("Its replacement could not start.")
+        calls.append(pipeline)
+
+    assert front.http.post("/admin/retire", json={"pipeline": "decode-0"}).status_code == 503
+    front.cluster.retire, front.cluster.open = retire, True
+    front.cluster.pipeline_infos = {"decode-0": PipelineInfo("decode-0", "decode")}
+    assert (
+        front.http.post("/admin/retire", json={"pipeline": "decode-0"}).json() == front.http.get("/admin/state").json()
+    )
+    for body, status, words in (
+        ({"pipeline": "decode-0"}, 409, "could not start"),
+        ({"pipeline": "decode-7"}, 404, "this server has decode-0"),
+        ({"pipeline": "a\nb"}, 400, "pipeline"),
+        ({}, 400, "pipeline"),
+    ):
+        reply = front.http.post("/admin/retire", json=body)
+        assert (reply.status_code, words in reply.json()["error"]["message"]) == (status, True), reply.text
+    assert calls == ["decode-0"]
