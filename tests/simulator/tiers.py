@@ -150,6 +150,8 @@ class TieredNode(Node):
             for restore in work.restores:
                 assert set(restore.pages) <= held - cached, "promise 4: a load writes to a block that is not its own"
             self.restores[step.number] = [(each, self.loads.pop(each.number)) for each in work.restores]
+            if work.loads:
+                self.world.note_load()
             self.loads |= {load.number: load for load in work.loads}
             for tier in self.scheduler.limits.tiers:
                 batches = [load.batch for load in self.loads.values() if load.tier == tier.name]
@@ -209,11 +211,14 @@ class TieredWorld(World):
         self.tier_rates = {fault: rate for fault, rate in RATES.items() if rng.random() < 0.2}
         if rng.random() < 0.4:  # or few requests would get far enough to come back
             scenario.rates, scenario.largest_step = {}, None
+        longest = max(max(map(len, each.prompts)) + each.sampling.max_tokens - 1 for each in scenario.requests)
+        self.mid_load = rng.choice((None, None, None, self.flush_caches, self.flush_and_crash, self.abort_any))
         names = rng.choice((["host"], ["folder"], ["host", "folder"]))
         for role, limits in scenario.limits.items():
             own = [name for name in names if role == "decode" or rng.random() < 0.7]
             tiers = tuple(_tier_limits(rng, name, limits) for name in own)
-            scenario.limits[role] = replace(limits, tiers=tiers, prefix_cache=True)
+            pages = limits.paging.pages_for(longest) if rng.random() < 0.5 else limits.pages  # so that it evicts
+            scenario.limits[role] = replace(limits, pages=pages, tiers=tiers, prefix_cache=True)
         for _ in range(rng.randint(2, 5)):
             earlier = rng.choice([each for each in scenario.requests if len(each.prompts) == 1])
             (prompt,) = earlier.prompts
@@ -240,6 +245,21 @@ class TieredWorld(World):
         self.last_flush[router] = self.now
         router.flush_caches()
         self.flush_times[router.dispatcher.flushes._latest] = self.now  # the router has a clock of its own
+
+    def flush_and_crash(self):
+        self.flush_caches()
+        self.crash_any()
+
+    def abort_any(self):
+        router = self.any_router()
+        if calls := list(router.dispatcher._lifecycle.calls):
+            router.abort(calls[-1], None)
+
+    def note_load(self):
+        """Some faults matter most at this moment."""
+        if self.mid_load:
+            self.at(self.soon(), self.mid_load)
+            self.mid_load = None
 
     def submit(self, name, request):
         router = self.any_router()
