@@ -271,7 +271,7 @@ class Pages:
         return rows
 
     def write_blocks(self, group: int, pages: list[int], rows: Tensor) -> None:
-        rows = rows[: len(pages) // self._paging.groups[group].pages].to(self.memory.device)
+        rows = rows[: len(pages) // self._paging.groups[group].pages].to(self.memory.device, non_blocking=True)
         for run, extent, part in self._parts_of_rows(group, pages, rows):
             run.write_blocks(extent, part)
 

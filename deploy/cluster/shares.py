@@ -15,6 +15,8 @@ from baton.common.options import ResolvedOptions
 from baton.common.plan.host import memory_bytes
 from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
 from baton.common.plan.sharing import stored_bytes
+from baton.common.plan.tiers import host_tier_flag
+from baton.common.runtime.actor import Host
 from baton.deploy.cluster.actor_group import ActorGroup, Cores
 from baton.deploy.cluster.scratch import CORES_FILE
 from baton.kernels.cpu import cores
@@ -70,10 +72,28 @@ class Shares:
         for host in {host.device: host for each in grown for host in each.hosts}.values():
             who = f"With {group.pipeline}, the stages on {host.address}"
             self._check(who, residents[host.device], self._stored[host.device], plans, host.device_bytes)
+        for host in {host.address: host for host in group.hosts}.values():
+            self._check_tiers_beside_gpus(host, groups)
         self.plans = plans
         for index, host in enumerate(group.hosts):
             self._stored[host.device].add(Resident(group.role, index, group.version))
         return self.plans[group.role]
+
+    def _check_tiers_beside_gpus(self, host: Host, groups: Collection[ActorGroup]) -> None:
+        """They are in no GPU's share, and the system would kill a stage for them."""
+        planned = sum(
+            shard.host_tier_bytes
+            for each in groups
+            if each.role in self.plans
+            for other, shard in zip(each.hosts, self.plans[each.role].shards, strict=False)
+            if other.address == host.address
+        )
+        budget = share_bytes(host.memory_bytes, self._options, 1)
+        if planned > budget and (flag := host_tier_flag(self._options)):
+            raise NoRoomError(
+                f"The cache tiers on {host.address} would need {format_bytes(planned)} of {format_bytes(budget)} "
+                f"of host memory; lower {flag}."
+            )
 
     def keep_only(self, versions: set[str]) -> None:
         """The hosts are about to drop their stores of all other versions."""

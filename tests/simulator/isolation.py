@@ -102,11 +102,11 @@ class IsolationChecks:
         """Some waiting sequence of the call must lack something. This counts generously what it might need."""
         scheduler, limits = self.scheduler, self.limits
         waiting = [each for each in scheduler._sequences.values() if each.phase is Phase.WAITING]
-        own = [each for each in waiting if each.call.number == call]
         loader = scheduler.tiers.loader
+        own = [each for each in waiting if each.call.number == call and not loader.is_waiting(each)]
         if len(scheduler._holders) + loader.waiters >= limits.max_running or any(map(self.is_held_back, own)):
             return
-        if scheduler.tiers.is_holding_back or all(map(loader.is_waiting, own)):
+        if scheduler.tiers.is_holding_back or not own:
             return
 
         def pages(sequence):

@@ -179,3 +179,14 @@ def test_baton_check_replays_a_graph_for_each_of_its_decode_steps(gpu, tmp_path,
     monkeypatch.setattr(card, "PROMPT", card.PROMPT[:4])
     assert [len(scores) for scores in checked.score([3, 1], {})] == [3, 3]
     assert gpu.cuda.CUDAGraph.return_value.replay.call_count == 1 + 3  # warm-up replays one too
+
+
+def test_only_a_tiers_own_thread_waits_for_the_blocks_that_it_is_given(gpu, tiny_model, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
+    (runner,) = start(tiny_model).runners
+    gpu.waits.clear()
+    wait = runner.read_blocks(0, [3, 1])
+    assert gpu.waits == []
+    rows = wait()
+    assert (len(rows), gpu.waits) == (2, ["event"])
+    runner.write_blocks(0, [2], rows)

@@ -37,6 +37,17 @@ def test_pipelines_of_one_version_need_its_weights_once_and_a_kept_version_count
     assert shares.plan(new, [new]).tokens == 1024
 
 
+def test_the_host_tiers_of_all_the_gpus_of_a_host_must_fit_its_memory(tmp_path):
+    config = read_config(write_shape(tmp_path, "qwen2.5-7b"))
+    shares = Shares(config, resolve(Options(kv_offloading_size=40), config, gpus=8), tmp_path)
+    groups = [group(f"decode-{number}", "only") for number in range(3)]
+    for number, each in enumerate(groups):
+        each.hosts = [Host("a", 1, 48, f"gpu {number}", 80 * GIB, memory_bytes=128 * GIB)]
+    shares.plan(groups[1], groups[:2])
+    with pytest.raises(NoRoomError, match="of host memory; lower --kv-offloading-size"):
+        shares.plan(groups[2], groups)
+
+
 def test_a_new_version_gets_the_threads_that_it_will_have_when_the_old_has_gone(shares):
     old = [group(name, "old") for name in ("prefill-0", "decode-0", "decode-1")]
     new = [group(name, "new") for name in ("prefill-1", "decode-2", "decode-3")]
