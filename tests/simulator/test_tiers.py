@@ -56,7 +56,7 @@ def waits_without_end(tier, now):
 
 def keeps_the_blocks_of_an_aborted_load(loader, sequence, forget=Loader.forget):
     if loader.is_waiting(sequence):
-        loader._searches[sequence].errand.held = []
+        loader._searches[sequence].job.held = []
     return forget(loader, sequence)
 
 

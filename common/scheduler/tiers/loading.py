@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class _Errand:
+class _Job:
     """A question to a tier, or a load from it, and the requests that wait for it."""
 
     tier: Tier
@@ -50,7 +50,7 @@ class _Errand:
 class _Search:
     """What a waiting request knows of the tiers."""
 
-    errand: _Errand | None = None
+    job: _Job | None = None
     waits: int = 0
     asked_at: dict[Tier, int] = field(default_factory=dict)  # its resume point in the pool when it asked
     found: dict[Tier, set[m.Entry]] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class _Search:
 class _Staged(NamedTuple):
     """A batch that every shard has answered for."""
 
-    errand: _Errand
+    job: _Job
     entries: list[m.Entry]
     intact: int
 
@@ -74,25 +74,25 @@ class Loader:
         self._calls = calls
         self._prompt_time = time
         self._searches: dict[Sequence, _Search] = {}
-        self._errands: dict[_Errand, None] = {}  # oldest first
+        self._jobs: dict[_Job, None] = {}  # oldest first
         self._questions: list[m.Find] = []
         self._staged: dict[int, _Staged] = {}
         self._restoring: dict[int, _Staged] = {}
 
     @property
     def idle(self) -> bool:
-        return not (self._errands or self._staged)
+        return not (self._jobs or self._staged)
 
     @property
     def waiters(self) -> int:
-        return sum([len(errand.waiters) for errand in self._errands])
+        return sum([len(job.waiters) for job in self._jobs])
 
     def is_waiting(self, sequence: Sequence) -> bool:
         search = self._searches.get(sequence)
-        return bool(search and search.errand)
+        return bool(search and search.job)
 
     def held(self) -> list[list[int]]:
-        return [errand.held for errand in self._errands]
+        return [job.held for job in self._jobs]
 
     # Beginning
 
@@ -110,13 +110,13 @@ class Loader:
                 continue
             has_lost_blocks = start.resume < search.asked_at.get(tier, sequence.prompt_end)
             if tier.catalog is None and has_lost_blocks:
-                errand = self._ask(tier, search, keys, start, now)
+                job = self._ask(tier, search, keys, start, now)
             else:
-                errand = self._load(tier, sequence, keys, start, spare, now)
-            if errand:
-                errand.waiters.append(sequence)
-                self._errands[errand] = None
-                search.errand = errand
+                job = self._load(tier, sequence, keys, start, spare, now)
+            if job:
+                job.waiters.append(sequence)
+                self._jobs[job] = None
+                search.job = job
                 search.waits += 1
                 return True
         return False
@@ -124,7 +124,7 @@ class Loader:
     def _beats_computing(self, seconds: float, start: int, end: int) -> bool:
         return seconds <= max(self._prompt_time.seconds(start, end), NOTICEABLE_SECONDS)
 
-    def _ask(self, tier: Tier, search: _Search, keys: list[bytes], start: Start, now: float) -> _Errand | None:
+    def _ask(self, tier: Tier, search: _Search, keys: list[bytes], start: Start, now: float) -> _Job | None:
         if not self._beats_computing(tier.find_seconds.at(now), start.resume, len(keys) * self._paging.page_size):
             return None
         entries = [
@@ -133,12 +133,12 @@ class Loader:
             for key in reversed(keys[self._first_block_of_use(index, start) :])
             if self._pool.find(index, key) is None
         ]
-        errand, number = _Errand(tier, []), self._calls.next_number()
+        job, number = _Job(tier, []), self._calls.next_number()
         search.asked_at[tier] = start.resume
-        self._calls.expect(number, len(entries), partial(self._on_found, errand, number, entries))
+        self._calls.expect(number, len(entries), partial(self._on_found, job, number, entries))
         tier.await_call(number)
         self._questions.append(m.Find(number, tier.name, entries))
-        return errand
+        return job
 
     def _first_block_of_use(self, index: int, start: Start) -> int:
         """To a resume point beyond `start`."""
@@ -147,17 +147,17 @@ class Loader:
         return start.resume // self._paging.page_size
 
     def _on_found(
-        self, errand: _Errand, number: int, entries: list[m.Entry], found: list[bool], seconds: float, now: float
+        self, job: _Job, number: int, entries: list[m.Entry], found: list[bool], seconds: float, now: float
     ) -> None:
-        errand.tier.note_answered(number, now)
-        errand.tier.find_seconds.add(seconds, now)
-        for sequence in errand.waiters:
-            self._searches[sequence].found[errand.tier] = {e for e, has in zip(entries, found, strict=True) if has}
-        self._end(errand)
+        job.tier.note_answered(number, now)
+        job.tier.find_seconds.add(seconds, now)
+        for sequence in job.waiters:
+            self._searches[sequence].found[job.tier] = {e for e, has in zip(entries, found, strict=True) if has}
+        self._end(job)
 
     def _load(
         self, tier: Tier, sequence: Sequence, keys: list[bytes], start: Start, spare: int, now: float
-    ) -> _Errand | None:
+    ) -> _Job | None:
         search = self._searches[sequence]
         found = search.found.get(tier, set())
 
@@ -175,87 +175,87 @@ class Loader:
         if not self._beats_computing(tier.nbytes(missing) * tier.byte_seconds.at(now), start.resume, end):
             return None
         cached = [block for block in needed.values() if block is not None]
-        errand = self._errand_with(missing) or self._take_blocks(tier, missing, cached, spare, (start.resume, end))
-        if errand:
+        job = self._job_with(missing) or self._take_blocks(tier, missing, cached, spare, (start.resume, end))
+        if job:
             earlier = [each._replace(end=min(each.end, start.resume)) for each in search.loaded]
-            search.loaded = [*earlier, Loaded(errand.tier, start.resume, end)]
-        return errand
+            search.loaded = [*earlier, Loaded(job.tier, start.resume, end)]
+        return job
 
-    def _errand_with(self, entries: list[m.Entry]) -> _Errand | None:
+    def _job_with(self, entries: list[m.Entry]) -> _Job | None:
         """Requests that share a prefix load it once."""
-        return next((each for each in self._errands if not each.unpublished.keys().isdisjoint(entries)), None)
+        return next((each for each in self._jobs if not each.unpublished.keys().isdisjoint(entries)), None)
 
     def _take_blocks(
         self, tier: Tier, missing: list[m.Entry], cached: list[int], spare: int, tokens: m.Range
-    ) -> _Errand | None:
+    ) -> _Job | None:
         sizes = [self._paging.groups[group].pages for group, _ in missing]
         if not self._pool.hold(cached, leaving=sum(sizes) + spare):
             return None
-        errand = _Errand(tier, [], tokens, unread=deque(tier.batches(missing)), unread_bytes=tier.nbytes(missing))
-        errand.unpublished = {entry: self._pool.take(size, 1)[0] for entry, size in zip(missing, sizes, strict=True)}
-        errand.held = [*cached, *errand.unpublished.values()]
+        job = _Job(tier, [], tokens, unread=deque(tier.batches(missing)), unread_bytes=tier.nbytes(missing))
+        job.unpublished = {entry: self._pool.take(size, 1)[0] for entry, size in zip(missing, sizes, strict=True)}
+        job.held = [*cached, *job.unpublished.values()]
         if tier.catalog:  # so that no save takes their room before they are read
             for group, key in reversed(missing):
                 tier.catalog.refresh(group, [key])
-        return errand
+        return job
 
     # Steps
 
     def plan(self, work: m.TierWork, now: float) -> None:
         for tier in self._tiers:
             if tier.has_just_become_late(now):
-                for errand in [each for each in self._errands if each.tier is tier]:
-                    self._end(errand)
+                for job in [each for each in self._jobs if each.tier is tier]:
+                    self._end(job)
         for number, staged in self._staged.items():
             self._restore(work, number, staged)
         self._staged = {}
         work.finds.extend(self._questions)
         self._questions = []
-        for errand in list(self._errands):
-            if errand.unread:
-                self._read(work, errand, now)
+        for job in list(self._jobs):
+            if job.unread:
+                self._read(work, job, now)
 
-    def _read(self, work: m.TierWork, errand: _Errand, now: float) -> None:
-        tier = errand.tier
-        if not self._beats_computing(errand.unread_bytes * tier.byte_seconds.at(now), *errand.tokens):
-            self._read_no_more(errand)
-        while errand.unread and tier.reading_bytes + tier.nbytes(errand.unread[0]) <= tier.limits.read_bytes:
-            entries = errand.unread.popleft()
+    def _read(self, work: m.TierWork, job: _Job, now: float) -> None:
+        tier = job.tier
+        if not self._beats_computing(job.unread_bytes * tier.byte_seconds.at(now), *job.tokens):
+            self._read_no_more(job)
+        while job.unread and tier.reading_bytes + tier.nbytes(job.unread[0]) <= tier.limits.read_bytes:
+            entries = job.unread.popleft()
             batch = _batch(tier, entries)
             if batch is None:
-                self._read_no_more(errand)
+                self._read_no_more(job)
                 return
             number = self._calls.next_number()
-            errand.unread_bytes -= tier.nbytes(entries)
-            errand.batches_out += 1
+            job.unread_bytes -= tier.nbytes(entries)
+            job.batches_out += 1
             tier.reading_bytes += tier.nbytes(entries)
-            self._calls.expect(number, len(entries), partial(self._on_read, errand, number, entries))
+            self._calls.expect(number, len(entries), partial(self._on_read, job, number, entries))
             tier.await_call(number)
             work.loads.append(m.Load(number, tier.name, batch))
 
     def _on_read(
-        self, errand: _Errand, number: int, entries: list[m.Entry], good: list[bool], seconds: float, now: float
+        self, job: _Job, number: int, entries: list[m.Entry], good: list[bool], seconds: float, now: float
     ) -> None:
-        tier, intact = errand.tier, len(list(takewhile(bool, good)))
+        tier, intact = job.tier, len(list(takewhile(bool, good)))
         tier.note_answered(number, now)
         tier.count("read_bytes", tier.nbytes(entries[:intact]))
         if seconds > NOTICEABLE_SECONDS or 2 * tier.nbytes(entries) > tier.batch_bytes:  # else it is all latency
             tier.byte_seconds.add(seconds / tier.nbytes(entries), now)
-        self._staged[number] = _Staged(errand, entries, intact)
+        self._staged[number] = _Staged(job, entries, intact)
         if intact < len(entries):
             tier.count("bad_reads")
             if tier.catalog:
                 tier.catalog.forget(*entries[intact])
-            for sequence in errand.waiters:
+            for sequence in job.waiters:
                 self._searches[sequence].found.get(tier, set()).discard(entries[intact])
-            self._read_no_more(errand)
+            self._read_no_more(job)
 
     def _restore(self, work: m.TierWork, number: int, staged: _Staged) -> None:
-        errand, entries, intact = staged
-        errand.tier.reading_bytes -= errand.tier.nbytes(entries)
+        job, entries, intact = staged
+        job.tier.reading_bytes -= job.tier.nbytes(entries)
         blocks = []
-        if errand in self._errands:
-            blocks = [errand.unpublished[entry] for entry in entries[:intact]]
+        if job in self._jobs:
+            blocks = [job.unpublished[entry] for entry in entries[:intact]]
             self._restoring[number] = staged
         work.restores.append(m.Restore(number, entries[0][0], self._pool.pages(blocks)))
 
@@ -265,37 +265,37 @@ class Loader:
                 tier.note_delivered(number, now)
         for restore in work.restores:
             staged = self._restoring.pop(restore.number, None)
-            if staged is None or staged.errand not in self._errands:
+            if staged is None or staged.job not in self._jobs:
                 continue
             if has_failed:
-                self._end(staged.errand)
+                self._end(staged.job)
             else:
                 self._publish(staged)
 
     def _publish(self, staged: _Staged) -> None:
-        errand, entries, intact = staged
+        job, entries, intact = staged
         for entry in entries[:intact]:
-            self._pool.publish(errand.unpublished.pop(entry), *entry)
-        errand.batches_out -= 1
-        if not errand.unread and not errand.batches_out:
-            self._end(errand)
+            self._pool.publish(job.unpublished.pop(entry), *entry)
+        job.batches_out -= 1
+        if not job.unread and not job.batches_out:
+            self._end(job)
 
     # Ending
 
-    def _read_no_more(self, errand: _Errand) -> None:
-        errand.unread.clear()
-        if not errand.batches_out:
-            self._end(errand)
+    def _read_no_more(self, job: _Job) -> None:
+        job.unread.clear()
+        if not job.batches_out:
+            self._end(job)
 
-    def _end(self, errand: _Errand) -> None:
+    def _end(self, job: _Job) -> None:
         """At once, even with a `Restore` in flight: the steps of the blocks' next owner come after it."""
-        if errand not in self._errands:
+        if job not in self._jobs:
             return
-        del self._errands[errand]
-        self._pool.release(reversed(errand.held))
-        for sequence in errand.waiters:
-            self._searches[sequence].errand = None
-        errand.waiters = []
+        del self._jobs[job]
+        self._pool.release(reversed(job.held))
+        for sequence in job.waiters:
+            self._searches[sequence].job = None
+        job.waiters = []
         self.has_news = True
 
     def forget(self, sequence: Sequence) -> list[Loaded]:
@@ -303,22 +303,22 @@ class Loader:
         search = self._searches.pop(sequence, None)
         if search is None:
             return []
-        if errand := search.errand:
-            errand.waiters.remove(sequence)
-            if not errand.waiters:
-                self._end(errand)
+        if job := search.job:
+            job.waiters.remove(sequence)
+            if not job.waiters:
+                self._end(job)
         return search.loaded
 
     def give_way(self) -> bool:
         """End the latest load, if there is one, since a running request needs its pages."""
-        errand = next((each for each in reversed(self._errands) if each.held), None)
-        if errand:
-            self._end(errand)
-        return errand is not None
+        job = next((each for each in reversed(self._jobs) if each.held), None)
+        if job:
+            self._end(job)
+        return job is not None
 
     def flush(self) -> None:
-        for errand in list(self._errands):
-            self._end(errand)
+        for job in list(self._jobs):
+            self._end(job)
         for search in self._searches.values():
             search.found.clear()
             search.loaded.clear()
