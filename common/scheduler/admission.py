@@ -23,6 +23,7 @@ class WaitingQueue(Generic[S]):
         self._max_passes = max_passes
         self._cause_when_full = cause_when_full
         self._queue: FairQueue[S] = FairQueue()
+        self._untried: set[S] = set()  # their cause is that of the one before them in their call, and may not be theirs
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -34,6 +35,7 @@ class WaitingQueue(Generic[S]):
             self._queue.add(sequence, sequence.call.number, sequence.call.priority)
 
     def discard(self, sequence: S) -> None:
+        self._untried.discard(sequence)
         self._queue.discard(sequence)
 
     def is_overdue(self, sequence: S) -> bool:
@@ -63,9 +65,12 @@ class WaitingQueue(Generic[S]):
             if cause:
                 if explain_all or not last_cause:
                     refused.append((sequence, cause))
+                    if places > 0:
+                        self._untried.add(sequence)
                 continue
-            if last_cause and refusals[last_cause] >= _REFUSALS_PER_ROUND:
+            if last_cause and refusals[last_cause] >= _REFUSALS_PER_ROUND and sequence not in self._untried:
                 continue
+            self._untried.discard(sequence)
             overdue = first_refused if first_refused and self.is_overdue(first_refused) else None
             cause = try_to_admit(sequence, overdue)
             if cause is None:

@@ -187,3 +187,15 @@ def test_the_cause_of_a_whole_batchs_wait_follows_the_bottleneck():
     fill(scheduler, [100, 101])
     steps(scheduler, now=1)
     assert {each.waits_for for each in scheduler._waiting._queue} == {"decode_memory"}
+
+
+def test_a_request_that_only_waited_behind_its_own_call_is_tried_however_many_others_are_refused():
+    scheduler = start(20, local=False, max_grants=1)
+    open_request(scheduler, 2, 20, call=m.Call(2))
+    open_request(scheduler, 3, 1, call=m.Call(2))
+    for request in range(4, 14):
+        open_request(scheduler, request, 20)
+    steps(scheduler)
+    scheduler.command(m.Abort(2))
+    steps(scheduler)
+    assert [grant.request for grant in events(scheduler, m.Granted)] == [1, 3]
