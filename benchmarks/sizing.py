@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
+import psutil
+
 from baton.deploy.bench.client import Client
 from baton.deploy.bench.runner import run
 from baton.deploy.bench.traces import read_trace
@@ -91,6 +93,13 @@ def measured(server, trace):
     return latencies_from([each.first_token for each in result.requests], tpots)
 
 
+def seconds_of_others():
+    """The processor time that the machine has spent on anything but this benchmark, give or take a constant."""
+    machine, own = psutil.cpu_times(), psutil.Process()
+    ours = sum(sum(process.cpu_times()[:4]) for process in (own, *own.children(recursive=True)))
+    return machine.user + machine.nice + machine.system + machine.steal - ours
+
+
 def compare(name, model, folder, seed):
     """Prints a row for each pair, and yields the errors of its medians."""
     profile, generator = folder / f"{name}.json", random.Random(f"{name} {seed}")
@@ -102,10 +111,11 @@ def compare(name, model, folder, seed):
             for share in shares:
                 trace = folder / f"{name}-{place}-{share}.jsonl"
                 load = write_trace(trace, deployment, share, generator)
-                ours, real = predicted(deployment, trace), measured(server, trace)
-                trace.with_suffix(".real").write_text(json.dumps(real._asdict()))
+                ours, others_before = predicted(deployment, trace), seconds_of_others()
+                real = measured(server, trace)
+                others = (seconds_of_others() - others_before) / RUN_SECONDS
                 cells = [f"{1000 * guess:.1f} / {1000 * truth:.1f}" for guess, truth in zip(ours, real, strict=True)]
-                print(f"| {name} | `{flags}` | {load} | {' | '.join(cells)} |", flush=True)
+                print(f"| {name} | `{flags}` | {load} | {' | '.join(cells)} | {others:.2f} |", flush=True)
                 yield abs(ours.ttft_p50 / real.ttft_p50 - 1), abs(ours.tpot_p50 / real.tpot_p50 - 1)
 
 
@@ -113,10 +123,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=LAYOUTS)
-    parser.add_argument("--keep", type=Path, help="a folder for the profiles, the traces and what was measured")
+    parser.add_argument("--keep", type=Path, help="a folder for the profiles and the traces")
     arguments = parser.parse_args()
     print(servers.machine(), "\nMilliseconds, predicted / real")
-    print("| Model | Layout | Requests | TTFT p50 | p99 | TPOT p50 | p99 |\n" + "|---" * 7 + "|")
+    print(
+        "| Model | Layout | Requests | TTFT p50 | p99 | TPOT p50 | p99 | Cores taken by others |\n" + "|---" * 8 + "|"
+    )
     errors = []
     with tempfile.TemporaryDirectory(prefix="baton-sizing-") as scratch:
         folder = arguments.keep or Path(scratch)

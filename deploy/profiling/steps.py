@@ -33,7 +33,7 @@ _LONGEST_CONTEXT = {"cpu": 16384, "cuda": 131072}
 _MOST_ROUNDS = 15
 _SECONDS_FOR_A_STEP = 1.5  # over all its rounds
 _SLOW_SECONDS = 2.0  # after such a step, larger ones are left to be extrapolated
-_MOVED_TOKENS = 1024
+_QUICK_SECONDS = 0.025
 
 
 class Timing(NamedTuple):
@@ -77,6 +77,8 @@ def time_rank(
     for _ in range(_MOST_ROUNDS):  # in turns, so that a slow spell of the machine touches every step alike
         for step, earlier in timings.items():
             if sum(each.total for each in earlier) < _SECONDS_FOR_A_STEP:
+                if step.tokens == 1 and earlier[-1].total < _QUICK_SECONDS:
+                    timer.time(step)  # in decode, a step follows one like it
                 earlier.append(timer.time(step))
                 yardstick.time_a_step()
         advance(timing, advance=steps / _MOST_ROUNDS)
@@ -91,7 +93,7 @@ def time_rank(
         return KindTimes(kinds[place], list(map(of_a_layer, chunks)), list(map(of_a_layer, streams)))
 
     head, python = curve(streams[0], lambda timing: timing.head), curve(streams[0], lambda timing: timing.python)
-    moves = timer.move_rates(min(_MOVED_TOKENS, context))
+    moves = timer.move_rates(min(options.chunked_prefill_size, context))
     return RankTimes(options.decode_tp, list(map(kind_times, range(len(kinds)))), head, python, *moves)
 
 

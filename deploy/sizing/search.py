@@ -15,7 +15,7 @@ from typing import NamedTuple
 from baton.common.errors import UserError
 from baton.common.messages import Role
 from baton.common.options import Options, ResolvedOptions
-from baton.common.plan.layout import roles
+from baton.common.plan.layout import roles, shard_count
 from baton.common.plan.search import with_flags
 from baton.deploy.sizing.deployment import Deployment, Planner
 from baton.deploy.sizing.estimate import estimate
@@ -74,13 +74,14 @@ class Search:
     ) -> None:
         self._planner, self._given, self._load, self._targets = planner, given, load, targets
         self._most_devices, self._effort = most_devices, effort
+        self._is_cpu = planner.profile.device.kind == "cpu"
         self.tried: list[Candidate] = []
         self.obstacle: UserError | None = None  # why the last shape that did not fit did not
         self.was_cut_short = False  # so a layout with fewer pipelines than the best may do
 
     def run(self) -> list[Candidate]:
         """Best first, with only the smallest of each shape."""
-        found = list(self._on_one_host()) if self._planner.profile.device.kind == "cpu" else []
+        found = list(self._on_one_host()) if self._is_cpu else []
         for start in [] if found else sorted(self._starts(), key=lambda start: start[1].devices):
             options, deployment = start
             rivals = [each.deployment.devices for each in found if each.deployment.reader == deployment.reader]
@@ -173,6 +174,11 @@ class Search:
     def _refine(self, options: ResolvedOptions) -> Candidate | None:
         keep = self._effort.left / 2 if self._effort.left < math.inf else 0.0  # for the shapes after this one
         too_few = dict.fromkeys(roles(options), 0)
+        if self._is_cpu and shard_count(_with_replicas(options, "decode", 1)) == 1:  # which is the one host again
+            too_few["decode"] = 1
+            options = _with_replicas(options, "decode", max(options.decode_replicas, 2))
+        if shard_count(options) > self._most_devices:
+            return None
         best, step = self._try(options), 1
         while not best.prediction.meets(self._targets):
             role = self._at_fault(best)

@@ -16,12 +16,12 @@ from baton.kernels.operations import AllReduce
 # these multiples of that, which `python -m benchmarks.sizing` checks. First of `PythonSpeed.step_seconds`:
 _FORWARD_STEP = 2.0
 _OTHER_STEP = 1.0
-_REPORT = 1.5
+_REPORT = 2.7
 _MESSAGE = 1.0
 # And of `PythonSpeed.row_seconds`:
 _ROW = 1.0
-_EVENT = 4.0
-_REQUEST = 200.0
+_EVENT = 5.0
+_REQUEST = 260.0
 _PROMPT_TOKEN = 0.02
 
 
