@@ -9,6 +9,7 @@ from baton.router.intake.access_log import CALLER, Caller, Refusals
 from baton.router.intake.errors import explain
 
 _PROBES = frozenset(("/health", "/ready", "/ping"))  # their 503 is an answer, not a refusal
+_LOOK_UPS = "/admin/requests/"  # and so is their 404, which the page gets every second for a forgotten request
 _FOR_BROWSERS = frozenset(("/generate", "/tokenize", "/detokenize", "/health", "/ready", "/ping", "/version"))
 
 
@@ -27,8 +28,9 @@ class CallLog:
         CALLER.set(caller)
 
         def watch(message: Message) -> Awaitable[None]:  # not a coroutine, since every token passes through it
-            if message.get("status", 0) >= 400:
-                self._refusals.add(message["status"], caller.reason, caller)
+            status = message.get("status", 0)
+            if status >= 400 and not (status == 404 and scope["path"].startswith(_LOOK_UPS)):
+                self._refusals.add(status, caller.reason, caller)
             return send(message)
 
         try:

@@ -152,6 +152,7 @@ def test_refusals_are_counted_by_status_and_probes_are_not(front):
     before = counts()
     with mock.patch.object(front.backend, "ready", False):
         assert front.http.get("/ready").status_code == 503
+    assert front.http.get("/admin/requests/forgotten").status_code == 404
     front.http.post("/v1/completions", json={"prompt": ""})
     front.http.post("/v1/completions", json={"prompt": "Hi"}, headers={"Authorization": "Bearer wrong"})
     front.http.post("/v1/completions", json={"prompt": "Hi", "model": "c"})
