@@ -26,7 +26,7 @@ class RequestError(Exception):
     @property
     def reason(self) -> str:
         """The message for the log, which never holds a request's text."""
-        return _QUOTATION.sub(" [...]", self.message) if self.status == 400 else self.message
+        return _QUOTATION.sub(" [...]", self.message) if self.status in (400, 500) else self.message
 
     def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error")
