@@ -1,13 +1,22 @@
-// What the cluster as a whole has: its versions of the model, and its routers.
+// What the cluster as a whole has: what is wanted of it, its versions of the model, and its routers.
 
 import { $, count, element } from "./dom.js";
 
 export const shortVersion = (id) => id.slice(0, 8);
 
-export function showCluster({ versions, routers, pipelines }) {
+export function showCluster({ wanted, waiting_for: waits, versions, routers, pipelines }) {
+  const waitRows = waits.map((wait) => element("li", "waiting", `Waiting for ${wait}`));
+  $("wanted").replaceChildren(element("li", "", describeWanted(wanted)), ...waitRows);
   $("versions").replaceChildren(...versions.map((version) => versionRow(version, pipelines)));
   $("routers").replaceChildren(...routers.map(routerRow));
   $("cluster").hidden = false;
+}
+
+function describeWanted(wanted) {
+  if (!wanted) return "not known yet";
+  const parts = [`${wanted.prefill} prefill and ${wanted.decode} decode, on version ${shortVersion(wanted.version)}`];
+  if (wanted.retired.length) parts.push(`retiring ${wanted.retired.join(", ")}`);
+  return parts.join(" · ");
 }
 
 function versionRow({ id, model, revision, serving }, pipelines) {

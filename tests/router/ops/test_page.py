@@ -6,6 +6,7 @@ from baton.common.messages import Error
 from baton.router.backend import OverloadedError
 from baton.router.dispatch.fleet import Versions
 from baton.router.intake.keys import Keys
+from baton.router.membership import Desired
 from tests.router.front.fake import until
 from tests.router.ops.browser import chromium
 from tests.router.ops.stories import Story, add_peer
@@ -52,7 +53,7 @@ def test_the_page_asks_for_the_admin_key_in_its_own_words(page, front):
     page.shows(".assistant", "Hello there")
 
 
-def test_versions_and_routers_are_shown_and_another_routers_request_is_found_by_its_clients_id(page, front):
+def test_the_whole_cluster_is_shown_and_another_routers_request_is_found_by_its_clients_id(page, front):
     Story(front.cluster)
     theirs = Story(add_peer(front))
     theirs.arrive(0, "cmpl-theirs")
@@ -61,8 +62,12 @@ def test_versions_and_routers_are_shown_and_another_routers_request_is_found_by_
     front.cluster.models = {"0123456789": ("org/first", "v1"), "abcdefghij": (MARKUP, None)}
     front.cluster.dispatcher.fleet.versions = Versions("0123456789")
     front.cluster.pipeline_infos["decode-0"].version = "0123456789"
+    front.cluster.desired = Desired("abcdefghij", {"prefill": 2, "decode": 1}, frozenset({"decode-0"}))
+    front.cluster.waiting_for = [f"room for {MARKUP}"]
     page.enter(front.key)
     page.shows("#pipelines", "version 01234567")
+    wanted = "2 prefill and 1 decode, on version abcdefgh · retiring decode-0"
+    assert page.texts("#wanted li") == [wanted, f"Waiting for room for {MARKUP}"]
     assert page.texts("#versions li > *") == [
         *("01234567", "org/first at v1", "serving", "on decode-0"),
         *("abcdefgh", MARKUP, "not serving", "on no pipeline"),
