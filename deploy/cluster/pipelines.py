@@ -22,6 +22,7 @@ from baton.common.runtime.actor import Assignment
 from baton.deploy.cluster.actor_group import ActorGroup
 from baton.deploy.cluster.failures import ReplacementFailures
 from baton.deploy.cluster.links import LinkBuilder
+from baton.deploy.cluster.platforms import announce_platforms
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State, Version
@@ -298,6 +299,7 @@ class Pipelines:
         for host, each in zip(group.hosts, loaded, strict=True):
             if each.fingerprint != state.fingerprints.setdefault(info.version, each.fingerprint):
                 raise UserError(f"{info.id} on {host.address} has loaded another model than its peers.")
+        await announce_platforms(state, loaded)
         await self._links.attach(group, state.groups.values())
         info.kernels = "+".join(sorted({each.kernels for each in loaded}))
         self._note_instruction_sets(info, group.instruction_sets)

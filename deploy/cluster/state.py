@@ -58,6 +58,7 @@ class State:
     pinned_versions: set[str] = field(default_factory=set)  # whose stores are kept, though no pipeline has them
     pool_tokens: int = 0
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each version, as its first stage computed it
+    platforms: set[str] = field(default_factory=set)  # of every stage so far, as the cache key names them
     instruction_sets: dict[str, str] = field(default_factory=dict)  # the first host seen with each
     role_resources: set[str] = field(default_factory=set)  # such as baton_decode, by which hosts are given to a role
 
