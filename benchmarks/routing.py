@@ -20,11 +20,11 @@ from benchmarks.simulated import PAGE, llama_cluster
 TOKENS_PER_HASH = 512
 
 
-def round_robin(candidates: Sequence[Pipeline], hits: Mapping[Pipeline, int]) -> Pipeline:
+def round_robin(candidates: Sequence[Pipeline], worth: Mapping[Pipeline, float]) -> Pipeline:
     return min(candidates, key=lambda pipeline: pipeline.last_chosen)
 
 
-def least_load(candidates: Sequence[Pipeline], hits: Mapping[Pipeline, int]) -> Pipeline:
+def least_load(candidates: Sequence[Pipeline], worth: Mapping[Pipeline, float]) -> Pipeline:
     return min(candidates, key=lambda pipeline: (pipeline.load + pipeline.others_load, pipeline.last_chosen))
 
 

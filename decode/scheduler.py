@@ -159,6 +159,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         self._wake(sequence)
 
     def _on_received(self, sequence: DecodeSequence) -> None:
+        self._cache.divide_between_roles(sequence, "decode")
         self._unpin(sequence)
 
     def _unpin(self, sequence: DecodeSequence) -> None:

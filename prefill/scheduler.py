@@ -117,5 +117,8 @@ class PrefillScheduler(Scheduler[Sequence]):
             self.counters["fetched_tokens"] += chunk.end - chunk.start
         self._events.append(chunk.committed(sequence.request, self._paging))
 
+    def _on_drop(self, sequence: Sequence) -> None:
+        self._cache.divide_between_roles(sequence, "prefill")
+
     def _on_transfer_failed(self, sequence: Sequence, event: m.Closed) -> None:
         self._drop(sequence, event)

@@ -273,6 +273,7 @@ class Cluster:
         self._has_turned_away &= membership.serving is None
         self.routers = membership.routers | {self.router: self._address}
         has_peers = len(self.routers) > 1
+        dispatcher.set_routers(self.routers)
         dispatcher.set_peers(has_peers=has_peers, has_turn=not has_peers or membership.trial_router == self.router)
         dispatcher.set_colocated(membership.colocated)
         listed = frozenset(

@@ -8,7 +8,7 @@ so the cache gets a resume point only where a later request is likely to ask for
 - at the end of an answer. Nobody knows where that is until it comes, so each block's snapshot replaces the last.
 """
 
-from baton.common.messages import Work
+from baton.common.messages import Role, Work
 from baton.common.scheduler.inflight import InflightStep, PendingCopy
 from baton.common.scheduler.limits import Limits
 from baton.common.scheduler.pool import BlockPool
@@ -64,6 +64,19 @@ class PrefixCache:
             self._make_keys(sequence, sequence.done)
             sequence.tables.offer_windows(sequence.done, sequence.block_keys)
         sequence.tables.release(sequence.block_keys, points)
+
+    def divide_between_roles(self, sequence: Sequence, role: Role) -> None:
+        """Both roles have this prompt, and would forget it at the same time. So one of them keeps it for longer.
+
+        Its last key says which, so they need not speak. Together they then remember a third more.
+        """
+        keys = sequence.block_keys[: sequence.prompt_end // self._page]
+        if not keys or sequence.prompt_end < self._limits.least_shared_tokens:
+            return
+        keeper = "prefill" if keys[-1][0] % 2 else "decode"
+        if role == keeper:
+            for group in range(len(self._paging.groups)):
+                self._pool.reprieve(group, keys)
 
     def _make_keys(self, sequence: Sequence, end: int) -> None:
         if self._limits.prefix_cache:

@@ -39,6 +39,7 @@ class Driver:
         while step := scheduler.next_step(now):
             for send in step.sends:  # the chunk may commit even if this process dies, so its router must count it first
                 self.routers.insist(send.request)
+                self.routers.note_progress(send.request, send.end)
             if not self._take_step(step):
                 break
         for to, message in scheduler.take_mail():

@@ -31,6 +31,7 @@ class BlockPool:
         self._free = list(range(total - 1, -1, -1))  # a stack, so that a quiet server touches little memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._cached_pages = 0
+        self._reprieved: set[int] = set()  # each goes to the back of that queue once, instead of being evicted
         self._holders: dict[int, int] = {}
         self._held_pages = 0
         self._later_pages: dict[int, list[int]] = {}  # of each block that has more than one
@@ -61,7 +62,12 @@ class BlockPool:
     def take(self, size: int, count: int) -> list[int]:
         """That many new blocks of `size` pages each, which must be available."""
         while len(self._free) < size * count:
-            self._evict(next(iter(self._cached)))
+            oldest = next(iter(self._cached))
+            if oldest in self._reprieved:
+                self._reprieved.remove(oldest)
+                self._cached.move_to_end(oldest)
+            else:
+                self._evict(oldest)
         blocks = []
         for _ in range(count):
             block = self._free.pop()
@@ -135,6 +141,10 @@ class BlockPool:
             if (block := self.find(group, key)) is not None and block in self._cached:
                 self._cached.move_to_end(block)
 
+    def reprieve(self, group: int, keys: Iterable[bytes]) -> None:
+        """Those blocks will last twice as long as others that are not used again."""
+        self._reprieved.update([block for key in keys if (block := self._block_of.get((group, key))) is not None])
+
     def forget(self, group: int, key: bytes) -> None:
         """Evict that block now, unless it is held."""
         if (block := self.find(group, key)) is not None and block in self._cached:
@@ -143,7 +153,9 @@ class BlockPool:
     def next_evicted(self, pages: int, held: Iterable[int]) -> list[_Key]:
         """What the cache would lose if those blocks were held, and then that many pages were taken."""
         lacking, spared, keys = pages - len(self._free), set(held), []
-        for block in self._cached:
+        first = (block for block in self._cached if block not in self._reprieved)
+        last = (block for block in self._cached if block in self._reprieved)
+        for block in chain(first, last):
             if lacking <= 0:
                 break
             if block not in spared:
@@ -160,6 +172,7 @@ class BlockPool:
     def _unpublish(self, block: int) -> None:
         group, key = self._key_of.pop(block)
         del self._block_of[group, key]
+        self._reprieved.discard(block)
         if self.holdings:
             self.holdings.lose(group, key)
 

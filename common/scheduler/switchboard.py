@@ -43,6 +43,7 @@ class _Line:
     last_heard: float
     requests: dict[int, int] = field(default_factory=dict)  # the load of each, in tokens
     load: int = 0
+    prompt_lengths: dict[int, int] = field(default_factory=dict)  # of those that prefill reads
     events: list[m.Event] = field(default_factory=list)
     must_report: bool = False
     reported: tuple[m.Status, int] | None = None
@@ -102,8 +103,10 @@ class Switchboard:
                 case m.Read():
                     unread = len(command.tokens) - max(command.start, command.expected)
                     self._add(line, command.request, unread, command.claim)
+                    line.prompt_lengths[command.request] = len(command.tokens)
                 case m.Abort() if command.request in line.requests:
                     line.load -= line.requests.pop(command.request)
+                    line.prompt_lengths.pop(command.request, None)
                     del self._owners[command.request]
                     self._holdings.end_claim(command.request)
                 case m.Flush():
@@ -124,6 +127,14 @@ class Switchboard:
         """The next `report` sends the status to this request's router, even with no event."""
         if line := self._owners.get(request):
             line.must_report = True
+
+    def note_progress(self, request: int, position: int) -> None:
+        """A prompt weighs on prefill only by what has yet to be sent."""
+        line = self._owners.get(request)
+        if line and request in line.prompt_lengths:
+            left = min(line.requests[request], line.prompt_lengths[request] - position)
+            line.load -= line.requests[request] - left
+            line.requests[request] = left
 
     def report(self, events: list[m.Event], read_status: Callable[[], m.Status], *, to_all: bool) -> None:
         """Send each router its own events. The others hear nothing, unless it is `to_all` and something has changed."""

@@ -45,6 +45,7 @@ class Simulation:
         for number in range(routers):
             settings = Settings(max_queued=_NO_QUEUE_LIMIT, router=number, most_routers=routers)
             dispatcher = Dispatcher(settings, colocated="prefill" not in specs, policy=policy)
+            dispatcher.set_routers(range(routers))
             process = self._hardware.process()
             router = SimulatedRouter(number, dispatcher, self.clock, process, network, router_costs, self.traces.append)
             self.routers.append(router)

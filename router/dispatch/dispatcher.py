@@ -3,7 +3,7 @@
 `lifecycle.py` moves the requests, and `reports.py` reads what the pipelines say about them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from baton.common import messages as m
 from baton.common.scheduler.keys import digest_salt
@@ -15,7 +15,7 @@ from baton.router.dispatch.flushes import Flushes
 from baton.router.dispatch.lifecycle import Lifecycle
 from baton.router.dispatch.numbers import RequestNumbers
 from baton.router.dispatch.outputs import Outputs
-from baton.router.dispatch.placement import Policy, by_prefix_and_load
+from baton.router.dispatch.placement import Policy, by_prefix_and_load, divide_among_routers
 from baton.router.dispatch.records import Phase, Pipeline, Request
 from baton.router.dispatch.reports import ReportHandler
 from baton.router.dispatch.settings import Settings
@@ -35,6 +35,7 @@ class Dispatcher:
         self.prefixes = lifecycle.sharing.index
         self._reports = ReportHandler(settings, lifecycle)
         self.flushes = Flushes(self.fleet, lifecycle.send)
+        self._router, self._routers = settings.router, {settings.router}
         self._numbers = RequestNumbers(settings.router, settings.most_routers)
 
     @property
@@ -118,6 +119,7 @@ class Dispatcher:
 
     def pipeline_up(self, pipeline: Pipeline) -> None:
         self.pipelines[pipeline.role].append(pipeline)
+        divide_among_routers(self.pipelines[pipeline.role], self._router, self._routers)
         self.prefixes.add(pipeline)
         self.totals.follow(pipeline)
         self.flushes.greet(pipeline)
@@ -166,6 +168,11 @@ class Dispatcher:
         for call_id, requests in list(self._lifecycle.calls.items()):
             if self.fleet.is_gone(next(iter(requests.values())).prompt.version):
                 self.fail(call_id, VERSION_GONE, now)
+
+    def set_routers(self, routers: Collection[int]) -> None:
+        self._routers = {self._router, *routers}
+        for pipelines in self.pipelines.values():
+            divide_among_routers(pipelines, self._router, self._routers)
 
     def set_peers(self, *, has_peers: bool, has_turn: bool) -> None:
         """Whether there are other routers, and whether this one may begin a trial."""

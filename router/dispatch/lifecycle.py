@@ -192,10 +192,12 @@ class Lifecycle:
 
     def make_way(self, request: Request, now: float) -> None:
         """If an older request is reading the same prefix elsewhere, stop computing it and be placed again."""
-        if not self.sharing.should_move(request):
+        rival = self.sharing.rival(request)
+        if rival is None:
             return
         assert request.stay
-        request.has_moved = True
+        request.moves += 1
+        request.moved_for = rival
         request.trace.accounted = request.reached
         request.detours += 1
         request.stay.sources = ()

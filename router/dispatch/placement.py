@@ -1,28 +1,38 @@
 """Which pipeline gets a request, and what the request then weighs there."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from baton.common.scheduler.switchboard import decode_load
+from baton.router.dispatch.prefixes import deeper
 from baton.router.dispatch.records import Pipeline, Request, Stay
 from baton.router.dispatch.sharing import Sharing
 
-Policy = Callable[[Sequence[Pipeline], Mapping[Pipeline, int]], Pipeline]
-"""Chooses among the candidates, given how many tokens of the prompt each has."""
+Policy = Callable[[Sequence[Pipeline], Mapping[Pipeline, float]], Pipeline]
+"""Chooses among the candidates, given what the prefix that each has is worth, in tokens of load."""
 
-_MISS_WEIGHT = {"prefill": 2, "decode": 4}
-"""The load that a token of a hit is worth. Elsewhere it costs a fetch, and room in one more cache."""
+_WORTH_OF_A_HIT = {"prefill": 0.5, "decode": 4.0}
+"""For each token. Elsewhere it would cost a fetch, and room in one more cache."""
 
+_MOST_WORTH_OF_OURS = 2048  # in tokens of load: see `divide_among_routers`
+_ROUNDS_ALONE = 4  # of choices, after which a router takes the others to be idle, and uses all pipelines alike
 _MOST_FETCHES = 2  # of one stay: the first source may turn out to have less than it said
 
 
-def by_prefix_and_load(candidates: Sequence[Pipeline], hits: Mapping[Pipeline, int]) -> Pipeline:
-    """The fewest tokens ahead of the request, less a bonus for those that the pipeline has or is reading."""
+def by_prefix_and_load(candidates: Sequence[Pipeline], worth: Mapping[Pipeline, float]) -> Pipeline:
+    """The fewest tokens ahead of the request, less the worth of its prefix. Among equals, they take turns."""
 
-    def cost(pipeline: Pipeline) -> tuple[int, int]:
-        bonus = _MISS_WEIGHT[pipeline.role] * hits.get(pipeline, 0)
-        return pipeline.load + pipeline.others_load - bonus, pipeline.last_chosen
+    def cost(pipeline: Pipeline) -> tuple[float, int]:
+        load = pipeline.load + pipeline.others_load
+        return load - worth.get(pipeline, 0), pipeline.last_chosen
 
     return min(candidates, key=cost)
+
+
+def divide_among_routers(pipelines: Sequence[Pipeline], router: int, routers: Collection[int]) -> None:
+    """Routers that choose at the same moment would all take the same idle pipeline. So each prefers some of its own."""
+    rank = sorted(routers).index(router)
+    for index, pipeline in enumerate(sorted(pipelines, key=lambda each: each.id)):
+        pipeline.is_ours = len(routers) > 1 and index % len(routers) == rank
 
 
 class Placement:
@@ -32,6 +42,7 @@ class Placement:
         self._policy = policy
         self._sharing = sharing
         self._placed = 0
+        self._last_foreign_choice = 0
         self._cut_until: dict[tuple[Pipeline, Pipeline], float] = {}  # by sender and decode pipeline
 
     def note_cut(self, prefill: Pipeline, decode: Pipeline, until: float) -> None:
@@ -115,12 +126,29 @@ class Placement:
 
     def _choose(self, request: Request, candidates: list[Pipeline]) -> tuple[Pipeline, int]:
         preferred = [pipeline for pipeline in candidates if pipeline not in request.failures.avoid]
-        hits = self._sharing.hits(request)
-        halves = {each: max(rows // 2, hits.get(each, 0)) for each, rows in self._sharing.parted_rows(request).items()}
-        pipeline = self._policy(preferred or candidates, hits | halves)
+        held, coming = self._sharing.held(request), self._sharing.coming(request)
+        hits = deeper(held, coming)
+        weight = _WORTH_OF_A_HIT[candidates[0].role]
+        worth = {each: weight * rows / 2 for each, rows in self._sharing.parted_rows(request).items()}
+        for each, hit in hits.items():
+            # What it has yet to read is part of its load, but the request would wait for that anywhere.
+            worth[each] = max(worth.get(each, 0), weight * hit + hit - held.get(each, 0))
+        if self._placed - self._last_foreign_choice < _ROUNDS_ALONE * len(candidates):
+            unread = len(request.tokens) - max(hits.values(), default=0)
+            for each in candidates:
+                if each.is_ours:
+                    worth[each] = worth.get(each, 0) + min(unread / 2, _MOST_WORTH_OF_OURS)
+        pipeline = self._policy(preferred or candidates, worth)
         return pipeline, hits.get(pipeline, 0)
 
-    def _join(self, request: Request, pipeline: Pipeline) -> None:
+    def note_foreign_choice(self, pipeline: Pipeline) -> None:
+        self._note_choice(pipeline)
+        self._last_foreign_choice = self._placed
+
+    def _note_choice(self, pipeline: Pipeline) -> None:
         self._placed += 1
         pipeline.last_chosen = self._placed
+
+    def _join(self, request: Request, pipeline: Pipeline) -> None:
+        self._note_choice(pipeline)
         pipeline.requests[request.number] = request

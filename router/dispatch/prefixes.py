@@ -17,6 +17,10 @@ Depths = dict[Pipeline, int]
 """In tokens, for the pipelines that have anything."""
 
 
+def deeper(first: Depths, second: Depths) -> Depths:
+    return first | {each: depth for each, depth in second.items() if depth > first.get(each, 0)}
+
+
 @dataclass(slots=True)
 class _Member:
     pipeline: Pipeline
@@ -95,6 +99,10 @@ class PrefixIndex:
             return any(map(counts, member.claimants[name]))
 
         return self._deepest(self._claimed, names.landmarks, names.rows, has)
+
+    def oldest_claimants(self, name: int) -> dict[Pipeline, int]:
+        members = self._members_in(self._claimed.get(name, 0))
+        return {member.pipeline: min(member.claimants[name]) for member in members}
 
     def _deepest(
         self,

@@ -57,7 +57,8 @@ class Pipeline:
     accepting: bool = True
     load: int = 0  # in tokens, of this router's requests
     others_load: int = 0  # of the other routers', as last reported
-    last_chosen: int = 0
+    last_chosen: int = 0  # by any router
+    is_ours: bool = False  # in the part of the fleet that this router prefers, if there are other routers
     requests: dict[int, "Request"] = field(default_factory=dict)
     status: m.Status | None = None
     commits_of_its_chunks: int = 0
@@ -151,7 +152,8 @@ class Request:
     waits_for: WaitCause | None = None
     names: PromptNames | None = None  # the same for all its choices
     detours: int = 0  # attempts that followed a fetch or a move, and no failure
-    has_moved: bool = False  # to make way for an older request with the same prefix
+    moves: int = 0  # to make way for an older request with the same prefix
+    moved_for: Pipeline | None = None  # where that one was being read
     prompt_logprobs: list[m.Logprob] | None = None  # those committed so far, while the client still waits for them
 
     @property

@@ -26,6 +26,8 @@ class ReportHandler:
         handle = self._from_decode if pipeline.role == "decode" else self._from_prefill
         for event in report.events:
             if isinstance(event, m.Prefixes):
+                if self._sharing.has_foreign_claim(event):
+                    self._placement.note_foreign_choice(pipeline)
                 for rival in self._sharing.take_news(pipeline, event):
                     self._lifecycle.make_way(rival, now)
             elif isinstance(event, m.Answered):

@@ -8,16 +8,17 @@ Two routers may send one prefix to two pipelines before either hears of the othe
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from baton.common import messages as m
 from baton.router.dispatch.fleet import Fleet
 from baton.router.dispatch.names import PromptNames
-from baton.router.dispatch.prefixes import Depths, PrefixIndex
+from baton.router.dispatch.prefixes import Depths, PrefixIndex, deeper
 from baton.router.dispatch.records import Pipeline, Request
 from baton.router.dispatch.settings import Settings
 
 _CHUNKS_WORTH_A_MOVE = 2  # those in flight are computed anyway
+_MOST_MOVES = 3  # the older request may itself make way for a yet older one
 
 
 class Sharing:
@@ -35,11 +36,17 @@ class Sharing:
         self.index.note_holdings(pipeline, news)
         rivals: set[Request] = set()
         for number, packed in news.claims:
-            if number % self._settings.most_routers != self._settings.router:  # it knows its own sooner
+            if self._is_foreign(number):  # it knows its own sooner
                 names = array("Q", packed)
                 self.index.set_claim(pipeline, number, names)
                 rivals.update(each for each in self._readers if each.number > number and _is_needed(names, each))
         return sorted(rivals, key=lambda request: request.number)
+
+    def has_foreign_claim(self, news: m.Prefixes) -> bool:
+        return any(names and self._is_foreign(number) for number, names in news.claims)
+
+    def _is_foreign(self, request: int) -> bool:
+        return request % self._settings.most_routers != self._settings.router
 
     # This router's claims
 
@@ -60,7 +67,7 @@ class Sharing:
         return request.names.rows.tobytes()
 
     def note_reading(self, request: Request, pipeline: Pipeline) -> None:
-        if request.names and not request.has_moved:
+        if request.names and request.moves < _MOST_MOVES:
             self._readers[request] = pipeline
 
     def end_claim(self, request: Request, pipeline: Pipeline) -> None:
@@ -69,12 +76,12 @@ class Sharing:
 
     # Decisions
 
-    def hits(self, request: Request) -> Depths:
-        """How much of the prompt each pipeline would not have to compute."""
-        if not request.names:
-            return {}
-        coming = self.index.claims(request.names, lambda number: number != request.number)
-        return _deeper(self.index.resume_points(request.names), coming)
+    def held(self, request: Request) -> Depths:
+        return self.index.resume_points(request.names) if request.names else {}
+
+    def coming(self, request: Request) -> Depths:
+        """What other requests are reading of its prompt."""
+        return self._claims(request, lambda number: number != request.number) if request.names else {}
 
     def parted_rows(self, request: Request) -> Depths:
         """Rows without a resume point save no computing. But there the prompt would leave a point for the next."""
@@ -88,7 +95,7 @@ class Sharing:
         if not names or len(request.tokens) - known <= names.terms.least_tokens:
             return None
         held = self.index.resume_points(names)
-        depths = _deeper(held, self._older_claims(request))
+        depths = deeper(held, self._claims(request, lambda number: number < request.number))
         enough = known + names.terms.least_tokens
         sources = [each for each, depth in depths.items() if depth >= enough and each in candidates]
 
@@ -98,34 +105,40 @@ class Sharing:
 
         return max(sources, key=merit, default=None)
 
-    def should_move(self, request: Request) -> bool:
-        """Whether an older request is reading much of the same on another pipeline."""
+    def rival(self, request: Request) -> Pipeline | None:
+        """Where the oldest request is that needs what this one is about to compute, if that is another pipeline."""
         reader = self._readers.get(request)
-        if reader is None:
-            return False
+        if reader is None or (at := _next_landmark(request)) is None:
+            return None
         assert request.names
-        claims = self._older_claims(request)
-        here = _deeper(self.index.resume_points(request.names), claims).get(reader, 0)
-        rivals = self._fleet.accepting(reader.role, request.prompt.version)
-        elsewhere = max((claims.get(each, 0) for each in rivals), default=0)
-        return elsewhere >= max(here, request.reached) + _least_for_a_move(request.names)
+        peers = self._fleet.accepting(reader.role, request.prompt.version)
+        oldest = self.index.oldest_claimants(request.names.rows[at])
+        rival = min((each for each in peers if each in oldest), key=oldest.__getitem__, default=reader)
+        if rival is reader or oldest[rival] > oldest.get(reader, request.number):
+            return None
+        has_it_here = self.index.resume_points(request.names).get(reader, 0) >= request.names.landmarks[at]
+        return None if has_it_here else rival
 
-    def _older_claims(self, request: Request) -> Depths:
+    def _claims(self, request: Request, counts: Callable[[int], bool]) -> Depths:
+        """A request that has moved trusts no claim but the one that it made way for. The others are about to move."""
         assert request.names
-        return self.index.claims(request.names, lambda number: number < request.number)
+        claims = self.index.claims(request.names, counts)
+        if request.moved_for in claims:
+            return {request.moved_for: claims[request.moved_for]}
+        return claims
 
 
-def _least_for_a_move(names: PromptNames) -> int:
-    return max(_CHUNKS_WORTH_A_MOVE * names.terms.chunk_tokens, names.terms.least_tokens)
+def _next_landmark(request: Request) -> int | None:
+    """The index of the first that is far enough ahead for a move to pay."""
+    names = request.names
+    assert names
+    ahead = max(_CHUNKS_WORTH_A_MOVE * names.terms.chunk_tokens, names.terms.least_tokens)
+    at = bisect_left(names.landmarks, request.reached + ahead)
+    return at if at < len(names.landmarks) else None
 
 
 def _is_needed(claim: Sequence[int], request: Request) -> bool:
-    """Whether the claim has enough that the request has not reached. It is a quick test before `should_move`."""
-    names = request.names
-    assert names
-    at = bisect_left(names.landmarks, request.reached + _least_for_a_move(names))
-    return at < min(len(claim), len(names.rows)) and claim[at] == names.rows[at]
-
-
-def _deeper(first: Depths, second: Depths) -> Depths:
-    return first | {each: depth for each, depth in second.items() if depth > first.get(each, 0)}
+    """A quick test before `rival`."""
+    assert request.names
+    at = _next_landmark(request)
+    return at is not None and at < len(claim) and claim[at] == request.names.rows[at]

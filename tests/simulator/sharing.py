@@ -34,8 +34,8 @@ def choose_policy(shares_prefixes, seed):
     return _away_from_prefixes if shares_prefixes and seed % 2 else by_prefix_and_load
 
 
-def _away_from_prefixes(candidates, hits):
-    return min(candidates, key=lambda pipeline: (hits.get(pipeline, 0), pipeline.last_chosen))
+def _away_from_prefixes(candidates, worth):
+    return min(candidates, key=lambda pipeline: (worth.get(pipeline, 0), pipeline.last_chosen))
 
 
 def _add_siblings(scenario, rng):
