@@ -73,3 +73,16 @@ def test_the_audit_counts_held_blocks_from_their_owners(live, finding):
     assert pool.take(1, 2) == [0, 1]
     with pytest.raises(AuditError, match=finding):
         pool.audit(live)
+
+
+def test_a_reprieved_prefix_outlasts_newer_ones_once_and_still_goes_from_its_end():
+    pool = BlockPool(4)
+    old, new = keys_of([1, 2, 3, 4]), keys_of([5, 6, 7, 8])
+    cache(pool, [1, 2, 3, 4])
+    pool.reprieve(0, old)
+    cache(pool, [5, 6, 7, 8])
+    assert pool.next_evicted(4, []) == [(0, key) for key in (*new[::-1], *old[::-1])]
+    cache(pool, [9, 9, 9, 9])
+    assert (len(pool.match(0, old)), len(pool.match(0, new))) == (2, 0)
+    pool.take(1, 1)
+    assert len(pool.match(0, old)) == 1

@@ -18,19 +18,20 @@ WINDOW = Group(Retention(Keeps.WINDOW, 1024), nbytes=KV_BYTES)
 SNAPSHOT = Group(Retention(Keeps.SNAPSHOT), pages=32, nbytes=500 * KV_BYTES)
 MODELS = {"dense": (ROWS,), "hybrid": (ROWS, SNAPSHOT), "sliding": (ROWS, WINDOW), "windows alone": (WINDOW,)}
 LAYOUTS = {"disaggregated": {"prefill": 3, "decode": 2}, "colocated": {"decode": 3}}
+PAIR = {"prefill": 1, "decode": 1}
 
 every_model = pytest.mark.parametrize("model", MODELS)
-every_layout = pytest.mark.parametrize("layout", LAYOUTS)
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
-def start(model, layout, routers=2):
+def start(model, layout, routers=2, pool_tokens=200_000):
     specs = {}
-    for role in LAYOUTS[layout]:
-        spec = llama_pipeline(role, 200_000, running=16)
+    for role in layout:
+        spec = llama_pipeline(role, pool_tokens, running=16)
         limits = replace(spec.limits, paging=Paging(PAGE, MODELS[model], 3 * CHUNK), chunk_tokens=CHUNK)
         specs[role] = replace(spec, limits=limits)
     cluster = Simulation(specs, NETWORK, routers=routers)
-    for role, count in LAYOUTS[layout].items():
+    for role, count in layout.items():
         for _ in range(count):
             cluster.add(role)
     cluster.run()
@@ -124,8 +125,23 @@ def test_tenants_with_different_salts_share_nothing_and_wait_for_nothing(layout)
     assert not any(each.scheduler.counters["prefix_waits"] for each in cluster.pipelines)
 
 
+def test_two_roles_remember_more_prompts_than_either_has_room_for():
+    cluster = start("dense", PAIR, routers=1, pool_tokens=24 * 256)
+    prompts = [text(257, seed) for seed in range(60)]
+    for prompt in prompts:
+        share_computed(cluster, [prompt], answer=1)
+    remembered = {name for each in cluster.pipelines for _, name in each.scheduler.pool._block_of}
+    assert len(remembered) * PAGE > 29 * 256
+
+
+def test_routers_that_choose_at_the_same_moment_take_different_pipelines():
+    cluster = start("dense", LAYOUTS["colocated"], routers=3)
+    share_computed(cluster, [text(100, seed) for seed in range(3)])
+    assert all(pipeline.rows for pipeline in cluster.pipelines)
+
+
 def test_a_router_that_joins_late_learns_what_is_there_and_a_flush_empties_it():
-    cluster, chats = start("dense", "colocated"), [text(2000, seed) for seed in range(3)]
+    cluster, chats = start("dense", LAYOUTS["colocated"]), [text(2000, seed) for seed in range(3)]
     late = cluster.routers[1]
     for pipeline in cluster.pipelines:
         pipeline.driver.routers._lines.pop(late._streams[late.records[pipeline]])
