@@ -30,7 +30,7 @@ def answer_together(routers, prompts):
     with ThreadPoolExecutor(len(prompts)) as clients:
         replies = list(clients.map(ask, range(len(prompts))))
     share = (counted(routers[0], "prompt_tokens_computed") - before) / sum(map(len, prompts))
-    print(f"{share:.2%} computed:", [routers[0].trace(reply["id"])["cached_from"] for reply in replies])
+    print(f"{share:.2%} of the prompts' tokens were computed")
     return replies, share
 
 
