@@ -10,7 +10,8 @@
 #   ray exec deploy/ray/aws.yaml 'tail ~/baton.log'   (until it says that Baton is ready, or why it is not)
 #   ray attach deploy/ray/aws.yaml --port-forward 8000
 #
-# `baton scale` adds workers, up to max_workers. They take minutes to set up, so raise placement-timeout in baton.yaml.
+# `baton scale` adds workers, up to max_workers, and so does autoscaling, which also lets idle ones go. They take minutes
+# to set up, so raise placement-timeout in baton.yaml.
 cluster_name: baton
 auth_mode: token
 max_workers: 6

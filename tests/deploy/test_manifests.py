@@ -157,7 +157,7 @@ def test_the_images_command_parses_and_runs_as_the_manifests_user():
     assert {steps["USER"]} == set(re.findall(r"runAsUser: (\d+)", (KUBERNETES / "base/router.yaml").read_text()))
 
 
-@pytest.fixture(scope="module", params=["base", "gpu", "mixture"])
+@pytest.fixture(scope="module", params=["base", "gpu", "mixture", "autoscaling"])
 def manifests(request):
     built = subprocess.check_output([tool("kubectl"), "kustomize", KUBERNETES / request.param])
     return list(yaml.safe_load_all(built))
@@ -237,8 +237,13 @@ def test_the_workers_have_room_for_every_rank(manifests, router_config):
         assert int(limits["cpu"]) >= slots
         assert slots % router_config.tp(role.removeprefix("baton_")) == 0, "a pod holds whole stages"
         assert int(limits.get("nvidia.com/gpu", 0)) == (slots if router_config.device == "cuda" else 0)
-        offered[role] += slots * group["replicas"]
+        offered[role] += slots * group.get("replicas", group["minReplicas"])
+        if router_config.autoscales:
+            name = role.removeprefix("baton_")
+            _, most = router_config.replica_bounds(name)
+            assert slots * group["maxReplicas"] > most * router_config.pp(name) * router_config.tp(name)
     assert offered >= Counter(ranks(router_config))
+    assert spec_of(manifests, "RayCluster").get("enableInTreeAutoscaling", False) == router_config.autoscales
 
 
 def test_the_mixtures_layout_is_the_one_that_its_hosts_would_get_and_holds_the_context(tmp_path):
