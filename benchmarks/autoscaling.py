@@ -5,7 +5,7 @@ python -m benchmarks.autoscaling TRACE.jsonl
 The rate swings 5:1 over the day, and doubles for ten minutes in each of four bursts. A pipeline takes five minutes to
 start, and is paid for from when it is asked for. The routers, schedulers and autoscaler are the real ones. To simulate
 a day in minutes, steps take 8 times Llama-8B's, so that fewer requests fill a cluster, and a simulated token stands
-for 16. That makes every first token about two seconds late.
+for 32. That makes every first token about four seconds late.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from baton.common.retention import Group, Paging
 from baton.deploy.cluster.autoscaler import Autoscaler
 from baton.deploy.cluster.demand import Sample
 from baton.deploy.sizing.simulation import Simulation
-from baton.deploy.sizing.specs import PipelineSpec
+from baton.deploy.sizing.specs import PipelineSpec, StageSpec
 from baton.router.dispatch.traces import Trace
 from benchmarks import simulated
 from benchmarks.routing import TOKENS_PER_HASH
@@ -35,7 +35,7 @@ HOUR, DAY = 3600, 86400
 SWING, BURST_HOURS, BURST_SECONDS = 5, (3, 8, 15, 20), 600
 START_SECONDS = 300
 POOL_TOKENS = 400_000
-SLOWDOWN, GRAIN = 8, 16
+SLOWDOWN, GRAIN = 8, 32
 TTFT, TPOT = 30.0, 0.15
 ROLES: tuple[m.Role, ...] = ("prefill", "decode")
 
@@ -56,13 +56,12 @@ def pipeline_spec(role: m.Role) -> PipelineSpec:
         spec.limits,
         pages=POOL_TOKENS // TOKENS_PER_HASH,
         paging=Paging(page, (Group(nbytes=GRAIN * simulated.KV_BYTES),)),
-        chunk_tokens=2 * simulated.CHUNK // GRAIN,
+        chunk_tokens=4 * simulated.CHUNK // GRAIN,
         attention_knee=simulated.KNEE // GRAIN,
         local_tokens=0,
     )
-    count = len(spec.stages)
-    stages = tuple(replace(stage, step_seconds=lambda step: step_seconds(step) / count) for stage in spec.stages)
-    return replace(spec, stages=stages, limits=limits)
+    stage = StageSpec((0, simulated.LAYERS), lambda step: step_seconds(step) / spec.devices)
+    return PipelineSpec((stage,), limits, tp=spec.devices)
 
 
 def arrivals(peak: float, seconds: float) -> Iterator[float]:

@@ -1,7 +1,7 @@
 """Decides how many pipelines each role should have. It is pure, and only edits what the reconciler desires.
 
-A role grows at once when the last --scale-down-delay needed more, or when the last tenth of that needed more than
-chance explains. It gives pipelines up only if a somewhat higher load would not have needed them at any time during
+A role grows at once when the last --scale-down-delay, or the last tenth of it, needed more pipelines than chance
+explains. It gives pipelines up only if a somewhat higher load would not have needed them at any time during
 that delay. The gap between the two keeps it from oscillating. Pipelines that are still starting count as had.
 """
 
@@ -18,8 +18,10 @@ Counts = Mapping[Role, int]
 SAMPLES = 60  # in one --scale-down-delay
 _RECENT_SAMPLES = 6
 _BURST_SIGMAS = 3
-_SPARE_SIGMAS = 2
-_LEAST_SPARE, _MOST_SPARE = 0.1, 0.5  # of the load
+_USUAL_SIGMAS = 1.5
+_MOST_DOUBT = 0.25  # of the load
+_SPARE = 0.1
+_SIZES_FADE = 1 - 1 / (6 * SAMPLES)  # long prompts are rare, so their share takes long to learn
 
 
 class Autoscaler:
@@ -27,11 +29,14 @@ class Autoscaler:
         self.interval = options.scale_down_delay / SAMPLES
         self._options = options
         self._samples: deque[Sample] = deque(maxlen=SAMPLES + 1)
+        self._sizes: dict[int, float] = {}  # of prompts, each with its weight
         self._kept: deque[Counts] = deque(maxlen=SAMPLES)  # what each of the last samples would not have given up
 
     def decide(self, sample: Sample, wanted: Counts, now: float) -> Decision | None:
         """Call once in each `interval`."""
         self._samples.append(sample)
+        sizes = self._sizes.keys() | sample.traffic.prompts.keys()
+        self._sizes = {size: _SIZES_FADE * self._sizes.get(size, 0) + sample.traffic.prompts[size] for size in sizes}
         if len(self._samples) <= _RECENT_SAMPLES:
             return None
         needs, ample = self._needs(wanted)
@@ -48,15 +53,18 @@ class Autoscaler:
         return Decision(now, counts["prefill"], counts["decode"], "; ".join(filter(None, changes)))
 
     def _needs(self, wanted: Counts) -> tuple[dict[Role, Need], Counts]:
-        """For the load as it is, and with some to spare."""
+        """What each role should grow to, and how many it could use."""
         samples = list(self._samples)
-        usual, recent = Demand(samples, self._options), Demand(samples[-_RECENT_SAMPLES - 1 :], self._options)
-        needs, ample = usual.needs(), usual.needs(_with_spare(usual))
+        usual = Demand(samples, self._sizes, self._options)
+        recent = Demand(samples[-_RECENT_SAMPLES - 1 :], self._sizes, self._options)
+        doubt = min(_USUAL_SIGMAS * usual.noise, _MOST_DOUBT)
+        needs, at_least, ample = usual.needs(), usual.needs(1 - doubt), usual.needs(1 + _SPARE + doubt)
         for role, certain in recent.needs(max(1 - _BURST_SIGMAS * recent.noise, 0)).items():
             if certain.pipelines > needs[role].pipelines:  # a burst
-                ample[role] = max(ample[role], recent.needs(_with_spare(recent))[role])
-                if certain.pipelines > wanted[role]:
-                    needs[role] = recent.needs()[role]
+                needs[role], at_least[role] = recent.needs()[role], certain
+                ample[role] = max(ample[role], recent.needs(1 + _SPARE + min(recent.noise, _MOST_DOUBT))[role])
+            if at_least[role].pipelines <= wanted[role] < needs[role].pipelines:  # it may be chance
+                needs[role] = needs[role]._replace(pipelines=wanted[role])
         return needs, {role: need.pipelines for role, need in ample.items()}
 
     def _resized(self, role: Role, count: int, least: int, kept: int) -> int:
@@ -86,7 +94,3 @@ class Autoscaler:
         if before == after:
             return ""
         return f"{role} from {before} to {after}, as {need.reason}, which needs {need.pipelines}"
-
-
-def _with_spare(demand: Demand) -> float:
-    return 1 + min(max(_SPARE_SIGMAS * demand.noise, _LEAST_SPARE), _MOST_SPARE)

@@ -11,7 +11,7 @@ which does not depend on how many there are. That is what keeps the autoscaler f
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -50,7 +50,9 @@ class Need(NamedTuple):
 class Demand:
     """Over the samples after the first, which tells only what was waiting when they began."""
 
-    def __init__(self, samples: Sequence[Sample], options: Options) -> None:
+    def __init__(self, samples: Sequence[Sample], sizes: Mapping[int, float], options: Options) -> None:
+        """`sizes` weighs the sizes of prompts."""
+        self._sizes = sizes
         self._options = options
         first, *self._samples = samples
         self._seconds = sum(each.seconds for each in self._samples)
@@ -88,14 +90,14 @@ class Demand:
         Routers weigh the cache as well as the load, and in simulation do about as well as taking the shortest of three
         queues. A prompt then meets k others with a chance of u ** (3 + 9 + ... + 3 ** k), or of all pipelines having k.
         """
-        prompts, ttft = self._total.prompts, self._options.ttft
+        ttft = self._options.ttft
         assert ttft
         late = 0.0
-        for size, count in prompts.items():
+        for size, count in self._sizes.items():
             if 0 < (seconds := size * self._token_seconds) < ttft:
                 others = min(max(ttft / seconds - 1, 1), _MOST_OTHERS)
                 late += count * utilization ** min((3 ** (others + 1) - 3) / 2, pipelines * others)
-        return late / max(prompts.total(), 1)
+        return late / (sum(self._sizes.values()) or 1)
 
     def _for_steps(self, factor: float) -> Need:
         total, tpot = self._total, self._options.tpot
