@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -22,6 +22,7 @@ from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
 from baton.router.intake.access_log import CALLER
+from baton.router.load import Decision, LoadMeter
 from baton.router.membership import Desired, Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 from baton.router.waking import Waking
@@ -67,6 +68,7 @@ class Cluster:
         self.models: dict[str, tuple[str, str | None]] = {}  # each version's, with its revision
         self.desired: Desired | None = None
         self.waiting_for: list[str] = []
+        self.decisions: list[Decision] = []
         self.live: dict[str, Pipeline] = {}  # the present epoch of each pipeline that has one
 
         # Through the supervisor
@@ -75,6 +77,9 @@ class Cluster:
         self.retire: Callable[[str], Awaitable[None]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
+        self._meter = LoadMeter(self.dispatcher) if options.autoscales else None
+        if self._meter:
+            self.answerers["load"] = self._meter.read
         self.router_info_changed = asyncio.Event()
 
         self.waking = Waking(self._apply_versions)
@@ -195,6 +200,7 @@ class Cluster:
             ],
             "wanted": self._describe_desired(),
             "waiting_for": [*self.waiting_for, *(f"{name} to start" for name in starting)],
+            "decisions": list(map(asdict, self.decisions)),
             "chunks": {"open": issued - released, "committed": committed, "released": released},
             "requests": self._counts(),
         }
@@ -268,7 +274,7 @@ class Cluster:
         self.revision = membership.revision
         self.pipeline_infos = membership.pipeline_infos
         self.pool_tokens = membership.pool_tokens
-        self.models = membership.models
+        self.models, self.decisions = membership.models, membership.decisions
         self.desired, self.waiting_for = membership.desired, membership.waiting_for
         self._has_turned_away &= membership.serving is None
         self.routers = membership.routers | {self.router: self._address}
@@ -371,6 +377,8 @@ class Cluster:
             log.error("%s", error)
         if self.observer:
             self.observer.observe(outputs)
+        if self._meter:
+            self._meter.observe(outputs)
         may_have_requests = self.open or not self.dispatcher.idle  # or the timer would outlive a closed engine
         if self.dispatcher.outages and may_have_requests and not self._outage_timer:
             self._outage_timer = asyncio.get_running_loop().call_later(_OUTAGE_CHECK_SECONDS, self._check_outages)

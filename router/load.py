@@ -19,7 +19,8 @@ class Traffic:
     gap_seconds: float = 0.0
 
     # At the time of the reading
-    unread_tokens: int = 0  # of the prompts that have no first token yet
+    unread_prompts: int = 0  # with no first token yet
+    unread_tokens: int = 0
     granted_tokens: int = 0  # of the requests that hold blocks on decode
     streams: int = 0
     stream_tokens: int = 0
@@ -77,9 +78,10 @@ class LoadMeter:
             is_granted = request.stay is not None and request.stay.granted
             if is_granted:
                 traffic.granted_tokens += len(request.tokens)
-            if request.trace.first_token is None:
-                traffic.unread_tokens += len(request.tokens) if request.choice == 0 else 0
-            elif is_granted:
+            if request.trace.first_token is None and request.choice == 0:
+                traffic.unread_prompts += 1
+                traffic.unread_tokens += len(request.tokens)
+            elif request.trace.first_token is not None and is_granted:
                 traffic.streams += 1
                 traffic.stream_tokens += len(request.tokens)
         return Reading(traffic, self._usage())

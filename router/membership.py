@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from baton.common import messages as m
 from baton.common.errors import UserError
+from baton.router.load import Decision
 
 
 class StoppedError(UserError):
@@ -59,6 +60,7 @@ class Membership:
     models: dict[str, tuple[str, str | None]] = field(default_factory=dict)  # each version's, with its revision
     desired: Desired | None = None
     waiting_for: list[str] = field(default_factory=list)  # what keeps the cluster from that, other than a load
+    decisions: list[Decision] = field(default_factory=list)  # the autoscaler's last
 
 
 class StreamFailure(NamedTuple):

@@ -17,9 +17,10 @@ Counts = Mapping[Role, int]
 
 SAMPLES = 60  # in one --scale-down-delay
 _RECENT_SAMPLES = 6
+_SURGE_SIGMAS = 4.5
 _BURST_SIGMAS = 3
 _USUAL_SIGMAS = 1.5
-_MOST_DOUBT = 0.25  # of the load
+_MOST_DOUBT = 0.15  # of the load
 _SPARE = 0.1
 _SIZES_FADE = 1 - 1 / (6 * SAMPLES)  # long prompts are rare, so their share takes long to learn
 
@@ -58,11 +59,15 @@ class Autoscaler:
         usual = Demand(samples, self._sizes, self._options)
         recent = Demand(samples[-_RECENT_SAMPLES - 1 :], self._sizes, self._options)
         doubt = min(_USUAL_SIGMAS * usual.noise, _MOST_DOUBT)
-        needs, at_least, ample = usual.needs(), usual.needs(1 - doubt), usual.needs(1 + _SPARE + doubt)
+        # Counting requests finds a burst soonest. One of long prompts or answers shows only in the work.
+        surge = recent.surge_over(usual, _SURGE_SIGMAS)
+        needs, at_least, ample = (usual.needs(surge * factor) for factor in (1, 1 - doubt, 1 + _SPARE + doubt))
         for role, certain in recent.needs(max(1 - _BURST_SIGMAS * recent.noise, 0)).items():
-            if certain.pipelines > needs[role].pipelines:  # a burst
+            if certain.pipelines > needs[role].pipelines:
                 needs[role], at_least[role] = recent.needs()[role], certain
                 ample[role] = max(ample[role], recent.needs(1 + _SPARE + min(recent.noise, _MOST_DOUBT))[role])
+            elif surge > 1:
+                needs[role] = needs[role]._replace(reason=f"{needs[role].reason}, and {surge:.1f} times as many arrive")
             if at_least[role].pipelines <= wanted[role] < needs[role].pipelines:  # it may be chance
                 needs[role] = needs[role]._replace(pipelines=wanted[role])
         return needs, {role: need.pipelines for role, need in ample.items()}

@@ -20,7 +20,7 @@ from baton.common.options import Options
 from baton.router.load import Reading, Traffic, Usage
 
 _LATE_PROMPTS = 0.01  # the share that may miss --ttft because of others
-_SHARE_OF_TPOT = 0.8  # for the mean token, as pipelines and moments differ
+_SHARE_OF_TPOT = 0.7  # for the mean token, as pipelines and moments differ
 _MOST_UTILIZATION = 0.9
 _MOST_FILL = 0.7
 _MOST_OTHERS = 100  # beyond which no chance is left
@@ -62,6 +62,14 @@ class Demand:
         # Pipelines that are always busy show too little, so the growth of their queue counts too.
         arrived_tokens = read_tokens + samples[-1].traffic.unread_tokens - first.traffic.unread_tokens
         self._reading = max(arrived_tokens, 0) * self._token_seconds / self._seconds
+        self._arrivals = self._total.prompts.total() + samples[-1].traffic.unread_prompts - first.traffic.unread_prompts
+
+    def surge_over(self, usual: "Demand", sigmas: float) -> float:
+        """How many times the usual number of requests have arrived, or 1 if that may be chance."""
+        expected = usual._arrivals * self._seconds / usual._seconds
+        if expected <= 0 or self._arrivals < expected + sigmas * math.sqrt(expected + 1):
+            return 1.0
+        return self._arrivals / expected
 
     @property
     def noise(self) -> float:

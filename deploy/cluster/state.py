@@ -14,6 +14,7 @@ from baton.deploy.cluster.actor_group import ActorGroup
 from baton.deploy.cluster.modes import Mode
 from baton.deploy.cluster.reconciler import ROLES, Reconciler
 from baton.deploy.cluster.shares import Shares
+from baton.router.load import Decision
 from baton.router.membership import Desired, Membership, PipelineInfo
 
 
@@ -56,6 +57,7 @@ class State:
 
     groups: dict[str, ActorGroup] = field(default_factory=dict)  # of each pipeline's present epoch
     pinned_versions: set[str] = field(default_factory=set)  # whose stores are kept, though no pipeline has them
+    decisions: list[Decision] = field(default_factory=list)  # the autoscaler's last
     pool_tokens: int = 0
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each version, as its first stage computed it
     platforms: set[str] = field(default_factory=set)  # of every stage so far, as the cache key names them
@@ -111,5 +113,6 @@ class State:
             models={version: (each.model, each.revision) for version, each in self.versions.items()},
             trial_router=self.trial_router,
             desired=self.reconciler.desired,
+            decisions=self.decisions,
             waiting_for=self.reconciler.waiting_for(),
         )

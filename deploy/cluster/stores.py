@@ -46,6 +46,9 @@ class Stores(Protocol):
     def keep_only(self, versions: set[str]) -> None:
         """The memory of any other version is free once its last stage has gone."""
 
+    def keep_hosts(self, nodes: set[str]) -> None:
+        """Leave nothing on the others."""
+
 
 class OwnStores:
     """This process is the holder, for stages on this machine."""
@@ -58,6 +61,9 @@ class OwnStores:
 
     def keep_only(self, versions: set[str]) -> None:
         self._holder.keep_only(versions)
+
+    def keep_hosts(self, nodes: set[str]) -> None:
+        """This machine always has a stage."""
 
 
 class RemoteStores:
@@ -113,3 +119,7 @@ class RemoteStores:
                     self._holders.setdefault(name.removeprefix(_NAME), ray.get_actor(name))
         for holder in self._holders.values():
             holder.keep_only.remote(versions)
+
+    def keep_hosts(self, nodes: set[str]) -> None:
+        for node in self._holders.keys() - nodes:
+            ray.kill(self._holders.pop(node))

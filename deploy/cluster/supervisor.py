@@ -11,9 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from baton.common.errors import UserError
-from baton.common.messages import Role
+from baton.common.options import MAX_REPLICAS
 from baton.common.plan.resolve import resolve
 from baton.common.runtime.clock import running_time
+from baton.deploy.cluster.autoscaler import Counts
+from baton.deploy.cluster.autoscaling import Autoscaling
 from baton.deploy.cluster.pipelines import Pipelines
 from baton.deploy.cluster.reconciler import ROLES
 from baton.deploy.cluster.router_table import RouterTable
@@ -24,7 +26,6 @@ from baton.router.membership import Desired, Membership, News, PipelineInfo, Que
 
 log = logging.getLogger(__name__)
 
-MAX_REPLICAS = 256
 _RETRY_SECONDS = 1.0
 _REPLACED = "A later call has replaced this one; `baton status` shows what is wanted now."
 
@@ -45,19 +46,22 @@ class Supervisor:
         self._clock = clock
         self._clock_offset = state.reconciler.now - clock()  # its time goes on from where the last supervisor left it
         self._stopped = False
-        self._reconciling: asyncio.Task[None] | None = None
+        self._loops: list[asyncio.Task[None]] = []
         self._has_adopted = False
         self._rollouts_asked = self._last_rollout_taken = 0
 
     def begin(self) -> None:
         """Start the first pipelines, or take over those of an earlier supervisor."""
-        if not (self._reconciling or self._stopped):
-            self._reconciling = asyncio.create_task(self._reconcile())
+        if self._loops or self._stopped:
+            return
+        self._loops.append(asyncio.create_task(self._reconcile()))
+        if self.state.options.autoscales:
+            autoscaling = Autoscaling(self.state, self.routers, self.pipelines.stores, self._resize)
+            self._loops.append(asyncio.create_task(autoscaling.run()))
 
     async def stop(self) -> None:
         self._stopped = True
-        if self._reconciling:
-            await cancel(self._reconciling)
+        await cancel(*self._loops)
         await self.pipelines.stop()
 
     # The loop
@@ -126,7 +130,12 @@ class Supervisor:
         if wait and (reason := await self._outcome(is_wanted, is_done)):
             raise UserError(reason)
 
-    def _check_scale(self, counts: dict[Role, int]) -> None:
+    def _resize(self, counts: Counts) -> None:
+        """Nobody would hear of a refusal, so the pipelines are tried for as long as they are wanted."""
+        self._check_scale(counts)
+        self.wish(pipelines=dict(counts), insist=True)
+
+    def _check_scale(self, counts: Counts) -> None:
         """What can never be met is refused before any pipeline is drained for it."""
         state, options = self.state, self.state.options
         if not (0 <= counts["prefill"] <= MAX_REPLICAS and 1 <= counts["decode"] <= MAX_REPLICAS):

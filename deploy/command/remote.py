@@ -96,6 +96,8 @@ def show_state(state: dict[str, Any]) -> None:
         console.print(_wanted(wanted), soft_wrap=True)
     for wait in state.get("waiting_for", []):
         console.print(f"waiting for {wait}", soft_wrap=True)
+    for decision in state.get("decisions", [])[-1:]:
+        console.print(f"last autoscaled: {decision['reason']}", soft_wrap=True)
     if len(routers := state.get("routers", [])) > 1:
         for router in routers:
             own = ", ".join(f"{count} {what}" for what, count in (router["requests"] or {}).items())

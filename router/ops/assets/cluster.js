@@ -4,11 +4,13 @@ import { $, count, element } from "./dom.js";
 
 export const shortVersion = (id) => id.slice(0, 8);
 
-export function showCluster({ wanted, waiting_for: waits, versions, routers, pipelines }) {
+export function showCluster({ wanted, waiting_for: waits, versions, routers, decisions, pipelines }) {
   const waitRows = waits.map((wait) => element("li", "waiting", `Waiting for ${wait}`));
   $("wanted").replaceChildren(element("li", "", describeWanted(wanted)), ...waitRows);
   $("versions").replaceChildren(...versions.map((version) => versionRow(version, pipelines)));
   $("routers").replaceChildren(...routers.map(routerRow));
+  $("decisions").replaceChildren(...decisions.toReversed().map(decisionRow));
+  $("autoscaling").hidden = !decisions.length;
   $("cluster").hidden = false;
 }
 
@@ -30,6 +32,16 @@ function versionRow({ id, model, revision, serving }, pipelines) {
     element("span", "", revision ? `${model} at ${revision}` : model),
     element("span", `badge ${serving ? "good" : "neutral"}`, serving ? "serving" : "not serving"),
     element("span", "muted", `on ${names.join(", ") || "no pipeline"}`),
+  );
+}
+
+function decisionRow({ time, prefill, decode, reason }) {
+  return element(
+    "li",
+    "row",
+    element("span", "muted", new Date(1000 * time).toLocaleTimeString()),
+    element("span", "badge neutral", `${prefill} prefill · ${decode} decode`),
+    element("span", "", reason),
   );
 }
 

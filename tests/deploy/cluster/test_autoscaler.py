@@ -44,7 +44,7 @@ class Cluster:
             self.unread -= read
             decodes, gaps = self.ready("decode"), count * answer
             self.tpot = STEP_SECONDS / max(1 - gaps * STREAM_SECONDS / interval / decodes, 0.01)
-            traffic = Traffic(prompts, gaps, gaps * self.tpot, self.unread)
+            traffic = Traffic(prompts, gaps, gaps * self.tpot, unread_tokens=self.unread)
             sample = Sample(interval, decodes, traffic, Usage(read * TOKEN_SECONDS, read, 0, 0, STEP_SECONDS))
             self.history.append(self.wanted)
             if decision := self.autoscaler.decide(sample, self.wanted, len(self.history) * interval):
