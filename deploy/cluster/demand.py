@@ -122,8 +122,8 @@ class Demand:
                 utilization = 1 - fixed * each.traffic.gaps / each.traffic.gap_seconds
                 busy += max(utilization, 0) * each.decodes * each.seconds / self._seconds
         allowed = min(1 - fixed / (_SHARE_OF_TPOT * tpot), _MOST_UTILIZATION)
-        streams = total.gap_seconds / self._seconds  # a lone stream gains nothing from more pipelines
-        pipelines = math.ceil(factor * min(busy / allowed, streams))
+        streams = total.gap_seconds / self._seconds
+        pipelines = min(math.ceil(factor * busy / allowed), round(streams))  # no pipeline helps a lone stream
         return Need(pipelines, f"{streams:.0f} streams take {1000 * total.gap_seconds / total.gaps:.1f} ms a token")
 
     def _for_pools(self, factor: float) -> Need:

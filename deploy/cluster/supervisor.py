@@ -112,14 +112,13 @@ class Supervisor:
         self.routers.publish()
         self._step()
 
-    async def scale(self, prefill: int | None, decode: int | None, wait: bool = True) -> None:
-        """Without `wait`, nobody would hear of a refusal, so the pipelines are tried for as long as they are wanted."""
+    async def scale(self, prefill: int | None, decode: int | None) -> None:
         await self.start()
         reconciler = self._reconciler
         asked = {role: count for role, count in zip(ROLES, (prefill, decode), strict=True) if count is not None}
         counts = {**reconciler.desired.pipelines, **asked}
         self._check_scale(counts)
-        self.wish(pipelines=counts, insist=not wait)
+        self.wish(pipelines=counts)
 
         def is_wanted(desired: Desired) -> bool:
             return asked.items() <= desired.pipelines.items()
@@ -127,7 +126,7 @@ class Supervisor:
         def is_done() -> bool:
             return len(self._of_desired_version()) == sum(reconciler.desired.pipelines.values())
 
-        if wait and (reason := await self._outcome(is_wanted, is_done)):
+        if reason := await self._outcome(is_wanted, is_done):
             raise UserError(reason)
 
     def _resize(self, counts: Counts) -> None:

@@ -6,6 +6,7 @@ from baton.common.messages import Error
 from baton.router.backend import OverloadedError
 from baton.router.dispatch.fleet import Versions
 from baton.router.intake.keys import Keys
+from baton.router.load import Decision
 from baton.router.membership import Desired
 from tests.router.front.fake import until
 from tests.router.ops.browser import chromium
@@ -81,6 +82,18 @@ def test_the_whole_cluster_is_shown_and_another_routers_request_is_found_by_its_
     page.enter(f"100% {MARKUP}")
     page.shows("#origin", f"router 1 · X-Request-Id 100% {MARKUP}")
     assert page.texts("#request-id") == ["cmpl-theirs"]
+
+
+def test_the_autoscalers_decisions_are_shown_newest_first(page, front):
+    front.cluster.decisions = [Decision(0, 1, 2, "older"), Decision(60, 3, 2, MARKUP)]
+    page.enter(front.key)
+    page.shows("#decisions", "older")
+    assert page.texts("#decisions li > :not(.muted)") == [
+        "3 prefill · 2 decode",
+        MARKUP,
+        "1 prefill · 2 decode",
+        "older",
+    ]
 
 
 def test_on_a_phone_a_requests_link_opens_at_its_timeline_and_the_chat_stays_put(browser, front):
