@@ -362,7 +362,7 @@ class FakeModel:
         return lambda: rows
 
     def write_blocks(self, group, pages, rows):
-        self.hazards.maybe_raise()
+        self.hazards.maybe_raise(times_likelier=15)
         for block, row in zip(self._blocks(group, pages), rows, strict=False):
             for part, values in zip(block, row, strict=True):
                 for (page, key), value in zip(part, values, strict=True):

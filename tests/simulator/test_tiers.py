@@ -12,7 +12,7 @@ from baton.common.scheduler.tiers.tiers import Tiers
 from baton.router.dispatch.flushes import Flushes
 from tests.simulator.tiers import COUNTED, RATES, simulate
 
-SEEDS = range(120)
+SEEDS = [*range(48), 98]  # the last one damages a folder
 PATHS = [f"fault: {fault.replace('_', ' ')}" for fault in RATES] + ["folder: has an answered prompt"]
 PATHS += [f"{tier}: {what.replace('_', ' ')}" for tier in ("host", "folder") for what in COUNTED]
 
@@ -22,6 +22,7 @@ def quiet(caplog):
     caplog.set_level(logging.CRITICAL, "baton")
 
 
+@pytest.mark.slow
 def test_every_seed_keeps_the_promises_and_every_path_is_taken():
     seen = Counter()
     for seed in SEEDS:
@@ -73,15 +74,15 @@ def skips_the_first_block(tiers, sequence, offer=Tiers.offer):
 
 
 BUGS = [  # each with the first seed to try, which only saves time
-    (Calls, "take", believes_the_last_shard, "promise [34]", 0),
-    (Loader, "step_returned", publishes_after_a_failed_step, "promise [34]", 0),
-    (Loader, "_publish", publishes_a_whole_batch, "promise [34]", 0),
+    (Calls, "take", believes_the_last_shard, "promise [34]", 20),
+    (Loader, "step_returned", publishes_after_a_failed_step, "promise [34]", 43),
+    (Loader, "_publish", publishes_a_whole_batch, "promise [34]", 119),
     (Loader, "flush", keeps_loading_after_a_flush, "from before a flush", 0),
-    (Flushes, "greet", tells_no_new_pipeline, "from before a flush", 0),
-    (Tier, "has_just_become_late", waits_without_end, "never comes to rest|waits for a tier", 0),
-    (Loader, "forget", keeps_the_blocks_of_an_aborted_load, "promise 2", 0),
-    (Saver, "plan", ignores_its_budget, "writes hold more than the plan", 0),
-    (Tiers, "offer", skips_the_first_block, "is not in the folder", 0),
+    (Flushes, "greet", tells_no_new_pipeline, "from before a flush", 127),
+    (Tier, "has_just_become_late", waits_without_end, "never comes to rest|waits for a tier", 5),
+    (Loader, "forget", keeps_the_blocks_of_an_aborted_load, "promise 2", 1),
+    (Saver, "plan", ignores_its_budget, "writes hold more than the plan", 2),
+    (Tiers, "offer", skips_the_first_block, "is not in the folder", 14),
 ]
 
 

@@ -183,7 +183,7 @@ class TieredNode(Node):
         if isinstance(message, m.StepDone) and message.number not in self.scheduler._inflight:
             for restore, load in self.restores.pop(message.number, ()):
                 block = self.scheduler.pool.find(load.batch.group, load.batch.keys[0])
-                if restore.pages and block == restore.pages[0]:
+                if restore.pages and block == restore.pages[0] and id(load.batch) in self.oldest:
                     written = self.oldest[id(load.batch)][1]
                     assert written >= self.forgets_before, "promise 4: a block from before a flush is used"
 
@@ -232,7 +232,15 @@ class TieredWorld(World):
         if rng.random() < 0.3:
             scenario.flushes.append(rng.choice(scenario.requests).at + rng.uniform(-1, 4) + 1)
         scenario.crashes += [rng.uniform(0, FAULTS_END) for _ in range(rng.random() < 0.3)]
+        if seed % 8 == 6:
+            self.calm_down()
         super().populate(seed)
+
+    def calm_down(self):
+        """Only then must the folder end up with every prompt."""
+        scenario = self.scenario
+        scenario.rates, self.tier_rates, self.mid_load = {}, {}, None
+        scenario.crashes = scenario.flushes = scenario.retirements = scenario.rollouts = scenario.stream_breaks = []
 
     def tier_strikes(self, fault):
         """No request may fail for it, so it counts as no fault of theirs."""

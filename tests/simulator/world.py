@@ -319,8 +319,8 @@ class World:
         self.seen["recovery: late mask"] += late
         return late
 
-    def maybe_raise(self):
-        if self.strikes("step_failure"):
+    def maybe_raise(self, times_likelier=1):
+        if self.strikes("step_failure", times_likelier):
             raise self.rng.choice((MemoryError, model.StepError))
 
     def before_forward(self, fake, works):
