@@ -68,7 +68,7 @@ def _answer(files: Files, call: Call, buffer: memoryview) -> Answer:
             case Write():
                 files.write(call.view, call.written, call.group, call.keys, buffer)
     except OSError as error:
-        return Answer(error=error.strerror)
+        return Answer(error=error.strerror or repr(error))
     return Answer()
 
 
