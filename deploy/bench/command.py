@@ -155,7 +155,9 @@ def bench(
             if trace is None:
                 raise UserError("The trace workload needs --trace FILE.")
             rows = None if as_is and not _was_given(context, "requests") else requests
-            workloads += [make.trace(trace, rows, value, as_is=as_is) for value in rates or [None]]
+            workloads += [make.trace(trace, rows, value, as_is=as_is) for value in rates]
+            if not rates:
+                workloads.append(make.trace(trace, rows, rate=None, as_is=as_is))
         elif name is Name.TEXT:
             if prompts is None:
                 raise UserError("The text workload needs --prompts FILE.")

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ class Clock:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self.processor_seconds: Counter[str] = Counter()  # real ones, by account
+        self.processor_seconds: defaultdict[str, float] = defaultdict(float)  # real ones, by account
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
 
