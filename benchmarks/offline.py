@@ -72,6 +72,8 @@ def time_batch(name: str, launch: servers.Launch, begins: str, requests: Path, c
     prompts = sum(usage["prompt_tokens"] for usage in usages)
     print(f"{name}: {prompts} prompt tokens, {tokens} generated in {seconds:.1f} s, {tokens / seconds:.0f} tokens/s;")
     print(f"  the whole command took {whole:.1f} s", flush=True)
+    if details := [usage["prompt_tokens_details"] for usage in usages if usage.get("prompt_tokens_details")]:
+        print(f"  {sum(each['cached_tokens'] for each in details)} prompt tokens were cached", flush=True)
 
 
 def batch(arguments: argparse.Namespace, scratch: Path) -> None:

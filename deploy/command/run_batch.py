@@ -32,8 +32,15 @@ def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
         redirect_stdout(sys.stderr),  # the results may be going there
     ):
         if requests.unfinished:
-            _run_until_signalled(config, requests, results)
+            _run_until_signalled(_colocated_by_default(config), requests, results)
     log.info("%s has the results of all %d lines; %d are errors", output_path, requests.requests, results.errors)
+
+
+def _colocated_by_default(config: Config) -> Config:
+    """A prefill pipeline keeps streams smooth, at a cost in throughput, and a batch has no streams."""
+    if config.ray_address or config.model_fields_set & {"prefill_replicas", "prefill_pp", "prefill_tp"}:
+        return config
+    return config.model_copy(update={"prefill_replicas": 0})
 
 
 def _run_until_signalled(config: Config, requests: InputFile, results: OutputFile) -> None:

@@ -67,6 +67,12 @@ def test_the_command_has_vllms_spellings(files, echo, words, monkeypatch):
     assert (echo.configs[0].model, list(bodies(files.results()))) == ("tiny", ["a"])
 
 
+@pytest.mark.parametrize(("layout", "prefill"), [({}, 0), ({"prefill_replicas": 2}, 2), ({"prefill_pp": 3}, 1)])
+def test_a_batch_is_colocated_unless_a_layout_is_given(files, echo, layout, prefill):
+    files.run([line("a")], **layout)
+    assert echo.configs[0].options().prefill_replicas == prefill
+
+
 def test_each_route_answers_in_its_own_form(files):
     chat, response = line("chat", "/v1/chat/completions", messages=HI), line("response", "/v1/responses", input="Hi")
     results = files.run([line("text", prompt=[[40], [41]]), chat, response])
