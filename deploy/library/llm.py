@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 from tqdm.auto import tqdm
@@ -64,6 +65,17 @@ def _chat(tools: Tools | None, prompts: bool, continues: bool, variables: Mappin
         "chat_template_kwargs": variables,
     }
     return partial(Template.of_conversation, options=options)
+
+
+def _progress_bar(prompts: int, *, shown: bool) -> Any:
+    """It shares nothing with other bars, since Ctrl-C can leave tqdm's lock held, which would hang other threads."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0
+        _instances: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+
+    Bar.set_lock(threading.RLock())
+    return Bar(total=prompts, desc="Processed prompts", unit="prompt", miniters=1, disable=not shown)
 
 
 class LLM(_Model):
@@ -156,7 +168,7 @@ class LLM(_Model):
         call = background.submit(lambda: run_all(work() for _ in range(workers)))
         try:
             call.add_done_callback(lambda _: finished.put(None))
-            with tqdm(total=len(outputs), desc="Processed prompts", unit="prompt", disable=not use_tqdm) as bar:
+            with _progress_bar(len(outputs), shown=use_tqdm) as bar:
                 while output := finished.get():
                     outputs[output.request_id] = output
                     bar.update()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import baton
 from baton import LLM, AsyncLLM, Logprob, SamplingParams, StructuredOutputsParams, TokensPrompt
@@ -200,6 +201,19 @@ def test_ctrl_c_aborts_the_call_and_the_next_one_works(llm, echo):
     echo.held = False
     assert answer(llm, [40], max_tokens=1).token_ids == [40]
     assert len(echo.prompts) == 17
+
+
+def test_ctrl_c_while_the_bar_is_drawn_holds_up_no_other_thread(llm, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tqdm, "display", interrupted)
+        llm.generate("Hi")
+    other = threading.Thread(target=lambda: (llm.generate("Hi"), tqdm(disable=True)), daemon=True)
+    other.start()
+    other.join(30)
+    assert not other.is_alive()
 
 
 def test_a_failed_request_raises_and_the_next_call_works(llm, echo):
