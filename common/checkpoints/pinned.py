@@ -96,17 +96,19 @@ def pin_checkpoint(
     *,
     mtp: bool = False,
     quantization: str | None = None,
+    screens: bool = False,
 ) -> PinnedCheckpoint:
     """Finds the model and its drafter, checks them, and reads every byte of them.
 
     With `mtp`, the drafter is the multi-token-prediction layers of `draft`, or without one, of the model.
+    With `screens`, each of the model's tensors says whether it is finite.
     """
     if quantization:  # a conflict is refused before the gigabytes are read
         with_quantization(read_config(locate(model, revision, weights=False)), quantization)
     if mtp and draft is None:
         folder = locate(model, revision, weights=False)
         read_mtp_config(read_config(folder), folder)  # refuses a model without them before its gigabytes are read
-    checkpoint = _read(model, locate(model, revision), read_config)
+    checkpoint = _read(model, locate(model, revision), read_config, screens=screens)
     checkpoint = replace(checkpoint, config=with_quantization(checkpoint.config, quantization))
     if draft is not None:
         folder = locate(draft, draft_revision, is_draft=True)
@@ -129,14 +131,16 @@ def pin_own_mtp(checkpoint: PinnedCheckpoint) -> PinnedCheckpoint:
     return replace(layers, files={})
 
 
-def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) -> PinnedCheckpoint:
+def _read(
+    model: str, folder: Path, config_in: Callable[[Path], ModelConfig], *, screens: bool = False
+) -> PinnedCheckpoint:
     folder = folder.resolve()
     try:
         stamps = _stamps(folder)
         config = config_in(folder)
         tensors = checked_tensors(folder, config)
         files = {str(path.relative_to(folder)): path.read_bytes() for path in _small_files(folder)}
-        digested = with_digests(tensors, model)
+        digested = with_digests(tensors, model, screens=screens)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
     checkpoint = PinnedCheckpoint(
@@ -151,12 +155,12 @@ def _read(model: str, folder: Path, config_in: Callable[[Path], ModelConfig]) ->
     return checkpoint
 
 
-def with_digests(tensors: Mapping[str, Stored], model: str) -> dict[str, Stored]:
+def with_digests(tensors: Mapping[str, Stored], model: str, *, screens: bool = False) -> dict[str, Stored]:
     progress = Progress(f"Checking {model}", sum(each.nbytes for each in tensors.values()))
     digested, nbytes = dict(tensors), 0
     in_file_order = sorted(tensors, key=lambda name: (str(tensors[name].path), tensors[name].offset))
     with ThreadPoolExecutor(_READERS) as readers:
-        results = readers.map(Stored.with_digests, (tensors[name] for name in in_file_order))
+        results = readers.map(lambda name: tensors[name].with_digests(screens=screens), in_file_order)
         for name, stored in zip(in_file_order, results, strict=True):
             digested[name] = stored
             nbytes += stored.nbytes

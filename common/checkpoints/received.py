@@ -71,7 +71,7 @@ class Arrival:
 def pin_received(serving: PinnedCheckpoint, arrival: Arrival, store: Path) -> PinnedCheckpoint:
     """On a host whose `store` has them all. Raises UserError. All else stays as it is served, the drafter too."""
     tensors = matched_tensors(arrival.tensors, serving.config, _SOURCE)
-    tensors = with_digests(_at(store, tensors), "the trainer's weights")
+    tensors = with_digests(_at(store, tensors), "the trainer's weights", screens=True)
     check_finite(tensors, _SOURCE)
     return replace(serving, hub_id=None, tensors=_at(_SOURCE, tensors), stamps={}, received_end=arrival.end)
 

@@ -20,6 +20,8 @@ from baton.common.errors import UserError
 Bytes = NDArray[np.uint8]
 
 _DIGEST_BYTES = 8
+_NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}
+"""The bits that are all set in a NaN or an infinity."""
 _CURE = "put the original file back, or roll out the new one"
 
 
@@ -34,6 +36,7 @@ class Stored:
     tile_digests: bytes | None = field(default=None, repr=False)  # likewise, band after band
     held: Path | None = None  # where the file can still be read after `path` has been deleted or replaced
     transposed_from: int | None = None  # if set, its rows are columns of a matrix in its bytes, from this column on
+    is_finite: bool | None = None  # known only if it was screened for NaN and infinity as it was pinned
 
     @property
     def grid(self) -> Grid:
@@ -44,11 +47,12 @@ class Stored:
             rows = math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
         return Grid(rows, self.nbytes // rows) if self.nbytes else Grid(0, 1)
 
-    def with_digests(self) -> Self:
+    def with_digests(self, *, screens: bool = False) -> Self:
         grid = self.grid
         band_bytes, span_bytes = grid.band_bytes, grid.span_bytes
         buffer = np.empty(min(band_bytes, self.nbytes), np.uint8)
         of_spans, of_tiles = bytearray(), bytearray()
+        is_finite = True if screens else None
         with self.path.open("rb") as file:
             file.seek(self.offset)
             for first in range(0, self.nbytes, band_bytes):
@@ -59,7 +63,8 @@ class Stored:
                 if grid.tile_bytes:
                     for tile in _as_tiles(band, grid):
                         of_tiles += xxhash.xxh3_64_digest(np.ascontiguousarray(tile).data)
-        return replace(self, digests=bytes(of_spans), tile_digests=bytes(of_tiles))
+                is_finite = is_finite and _is_finite(band, self.dtype)
+        return replace(self, digests=bytes(of_spans), tile_digests=bytes(of_tiles), is_finite=is_finite)
 
     def content(self) -> bytes:
         buffer = bytearray(self.nbytes)
@@ -122,6 +127,16 @@ def _read_from(path: Path, is_read_intact: Callable[[BufferedReader], bool]) -> 
                 raise UserError(f"{path} differs from the file that the router read at its start; {_CURE}.")
     except OSError as error:
         raise UserError(f"Cannot read {path} ({error.strerror}); {_CURE}.") from None
+
+
+def _is_finite(band: Bytes, dtype: str) -> bool:
+    """Overwrites the band."""
+    if dtype not in _NOT_FINITE:
+        return True
+    word, bits = _NOT_FINITE[dtype]
+    numbers = band.view(word)
+    numbers &= bits
+    return bool(numbers.max() != bits)
 
 
 def _as_tiles(band: Bytes, grid: Grid) -> Bytes:

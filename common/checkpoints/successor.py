@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-import numpy as np
-
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.files import WEIGHTS, listing
 from baton.common.checkpoints.formats.rounded import rounded_like
@@ -22,8 +20,6 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.families.mtp import Mtp
 
 _CURE = "a rollout changes only the weights, so start Baton again to serve it"
-_NOT_FINITE = {"F32": ("<u4", 0x7F800000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80), "F8_E4M3": ("u1", 0x7F)}
-"""The bits that are all set in a NaN or an infinity."""
 _OTHER_WEIGHTS = (
     "*model*.safetensors",
     "consolidated*.safetensors",
@@ -40,7 +36,7 @@ def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) 
         folder = fetch_configs(model, revision)
         revision = folder.name
         _check_config(_as_stated(serving.config), _as_stated(read_config(folder)), model)  # before its gigabytes arrive
-    new = pin_checkpoint(model, revision)
+    new = pin_checkpoint(model, revision, screens=True)
     _check_config(serving.config, new.config, model)
     if new.hub_id is None:
         _check_none_is_newer(new)
@@ -139,20 +135,7 @@ def _meaning(files: Mapping[str, bytes]) -> dict[str, object]:
 
 
 def check_finite(tensors: Mapping[str, Stored], source: Path | None = None) -> None:
+    """They must have been screened."""
     for name, stored in tensors.items():
-        if not _is_finite(stored):
+        if stored.is_finite is False:
             raise UserError(f"The tensor {name} in {source or stored.path} holds NaN or infinity.")
-
-
-def _is_finite(stored: Stored) -> bool:
-    if stored.dtype not in _NOT_FINITE:
-        return True
-    word, bits = _NOT_FINITE[stored.dtype]
-    band_bytes = stored.grid.band_bytes
-    buffer = memoryview(bytearray(min(band_bytes, stored.nbytes)))
-    for start in range(0, stored.nbytes, band_bytes):
-        band = buffer[: stored.nbytes - start]
-        stored.read_into(band, start)
-        if (np.frombuffer(band, word) & bits).max() == bits:
-            return False
-    return True
