@@ -15,6 +15,7 @@ from baton.common import messages as m
 from baton.common.options import ResolvedOptions
 from baton.common.transfer.control import MAX_ROUTERS, ControlClient
 from baton.router.backend import Listener, OverloadedError, Prompt, UnavailableError
+from baton.router.controls import Control, Controls
 from baton.router.dispatch.dispatcher import Dispatcher
 from baton.router.dispatch.fleet import Versions
 from baton.router.dispatch.outputs import Outputs
@@ -75,6 +76,7 @@ class Cluster:
         self.scale: Callable[[int | None, int | None], Awaitable[None]] | None = None  # raises UserError
         self.roll_out: Callable[[str, str | None, float | None], Awaitable[str]] | None = None  # likewise
         self.retire: Callable[[str], Awaitable[None]] | None = None  # likewise
+        self.control: Callable[[Control], Awaitable[str]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
         self._meter = LoadMeter(self.dispatcher) if options.autoscales else None
@@ -101,6 +103,15 @@ class Cluster:
         """While a rollout makes calls wait, it is the one from before, which is listed first."""
         serving = self.dispatcher.fleet.versions.serving
         return next((model for version, (model, _) in self.models.items() if serving in (version, None)), None)
+
+    @property
+    def controls(self) -> Controls:
+        return self.dispatcher.fleet.versions.controls
+
+    @property
+    def weight_version(self) -> str | None:
+        version = self.dispatcher.fleet.versions.serving or next(iter(self.models), None)
+        return version and self.controls.weight_version(version)
 
     @property
     def context_length(self) -> int:
@@ -194,10 +205,13 @@ class Cluster:
                     "id": version,
                     "model": model,
                     "revision": revision,
+                    "weight_version": self.controls.weight_version(version),
                     "serving": version == dispatcher.fleet.versions.serving,
                 }
                 for version, (model, revision) in self.models.items()
             ],
+            "paused": self.controls.paused,
+            "released": sorted(self.controls.released),
             "wanted": self._describe_desired(),
             "waiting_for": [*self.waiting_for, *(f"{name} to start" for name in starting)],
             "decisions": list(map(asdict, self.decisions)),
@@ -285,7 +299,7 @@ class Cluster:
         listed = frozenset(
             (each.version, each.role) for each in self.pipeline_infos.values() if each.state != "draining"
         )
-        self._versions = Versions(membership.serving, listed)
+        self._versions = Versions(membership.serving, listed, membership.controls)
         self._apply_versions()
         for name in before.keys() - self.pipeline_infos.keys():
             self._detach(name, None)
@@ -298,6 +312,7 @@ class Cluster:
             if info.layout:
                 pipeline = self.live.get(name) or self._attach(info, info.layout, connect)
                 pipeline.accepting = info.state == "ready"
+                pipeline.version = info.version  # a trainer changes it within an epoch
         self.flush()
         self.router_info_changed.set()
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from baton.common.transfer.control import ControlClient
 from baton.common.transfer.credentials import Credentials
 from baton.router.cluster import Cluster
+from baton.router.controls import Control
 from baton.router.membership import Membership, Question, SupervisorCalls
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,11 @@ class Member:
     async def retire(self, pipeline: str) -> None:
         await self.supervisor.retire(pipeline)
         await self.catch_up()
+
+    async def control(self, control: Control) -> str:
+        message = await self.supervisor.control(control)
+        await self.catch_up()
+        return message
 
     async def catch_up(self) -> None:
         """After a change, so that the reply shows it. The supervisor must know this router before it takes calls."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from baton.common import messages as m
 from baton.common.errors import UserError
+from baton.router.controls import Control, Controls
 from baton.router.load import Decision
 
 
@@ -61,6 +62,7 @@ class Membership:
     desired: Desired | None = None
     waiting_for: list[str] = field(default_factory=list)  # what keeps the cluster from that, other than a load
     decisions: list[Decision] = field(default_factory=list)  # the autoscaler's last
+    controls: Controls = field(default_factory=Controls)
 
 
 class StreamFailure(NamedTuple):
@@ -110,6 +112,9 @@ class SupervisorCalls(Protocol):
         """Returns the version that then serves."""
 
     async def retire(self, pipeline: str) -> None: ...
+
+    async def control(self, control: Control) -> str:
+        """Returns the message for the trainer."""
 
     async def membership(self) -> Membership: ...
 

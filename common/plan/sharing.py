@@ -14,6 +14,8 @@ from baton.common.plan.split import split_layers
 
 GPU_HOST_FRACTION = 0.25
 """Of a GPU host's memory, for one version. A rollout holds two."""
+GPU_HOST_FRACTION_FOR_RECEIVED = 0.2
+"""Likewise, for one version's tensors as a trainer has sent them. An update holds two."""
 
 
 def stored_bytes(config: ModelConfig, options: ResolvedOptions, shards: Iterable[tuple[Role, int]]) -> int:

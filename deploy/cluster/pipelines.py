@@ -10,6 +10,7 @@ import logging
 import math
 import pickle
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import ray
@@ -150,7 +151,15 @@ class Pipelines:
                 self._end_try(info)
                 self._report_failure(info, error)
                 return
-        loss = await self._watch(info)
+        self._lose(info, await self._watch(info))
+
+    def replace(self, name: str, reason: str) -> None:
+        """A ready pipeline that can no longer be trusted."""
+        _, info, watching = self._tries[name]
+        watching.cancel()
+        self._lose(info, reason)
+
+    def _lose(self, info: PipelineInfo, loss: str) -> None:
         log.error("%s epoch %d is lost and will be replaced: %s", info.id, info.epoch, loss)
         self._end_try(info)
         self._reconciler.lost(info.id, loss)
@@ -294,7 +303,8 @@ class Pipelines:
         self._note_planned_bytes()
         self._routers.publish()
         cores = state.shares.cores(group, state.groups.values())
-        stores = [await self.stores.open(host.node, info.version) for host in group.hosts]
+        checkpoint = state.versions[info.version].checkpoint
+        stores = [await self.store_on(host.node, info.version, checkpoint) for host in group.hosts]
         layout, loaded, address = await group.start(plan, cores, stores, info.epoch)
         for host, each in zip(group.hosts, loaded, strict=True):
             if each.fingerprint != state.fingerprints.setdefault(info.version, each.fingerprint):
@@ -304,6 +314,12 @@ class Pipelines:
         info.kernels = "+".join(sorted({each.kernels for each in loaded}))
         self._note_instruction_sets(info, group.instruction_sets)
         info.layout, info.address = layout, address
+
+    async def store_on(self, node: str, version: str, checkpoint: PinnedCheckpoint) -> Path:
+        store = await self.stores.open(node, version)
+        if checkpoint.received_end:
+            await self.stores.copy_received(node, version, checkpoint.received_end)
+        return store
 
     def _note_planned_bytes(self) -> None:
         """Of every stage, since the first prefill pipeline adds to decode's plan."""

@@ -14,7 +14,7 @@ from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
 from baton.common.plan.host import memory_bytes
 from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
-from baton.common.plan.sharing import stored_bytes
+from baton.common.plan.sharing import GPU_HOST_FRACTION_FOR_RECEIVED, stored_bytes
 from baton.common.plan.tiers import host_tier_flag
 from baton.common.runtime.actor import Host
 from baton.deploy.cluster.actor_group import ActorGroup, Cores
@@ -45,9 +45,19 @@ class Share(NamedTuple):
         return self.nbytes - (self.weight_charge or 0)
 
 
+def _residents(groups: Collection[ActorGroup]) -> defaultdict[str, list[Resident]]:
+    """By device."""
+    residents = defaultdict(list)
+    for each in groups:
+        for index, host in enumerate(each.hosts):
+            residents[host.device].append(Resident(each.role, index, each.version))
+    return residents
+
+
 class Shares:
     def __init__(self, config: ModelConfig, options: ResolvedOptions, scratch: Path) -> None:
         self.plans: dict[m.Role, PipelinePlan] = {}
+        self.received: dict[str, int] = {}  # by version: the bytes that a trainer has sent, which each host keeps too
         self._config = config
         self._options = options
         self._scratch = scratch
@@ -57,10 +67,7 @@ class Shares:
 
     def plan(self, group: ActorGroup, groups: Collection[ActorGroup]) -> PipelinePlan:
         """A role's first plan stays for good, so that a request which was accepted fits every later pipeline."""
-        residents: defaultdict[str, list[Resident]] = defaultdict(list)  # by device
-        for each in groups:
-            for index, host in enumerate(each.hosts):
-                residents[host.device].append(Resident(each.role, index, each.version))
+        residents = _residents(groups)
         if group.role not in self.plans:
             devices = {
                 host.device: host.device_bytes for each in groups if each.role == group.role for host in each.hosts
@@ -99,6 +106,20 @@ class Shares:
         """The hosts are about to drop their stores of all other versions."""
         for stored in self._stored.values():
             stored -= {each for each in stored if each.version not in versions}
+        self.received = {version: nbytes for version, nbytes in self.received.items() if version in versions}
+
+    def room_for_update(self, groups: Collection[ActorGroup]) -> int:
+        """Raises NoRoomError unless each host can hold a second store. Returns what is left for tensors as sent."""
+        hosts = {host.device: host for group in groups for host in group.hosts}
+        if self._options.device != "cpu":  # `uses_store` has left room for two
+            return int(GPU_HOST_FRACTION_FOR_RECEIVED * min(host.memory_bytes for host in hosts.values()))
+        left = []
+        for device, residents in _residents(groups).items():
+            stored = self._stored[device] | {each._replace(version="the next") for each in residents}
+            who = f"With a second copy of the weights, the stages on {hosts[device].address}"
+            left.append(self._check(who, residents, stored, self.plans, hosts[device].device_bytes))
+        receiver_bytes = max(plan.shards[0].runtime_bytes for plan in self.plans.values())
+        return max(min(left) - receiver_bytes, 0)
 
     def rename(self, old: str, new: str) -> None:
         """The shards have taken other weights in place."""
@@ -157,10 +178,13 @@ class Shares:
         stored: set[Resident],
         plans: Mapping[m.Role, PipelinePlan],
         device_bytes: int,
-    ) -> None:
+    ) -> int:
+        """Returns the bytes that are left."""
         shards = [plans[role].shards[index] for role, index, _ in residents if role in plans]
         on_cpu = self._options.device == "cpu"
         weights = self._stored_bytes({*residents, *stored}) if on_cpu else sum(shard.weight_bytes for shard in shards)
+        if on_cpu:
+            weights += sum(self.received.values())
         planned = weights + sum(shard.bytes_beside_weights for shard in shards)
         budget = share_bytes(device_bytes, self._options, 1)
         if planned > budget:
@@ -168,6 +192,7 @@ class Shares:
                 f"{who} would need {format_bytes(planned)} of {format_bytes(budget)}; "
                 "ask for fewer pipelines, or start with a smaller --max-total-tokens."
             )
+        return budget - planned
 
     def cores(self, group: ActorGroup, groups: Collection[ActorGroup]) -> list[Cores]:
         """Threads for each shard, and its place in the host's turns if the shards there take turns."""

@@ -13,6 +13,7 @@ from baton.common.transfer.credentials import Credentials
 from baton.deploy.cluster.actor_group import ActorGroup
 from baton.deploy.cluster.modes import Mode
 from baton.deploy.cluster.reconciler import ROLES, Reconciler
+from baton.deploy.cluster.refits import Refits
 from baton.deploy.cluster.shares import Shares
 from baton.router.load import Decision
 from baton.router.membership import Desired, Membership, PipelineInfo
@@ -52,6 +53,7 @@ class State:
     models: set[tuple[str, str | None]]  # every model and revision that has served, since routers keep their flags
     shares: Shares
     reconciler: Reconciler
+    refits: Refits = field(default_factory=Refits)
     started: bool = False  # it has had all its first pipelines
     revision: int = 0
 
@@ -115,4 +117,5 @@ class State:
             desired=self.reconciler.desired,
             decisions=self.decisions,
             waiting_for=self.reconciler.waiting_for(),
+            controls=self.refits.published,
         )

@@ -15,12 +15,14 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from baton.common.checkpoints.store_format import END, RECEIVED_START, head_for_received
 from baton.common.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _NAME = "weights/"
 _PROCESS_START_SECONDS = 60.0
+_COPY_BYTES = 4 << 20  # at a time, through Ray's small object store
 
 
 class StoreHolder:
@@ -38,6 +40,20 @@ class StoreHolder:
         for version in self._descriptors.keys() - versions:
             os.close(self._descriptors.pop(version))
 
+    def rename(self, old: str, new: str) -> None:
+        self.keep_only(self._descriptors.keys() - {new})
+        self._descriptors[new] = self._descriptors.pop(old)
+
+    def is_begun(self, version: str) -> bool:
+        """Whether that store has a whole record."""
+        return version in self._descriptors and any(self.read(version, 0, END.size))
+
+    def read(self, version: str, offset: int, nbytes: int) -> bytes:
+        return os.pread(self._descriptors[version], nbytes, offset)
+
+    def write(self, version: str, offset: int, content: bytes) -> None:
+        os.pwrite(self._descriptors[version], content, offset)
+
 
 class Stores(Protocol):
     async def open(self, node: str, version: str) -> Path:
@@ -48,6 +64,11 @@ class Stores(Protocol):
 
     def keep_hosts(self, nodes: set[str]) -> None:
         """Leave nothing on the others."""
+
+    async def rename(self, node: str, old: str, new: str) -> None: ...
+
+    async def copy_received(self, node: str, version: str, end: int) -> None:
+        """Unless its open store has them, the node gets the tensors that a trainer sent to other nodes."""
 
 
 class OwnStores:
@@ -65,6 +86,12 @@ class OwnStores:
     def keep_hosts(self, nodes: set[str]) -> None:
         """This machine always has a stage."""
 
+    async def rename(self, node: str, old: str, new: str) -> None:
+        self._holder.rename(old, new)
+
+    async def copy_received(self, node: str, version: str, end: int) -> None:
+        """There is no other node."""
+
 
 class RemoteStores:
     """Each host that has had a stage runs a holder as an actor."""
@@ -75,19 +102,40 @@ class RemoteStores:
         self._detached = detached
         self._holders: dict[str, Any] = {}  # by Ray's id of the node
         self._starting: set[str] = set()  # the nodes whose holders have yet to answer
+        self._copying = asyncio.Lock()  # a second copy would undo what stages have added after the first
 
     async def open(self, node: str, version: str) -> Path:
         """A holder that is frozen or lost gives way to another, whose store the stages fill from the files."""
         with suppress(UserError):
-            return await self._open(node, version)
-        return await self._open(node, version)
+            return Path(await self._call(node, "open", version))
+        return Path(await self._call(node, "open", version))
 
-    async def _open(self, node: str, version: str) -> Path:
+    async def rename(self, node: str, old: str, new: str) -> None:
+        await self._call(node, "rename", old, new)
+
+    async def copy_received(self, node: str, version: str, end: int) -> None:
+        async with self._copying:
+            if await self._call(node, "is_begun", version):
+                return
+            for source in list(self._holders):
+                with suppress(UserError):
+                    if await self._call(source, "is_begun", version):
+                        await self._copy(source, node, version, end)
+                        return
+        raise UserError("No host has the weights that the trainer sent any more; roll out a checkpoint.")
+
+    async def _copy(self, source: str, target: str, version: str, end: int) -> None:
+        for offset in range(RECEIVED_START, end, _COPY_BYTES):
+            content = await self._call(source, "read", version, offset, min(_COPY_BYTES, end - offset))
+            await self._call(target, "write", version, offset, content)
+        await self._call(target, "write", version, 0, head_for_received(end))
+
+    async def _call(self, node: str, method: str, *arguments: object) -> Any:
         holder = self._holders.get(node) or self._start_holder(node)
         timeout = self._timeout + (_PROCESS_START_SECONDS if node in self._starting else 0)
         try:
             async with asyncio.timeout(timeout):
-                path: Path = await holder.open.remote(version)
+                result = await getattr(holder, method).remote(*arguments)
         except (RayError, TimeoutError) as error:
             problem = f"is lost ({type(error).__name__})"
             if isinstance(error, TimeoutError):
@@ -97,7 +145,7 @@ class RemoteStores:
                 ray.kill(self._holders.pop(node))
             raise UserError(f"The process that holds a host's weights {problem}.") from None
         self._starting.discard(node)
-        return path
+        return result
 
     def _start_holder(self, node: str) -> Any:
         by_name: dict[str, Any] = {"name": _NAME + node, "lifetime": "detached", "get_if_exists": True}

@@ -21,7 +21,9 @@ from baton.deploy.cluster.reconciler import ROLES
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.state import State, Version
 from baton.deploy.cluster.tasks import cancel
+from baton.deploy.cluster.training import Training
 from baton.deploy.cluster.versions import Versions
+from baton.router.controls import Control, LoadFolder
 from baton.router.membership import Desired, Membership, News, PipelineInfo, Question, RouterInfo
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Supervisor:
         self.routers = RouterTable(state, save, clock)
         self.pipelines = Pipelines(state, self.routers, progress)
         self.versions = Versions(state, self.pipelines.stores)
+        self._training = Training(state, self.routers, self.pipelines, self.swap_version)
         self._reconciler = state.reconciler
         self._clock = clock
         self._clock_offset = state.reconciler.now - clock()  # its time goes on from where the last supervisor left it
@@ -62,6 +65,7 @@ class Supervisor:
     async def stop(self) -> None:
         self._stopped = True
         await cancel(*self._loops)
+        await self._training.stop()
         await self.pipelines.stop()
 
     # The loop
@@ -76,6 +80,8 @@ class Supervisor:
                     self._has_adopted = True
                     self.routers.publish()
                 self._step()
+                while self._training.step():
+                    pass
             except Exception:  # such as a head that does not answer. Each step compares whole states, so none is lost.
                 log.exception("The supervisor failed, and will try again")
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -152,7 +158,9 @@ class Supervisor:
         if any(counts[role] > desired.pipelines[role] for role in ROLES):
             self.pipelines.check_this_machine([(role, desired.version) for role in ROLES for _ in range(counts[role])])
 
-    async def roll_out(self, model: str, revision: str | None, drain_timeout: float | None) -> str:
+    async def roll_out(
+        self, model: str, revision: str | None, drain_timeout: float | None, weight_version: str | None = None
+    ) -> str:
         await self.start()
         state, reconciler = self.state, self._reconciler
         self._rollouts_asked += 1
@@ -165,6 +173,7 @@ class Supervisor:
         version = checkpoint.fingerprint(state.options)
         log.info("Rolling out %s as version %s", model, version)
         self.versions.add(version, Version(model, revision, checkpoint))
+        state.refits.name(version, weight_version, state.versions)
         can_reread_old = old_is_intact and old == reconciler.reached.version and state.options.device == "cpu"
         self.wish(version=version, drain_timeout=drain_timeout, can_reread_old=can_reread_old)
 
@@ -193,6 +202,12 @@ class Supervisor:
 
         if reason := await self._outcome(is_wanted, lambda: pipeline not in self._reconciler.desired.retired):
             raise UserError(f"{pipeline} stays, because its replacement could not start. {reason}")
+
+    async def control(self, control: Control) -> str:
+        await self.start()
+        if isinstance(control, LoadFolder) and not self.state.refits.wanted.holds_calls:
+            return f"Now serving version {await self.roll_out(control.model, None, None, control.weight_version)}."
+        return await self._training.obey(control)
 
     def swap_version(self, name: str, version: Version, switched: Collection[str]) -> None:
         """The `switched` pipelines have taken these weights in place. Any other, and every later one, loads them."""

@@ -23,6 +23,7 @@ from baton.common.errors import UserError
 from baton.common.release import release
 from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors, Channel, ClusterAccess, Output, Reply, Request
+from baton.router.controls import Control
 from baton.router.membership import Membership, News, Question, RouterInfo
 
 _RELEASE = release()  # of the files as they were imported
@@ -98,6 +99,10 @@ class Driver:
 
     async def retire(self, pipeline: str) -> None:
         await self._call("supervise", "retire", pipeline)
+
+    async def control(self, control: Control) -> str:
+        message: str = await self._call("supervise", "control", control)
+        return message
 
     async def membership(self) -> Membership:
         membership: Membership = await self._call("supervise", "membership")

@@ -55,7 +55,7 @@ class Engine:
         self._member.has_routes.set()
         await first_of(asyncio.shield(self._loading), self.failure())
         self.cluster.scale, self.cluster.roll_out = self._member.scale, self._member.roll_out
-        self.cluster.retire = self._member.retire
+        self.cluster.retire, self.cluster.control = self._member.retire, self._member.control
         self.cluster.open = True
 
     async def failure(self) -> None:

@@ -6,20 +6,21 @@ from fastapi import FastAPI, Query, Request, Response
 
 from baton.router.cluster import Cluster
 from baton.router.front.reply import json_response
-from baton.router.ops import scale
+from baton.router.ops import rollout, scale
 from baton.router.ops.json_body import body_spec
 from baton.router.ops.metrics import CONTENT_TYPE, Metrics
 from baton.router.ops.page import add_page
 from baton.router.ops.peers import AllRouters
 from baton.router.ops.requests import MOST_LISTED, Order
-from baton.router.ops.rollout import MayLoad, Rollout, Rollouts, UpdateWeights
+from baton.router.ops.rollout import MayLoad, Rollout
+from baton.router.ops.training import add_trainer_routes
 
 
 def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: MayLoad = MayLoad.NOBODY) -> None:
     metrics = cluster.observer = Metrics(cluster, model_name)
     metrics.refusals = app.state.refusals.counts
     routers = AllRouters(cluster, metrics.roles, app.state.refusals)
-    rollouts = Rollouts(cluster, may_load)
+    add_trainer_routes(app, cluster, may_load)
     add_page(app)
 
     async def with_roles(state: dict[str, Any]) -> dict[str, Any]:
@@ -49,13 +50,8 @@ def add_routes(app: FastAPI, cluster: Cluster, model_name: str, *, may_load: May
     @app.post("/admin/rollout", openapi_extra=body_spec(Rollout))
     async def roll_out(request: Request) -> dict[str, Any]:
         """Move to other weights of the same architecture and tokenizer, and answer with the new state."""
-        await rollouts.roll_out(request)
+        await rollout.roll_out(cluster, may_load, request)
         return await state()
-
-    @app.post("/update_weights_from_disk", openapi_extra=body_spec(UpdateWeights))
-    async def update_weights(request: Request) -> Response:
-        """The same as /admin/rollout, in SGLang's words."""
-        return await rollouts.update_weights(request)
 
     @app.get("/admin/requests")
     async def list_requests(

@@ -48,6 +48,16 @@ def test_the_host_tiers_of_all_the_gpus_of_a_host_must_fit_its_memory(tmp_path):
         shares.plan(groups[2], groups)
 
 
+def test_an_update_in_place_needs_room_for_a_second_store_beside_what_a_trainer_has_sent(shares):
+    small, large = group("decode-0", "old"), group("decode-0", "old", 64 * GIB)
+    shares.plan(small, [small])
+    with pytest.raises(NoRoomError, match="With a second copy of the weights"):
+        shares.room_for_update([small])
+    room = shares.room_for_update([large])
+    shares.received["old"] = 14 * GIB
+    assert shares.room_for_update([large]) == room - 14 * GIB > 0
+
+
 def test_a_new_version_gets_the_threads_that_it_will_have_when_the_old_has_gone(shares):
     old = [group(name, "old") for name in ("prefill-0", "decode-0", "decode-1")]
     new = [group(name, "new") for name in ("prefill-1", "decode-2", "decode-3")]

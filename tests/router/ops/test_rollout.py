@@ -4,6 +4,7 @@ import pytest
 
 from baton.common.errors import UserError
 from baton.router.cluster import Cluster
+from baton.router.controls import LoadFolder
 from baton.router.intake.keys import Keys
 from baton.router.ops.rollout import MayLoad
 from baton.router.ops.routes import add_routes
@@ -23,9 +24,17 @@ def front_on(tiny_model, address, admin_key=None):
         front.loaded.append((model, revision, drain_timeout))
         return "abc"
 
+    async def control(wish):
+        if wish == ("bad",):
+            raise UserError("It is lost.")
+        front.asked.append(wish)
+        if isinstance(wish, LoadFolder):
+            return f"Now serving version {await roll_out(wish.model, None, None)}."
+        return "Done."
+
     with serving(make_service(tiny_model, keys=Keys(admin=(admin_key,) if admin_key else ()))) as front:
-        cluster, front.loaded = Cluster(resolved(), max_queued=8), []
-        cluster.roll_out, cluster.open = roll_out, True
+        cluster, front.loaded, front.asked = Cluster(resolved(), max_queued=8), [], []
+        cluster.roll_out, cluster.control, cluster.open = roll_out, control, True
         add_routes(front.app, cluster, "tiny", may_load=MayLoad.on(address, admin_key))
         yield front
 

@@ -1,0 +1,145 @@
+"""A trainer's process groups, and the update that is arriving through them.
+
+Buckets go straight into a new store on each host that has ranks. The update is whole once every tensor of the model
+has come. Until then it touches no stage, so one that fails is simply thrown away.
+"""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton.common.checkpoints.pinned import PinnedCheckpoint
+from baton.common.checkpoints.received import Arrival, sizes_of
+from baton.common.errors import UserError
+from baton.common.plan.memory import format_bytes
+from baton.deploy.cluster.receivers import Receivers
+from baton.deploy.cluster.state import State
+from baton.deploy.cluster.stores import Stores
+from baton.router.controls import JoinGroup, ReceiveBucket
+
+MAX_GROUPS = 64  # slime makes one for each of its own pipeline stages
+_SLOWEST_BYTES_PER_SECOND = 10 << 20  # a broadcast has the watchdog's timeout, and this much more
+_REFUSED_SECONDS = 5.0  # in place of the watchdog's timeout, since a refused bucket may never be sent
+
+
+class Whole(NamedTuple):
+    version: str
+    checkpoint: PinnedCheckpoint
+    weight_version: str | None
+
+
+@dataclass
+class _Incoming:
+    arrival: Arrival
+    weight_version: str | None
+    nodes: list[str]  # that keep it
+    room: int  # in bytes, on the one that has least
+    store: str = field(default_factory=lambda: f"incoming-{secrets.token_hex(8)}")
+
+    def is_continued_by(self, bucket: ReceiveBucket) -> bool:
+        """If not, the trainer has begun again, and what it sent before may be of other weights."""
+        repeats = any(each.name in self.arrival.tensors for each in bucket.tensors)
+        names = {self.weight_version, bucket.weight_version} - {None}
+        return not repeats and len(names) <= 1
+
+
+class Broadcasts:
+    def __init__(self, state: State, stores: Stores) -> None:
+        self._state = state
+        self._stores = stores
+        self._groups: dict[str, Receivers] = {}
+        self._incoming: _Incoming | None = None
+
+    async def join(self, wish: JoinGroup) -> int:
+        """Returns how many ranks Baton has. A group of the same name is left first."""
+        state = self._state
+        self.leave(wish.group)
+        self._groups = {name: group for name, group in self._groups.items() if group.nodes}
+        if len(self._groups) == MAX_GROUPS:
+            raise UserError(f"Baton is in {MAX_GROUPS} groups already; destroy some.")
+        if wish.backend == "nccl" and state.options.device != "cuda":
+            raise UserError("This server runs on CPUs, so the backend must be gloo.")
+        stages = [host for group in state.groups.values() for host in group.hosts]
+        group = self._groups[wish.group] = Receivers(wish, stages)
+        await group.join()
+        return group.ranks
+
+    def leave(self, name: str) -> None:
+        if group := self._groups.pop(name, None):
+            group.close()
+
+    def close(self) -> None:
+        for name in list(self._groups):
+            self.leave(name)
+
+    def discard(self) -> set[str]:
+        """Throws away the update that is arriving, if any. Returns the tensors that it lacked."""
+        incoming, self._incoming = self._incoming, None
+        if incoming is None:
+            return set()
+        self._state.pinned_versions.discard(incoming.store)
+        return incoming.arrival.missing if incoming.arrival.tensors else set()
+
+    async def receive(self, bucket: ReceiveBucket, check: Callable[[], None]) -> Whole | None:
+        """The update, if this bucket completes it. Its version is then pinned. `check` may raise a refusal."""
+        group = self._groups.get(bucket.group)
+        if not (group and group.nodes):
+            raise UserError(f"Baton is in no group {bucket.group}; call /init_weights_update_group.")
+        try:
+            return await self._receive(group, bucket, check)
+        except BaseException:
+            self.discard()
+            raise
+
+    async def _receive(self, group: Receivers, bucket: ReceiveBucket, check: Callable[[], None]) -> Whole | None:
+        state, sizes = self._state, sizes_of(bucket.tensors)
+        try:
+            check()
+            incoming = self._incoming_for(group, bucket)
+            offsets = incoming.arrival.add(bucket.tensors)
+            if incoming.arrival.end > incoming.room:
+                room = format_bytes(incoming.room)
+                raise UserError(f"Hosts have room for {room} of tensors as sent; use a smaller type, or a folder.")
+            stores = {node: await self._stores.open(node, incoming.store) for node in incoming.nodes}
+        except UserError:
+            await self._drain(group, sizes)
+            raise
+        timeout = state.options.watchdog_timeout + sum(sizes) / _SLOWEST_BYTES_PER_SECOND
+        await group.receive(sizes, offsets, stores, incoming.arrival.end, timeout)
+        if incoming.arrival.missing:
+            return None
+        checkpoint = await group.pin(state.current.checkpoint, incoming.arrival, stores)
+        version = checkpoint.fingerprint(state.options)
+        if version != state.current_version:
+            state.pinned_versions.add(version)
+            try:
+                for node in incoming.nodes:
+                    await self._stores.rename(node, incoming.store, version)
+            except BaseException:
+                state.pinned_versions.discard(version)
+                raise
+        self.discard()
+        return Whole(version, checkpoint, incoming.weight_version)
+
+    def _incoming_for(self, group: Receivers, bucket: ReceiveBucket) -> _Incoming:
+        if not (self._incoming and self._incoming.is_continued_by(bucket)):
+            self.discard()
+            room = self._state.shares.room_for_update(self._state.groups.values())
+            self._incoming = _Incoming(Arrival(self._state.current.checkpoint), None, group.nodes, room)
+            self._state.pinned_versions.add(self._incoming.store)
+        if set(group.nodes) != set(self._incoming.nodes):
+            raise UserError("The groups of one update have their ranks on different hosts; make them all again.")
+        self._incoming.weight_version = self._incoming.weight_version or bucket.weight_version
+        return self._incoming
+
+    async def _drain(self, group: Receivers, sizes: list[int]) -> None:
+        """A trainer broadcasts without waiting for the reply. It would hang, and never read the refusal."""
+        whole = sum(each.nbytes for each in self._state.current.checkpoint.tensors.values())
+        if sum(sizes) > 8 * whole:  # no real bucket, and no host need have room for it
+            group.close()
+            return
+        timeout = _REFUSED_SECONDS + sum(sizes) / _SLOWEST_BYTES_PER_SECOND
+        with suppress(UserError):
+            await group.receive(sizes, [None] * len(sizes), {}, 0, timeout)
