@@ -14,9 +14,12 @@ parser.add_argument("--seeds", type=int, default=1000)
 parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes; one a core by default")
 parser.add_argument("--orderings", action="store_true", help="run the asyncio code too, in seeded orders")
 parser.add_argument("--tiers", action="store_true", help="put host memory and a folder behind the pools")
+parser.add_argument("--trainer", action="store_true", help="with tiers, pause and change the weights in place")
 arguments = parser.parse_args()
 if arguments.orderings:
     from tests.simulator.orderings import simulate
+elif arguments.trainer:
+    from tests.simulator.trainer import simulate
 elif arguments.tiers:
     from tests.simulator.tiers import simulate
 else:

@@ -5,6 +5,7 @@ import math
 from baton.common import messages as m
 from baton.common.retention import Keeps
 from baton.router.dispatch.fleet import VERSION_GONE
+from baton.router.dispatch.holding import ABORTED
 from tests.simulator.model import VOCABULARY, Tables, digest_after, draw, logprob, routed_experts
 from tests.simulator.scenario import TRANSFER_TIMEOUT
 
@@ -16,12 +17,17 @@ class Client:
         self.request, self.prompt, self.world = request, prompt, world
         self.histories = [list(prompt) for _ in range(request.n)]
         self.ended = [False] * request.n
+        self.version = None  # of its latest token
 
     def receive(self, prompt, choice, output):
         request, history = self.request, self.histories[choice]
         assert not self.ended[choice], "promise 5: news after the ending"
         failed = isinstance(output, m.Failed)
         self.ended[choice] = failed or bool(output.finish)
+        if failed and output.error == ABORTED:
+            self.world.seen["ended: aborted by a pause"] += 1
+            assert self.world.supervisor.refits.wanted.aborts, "promise 5: an abort that nobody asked for"
+            return
         if failed and output.error == VERSION_GONE:
             assert prompt.version in self.world.cut_versions, "promise 3: a call has lost its version"
             return
@@ -36,15 +42,18 @@ class Client:
             assert poisoned or self.world.faults + self.world.poisoned >= 2, f"promise 3: {output.error}"
             return
         first = len(history) == len(self.prompt)
-        scenario = self.world.scenario
+        scenario, weights = self.world.scenario, self.world.weights_of(prompt.version)
+        self.world.seen["call spans versions"] += self.version not in (None, prompt.version)
+        self.version = prompt.version
+        assert prompt.weight_version.endswith(prompt.version), "promise 4: it names other weights"
         self.world.seen["LongRoPE outgrown"] += not first and len(history) == scenario.short_context + 1
-        expected = draw(digest_after(history, scenario), request.sampling, choice, history)
+        expected = draw(digest_after(history, scenario, weights), request.sampling, choice, history)
         assert (output.token, output.logprob) == (expected.token, expected.logprob), "promise 4: other bits"
         if request.sampling.routed_experts:
-            expected = routed_experts(history, scenario, start=0 if first else len(history) - 1)
+            expected = routed_experts(history, scenario, weights, start=0 if first else len(history) - 1)
             assert output.routed_experts == expected, "promise 4: other experts"
         if first and request.scored and not choice:
-            digests = [digest_after(history[:end], scenario, len(history)) for end in range(1, len(history))]
+            digests = [digest_after(history[:end], scenario, weights, len(history)) for end in range(1, len(history))]
             logprobs = list(map(logprob, digests, history[1:]))
             assert prompt.logprobs == logprobs, "promise 4: other prompt logprobs"
         assert request.scored or prompt.logprobs is None, "promise 5: prompt logprobs that nobody asked for"

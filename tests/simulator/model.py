@@ -49,6 +49,10 @@ def embed(token, position):
     return NAN if token == NAN_TOKEN else mix((token + 1, position + 1))
 
 
+def project(hidden, layer, head, weights):
+    return mix((hidden, weights * LAYERS + layer + 1, head + 1))
+
+
 def logprob(digest, token):
     return m.Logprob(float("nan") if digest == NAN else -(hash((digest, token)) % 100_003) / 1000)
 
@@ -63,14 +67,14 @@ def draw(digest, sampling, choice, history):
 
 
 @cache
-def _state(tokens, rope_offset, retentions):
+def _state(tokens, rope_offset, retentions, weights):
     """The inputs of every layer and head, and the digest after the last token, computed with no pool at all."""
-    before = _state(tokens[:-1], rope_offset, retentions)[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
+    before = _state(tokens[:-1], rope_offset, retentions, weights)[0] if len(tokens) > 1 else [()] * (LAYERS * HEADS)
     inputs, lanes = [], []
     for head in range(HEADS):
         hidden = embed(tokens[-1], rope_offset + len(tokens) - 1)
         for layer, retention in enumerate(retentions):
-            inputs.append((*before[len(inputs)], mix((hidden, layer + 1, head + 1))))
+            inputs.append((*before[len(inputs)], project(hidden, layer, head, weights)))
             if retention.keeps is Keeps.SNAPSHOT:
                 hidden = fold(EMPTY, inputs[-1])
             else:
@@ -79,19 +83,19 @@ def _state(tokens, rope_offset, retentions):
     return inputs, mix(tuple(lanes))
 
 
-def digest_after(tokens, scenario, length=None):
+def digest_after(tokens, scenario, weights, length=None):
     """As in a forward pass over `length` tokens, of which these are the first. By default they are all."""
-    return _state_in(scenario, tokens, length or len(tokens))[1]
+    return _state_in(scenario, weights, tokens, length or len(tokens))[1]
 
 
-def _state_in(scenario, tokens, length):
+def _state_in(scenario, weights, tokens, length):
     is_short = length <= scenario.short_context
-    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0, scenario.retentions)
+    return _state(tuple(tokens), SHORT_ROPE_OFFSET if is_short else 0, scenario.retentions, weights)
 
 
-def routed_experts(tokens, scenario, start):
+def routed_experts(tokens, scenario, weights, start):
     """A byte of each row of every token stands for that layer's experts."""
-    inputs = _state_in(scenario, tokens, len(tokens))[0]
+    inputs = _state_in(scenario, weights, tokens, len(tokens))[0]
     layers = [inputs[index] for index, each in enumerate(scenario.retentions) if each.keeps is Keeps.EVERY_TOKEN]
     return bytes(rows[position] % 256 for position in range(start, len(tokens)) for rows in layers)
 
@@ -102,7 +106,8 @@ forget_digests = _state.cache_clear
 class FakeDrafter:
     """Knows the answers. It tells them if it is "right", never if "wrong", and does anything at all if "erratic"."""
 
-    def __init__(self, kind, rng, scenario):
+    def __init__(self, kind, rng, scenario, model):
+        self.model = model
         self.kind, self.rng, self.scenario = kind, rng, scenario
         self.opened, self.histories = {}, {}
 
@@ -131,7 +136,9 @@ class FakeDrafter:
         if kind == "silent":
             return None
         opened, history = self.opened[request], self.histories[request]
-        token = draw(digest_after(history, self.scenario), opened.sampling, opened.choice, history).token
+        token = draw(
+            digest_after(history, self.scenario, self.model.weights), opened.sampling, opened.choice, history
+        ).token
         history.append(token if kind == "right" else (token + 1) % VOCABULARY)
         return Guess(history[-1], confidence=1.0)
 
@@ -183,6 +190,7 @@ class FakeModel:
     """One shard. `group` is where the ranks of its stage leave their heads' results for rank 0, which runs last."""
 
     fingerprint = "fake"
+    weights, released = 0, ()
 
     def __init__(self, shard, rank, paging, group, hazards, drafter=None):
         self.shard, self.rank, self.paging, self.group, self.hazards = shard, rank, paging, group, hazards
@@ -197,8 +205,13 @@ class FakeModel:
         self.previous = {}
         self.speculator = None
         if self.samples_here and drafter:
-            fake = FakeDrafter(drafter, hazards.rng, hazards.scenario)
+            fake = FakeDrafter(drafter, hazards.rng, hazards.scenario, self)
             self.speculator = Speculator(fake, Prices(knee_rows=100.0, stages=1), clock=lambda: 1.0)
+
+    def refit(self, weights, released):
+        self.weights, self.released = weights, released
+        if "kv_cache" in released:
+            self.pages.clear()
 
     def begin(self, begin, prepared):
         if not self.samples_here:
@@ -262,6 +275,7 @@ class FakeModel:
         return len(work.tokens) - work.drafted - work.sample
 
     def forward(self, works, hidden):
+        assert not self.released, "it uses memory that has been lent"
         previous, self.previous = self.previous, {}
         self.hazards.before_forward(self, works)
         results = []
@@ -278,7 +292,7 @@ class FakeModel:
                 for number in range(*self.shard.layers):
                     layer = self.layers[number]
                     run = self._recur if layer.retention.keeps is Keeps.SNAPSHOT else self._attend
-                    rows = run(work, layer, head, [mix((row, number + 1, head + 1)) for row in rows])
+                    rows = run(work, layer, head, [project(row, number, head, self.weights) for row in rows])
                 lanes[head] = self.group[index, head] = rows
             results.append(lanes)
         self.hazards.maybe_raise()

@@ -59,7 +59,8 @@ class Stream:
             self.world.in_order((self, "commands"), self.node.obey, self, commands)
 
     def drop(self):
-        assert self.is_cut, "promise 6: a sound stream was dropped"
+        if not self.is_cut:
+            self.world.stream_dropped(self)
 
     def cut(self, silently):
         """The pipeline learns of it at once, or from the silence."""
@@ -118,6 +119,9 @@ class Router:
         dispatcher.set_peers(has_peers=has_peers, has_turn=not has_peers or membership.trial_router == self.number)
         dispatcher.set_colocated(membership.colocated)
         dispatcher.set_versions(membership.versions, self.now)
+        if membership.versions.controls.holds_calls:  # its calls may go on under any version
+            for call_id, _ in self.clients:
+                self.world.call_versions.pop(call_id, None)
         for node in [node for node in self.records if node not in membership.accepting]:
             record = self.records.pop(node)
             self.streams.pop(record, None)
@@ -128,6 +132,7 @@ class Router:
                 self.records[node] = Pipeline(node.role, node.layout, most, version=node.version)
                 self.open_stream(node)
             self.records[node].accepting = accepting
+            self.records[node].version = membership.version_of[node]
 
     def open_stream(self, node):
         record = self.records[node]
@@ -190,8 +195,8 @@ class Router:
         world, seen = self.world, self.world.seen
         for command in commands:
             if isinstance(command, m.Open | m.Read) and (request := record.requests.get(command.request)):
-                version = world.call_versions.setdefault(request.prompt.call_id, node.version)
-                assert version == node.version, "promise 4: a call mixes versions"
+                version = world.call_versions.setdefault(request.prompt.call_id, record.version)
+                assert version == record.version, "promise 4: a call mixes versions"
                 seen["call kept on an old version"] += version != self.dispatcher.fleet.versions.serving
             if isinstance(command, m.Open):
                 seen["recovery: stream continued"] += len(command.tokens) > command.prompt_length

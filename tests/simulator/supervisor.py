@@ -34,6 +34,7 @@ class Membership(NamedTuple):
     versions: Versions
     routers: int
     trial_router: int | None
+    version_of: dict  # by node
 
 
 class Supervisor:
@@ -67,23 +68,27 @@ class Supervisor:
 
     # With the routers
 
+    @property
+    def known_routers(self):
+        return self.routers
+
     def _membership(self):
         reconciler, infos = self.reconciler, self.reconciler.pipelines
         listed = frozenset((each.version, each.role) for each in infos.values() if each.state != "draining")
         accepting = {node: infos[node.name].state == "ready" for node in self.nodes}
         versions = Versions(reconciler.serving, listed)
-        return Membership(
-            self._revision, accepting, reconciler.colocated, versions, len(self.routers), self.trial_router
-        )
+        version_of = {node: infos[node.name].version for node in self.nodes}
+        colocated, routers = reconciler.colocated, len(self.routers)
+        return Membership(self._revision, accepting, colocated, versions, routers, self.trial_router, version_of)
 
     def publish(self):
         self._revision += 1
         self._published = self._membership()
-        for router in self.routers:
+        for router in self.known_routers:
             self.world.at(max(self.world.soon(), self._away_until), router.follow, self._published)
 
     def hear_routers(self):
-        turn = next_turn(self.trial_router, [each.number for each in self.routers if each.dispatcher.wants_trial])
+        turn = next_turn(self.trial_router, [each.number for each in self.known_routers if each.dispatcher.wants_trial])
         if turn != self.trial_router:
             self.trial_router = turn
             self.publish()
@@ -107,7 +112,7 @@ class Supervisor:
         world, reconciler = self.world, self.reconciler
         if world.now < self._away_until:
             return
-        infos = [self._info(router) for router in self.routers]
+        infos = [self._info(router) for router in self.known_routers]
         reconciler.step(infos, self._revision, world.now)
         for each in list(self._tries.values()):
             if reconciler.tries.get(each.name) != each.number:

@@ -122,6 +122,8 @@ class FakeHost(FakeStore):
 
 
 class TieredNode(Node):
+    folder_class = FakeFolder
+
     def __init__(self, world, role, name, epoch, version):
         self.forgets_before = 0.0  # the latest flush that it must honour
         self.loads, self.restores, self.oldest = {}, {}, {}
@@ -129,7 +131,7 @@ class TieredNode(Node):
         super().__init__(world, role, name, epoch, version)
 
     def open_stores(self, fake):
-        kinds = {"host": (FakeHost, {}), "folder": (FakeFolder, self.world.folder)}
+        kinds = {"host": (FakeHost, {}), "folder": (self.folder_class, self.world.folder)}
         tiers = self.scheduler.limits.tiers
         return {each.name: kinds[each.name][0](self, fake, each, kinds[each.name][1]) for each in tiers}
 

@@ -39,7 +39,11 @@ class CheckedScheduler:
         self.command, self.take_events = node.command, node.take_events
         self.limits, self.status, self.audit = scheduler.limits, scheduler.status, scheduler.audit
         self.next_step, self.take_mail = scheduler.next_step, scheduler.take_mail
-        self.holdings = scheduler.holdings
+        self.holdings, self._scheduler = scheduler.holdings, scheduler
+
+    @property
+    def is_at_rest(self):
+        return self._scheduler.is_at_rest
 
 
 class Node:
@@ -62,6 +66,7 @@ class Node:
             stage, rank = divmod(index, layout.tp)
             drafter = scenario.drafter if role == "decode" else None
             fake = model.FakeModel(shard, rank, scenario.limits[role].paging, groups[stage], world, drafter)
+            fake.weights = world.weights_of(version)
             post, close_link = partial(self.post, index), partial(world.network.close_link, self, index)
             self.stages.append(Stage(layout, index, fake, post, close_link, lambda: world.now, self.open_stores(fake)))
             world.network.addresses[shard.name] = self, index
@@ -197,6 +202,7 @@ class World:
     now = 0.0
     has_unknown_bugs = False
     node_class = Node
+    supervisor_class = Supervisor
     flag = ""  # by which the command line chooses it
 
     def __init__(self, seed, retentions=None):
@@ -214,7 +220,7 @@ class World:
 
     def populate(self, seed):
         scenario = self.scenario
-        self.supervisor = Supervisor(self, self.node_class)
+        self.supervisor = self.supervisor_class(self, self.node_class)
         for number, request in enumerate(scenario.requests):
             self.at(request.at, self.submit, str(number), request)
         for times, act in (
@@ -272,6 +278,13 @@ class World:
         for router in self.supervisor.routers:
             for record, stream in router.streams.items():
                 check_index(router, stream.node, record)
+
+    def weights_of(self, version):
+        """Of the fake model. Without a trainer, all versions have the same."""
+        return 0
+
+    def stream_dropped(self, stream):
+        raise AssertionError("promise 6: a sound stream was dropped")
 
     def any_router(self):
         return self.rng.choice(self.supervisor.routers)
