@@ -54,7 +54,7 @@ class Autoscaling:
     def _is_steady(self) -> bool:
         state = self._state
         serves = state.started and state.membership().serving is not None and self._ready_decodes > 0
-        return serves and not state.reconciler.is_rolling_out
+        return serves and not (state.reconciler.is_rolling_out or state.refits.wanted.holds_calls)
 
     def _take(self, sample: Sample) -> None:
         state = self._state
