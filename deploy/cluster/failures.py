@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 class _Failing:
     """A pipeline that has failed for another cause than room, and has not been ready since."""
 
+    info: PipelineInfo
     since: float  # moved later by each wait that ends in a lack of room
     last_noted: float
     lacks_room: bool = False
@@ -45,7 +46,7 @@ class ReplacementFailures:
         now, lacks_room = self._clock(), isinstance(error, NoRoomError)
         if lacks_room and info.id not in self._failing:
             return
-        failing = self._failing.setdefault(info.id, _Failing(since=now, last_noted=now))
+        failing = self._failing.setdefault(info.id, _Failing(info, since=now, last_noted=now))
         if lacks_room:
             failing.since += now - failing.last_noted
         failing.last_noted, failing.lacks_room = now, lacks_room
@@ -60,9 +61,14 @@ class ReplacementFailures:
             info.problem = None
 
     def clear(self, info: PipelineInfo) -> None:
-        """The pipeline is ready, or no longer wanted."""
+        """The pipeline is ready."""
         info.problem = None
         self._failing.pop(info.id, None)
+
+    def forget_removed(self) -> None:
+        """Another pipeline may take the name of one, and must not take over its count."""
+        infos = self._state.pipeline_infos
+        self._failing = {name: each for name, each in self._failing.items() if infos.get(name) is each.info}
 
     async def gave_up(self) -> str:
         while self.fatal is None:

@@ -109,8 +109,7 @@ class Pipelines:
             if each.number != self._reconciler.tries.get(name):
                 each.task.cancel()
                 self._end_try(each.info)
-                if each.info is not self._state.pipeline_infos.get(name):
-                    self.failures.clear(each.info)
+        self.failures.forget_removed()
 
     def begin_new_tries(self) -> None:
         reconciler, infos = self._reconciler, self._state.pipeline_infos

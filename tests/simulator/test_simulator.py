@@ -273,10 +273,6 @@ def test_a_roll_call_that_finds_too_little_or_too_much_is_caught(monkeypatch, bu
     assert_caught(finding, EVERY_TOKEN)
 
 
-def drains_before_the_routers_have_heard(reconciler, version, routers):
-    return all(version not in each.versions for each in routers)
-
-
 def never_cuts(reconciler, version, routers, is_over=Reconciler._is_over):
     reconciler._calls_wait_since = math.inf
     return is_over(reconciler, version, routers)
@@ -285,7 +281,6 @@ def never_cuts(reconciler, version, routers, is_over=Reconciler._is_over):
 @pytest.mark.parametrize(
     ("method", "bug", "finding", "first"),
     [
-        ("_is_over", drains_before_the_routers_have_heard, "promise 3: a call has lost its version", 1113),
         ("_is_over", lambda *_: True, "promise 3: calls lose their version before their time", 26),
         ("_has_sibling", lambda *_: True, "promise 3: calls lose their version before their time", 26),
         ("_is_over", never_cuts, "promise 6: old calls keep new ones waiting", 13171),

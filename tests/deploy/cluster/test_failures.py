@@ -75,6 +75,14 @@ def test_a_pipeline_that_became_ready_has_no_problem_and_starts_its_count_again(
     assert not world.fail(TIMEOUT, "decode-0", "decode-1")
 
 
+def test_a_pipeline_that_takes_the_name_of_a_removed_one_starts_its_own_count():
+    world = World()
+    world.fail(0, "decode-0", "decode-1")
+    world.pipeline_infos["decode-0"] = PipelineInfo("decode-0", "decode")
+    world.failures.forget_removed()
+    assert not world.fail(TIMEOUT, "decode-0", "decode-1")
+
+
 def test_a_fault_of_the_router_goes_to_the_log_and_not_to_clients(caplog):
     world = World()
     world.fail(0, "decode-0", error=KeyError("detail"))

@@ -137,6 +137,12 @@ def test_the_old_weights_make_room_only_if_their_files_are_intact(can_reread_old
     assert cluster.history[-1] == (ends_on, whole(ends_on, 0, 1))
 
 
+def test_a_router_that_has_not_heard_of_the_new_version_may_still_open_calls_on_the_old():
+    cluster = Cluster(0, 1, spare=1)
+    cluster.router = replace(cluster.router, revision=0)
+    assert cluster.wish(version="new").run(1000).ready() == whole("old", 0, 1) + whole("new", 0, 1)
+
+
 def test_if_the_old_version_fails_too_it_is_tried_for_good_and_no_call_is_held_meanwhile():
     cluster = Cluster(1, 1, spare=0)
     cluster.fails = lambda info: True
