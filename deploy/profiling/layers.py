@@ -81,7 +81,8 @@ class RandomLayers:
         blocks = min(max(pages // max(paging.row_pages, 1), longest), self.streams * longest)
         counts = [self.streams if group.keeps is Keeps.SNAPSHOT else blocks for group in paging.groups]
         sizes = [count * group.pages for count, group in zip(counts, paging.groups, strict=True)]
-        return [own.view(count, -1) for own, count in zip(torch.arange(sum(sizes)).split(sizes), counts, strict=True)]
+        pools = torch.split(torch.arange(sum(sizes)), sizes)
+        return [pool.view(count, -1) for pool, count in zip(pools, counts, strict=True)]
 
     def extents(self, stream: int, tokens: int) -> tuple[Extent, ...]:
         """The same for a stream each time, in random order."""

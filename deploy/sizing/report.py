@@ -100,7 +100,7 @@ def as_text(report: Report) -> str:
 
 def _table(report: Report) -> str:
     unit = "GPUs" if report.device.kind == "cuda" else "Hosts"
-    rows = [(unit, "Layout", "TTFT p50", "p99", "TPOT p50", "p99", "Busy", "")]
+    rows: list[tuple[str, ...]] = [(unit, "Layout", "TTFT p50", "p99", "TPOT p50", "p99", "Busy", "")]
     for layout in report.layouts:
         prediction = layout.prediction
         times = map(duration, prediction.latencies)
