@@ -111,7 +111,9 @@ def spec(running):
 
 
 def would_change_the_server(case):
-    """Whether the server might take this case as an order to start or stop processes, or to look for a model."""
+    """Whether the server might take this case as an order to start or stop work, or to look for a model or a host."""
+    if case.path in ("/pause_generation", "/release_memory_occupation", "/init_weights_update_group"):
+        return True
     if case.path in ("/admin/rollout", "/admin/retire", "/update_weights_from_disk"):
         return True
     given = case.body.values() if isinstance(case.body, dict) else ()
