@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _NAME = "weights/"
 _PROCESS_START_SECONDS = 60.0
+_RECEIVED_ARE_LOST = "No host has the weights that the trainer sent any more; roll out a checkpoint."
 _COPY_BYTES = 4 << 20  # at a time, through Ray's small object store
 
 
@@ -90,7 +91,8 @@ class OwnStores:
         self._holder.rename(old, new)
 
     async def copy_received(self, node: str, version: str, end: int) -> None:
-        """There is no other node."""
+        if not self._holder.is_begun(version):  # this process has taken over from the one that held them
+            raise UserError(_RECEIVED_ARE_LOST)
 
 
 class RemoteStores:
@@ -122,7 +124,7 @@ class RemoteStores:
                     if await self._call(source, "is_begun", version):
                         await self._copy(source, node, version, end)
                         return
-        raise UserError("No host has the weights that the trainer sent any more; roll out a checkpoint.")
+        raise UserError(_RECEIVED_ARE_LOST)
 
     async def _copy(self, source: str, target: str, version: str, end: int) -> None:
         for offset in range(RECEIVED_START, end, _COPY_BYTES):
