@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 URL = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8000"
-STEPS, SAMPLES, TOKENS = 15, 24, 6
+STEPS, SAMPLES, TOKENS = 10, 24, 6
 
 
 def post(path: str, **body: object) -> Any:
