@@ -217,7 +217,10 @@ def _why_none(search: Search, question: Question) -> str:
     )
     if not nearest.prediction.keeps_up:
         result = "falls behind, so raise --devices"
-    return f"No layout of up to {devices} meets the limits. The nearest, {report.describe(nearest.options)}, {result}."
+    text = f"No layout of up to {devices} meets the limits. The nearest, {report.describe(nearest.options)}, {result}."
+    if nearest.prediction.keeps_up and not all(each.prediction.requests for each in search.tried):
+        text += " Not every layout was simulated; --requests N takes the time for that."
+    return text
 
 
 def _method_notes(best: Candidate, load: Load, profile: Profile) -> list[str]:

@@ -5,11 +5,14 @@ lose pipelines until they are just enough.
 """
 
 import math
+import operator
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median
 from typing import NamedTuple
 
 from baton.common.errors import UserError
@@ -18,7 +21,7 @@ from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.layout import roles, shard_count
 from baton.common.plan.search import with_flags
 from baton.deploy.sizing.deployment import Deployment, Planner
-from baton.deploy.sizing.estimate import estimate
+from baton.deploy.sizing.estimate import Latencies, estimate
 from baton.deploy.sizing.loads import Load
 from baton.deploy.sizing.prediction import Prediction, Run, Targets
 
@@ -27,6 +30,7 @@ _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTHS_TRIED = 3  # at each width, from the first that fits
 _SHAPES_SIMULATED = 2  # of each role
 _HOPEFUL = 1.3  # an estimate that is this far over a target may still be wrong
+_BUSY_ON_A_TRACE = 0.65  # at its mean rate, since the simulation is of its busiest stretch
 _NEARLY_FULL = 0.85
 _NEARLY_IDLE = 0.1
 
@@ -51,13 +55,28 @@ class Effort:
         self.left = allowed
         self._deadline = deadline
         self._requests = requests
+        # Each simulation's latencies over its estimate's, by the role that read its prompts
+        self._corrections: defaultdict[Role, list[list[float]]] = defaultdict(list)
 
     def predict(self, deployment: Deployment, load: Load, *, keep: float = 0.0) -> Prediction:
-        run = Run(deployment, load, self._requests)
+        run, corrections = Run(deployment, load, self._requests), self._corrections[deployment.reader]
         if run.effort > min(self.left - keep, self._deadline - time.monotonic()):
-            return run.estimated()
+            return _corrected(run.estimated(), corrections)
         self.left -= run.effort
-        return run.simulated()
+        prediction = run.simulated()
+        pairs = zip(prediction.latencies, prediction.estimate.latencies, strict=True)
+        corrections.append([simulated / guess if guess else 1.0 for simulated, guess in pairs])
+        return prediction
+
+
+def _corrected(guess: Prediction, corrections: list[list[float]]) -> Prediction:
+    """The formulas miss a trace's bursts, and would pass layouts like those that have just failed."""
+    if not corrections:
+        return guess
+    factors = [max(median(column), 1.0) for column in zip(*corrections, strict=True)]
+    ttft_p50, ttft_p99, tpot_p50, tpot_p99 = map(operator.mul, guess.latencies, factors)
+    latencies = Latencies(ttft_p50, max(ttft_p50, ttft_p99), tpot_p50, max(tpot_p50, tpot_p99))
+    return replace(guess, latencies=latencies)
 
 
 def deploy_for(planner: Planner, options: ResolvedOptions, load: Load, *, on_one_host: bool) -> Deployment:
@@ -80,20 +99,20 @@ class Search:
         self.was_cut_short = False  # so a layout with fewer pipelines than the best may do
 
     def run(self) -> list[Candidate]:
-        """Best first, with only the smallest of each shape."""
+        """Best first, with only the smallest of each shape. Estimates count only if no simulation found a layout."""
         found = list(self._on_one_host()) if self._is_cpu else []
-        for start in [] if found else sorted(self._starts(), key=lambda start: start[1].devices):
+        for start in [] if found else self._in_order():
             options, deployment = start
             rivals = [each.deployment.devices for each in found if each.deployment.reader == deployment.reader]
             if deployment.devices <= min(rivals, default=self._most_devices):
                 with suppress(UserError):  # more pipelines need more staging, which may not fit
                     found += filter(None, [self._refine(options)])
-        return sorted(found, key=self._merit)
+        simulated = [each for each in found if each.prediction.requests]
+        return sorted(simulated or found, key=self._merit)
 
-    def _merit(self, each: Candidate) -> tuple[int, bool, float, float]:
+    def _merit(self, each: Candidate) -> tuple[int, float, float]:
         latencies = each.prediction.latencies
-        is_estimate = not each.prediction.requests
-        return each.deployment.devices, is_estimate, self._targets.share_used(latencies), latencies.ttft_p99
+        return each.deployment.devices, self._targets.share_used(latencies), latencies.ttft_p99
 
     def _on_one_host(self) -> Iterator[Candidate]:
         """More pipelines than these would only share the same cores."""
@@ -108,6 +127,13 @@ class Search:
                     yield self.tried[-1]
 
     # By estimate
+
+    def _in_order(self) -> list[tuple[ResolvedOptions, Deployment]]:
+        """By their devices, but the best colocated and the best separate layout first, while there is effort left."""
+        starts = sorted(self._starts(), key=lambda start: (start[1].devices, start[1].reader != "prefill"))
+        readers = [deployment.reader for _, deployment in starts]
+        places = sorted(range(len(starts)), key=lambda place: readers[place] in readers[:place])
+        return [starts[place] for place in places]
 
     def _starts(self) -> Iterator[tuple[ResolvedOptions, Deployment]]:
         """Decode sets TPOT and prefill sets TTFT, nearly apart from one another, so each role is ranked by itself."""
@@ -137,19 +163,21 @@ class Search:
     ) -> list[tuple[Shape, int]]:
         """The shapes for that role, each with the number that it needs, by their devices."""
         ranked = []
+        most_busy = 1.0 if self._load.requests == math.inf else _BUSY_ON_A_TRACE
         for shape, (options, deployment) in shapes:
             for other in deployment.counts:
                 deployment = deployment.with_count(other, MOST_REPLICAS)
             counts = range(1, min(self._most_devices // (shape.tp * shape.pp), MOST_REPLICAS) + 1)
 
-            def share_used(count: int, deployment: Deployment = deployment) -> float:
+            def share_used(count: int, busy: float, deployment: Deployment = deployment) -> float:
                 guess = estimate(deployment.with_count(role, count), self._load.demand)
-                return targets.share_used(guess.latencies) if guess.busy[role] < 1 else math.inf
+                return targets.share_used(guess.latencies) if guess.busy[role] < busy else math.inf
 
-            place = min(bisect_left(counts, True, key=lambda count: share_used(count) <= 1), len(counts) - 1)
-            count, used = counts[place], share_used(counts[place])
+            place = bisect_left(counts, True, key=lambda count: share_used(count, most_busy) <= 1)
+            count = counts[min(place, len(counts) - 1)]
+            used = share_used(count, 1.0)
             if used <= _HOPEFUL:
-                ranked.append(((used > 1, count * shape.tp * shape.pp, used), shape, count))
+                ranked.append(((place == len(counts), count * shape.tp * shape.pp, used), shape, count))
             elif not options.prefill_replicas:
                 largest = deployment.with_count(role, count)
                 options = options.model_copy(update={"decode_replicas": count})
@@ -187,7 +215,7 @@ class Search:
             more = min(max(step, count // 8), room, MOST_REPLICAS - count)
             if more < 1:
                 return None
-            best, step = self._try(_with_replicas(best.options, role, count + more)), 2 * step
+            best, step = self._try(_with_replicas(best.options, role, count + more), keep), 2 * step
         for role in too_few:
             best = self._shrink(best, role, too_few[role], keep)
         return best

@@ -1,4 +1,5 @@
 import json
+import math
 import shlex
 
 import msgspec
@@ -16,6 +17,7 @@ from baton.deploy.sizing.deployment import Planner
 from baton.deploy.sizing.estimate import capacity, estimate
 from baton.deploy.sizing.loads import Arrival, SteadyLoad, TraceLoad
 from baton.deploy.sizing.prediction import Run
+from baton.deploy.sizing.search import Effort
 from baton.deploy.sizing.times import StageTimes
 from tests.support.shapes import write_shape
 
@@ -113,6 +115,23 @@ def test_the_best_layout_meets_the_limits_as_launched_and_one_pipeline_fewer_doe
     assert size(f"{question} {shlex.join(flags[1:])}")["layouts"] == [best]
     fewer = size(f"{question} {shlex.join(flags[1:])} --prefill-replicas {best['prefill_replicas'] - 1}")
     assert not fewer["layouts"][0]["meets_limits"]
+
+
+def test_when_the_effort_runs_out_an_estimate_does_not_outrank_a_simulation(size, path, monkeypatch):
+    monkeypatch.setattr(command, "_SEARCH_EFFORT", 0.1)  # which pays for one
+    question = "--input-len 64 --output-len 3 --rate 10 --ttft 5 --devices 8 --json"
+    (layout,) = size(f"--profile {path} {question}")["layouts"]
+    assert layout["simulated_requests"]
+
+
+def test_an_estimate_is_corrected_by_the_simulations_before_it(model, profile):
+    deployment = deploy(model, profile, prefill_replicas=0)
+    burst = TraceLoad([Arrival(100 * (number // 8), 200, 2, [number + 1]) for number in range(9)])
+    effort = Effort(Run(deployment, burst).effort, math.inf)
+    simulated, estimated = (effort.predict(deployment, burst) for _ in range(2))
+    assert simulated.requests and not estimated.requests
+    assert estimated.latencies.ttft_p99 == pytest.approx(simulated.latencies.ttft_p99)
+    assert estimated.latencies.ttft_p99 > 2 * estimated.estimate.latencies.ttft_p99
 
 
 def test_a_part_of_a_large_cluster_stands_for_all_of_it(model, profile, monkeypatch):
