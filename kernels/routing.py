@@ -15,8 +15,8 @@ class Scores(IntEnum):
 class Routing:
     """A token takes the `top_k` experts of the highest rank. The lower number wins a tie, between groups too.
 
-    An expert's rank is its logit under a softmax, or else its sigmoid, plus any correction that the mixture has.
-    Its weight is its score, without the correction, times `scale` and any scale of its own.
+    Logits are float32. An expert's rank is its logit under a softmax, or else its sigmoid, plus any correction
+    that the mixture has. Its weight is its score, without the correction, times `scale` and any scale of its own.
     """
 
     top_k: int
@@ -29,11 +29,6 @@ class Routing:
     @property
     def grouped(self) -> bool:
         return self.top_groups < self.groups
-
-    @property
-    def float32(self) -> bool:
-        """Whether the router's weights and logits are float32, as the authors of every sigmoid router keep them."""
-        return self.scores == Scores.SIGMOID
 
     def obstacle(self, count: int) -> str | None:
         """Why it cannot choose among that many experts, as the rest of a sentence."""

@@ -15,7 +15,7 @@ import msgspec
 from baton.common.errors import UserError
 from baton.common.messages import Range
 from baton.common.models.blocks import Mlp, divide, longest
-from baton.common.models.dense import Dense, Float32
+from baton.common.models.dense import Float32
 from baton.common.models.dimensions import Dimensions
 from baton.common.models.dtypes import FLOATS
 from baton.common.models.format import Expected, Reader
@@ -114,7 +114,8 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
     if obstacle := routing.obstacle(router.count):
         raise UserError(f"The model's config {obstacle}.")
     part = layer.part(router.module, (router.count, router_input.width))
-    matrix = Matrix(part.module, (part,), Float32() if routing.float32 else Dense(), router.bias)
+    # Rounding here can change a token's experts, which moves its logprob far more than rounding elsewhere.
+    matrix = Matrix(part.module, (part,), Float32(), router.bias)
     sharers = _ranks_per_expert(layer, first_expert, router.count)
     team, place = divmod(layer.rank, sharers)
     own = divide(router.count, layer.tp // sharers)[team]
@@ -126,9 +127,7 @@ def _routed(layer: Layer, router_input: Value, x: Value, router: Router, first_e
 
     # A token has a row in each of its experts, and no kernel set pads a group. So no routing needs more than this.
     layer.row_activations += routing.top_k * (2 * x.width + 3 * down.shape[1])
-    layer.row_floats += 4 * router.count + 8 * routing.top_k
-    if routing.float32:  # its input is widened, and it keeps its scores apart from its ranks
-        layer.row_floats += router_input.width + 3 * router.count
+    layer.row_floats += router_input.width + 7 * router.count + 8 * routing.top_k
     layer.own_experts.append(own)
     name = layer.declare(weights).name
     chosen = layer.keep_routed_experts(routing.top_k, router.count)

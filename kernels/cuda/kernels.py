@@ -120,7 +120,7 @@ class TritonKernels(KernelSet):
         if isinstance(stored, Quantized):
             return quantized.multiply(x, weight.tiles, weight.outputs, weight.bias)
         if stored.dtype == x.dtype:
-            return functional.linear(x, stored, weight.bias)
+            return functional.linear(x, stored, None if weight.bias is None else weight.bias.to(x.dtype))
         y = x.new_empty(len(x), weight.outputs)
         width = max(WIDEN_ELEMENTS // weight.inputs, 1)
         for start in range(0, weight.outputs, width):
@@ -140,7 +140,7 @@ class TritonKernels(KernelSet):
         if slots is None:
             slots = x.new_zeros(len(x), dtype=torch.int32)
         router_input = x if router_input is None else router_input
-        logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
+        logits = self.linear(router_input.float(), weights.router)
         choices = experts.route(logits, slots, routing, weights.correction, weights.scales, weights.own, chosen)
         inner = apply_gate(experts.multiply(x, weights.gate_up, choices), weights.gate_up.gate)
         return experts.combine(experts.multiply(inner, weights.down, choices), choices)

@@ -129,7 +129,7 @@ class ReferenceKernels(KernelSet):
     def _multiply(self, x: Tensor, weight: PlainLinear) -> Tensor:
         stored = weight.weight
         if isinstance(stored, Tensor) and stored.dtype == x.dtype:
-            return functional.linear(x, stored, weight.bias)
+            return functional.linear(x, stored, None if weight.bias is None else weight.bias.to(x.dtype))
         y = x.new_empty(len(x), weight.outputs)
         width = max(SLICE // weight.inputs // 8, 1) * 8
         for start in range(0, weight.outputs, width):
@@ -149,8 +149,8 @@ class ReferenceKernels(KernelSet):
     ) -> Tensor:
         assert isinstance(weights, PlainMixture)
         router_input = x if router_input is None else router_input
-        logits = self.linear(router_input.float() if routing.float32 else router_input, weights.router)
-        numbers, shares = experts.route(logits.float(), weights, routing)
+        logits = self.linear(router_input.float(), weights.router)
+        numbers, shares = experts.route(logits, weights, routing)
         if chosen:
             latent.store_rows(numbers.sort().values, *chosen)
         total = torch.zeros_like(x, dtype=torch.float32)
