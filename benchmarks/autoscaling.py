@@ -2,10 +2,12 @@
 
 python -m benchmarks.autoscaling TRACE.jsonl
 
-The rate swings 5:1 over the day, and doubles for ten minutes in each of four bursts. A pipeline takes five minutes to
-start, and is paid for from when it is asked for. The routers, schedulers and autoscaler are the real ones. To simulate
-a day in minutes, steps take 8 times Llama-8B's, so that fewer requests fill a cluster, and a simulated token stands
-for 32. That makes every first token about four seconds late.
+The rate swings 5:1 over the day, and is half as high again for ten minutes in each of four bursts. A pipeline takes
+five minutes to start, and is paid for from when it is asked for. Routers, schedulers and autoscaler are the real ones.
+
+To simulate a day in minutes, steps take 8 times Llama-8B's, so that fewer requests fill a cluster, and a simulated
+token stands for 32. Before its first token a request waits for about four decode steps, which thus take 32 times too
+long. That excess is taken off.
 """
 
 import argparse
@@ -18,7 +20,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 from baton.common import messages as m
 from baton.common.options import Options
@@ -32,10 +33,13 @@ from benchmarks import simulated
 from benchmarks.routing import TOKENS_PER_HASH
 
 HOUR, DAY = 3600, 86400
+NOON_RATE = 2
+AT_THE_PEAK = {"prefill": 13, "decode": 15}  # about what the highest burst needs
 SWING, BURST_HOURS, BURST_SECONDS = 5, (3, 8, 15, 20), 600
 START_SECONDS = 300
 POOL_TOKENS = 400_000
 SLOWDOWN, GRAIN = 8, 32
+STEPS_TO_A_FIRST_TOKEN = 4  # for its grant, its loan, its commit, and its own
 TTFT, TPOT = 30.0, 0.15
 ROLES: tuple[m.Role, ...] = ("prefill", "decode")
 
@@ -64,13 +68,13 @@ def pipeline_spec(role: m.Role) -> PipelineSpec:
     return PipelineSpec((stage,), limits, tp=spec.devices)
 
 
-def arrivals(peak: float, seconds: float) -> Iterator[float]:
+def arrivals(burst: float) -> Iterator[float]:
     """Random, at a rate that is lowest at midnight."""
     rng, now = random.Random(0), 0.0
-    while (now := now + rng.expovariate(2 * peak)) < seconds:
+    while (now := now + rng.expovariate(burst * NOON_RATE)) < DAY:
         share = (1 + (SWING - 1) * math.sin(math.pi * now / DAY) ** 2) / SWING
         in_burst = any(0 <= now - hour * HOUR < BURST_SECONDS for hour in BURST_HOURS)
-        if rng.random() < share * (1 if in_burst else 0.5):
+        if rng.random() < share * (1 if in_burst else 1 / burst):
             yield now
 
 
@@ -81,8 +85,9 @@ def prompt_of(row: dict, lap: int) -> list[int]:
 
 
 def meets_limits(trace: Trace) -> bool:
-    tpot = (trace.last_token - trace.first_token) / max(trace.completion_tokens - 1, 1) / GRAIN
-    return trace.first_token - trace.arrived <= TTFT and tpot <= TPOT
+    step = (trace.last_token - trace.first_token) / (trace.completion_tokens - 1)
+    ttft = trace.first_token - trace.arrived - STEPS_TO_A_FIRST_TOKEN * (step - step / GRAIN)
+    return ttft <= TTFT and step / GRAIN <= TPOT
 
 
 class Day:
@@ -98,13 +103,13 @@ class Day:
         self._ready = {role: [self.cluster.add(role) for _ in range(count)] for role, count in counts.items()}
         self._starting: dict[m.Role, list[float]] = {role: [] for role in ROLES}  # when each is ready
 
-    def run(self, rows: list[dict], peak: float, seconds: float) -> None:
+    def run(self, rows: list[dict], burst: float) -> None:
         cluster, interval = self.cluster, self._autoscaler.interval if self._autoscaler else 10
-        for number, arrival in enumerate(arrivals(peak, seconds)):
+        for number, arrival in enumerate(arrivals(burst)):
             lap, place = divmod(number, len(rows))
             tokens = 1 + math.ceil(rows[place]["output_length"] / GRAIN)
             cluster.submit(arrival, partial(prompt_of, rows[place], lap), tokens)
-        while cluster.clock.now < seconds:
+        while cluster.clock.now < DAY:
             cluster.run(cluster.clock.now + interval)
             starting = sum(len(self._starting[role]) * self.devices[role] for role in ROLES)
             self.device_seconds += interval * (starting + sum(each.spec.devices for each in cluster.pipelines))
@@ -150,31 +155,21 @@ class Day:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--peak", type=float, default=2, help="requests a second at noon (default: 2)")
-    parser.add_argument("--hours", type=float, default=24, help="stop after so many (default: 24)")
-    parser.add_argument("--fixed", type=int, nargs=2, metavar=("PREFILL", "DECODE"), help="run only this fixed size")
+    parser.add_argument("--burst", type=float, default=1.5, help="times the rate (default: 1.5)")
+    parser.add_argument("--only", choices=("autoscaled", "fixed"), help="each takes about ten minutes")
     arguments = parser.parse_args()
     rows = [json.loads(line) for line in arguments.trace.read_text().splitlines()]
-    load = rows, arguments.peak, arguments.hours * HOUR
-    counts = dict(zip(ROLES, arguments.fixed, strict=True)) if arguments.fixed else run_autoscaled(*load)
-    fixed = Day(counts, None)
-    fixed.run(*load)
-    fixed.report(f"Fixed at {counts}")
-
-
-def run_autoscaled(rows: list[dict], peak: float, seconds: float) -> dict[m.Role, int]:
-    """Returns its largest size."""
-    options = Options(ttft=TTFT, tpot=TPOT * GRAIN, max_prefill_replicas=64, max_decode_replicas=64)
-    scaled = Day({"prefill": 3, "decode": 3}, Autoscaler(options))
-    scaled.run(rows, peak, seconds)
-    scaled.report("Autoscaled")
-    turns = ", ".join(f"{role} {scaled.reversals(role)}" for role in ROLES)
-    print(f"Changes of direction: {turns}. The day and its bursts alone make {1 + 2 * len(BURST_HOURS)}.")
-    if at_noon := [wanted for time, wanted in scaled.history if abs(time - DAY / 2) < HOUR]:
-        noon = {role: round(median(each[role] for each in at_noon)) for role in ROLES}
-        devices = sum(noon[role] * scaled.devices[role] for role in ROLES)
-        print(f"Its usual size at noon, {noon}, would take {devices * seconds / HOUR:.0f} device-hours.", flush=True)
-    return {role: max(wanted[role] for _, wanted in scaled.history) for role in ROLES}
+    if arguments.only != "fixed":
+        options = Options(ttft=TTFT, tpot=TPOT * GRAIN, max_prefill_replicas=64, max_decode_replicas=64)
+        scaled = Day({"prefill": 3, "decode": 3}, Autoscaler(options))
+        scaled.run(rows, arguments.burst)
+        scaled.report("Autoscaled")
+        turns = ", ".join(f"{role} {scaled.reversals(role)}" for role in ROLES)
+        print(f"Changes of direction: {turns}. The day and its bursts alone make {1 + 2 * len(BURST_HOURS)}.")
+    if arguments.only != "autoscaled":
+        fixed = Day(AT_THE_PEAK, None)
+        fixed.run(rows, arguments.burst)
+        fixed.report(f"Fixed at {AT_THE_PEAK}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Decides how many pipelines each role should have. It is pure, and only edits what the reconciler desires.
 
-A role grows at once when the last --scale-down-delay, or the last tenth of it, needed more pipelines than chance
-explains. It gives pipelines up only if a somewhat higher load would not have needed them at any time during
+A role grows at once when the last --scale-down-delay needed more pipelines, or when the last tenth of it was busier
+than chance explains. It gives pipelines up only if a clearly higher load would not have needed them at any time during
 that delay. The gap between the two keeps it from oscillating. Pipelines that are still starting count as had.
 """
 
@@ -61,14 +61,14 @@ class Autoscaler:
         doubt = min(_USUAL_SIGMAS * usual.noise, _MOST_DOUBT)
         # Counting requests finds a burst soonest. One of long prompts or answers shows only in the work.
         surge = recent.surge_over(usual, _SURGE_SIGMAS)
-        needs, at_least, ample = (usual.needs(surge * factor) for factor in (1, 1 - doubt, 1 + _SPARE + doubt))
+        at_least, needs, ample = (usual.needs(surge * factor) for factor in (1, 1 + doubt, 1 + _SPARE + 2 * doubt))
         for role, certain in recent.needs(max(1 - _BURST_SIGMAS * recent.noise, 0)).items():
             if certain.pipelines > needs[role].pipelines:
                 needs[role], at_least[role] = recent.needs()[role], certain
                 ample[role] = max(ample[role], recent.needs(1 + _SPARE + min(recent.noise, _MOST_DOUBT))[role])
             elif surge > 1:
                 needs[role] = needs[role]._replace(reason=f"{needs[role].reason}, and {surge:.1f} times as many arrive")
-            if at_least[role].pipelines <= wanted[role] < needs[role].pipelines:  # it may be chance
+            if at_least[role].pipelines <= wanted[role] < needs[role].pipelines:  # there is only less to spare
                 needs[role] = needs[role]._replace(pipelines=wanted[role])
         return needs, {role: need.pipelines for role, need in ample.items()}
 
