@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from baton.common.errors import UserError
 from baton.common.transfer.control import ControlClient
 from baton.common.transfer.credentials import Credentials
 from baton.router.cluster import Cluster
@@ -112,7 +113,7 @@ class Member:
                     await self.supervisor.answer(cluster.router, number, answer)
 
     async def _ask(self, question: Question) -> dict[int, Any]:
-        with suppress(TimeoutError):
+        with suppress(TimeoutError, UserError):  # the supervisor is away, or the cluster is being stopped
             async with asyncio.timeout(_ASK_SECONDS):
                 return await self.supervisor.ask(self._cluster.router, question)
         return {}
