@@ -81,7 +81,7 @@ class Cluster:
         self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
         self._meter = LoadMeter(self.dispatcher) if options.autoscales else None
         if self._meter:
-            self.answerers["load"] = self._meter.read
+            self.answerers |= {"load": self._meter.read}
         self.router_info_changed = asyncio.Event()
 
         self.waking = Waking(self._apply_versions)

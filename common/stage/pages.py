@@ -284,7 +284,7 @@ class Pages:
         for first in range(0, len(rows), together):
             own = pages[first * of_group.pages : (first + together) * of_group.pages]
             extent = Extent(group, 0, together * page_size, own)
-            for run, part in zip(runs, rows[first : first + together].split(sizes, dim=1), strict=True):
+            for run, part in zip(runs, torch.split(rows[first : first + together], sizes, dim=1), strict=True):
                 yield run, extent, part
 
     def copy(self, copy: Copy) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -75,7 +75,7 @@ class Runner:
     ) -> None:
         self.kernels_name = kernels.name
         self.device = kernels.device
-        self.groups = [group for group, cells in enumerate(shard.pages.cells) if cells]
+        self.groups: Collection[int] = [group for group, cells in enumerate(shard.pages.cells) if cells]
         self._config = config
         self._options = options
         self._plan = plan
@@ -199,7 +199,7 @@ class Runner:
 
     def read_routed_experts(self, request: int, start: int, end: int) -> bytes:
         slots = self._tables.slots_of(request, start, end)
-        names = [layer.routed_experts and layer.routed_experts.name for layer in self.weights.shard.layers]
+        names = [each.routed_experts.name if each.routed_experts else None for each in self.weights.shard.layers]
         return self.pages.read_integers(names, slots, self._experts_of_a_token).numpy().tobytes()
 
     def read_blocks(self, group: int, pages: list[int]) -> Callable[[], Rows]:

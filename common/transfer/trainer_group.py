@@ -73,7 +73,7 @@ def _targets(sizes: Sequence[int], offsets: Sequence[int | None], store: Path, e
 
 
 def _take(group: Any, device: torch.device, sizes: Sequence[int], targets: Sequence[torch.Tensor | None]) -> None:
-    from_trainer: Any = dist.BroadcastOptions()  # type: ignore[attr-defined]
+    from_trainer: Any = dist.BroadcastOptions()
     from_trainer.rootRank = 0
     for size, target in zip(sizes, targets, strict=True):
         buffer = target

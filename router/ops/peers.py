@@ -44,7 +44,7 @@ class AllRouters:
         answers = [own, *(await self._cluster.ask_peers("detail", request_id, index)).values()]
         if details := [each for each in answers if isinstance(each, dict)]:
             return max(details, key=lambda detail: detail["arrived"])
-        for message, field, status in filter(None, answers):
+        for message, field, status in (each for each in answers if isinstance(each, tuple | list)):
             raise RequestError(message, field, status=status)
         raise UnknownRequestError
 
