@@ -10,7 +10,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.formats.awq import Awq
 from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
-from baton.common.models.dense import Dense
+from baton.common.models.dense import Dense, Float32
 from baton.common.models.shard import model_shard
 from baton.common.options import Options
 from baton.common.plan.memory import plan_pipeline
@@ -60,7 +60,8 @@ def test_minimax_rotates_as_many_features_as_its_publisher_counts(tmp_path):
 
 def test_stacked_experts_stay_unquantized_beside_quantized_attention(tmp_path):
     (layer,) = model_shard(qwen(tmp_path, model_type="granitemoe"), (1, 2)).layers
-    assert [matrix.format == Dense() for matrix, _ in layer.matrices()] == [False, False, True, True, True]
+    formats = [matrix.format for matrix, _ in layer.matrices()]
+    assert Dense() not in formats[:2] and formats[2:] == [Float32(), Dense(), Dense()]
 
 
 def test_a_layer_whose_experts_differ_in_format_is_refused(tmp_path):
