@@ -37,7 +37,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         self._grants: dict[DecodeSequence, int] = {}  # the pages that each RECEIVING sequence pins
         self._max_grants = limits.max_grants
         self._starved: OldestFirst[DecodeSequence] = OldestFirst()
-        self._followers: dict[int, list[DecodeSequence]] = {}  # by the request that they follow
+        self._unforked: dict[int, list[DecodeSequence]] = {}  # choices that wait for their parent, by its request
 
     # Commands
 
@@ -77,7 +77,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         parent = self._parent(sequence)
         if parent and parent.done < sequence.prompt_end:
             sequence.phase = Phase.FOLLOWING
-            self._followers.setdefault(parent.request, []).append(sequence)
+            self._unforked.setdefault(parent.request, []).append(sequence)
         self._add(sequence, in_front=command.resumed)
 
     def _regrant(self, sequence: DecodeSequence, command: m.Regrant) -> None:
@@ -178,11 +178,11 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             return None
         return parent
 
-    def _let_followers_in(self, parent: DecodeSequence) -> None:
-        for follower in self._followers.pop(parent.request, ()):
-            if follower.phase is Phase.FOLLOWING:
-                follower.phase = Phase.WAITING
-                self._waiting.add(follower, in_front=True)
+    def _let_choices_in(self, parent: DecodeSequence) -> None:
+        for choice in self._unforked.pop(parent.request, ()):
+            if choice.phase is Phase.FOLLOWING:
+                choice.phase = Phase.WAITING
+                self._waiting.add(choice, in_front=True)
 
     def _parent_to_fork(self, sequence: DecodeSequence) -> DecodeSequence | None:
         """Its parent, if that has the state at the prompt's end. Otherwise it gets what the cache has."""
@@ -230,7 +230,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     def _on_drop(self, sequence: DecodeSequence) -> None:
         self._starved.discard(sequence)
         self._unpin(sequence)
-        self._let_followers_in(sequence)
+        self._let_choices_in(sequence)
 
     # Progress
 
@@ -245,7 +245,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         if not (self._lookahead and work.sample):
             return
         is_last = sequence.cursor == sequence.last_position
-        must_be_forked = self._paging.has_points and sequence.request in self._followers
+        must_be_forked = self._paging.has_points and sequence.request in self._unforked
         if not (is_last or must_be_forked or sequence.isolated or sequence.opened.sampling.reads_history):
             sequence.tokens.append(m.FEED)
 
@@ -271,9 +271,9 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             self._report_commit(sequence, chunk)
         if sample is None or sequence.closed:
             return
-        if sequence.request in self._followers:
+        if sequence.request in self._unforked:
             # Now, while the blocks are still held: this token may be the parent's last.
-            self._let_followers_in(sequence)
+            self._let_choices_in(sequence)
             self._admit()
         if work.drafted:
             self.counters["draft_tokens"] += work.drafted
