@@ -21,6 +21,7 @@ from baton.common.errors import UserError
 from baton.common.plan.layout import shard_count
 from baton.common.runtime.actor import Assignment
 from baton.deploy.cluster.actor_group import ActorGroup
+from baton.deploy.cluster.cache_folder import check_cache_folder
 from baton.deploy.cluster.failures import ReplacementFailures
 from baton.deploy.cluster.links import LinkBuilder
 from baton.deploy.cluster.platforms import announce_platforms
@@ -196,6 +197,7 @@ class Pipelines:
         state, is_new = self._state, self._reconciler.is_new(info)
         await self.until_killed()  # their room may be needed
         await self._place(info)
+        await check_cache_folder(state, state.groups[info.id])
         if is_new:  # all are placed before any is planned: a share depends on who else is on the device
             self._placing.discard(info.id)
             if not (self._placing or state.started):

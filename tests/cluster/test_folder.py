@@ -3,12 +3,14 @@
 import random
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from benchmarks.harness.checkpoints import random_prompt, write_checkpoint
 from benchmarks.harness.cluster import Server, is_alive, wait_for
 from benchmarks.harness.families import WRITERS
+from benchmarks.harness.trainer import succeed
 from tests.cluster.test_retentions import answer_of, expected
 from tests.support.pipelines import LocalPipeline
 
@@ -75,3 +77,42 @@ def test_the_folder_outlives_a_restart_and_its_faults_cost_only_time(tmp_path):
         server.assert_clean()
         processes = folder_processes(server)
     wait_for(lambda: not any(map(is_alive, processes)), "the folder's processes to end")
+
+
+def test_two_servers_share_a_folder_through_updates_and_a_stop_right_after_a_burst(tmp_path):
+    models = [write_checkpoint(tmp_path / f"model{seed}", seed=seed) for seed in range(2)]
+    old, new = (LocalPipeline(model, kernels="native") for model in models)
+    prompt, *burst = [random_prompt(401, seed) for seed in range(13)]
+    flags = [*FLAGS, *COLOCATED, "--max-total-tokens", 1024, "--kv-cache-dir", tmp_path / "cache"]
+
+    def update(server, model):
+        succeed(server, "/pause_generation")
+        succeed(server, "/update_weights_from_disk", model_path=str(model))
+        succeed(server, "/continue_generation")
+
+    with Server(models[0], *flags) as other, Server(models[0], *flags, "--enable-hierarchical-cache") as trained:
+        assert cached_tokens(trained, old, prompt) == 0
+        wait_for(lambda: len(list(tmp_path.rglob("*.kv"))) == 26, "the writes")
+        assert cached_tokens(other, old, prompt) == 400
+        update(trained, models[1])
+        assert cached_tokens(trained, new, prompt) == 0
+        update(trained, models[0])
+        assert cached_tokens(trained, old, prompt) == 400
+        assert trained.pipeline("decode-0")["counters"]["tier_host_loaded_tokens"] == 0
+
+        with ThreadPoolExecutor(len(burst)) as clients:
+            list(clients.map(lambda each: trained.complete(each, 1), burst))
+        trained.process.terminate()
+        trained.process.wait(60)
+        assert [cached_tokens(other, old, each) for each in burst] == [400] * len(burst)
+
+
+def test_a_file_is_refused_as_the_folder_before_any_weights_load(tiny_model, tmp_path):
+    (tmp_path / "file").touch()
+    server = Server(tiny_model, *COLOCATED, "--kv-cache-dir", tmp_path / "file")
+    try:
+        assert server.process.wait(240) != 0
+    finally:
+        server.stop()
+    assert f"--kv-cache-dir {tmp_path}/file cannot be used on 127.0.0.1: Not a directory." in server.log
+    assert "Traceback" not in server.log and "Loading 1 stage" not in server.log
