@@ -191,7 +191,9 @@ class GenerateWriter:
             scored = zip(prompt.tokens, [None, *prompt.logprobs], strict=True)
             async for some in in_slices(islice(scored, self._first_scored, None), prompt.top_logprobs):
                 fields.extend(self._logprobs("input", some))
-        if row_bytes := self.generation.routed_row_bytes:
+        row_bytes = self.generation.routed_row_bytes
+        is_read = prompt.routed_experts or len(prompt.tokens) == 1  # unless it was aborted before its first token
+        if row_bytes and is_read:
             routed = self._routed_in_prompts[prompt.index] = RoutedExpertsText(self._first_routed * row_bytes)
             await routed.extend_in_turns(prompt.routed_experts)
             prompt.routed_experts = b""

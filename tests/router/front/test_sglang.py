@@ -3,6 +3,7 @@ from array import array
 
 import pytest
 
+from baton.router.dispatch.holding import ABORTED
 from baton.router.front import routed_experts
 from benchmarks.harness.checkpoints import EOS
 from tests.router.front.fake import experts_of, score
@@ -59,6 +60,15 @@ def test_routed_experts_are_int32_for_every_token_but_the_last(front, monkeypatc
     for reply in last_events + front.post("/generate", **body, routed_experts_start_len=start):
         routed = array("i", base64.b64decode(reply["meta_info"]["routed_experts"]))
         assert routed == experts_of((prompt + reply["output_ids"])[start:-1])
+
+
+def test_an_aborted_request_has_the_experts_of_all_its_tokens_or_no_such_field(front):
+    body = {"input_ids": [5, 6, 7], "return_routed_experts": True}
+    front.backend.script = [40, 41, ABORTED]
+    routed = front.post("/generate", **body)["meta_info"]["routed_experts"]
+    assert list(array("i", base64.b64decode(routed))) == list(experts_of([5, 6, 7, 40]))
+    front.backend.script = [ABORTED]
+    assert "routed_experts" not in front.post("/generate", **body)["meta_info"]
 
 
 def test_a_dense_model_refuses_to_return_experts(front, monkeypatch):
