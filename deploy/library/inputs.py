@@ -62,6 +62,7 @@ class SamplingParams:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True  # no effect: vLLM adds them only with tokenizers written in Python
     detokenize: bool = True
     logprobs: int | None = None  # how many alternatives to give beside each token
     prompt_logprobs: int | None = None

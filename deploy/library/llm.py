@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, ClassVar, Self
 
@@ -28,6 +28,11 @@ from baton.router.generate.service import Service
 Prepare = Callable[[Template, str, object], Request]
 Tools = Sequence[Mapping[str, Any]]
 
+_INSTEAD = {
+    "lora_request": "merge the adapter into the weights, and load that folder",
+    "chat_template": "give LLM its file, as chat_template",
+}
+
 
 class _Model:
     """What both forms have: an engine that ends with this object or with the program, whichever goes first."""
@@ -45,12 +50,17 @@ class _Model:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
         config = self._config
         name = config.tokenizer or config.model
         revision = config.revision if name == config.model else None
-        return AutoTokenizer.from_pretrained(name, revision=revision, cache_dir=config.download_dir)
+        cache = config.hub_environment().get("HF_HUB_CACHE")
+        return AutoTokenizer.from_pretrained(os.path.expanduser(name), revision=revision, cache_dir=cache)
 
     def _template(self, service: Service, params: SamplingParams | None) -> Template:
         with as_python_errors():
@@ -65,6 +75,13 @@ def _chat(tools: Tools | None, prompts: bool, continues: bool, variables: Mappin
         "chat_template_kwargs": variables,
     }
     return partial(Template.of_conversation, options=options)
+
+
+def _refuse_if_given(**arguments: object) -> None:
+    """Scripts for vLLM pass these on even when they are None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"{name} must be None; {_INSTEAD[name]}.")
 
 
 def _progress_bar(prompts: int, *, shown: bool) -> Any:
@@ -108,8 +125,10 @@ class LLM(_Model):
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt. The outputs are in the prompts' order."""
+        _refuse_if_given(lora_request=lora_request)
         return self._run(self._prepare(Template.of_prompt, as_prompts(prompts), sampling_params), use_tqdm)
 
     def chat(
@@ -122,8 +141,11 @@ class LLM(_Model):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answers each conversation, which is a list of OpenAI's messages."""
+        _refuse_if_given(chat_template=chat_template, lora_request=lora_request)
         prepare = _chat(tools, add_generation_prompt, continue_final_message, chat_template_kwargs)
         return self._run(self._prepare(prepare, as_conversations(messages), sampling_params), use_tqdm)
 

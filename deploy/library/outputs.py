@@ -26,7 +26,7 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
     logprobs: list[dict[int, Logprob]] | None = None  # for each token, its own and then its alternatives
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop", "length", or "abort" by a named cluster's trainer
     stop_reason: int | str | None = None  # the entry of `stop` or `stop_token_ids` that ended it
 
     def finished(self) -> bool:
@@ -68,13 +68,13 @@ class Answers:
     def add(self, delta: Delta) -> None:
         choice = self._choices[delta.index]
         self._with_news.add(delta.index)
-        assert delta.token is not None, "max_tokens is at least 1"
-        choice.token_ids.append(delta.token)
         if self._params.detokenize:
             choice.text += delta.text
-        if delta.logprob and choice.logprobs is not None:
-            choice.logprobs.append(self._scores(delta.token, delta.logprob))
-            choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + delta.logprob.value
+        if delta.token is not None:  # an abort brings none
+            choice.token_ids.append(delta.token)
+            if delta.logprob and choice.logprobs is not None:
+                choice.logprobs.append(self._scores(delta.token, delta.logprob))
+                choice.cumulative_logprob = (choice.cumulative_logprob or 0.0) + delta.logprob.value
         if delta.finish:
             choice.finish_reason = delta.finish
             if isinstance(delta.matched, str) or delta.matched in (self._params.stop_token_ids or ()):

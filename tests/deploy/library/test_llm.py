@@ -20,6 +20,7 @@ from baton.common.messages import Error
 from baton.deploy import library
 from baton.deploy.command.cli import parse_serve_args
 from baton.deploy.library.settings import config_of
+from baton.router.dispatch.holding import ABORTED
 from benchmarks.harness.checkpoints import EOS
 from tests.router.front.fake import until
 
@@ -223,6 +224,29 @@ def test_a_failed_request_raises_and_the_next_call_works(llm, echo):
     echo.error = None
     assert answer(llm, [40], max_tokens=2).token_ids == [40, 40]
     assert not echo.running
+
+
+def test_an_answer_that_a_trainer_aborts_keeps_its_tokens(llm, echo):
+    echo.error = ABORTED
+    choice = answer(llm, [40], logprobs=0)
+    assert (choice.token_ids, len(choice.logprobs), choice.finish_reason) == ([40], 1, "abort")
+
+
+def test_vllms_arguments_that_ask_for_nothing_are_taken_and_the_others_refused(llm):
+    params = SamplingParams(max_tokens=1, skip_special_tokens=False, spaces_between_special_tokens=False)
+    assert llm.generate([40], params, lora_request=None)[0].outputs[0].token_ids == [40]
+    assert llm.chat(HI, params, chat_template=None, lora_request=None)[0].finished
+    with pytest.raises(ValueError, match="merge the adapter"):
+        llm.generate("Hi", lora_request=object())
+    with pytest.raises(ValueError, match="give LLM its file"):
+        llm.chat(HI, chat_template="{{ messages }}")
+
+
+def test_the_tokenizer_is_found_under_home_and_loaded_once(echo, tiny_model, monkeypatch):
+    monkeypatch.setenv("HOME", str(tiny_model.parent))
+    with LLM(f"~/{tiny_model.name}") as llm:
+        assert llm.get_tokenizer() is llm.get_tokenizer()
+        assert llm.get_tokenizer().encode("Hi") == echo.service.tokenizer.encode("Hi")
 
 
 def test_closing_ends_the_calls_of_other_threads(llm, echo):
