@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
 from baton.common.messages import Error, Failed, Generated, Logprob
@@ -39,6 +41,10 @@ class EchoEngine:
         self.most_running = 2**30  # beyond which it is overloaded
         self.held = False  # answers stop after their first token
         self.error: Error | None = None  # ends every answer after its first token
+
+    @cached_property
+    def checkpoint(self) -> PinnedCheckpoint:
+        return pin_checkpoint(str(self._model["folder"]))
 
     @asynccontextmanager
     async def open(self, config: Config) -> AsyncIterator["EchoEngine"]:

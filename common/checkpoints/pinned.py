@@ -60,6 +60,13 @@ class PinnedCheckpoint:
             digest.update(self.draft.fingerprint(options).encode())
         return digest.hexdigest()
 
+    def weights_digest(self) -> str:
+        """Unlike the fingerprint, it stays the same under other flags."""
+        digest = xxhash.xxh3_64()
+        for name, stored in sorted(self.tensors.items()):
+            digest.update(name.encode() + (stored.digests or b""))
+        return digest.hexdigest()
+
     def check_unchanged(self) -> None:
         """For those who read the folder during start-up: what they read belongs to this checkpoint."""
         if _stamps(self.folder) != self.stamps:

@@ -2,7 +2,7 @@
 
 Each line is appended as its request ends, and its `id` says which request that was:
 
-    batch_req_<format version>_<digest of the input>_<digest of the model's name>_<line number>
+    batch_req_<format version>_<digest of the input>_<of the model's name>_<of its weights>_<line number>
 
 So there is no second file to fall out of step. A kill can tear only the last line, which the next run cuts off.
 """
@@ -28,7 +28,9 @@ from baton.router.intake.errors import RequestError
 
 VERSION = 1
 
-_ID = re.compile(r"batch_req_v(?P<version>\d+)_(?:(?P<input>[0-9a-f]+)_(?P<model>[0-9a-f]+)_(?P<line>\d{1,18})$)?")
+_ID = re.compile(
+    r"batch_req_v(?P<version>\d+)_(?:(?P<input>[^_]+)_(?P<model>[^_]+)_(?P<weights>[^_]+)_(?P<line>\d{1,18})$)?"
+)
 _CURE = "choose another output file, or delete this one to start again"
 
 
@@ -38,12 +40,18 @@ class _Result(msgspec.Struct):
 
 
 class OutputFile:
+    """`read_earlier` and then `begin` check it. It changes only once all of it is known to be this batch's."""
+
     def __init__(self, path: Path, file: io.FileIO, requests: InputFile, model: str) -> None:
         self._path = path
         self._file = file
         self._requests = requests
         self._model = xxhash.xxh32_hexdigest(os.fsencode(model))
         self._id_prefix = f"batch_req_v{VERSION}_{requests.digest}_{self._model}_"
+        self._weights = ""
+        self._earlier_weights: set[str] = set()
+        self._torn_at: int | None = None
+        self._lacks_line_end = False
         self.errors = 0
 
     def add_reply(self, line: Line, request_id: str, body: bytes) -> None:
@@ -59,28 +67,37 @@ class OutputFile:
         self.errors += 1
 
     def _add(self, line: Line, response: object, error: object) -> None:
-        result = {"id": f"{self._id_prefix}{line.number}", "custom_id": line.custom_id}
+        result = {"id": f"{self._id_prefix}{self._weights}_{line.number}", "custom_id": line.custom_id}
         unwritten = memoryview(encode(result | {"response": response, "error": error}) + b"\n")
         with _writing(self._path):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
         self._requests.states[line.number] = State.NOTHING_TO_DO
 
-    def resume(self) -> None:
-        """Marks the lines that have results. It changes the file only once all of it is known to be this batch's."""
+    def read_earlier(self) -> None:
+        """Marks the lines that have results."""
         end = 0
-        raw = b"\n"
         with self._path.open("rb") as earlier:
             for number, raw in enumerate(earlier, 1):
                 if raw.strip():
                     result = _decode(raw)
                     if result is None and self._is_torn(raw):
-                        self._file.truncate(end)
+                        self._torn_at = end
                         return
                     self._take(number, result)
                 end += len(raw)
-        if not raw.endswith(b"\n"):
-            self._file.write(b"\n")
+                self._lacks_line_end = not raw.endswith(b"\n")
+
+    def begin(self, weights: str) -> None:
+        """`weights` is the digest of those that will give the results."""
+        if self._earlier_weights - {weights}:
+            raise UserError(f"{self._path} holds results from before the model's weights changed; {_CURE}.")
+        self._weights = weights
+        with _writing(self._path):
+            if self._torn_at is not None:
+                self._file.truncate(self._torn_at)
+            if self._lacks_line_end:
+                self._file.write(b"\n")
 
     def _is_torn(self, raw: bytes) -> bool:
         """With no result before it, only its own first bytes can show that the file is this batch's."""
@@ -100,6 +117,7 @@ class OutputFile:
             raise UserError(f"{path} belongs to another input than {self._requests.path}; {_CURE}.")
         if found["model"] != self._model:
             raise UserError(f"{path} holds the results of another model; {_CURE}.")
+        self._earlier_weights.add(found["weights"])
         states[line] = State.NOTHING_TO_DO
         self.errors += result.error is not None
 
@@ -119,7 +137,7 @@ def open_output(path: Path, requests: InputFile, model: str) -> Iterator[OutputF
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(f"Another `baton run-batch` is writing {path}.") from None
-            results.resume()
+            results.read_earlier()
         yield results
         with _writing(path):
             os.fsync(file)

@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 from tqdm import tqdm
 
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.errors import UserError
 from baton.deploy.batch.input_file import InputFile, open_input
 from baton.deploy.batch.output_file import OutputFile, open_output
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
-    """Both files are checked before the model loads, and a batch that is complete loads none."""
+    """Both files are checked before the model loads, and a batch that is complete starts no engine."""
     model = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
     with (
         open_input(input_path) as requests,
@@ -33,6 +34,8 @@ def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
     ):
         if requests.unfinished:
             _run_until_signalled(_colocated_by_default(config), requests, results)
+        elif requests.requests:  # or the old results would pass for those of a model that was trained again
+            results.begin(pin_checkpoint(config.model, config.revision).weights_digest())
     log.info("%s has the results of all %d lines; %d are errors", output_path, requests.requests, results.errors)
 
 
@@ -45,6 +48,7 @@ def _colocated_by_default(config: Config) -> Config:
 
 def _run_until_signalled(config: Config, requests: InputFile, results: OutputFile) -> None:
     signals = Signals()
+    unfinished_before = requests.unfinished
 
     async def run() -> None:
         await first_of(_run(config, requests, results), signals.interrupt())
@@ -52,7 +56,7 @@ def _run_until_signalled(config: Config, requests: InputFile, results: OutputFil
     try:
         uvloop.run(run())
     except (Interrupted, UserError) as error:
-        if not signals.received and requests.unfinished == requests.requests:
+        if not signals.received and requests.unfinished == unfinished_before:
             raise
         cause = "Stopped by a signal." if signals.received else error
         if requests.unfinished:
@@ -63,6 +67,7 @@ def _run_until_signalled(config: Config, requests: InputFile, results: OutputFil
 
 async def _run(config: Config, requests: InputFile, results: OutputFile) -> None:
     async with open_engine(config) as engine:
+        results.begin(engine.checkpoint.weights_digest())
         await engine.start()
         log.info("Running %d of %d lines", requests.unfinished, requests.requests)
         began = time.monotonic()

@@ -13,6 +13,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.decode.actor import DecodeActor
 from baton.deploy.cluster.tasks import cancel, first_of
 from baton.deploy.config import Config
@@ -37,12 +38,14 @@ class Engine:
         self,
         cluster: Cluster,
         service: Service,
+        checkpoint: PinnedCheckpoint,
         member: Member,
         loading: asyncio.Task[None],
         watching: asyncio.Task[None],
     ) -> None:
         self.cluster = cluster
         self.service = service
+        self.checkpoint = checkpoint  # that it started with
         self._member = member
         self._loading = loading
         self._watching = watching
@@ -92,7 +95,7 @@ async def open_engine(
         stack.callback(_end_requests, cluster)  # first of all, so that no request slips in
         if access.tokenizer is None:
             await driver.share_tokenizer(tokenizer)
-        yield Engine(cluster, service, member, loading, watching)
+        yield Engine(cluster, service, access.checkpoint, member, loading, watching)
 
 
 async def _watch(cluster: Cluster, member: Member, driver: Driver) -> None:

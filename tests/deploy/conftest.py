@@ -17,5 +17,6 @@ def echo(tiny_model, monkeypatch):
     engine.prompts = []
     monkeypatch.setattr("baton.deploy.library.background.open_engine", engine.open)
     monkeypatch.setattr("baton.deploy.command.run_batch.open_engine", engine.open)
+    monkeypatch.setattr("baton.deploy.command.run_batch.pin_checkpoint", lambda *_: engine.checkpoint)
     monkeypatch.setattr("baton.deploy.engine.pacing.RETRY_SECONDS", 0.002)
     return engine

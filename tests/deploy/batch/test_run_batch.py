@@ -3,11 +3,13 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.common.checkpoints.pinned import pin_checkpoint
 from baton.common.errors import UserError
 from baton.common.messages import Error
 from baton.deploy.batch import input_file
@@ -126,14 +128,15 @@ def test_files_are_read_as_people_save_them(files, echo, encoding, end):
     assert "a\u2028b" in [echo.service.tokenizer.decode(prompt.tokens) for prompt in echo.prompts]
 
 
-def test_after_a_kill_at_any_byte_exactly_the_lines_without_a_whole_result_are_left(files, monkeypatch):
+def test_after_a_kill_at_any_byte_exactly_the_lines_without_a_whole_result_are_left(files, echo, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda file: None)
     files.run([line("é"), "{oops"])
     whole = files.output.read_bytes()
     ends = [at for at, byte in enumerate(whole) if byte == ord("\n")]
     for size in range(len(whole) + 1):
         files.output.write_bytes(whole[:size])
-        with open_input(files.input) as requests, open_output(files.output, requests, "tiny@main"):
+        with open_input(files.input) as requests, open_output(files.output, requests, "tiny@main") as results:
+            results.begin(echo.checkpoint.weights_digest())
             kept = [end for end in ends if end <= size]
             assert requests.unfinished == 2 - len(kept)
         assert files.output.read_bytes() == whole[: max(kept, default=-1) + 1]
@@ -176,8 +179,28 @@ def test_an_output_that_is_not_this_batchs_is_refused_and_left_as_it_was(files, 
     assert files.output.read_bytes() == before
 
 
+@pytest.mark.parametrize("cut", [0, 9], ids=["complete", "torn"])
+def test_other_weights_under_the_same_name_are_refused_but_a_copy_is_not(files, echo, tiny_model, tmp_path, cut):
+    files.run([line("a"), line("b")])
+    before = files.output.read_bytes()[: -cut or None]
+    files.output.write_bytes(before)
+    folder = shutil.copytree(tiny_model, tmp_path / "model", copy_function=shutil.copyfile)
+    copy = pin_checkpoint(str(folder))
+    weights = next(folder.glob("*.safetensors"))
+    content = bytearray(weights.read_bytes())
+    content[-4] ^= 1
+    weights.write_bytes(content)
+    echo.checkpoint = pin_checkpoint(str(folder))
+    with pytest.raises(UserError, match=r"weights changed; .* start again\.$"):
+        files.run()
+    assert files.output.read_bytes() == before
+    echo.checkpoint = copy
+    assert bodies(files.run()).keys() == {"a", "b"}
+
+
 def test_an_output_of_format_1_still_resumes(files, echo):
-    files.output.write_text('{"id":"batch_req_v1_6f3af0f0d418ea43_9c09e068_1","custom_id":"a","error":null}\n')
+    name = f"batch_req_v1_6f3af0f0d418ea43_9c09e068_{echo.checkpoint.weights_digest()}_1"
+    files.output.write_text(json.dumps({"id": name, "custom_id": "a", "error": None}) + "\n")
     assert [result["custom_id"] for result in files.run([line("a"), line("b")])] == ["a", "b"]
 
 
