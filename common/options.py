@@ -44,8 +44,10 @@ class Options(BaseModel):
     decode_tp: Positive = Field(
         default=1, description=f"Tensor-parallel ranks in each decode stage. Default: 1. {_PICKED}"
     )
-    ttft: float | None = Field(default=None, gt=0, description="Seconds to the first token that autoscaling keeps.")
-    tpot: float | None = Field(default=None, gt=0, description="Seconds for each later token that autoscaling keeps.")
+    ttft: float | None = Field(
+        default=None, gt=0, description="The time to the first token that autoscaling keeps, in seconds or as 500ms."
+    )
+    tpot: float | None = Field(default=None, gt=0, description="Likewise, the time for each later token.")
     min_prefill_replicas: Replicas = Field(default=1, description="The fewest prefill pipelines under autoscaling.")
     max_prefill_replicas: Replicas | None = Field(
         default=None, description="The most. It turns autoscaling on. Default: --prefill-replicas."
@@ -184,7 +186,8 @@ class Options(BaseModel):
     @property
     def moves_kv(self) -> bool:
         """Whether pipelines send each other KV. Colocated ones do, for a prefix that one has and another needs."""
-        return self.prefill_replicas > 0 or (self.decode_replicas > 1 and not self.disable_radix_cache)
+        _, most_decodes = self.replica_bounds("decode")
+        return self.prefill_replicas > 0 or (most_decodes > 1 and not self.disable_radix_cache)
 
     def replicas(self, role: Role) -> int:
         return self.prefill_replicas if role == "prefill" else self.decode_replicas

@@ -43,6 +43,13 @@ def _origin(text: str) -> str:
     return text.rstrip("/").lower()  # as browsers send it
 
 
+def parse_seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d{0,9}\.?\d{1,20}(?:e[-+]?\d{1,2})?) ?(m?s)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise ValueError("should be a time above 0, such as 0.5 (seconds) or 50ms")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
 class SamplingDefaults(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -199,6 +206,11 @@ class Config(Options):
             return round(float(match[1]) * _MULTIPLES[match[2]])
         return value
 
+    @field_validator("ttft", "tpot", mode="before")
+    @classmethod
+    def _times_with_units(cls, value: object) -> object:
+        return parse_seconds(value) if isinstance(value, str) else value
+
     @field_validator("served_model_name", "allowed_origins", mode="before")
     @classmethod
     def _one_or_a_json_list(cls, value: object) -> object:
@@ -293,7 +305,7 @@ class Config(Options):
                 raise ValueError(f"{flag} needs --max-prefill-replicas, --max-decode-replicas or --fixed-devices.")
             return self
         if not (self.ttft and self.tpot):
-            raise ValueError("Autoscaling needs the limits to keep: give both --ttft and --tpot, in seconds.")
+            raise ValueError("Autoscaling needs the limits to keep: give both --ttft and --tpot.")
         if not self.prefill_replicas and (self.max_prefill_replicas or self.fixed_devices):
             raise ValueError("A colocated server has no prefill pipelines to scale; use --max-decode-replicas alone.")
         for role in ("prefill", "decode"):

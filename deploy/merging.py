@@ -68,6 +68,7 @@ BOTH_ROLES = {
     "pp_size": ("prefill_pp", "decode_pp"),
     "dp_size": ("prefill_replicas", "decode_replicas"),
 }
+_FOR_PREFILL = ("prefill_pp", "prefill_tp", "max_prefill_replicas")
 EP_SIZE = "ep_size"
 EP_SIZE_MEANING = "Above 1, the same as --enable-expert-parallel, which uses all the ranks of --tp-size and no more."
 
@@ -79,14 +80,24 @@ def build_config(*sources: Iterable[Setting], note: Callable[[str], object] = la
         merged |= _by_field(source)
     merged = without_data_parallel_attention(merged, note)
     _judge_foreign([merged.pop(name) for name in list(merged) if name not in Config.model_fields], note)
-    # A setting for the prefill role alone asks for that role, even where the default would do without it.
-    for own in list(merged.values()):
-        if own.name in ("prefill_pp", "prefill_tp") and own.text is not None:
-            merged.setdefault("prefill_replicas", Setting("prefill_replicas", "1", own.where))
+    merged |= _implied_replicas(merged)
     try:
         return Config.model_validate({name: s.text for name, s in merged.items() if s.text is not None})
     except ValidationError as error:
         raise UserError(_sentence(error, merged)) from None
+
+
+def _implied_replicas(merged: Mapping[str, Setting]) -> dict[str, Setting]:
+    """A role starts at its minimum. Settings for prefill ask for that role, even where the default would do without."""
+    given = {name: setting for name, setting in merged.items() if setting.text is not None}
+    implied = {}
+    for own in given.values():
+        if own.name in _FOR_PREFILL or (own.name == "fixed_devices" and own.is_on):
+            implied["prefill_replicas"] = Setting("prefill_replicas", "1", own.where)
+    for name in ("prefill_replicas", "decode_replicas"):
+        if fewest := given.get(f"min_{name}"):
+            implied[name] = Setting(name, fewest.text, fewest.where)
+    return {name: setting for name, setting in implied.items() if name not in merged}
 
 
 def _judge_foreign(settings: Iterable[Setting], note: Callable[[str], object]) -> None:

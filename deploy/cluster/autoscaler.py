@@ -5,6 +5,7 @@ than chance explains. It gives pipelines up only if a clearly higher load would 
 that delay. The gap between the two keeps it from oscillating. Pipelines that are still starting count as had.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Mapping
 
@@ -32,6 +33,7 @@ class Autoscaler:
         self._samples: deque[Sample] = deque(maxlen=SAMPLES + 1)
         self._sizes: dict[int, float] = {}  # of prompts, each with its weight
         self._kept: deque[Counts] = deque(maxlen=SAMPLES)  # what each of the last samples would not have given up
+        self._decided: Counts | None = None
 
     def decide(self, sample: Sample, wanted: Counts, now: float) -> Decision | None:
         """Call once in each `interval`."""
@@ -41,13 +43,14 @@ class Autoscaler:
         if len(self._samples) <= _RECENT_SAMPLES:
             return None
         needs, ample = self._needs(wanted)
-        self._kept.append(ample)
+        self._kept.append({**ample, **self._raised_by_hand(wanted, ample)})
         least = {role: self._bounded(role, needs[role].pipelines) for role in needs}
         kept = {role: self._bounded(role, max(each[role] for each in self._kept)) for role in needs}
         if self._options.fixed_devices:
             counts = self._moved(wanted, least, kept)
         else:
             counts = {role: self._resized(role, wanted[role], least[role], kept[role]) for role in needs}
+        self._decided = counts
         if counts == wanted:
             return None
         changes = [self._explain(role, wanted[role], counts[role], needs[role]) for role in needs]
@@ -72,22 +75,29 @@ class Autoscaler:
                 needs[role] = needs[role]._replace(pipelines=wanted[role])
         return needs, {role: need.pipelines for role, need in ample.items()}
 
+    def _raised_by_hand(self, wanted: Counts, ample: Counts) -> Counts:
+        """An operator's pipelines count as needed now, or they would be removed before they had even started."""
+        before = self._decided or wanted
+        return {role: count for role, count in wanted.items() if count > max(before[role], ample[role])}
+
     def _resized(self, role: Role, count: int, least: int, kept: int) -> int:
         if len(self._kept) == SAMPLES:
             count = min(count, kept)
         return self._bounded(role, max(count, least))
 
     def _moved(self, wanted: Counts, least: Counts, kept: Counts) -> Counts:
-        """A role that is short takes devices, as long as the other is left with the larger share of what it needs."""
+        """A role that is short takes idle devices, and the other's while that keeps the larger share of its need."""
         options, counts = self._options, dict(wanted)
         size = {role: options.pp(role) * options.tp(role) for role in counts}
         devices = sum(options.replicas(role) * size[role] for role in counts)
-        taker, giver = sorted(counts, key=lambda role: counts[role] / least[role])
-        while counts[taker] < least[taker]:
-            left = min((devices - (counts[taker] + 1) * size[taker]) // size[giver], counts[giver])
-            if left < self._bounded(giver, 0) or left / kept[giver] <= counts[taker] / least[taker]:
-                break
-            counts = {taker: counts[taker] + 1, giver: left}
+        neediest_first = sorted(counts, key=lambda role: counts[role] / least[role])
+        for taker, giver in itertools.permutations(neediest_first):
+            while counts[taker] < least[taker]:
+                left = min((devices - (counts[taker] + 1) * size[taker]) // size[giver], counts[giver])
+                is_fair = left >= self._bounded(giver, 0) and left / kept[giver] > counts[taker] / least[taker]
+                if left < counts[giver] and not is_fair:
+                    break
+                counts = {taker: counts[taker] + 1, giver: left}
         return counts
 
     def _bounded(self, role: Role, count: int) -> int:

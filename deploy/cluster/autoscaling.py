@@ -68,14 +68,14 @@ class Autoscaling:
         """As much of it as there is room for. What is left out is told once."""
         before = self._state.reconciler.desired.pipelines
         asked: Counts = {"prefill": decision.prefill, "decode": decision.decode}
-        counts, refusal = dict(asked), None
+        counts, refusal = asked, None
         while counts != before:
             try:
                 self._resize(counts)
                 break
             except UserError as error:
                 refusal = error
-                counts[max(counts, key=lambda role: counts[role] - before[role])] -= 1
+                counts = self._with_less_growth(counts, before)
         if counts == before and asked == self._refused:
             return
         self._refused = asked if refusal else None
@@ -84,3 +84,11 @@ class Autoscaling:
         log.info("Autoscaling: %s", decision.reason)
         self._state.decisions = [*self._state.decisions, decision][-KEPT_DECISIONS:]
         self._routers.publish()
+
+    def _with_less_growth(self, counts: Counts, before: Counts) -> Counts:
+        """With fixed devices, a role gives pipelines up only so that the other can grow."""
+        role = max(counts, key=lambda role: counts[role] - before[role])
+        growth = counts[role] - before[role]
+        if growth <= 0 or (growth == 1 and self._state.options.fixed_devices):
+            return before
+        return {**counts, role: counts[role] - 1}

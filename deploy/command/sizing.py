@@ -1,13 +1,12 @@
 """The flags of `baton profile` and `baton size`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from baton.common.errors import UserError
-from baton.deploy.config import Config
+from baton.deploy.config import Config, parse_seconds
 
 _RATES = 1e-6, 1e6
 
@@ -68,7 +67,7 @@ def size(
     """
     if rate is not None and not _RATES[0] <= rate <= _RATES[1]:
         raise UserError("--rate should be from {:g} to {:g} requests a second.".format(*_RATES))
-    limits = {name: parse_seconds(name, text) for name, text in (("ttft", ttft), ("tpot", tpot)) if text is not None}
+    limits = {name: _limit(name, text) for name, text in (("ttft", ttft), ("tpot", tpot)) if text is not None}
     from baton.deploy.sizing.command import Question, size
     from baton.deploy.sizing.prediction import Targets
 
@@ -76,8 +75,8 @@ def size(
     size(config, question, plot, as_json)
 
 
-def parse_seconds(flag: str, text: str) -> float:
-    match = re.fullmatch(r"(\d{0,9}\.?\d{1,20}(?:e[-+]?\d{1,2})?) ?(m?s)?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise UserError(f"--{flag} should be a time above 0, such as 0.5 (seconds) or 50ms, not {text!r}.")
-    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+def _limit(flag: str, text: str) -> float:
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise UserError(f"--{flag} {error}, not {text!r}.") from None

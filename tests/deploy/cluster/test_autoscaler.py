@@ -9,8 +9,10 @@ import pytest
 from pydantic import ValidationError
 
 from baton.common.options import Options
+from baton.common.plan.layout import choose_layout
 from baton.deploy.cluster.autoscaler import Autoscaler
 from baton.deploy.cluster.demand import Sample
+from baton.deploy.command.cli import parse_serve_args
 from baton.deploy.config import Config
 from baton.router.load import Traffic, Usage
 
@@ -105,6 +107,40 @@ def test_fixed_devices_follow_the_work_from_one_role_to_the_other(rate):
     assert cluster.run(HOUR, rate, prompt=500, answer=800).wanted["decode"] >= 10
     assert cluster.reversals() == 1
     assert all(15 <= 2 * each["prefill"] + each["decode"] <= 16 for each in cluster.history)
+
+
+def test_no_fixed_device_stays_idle_while_a_role_that_could_use_it_is_short():
+    cluster = Cluster(**LIMITS, fixed_devices=True, prefill_pp=4, prefill_replicas=3, decode_replicas=4)
+    cluster.history = [{"prefill": 3, "decode": 1}]
+    assert cluster.run(HOUR, 20, prompt=40000, answer=300).wanted == {"prefill": 3, "decode": 4}
+
+
+def test_pipelines_that_an_operator_adds_stay_for_the_delay():
+    cluster = Cluster(**ELASTIC).run(HOUR, 0)
+    cluster.history.append({"prefill": 1, "decode": 5})
+    assert cluster.run(590, 0).wanted["decode"] == 5
+    assert cluster.run(30, 0).wanted["decode"] == 1
+
+
+def serve(flags):
+    return parse_serve_args(f"m --ttft 1.5s --tpot 50ms {flags}".split())
+
+
+def test_limits_take_units_and_a_role_starts_at_its_minimum():
+    config = serve("--min-decode-replicas 2 --max-decode-replicas 4 --min-prefill-replicas 3 --max-prefill-replicas 4")
+    assert (config.ttft, config.tpot, config.prefill_replicas, config.decode_replicas) == (1.5, 0.05, 3, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "prefill"),
+    [("--fixed-devices", 1), ("--max-prefill-replicas 4", 1), ("--no-fixed-devices --max-decode-replicas 4", 0)],
+)
+def test_a_role_that_is_to_be_scaled_is_not_dropped_for_want_of_gpus(flags, prefill):
+    assert choose_layout(serve(flags).options(), 8, 1).prefill_replicas == prefill
+
+
+def test_a_colocated_pipeline_that_will_get_peers_can_share_prefixes_with_them():
+    assert serve("--prefill-replicas 0 --max-decode-replicas 2").moves_kv
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,22 @@ def test_a_decision_that_does_not_fit_is_carried_out_in_part_and_told_once(state
     assert state.membership().decisions == [Decision(0, 0, 3, f"{GROW.reason}. There is no room for all. It is full.")]
 
 
+@pytest.mark.parametrize("fixed_devices", [False, True])
+def test_a_refused_decision_takes_no_pipeline_away_for_nothing(state, loop, fixed_devices):
+    def resize(counts):
+        assert min(counts.values()) >= 1, "it would count down for ever"
+        if counts["decode"] > 3 or not fixed_devices:
+            raise UserError("It is full.")
+        state.reconciler.desired = replace(state.reconciler.desired, pipelines=dict(counts))
+
+    before = {"prefill": 2, "decode": 3}
+    state.reconciler.desired = replace(state.reconciler.desired, pipelines=before)
+    loop._state = Mock(reconciler=state.reconciler, options=Mock(fixed_devices=fixed_devices), decisions=[])
+    loop._resize = resize
+    loop._carry_out(Decision(0, 1, 5, "a move"))
+    assert state.reconciler.desired.pipelines == before
+
+
 def test_nothing_is_decided_while_no_version_serves(state, loop):
     state.reconciler.serving = None
     run(loop, 6)
