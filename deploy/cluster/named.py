@@ -1,7 +1,7 @@
 """A named cluster outlives its routers. Its supervisor is a detached Ray actor on Ray's head.
 
 If that dies, Ray starts another, which reads the state from the registry and finds its stages by name. Routers' calls
-wait meanwhile, and are then made again, so each of them must be safe to repeat.
+wait meanwhile, and are then made again, so each of them must be safe to repeat. If it freezes, `deadman.py` kills it.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from baton.common.errors import UserError
 from baton.common.options import Options, ResolvedOptions
 from baton.common.plan.resolve import resolve
 from baton.deploy.cluster.actor_group import wait_for_writes
+from baton.deploy.cluster.deadman import be_watched, frozen_after
 from baton.deploy.cluster.modes import Named
 from baton.deploy.cluster.registry import Registry
 from baton.deploy.cluster.state import State
@@ -52,6 +53,7 @@ class SupervisorActor:
         logger = logging.getLogger("baton")
         logger.setLevel(state.spec.log_level.upper())
         logger.addHandler(_Relay(self._supervisor))
+        self._watched = asyncio.create_task(be_watched(frozen_after(state.options.watchdog_timeout)))
         self._supervisor.begin()
 
     async def call(self, method: str, *arguments: object) -> object:

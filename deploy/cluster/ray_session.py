@@ -206,6 +206,12 @@ def _check_reachable(address: str) -> None:
     socket.create_connection((host.strip("[]"), int(port)), _HEAD_SECONDS).close()
 
 
+def head_address() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
 async def own_node_lost(period: float = _NODE_POLL_SECONDS) -> None:
     """Returns once Ray has declared the router's own node dead. From then on, the router cannot start any stage."""
     import ray

@@ -33,7 +33,7 @@ class Registry:
     def save(self, state: State) -> None:
         self._write(state, overwrite=True)
         for version in self._saved_versions.keys() - state.versions.keys():
-            internal_kv._internal_kv_del(self._key(f"version/{version}"), namespace=_NAMESPACE)
+            self._delete(f"version/{version}")
         self._saved_versions = dict(state.versions)
 
     def _write(self, state: State, *, overwrite: bool) -> None:
@@ -77,8 +77,19 @@ class Registry:
         return f"{self._cluster}/{name}".encode()
 
     def _put(self, name: str, value: object, *, overwrite: bool) -> None:
-        internal_kv._internal_kv_put(self._key(name), _pickled(value), overwrite, namespace=_NAMESPACE)
+        self._store(name, _pickled(value), overwrite=overwrite)
 
     def _get(self, name: str) -> Any:
-        data = internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)
+        data = self._fetch(name)
         return None if data is None else cloudpickle.loads(data)
+
+    # Where the bytes are kept
+
+    def _store(self, name: str, data: bytes, *, overwrite: bool) -> None:
+        internal_kv._internal_kv_put(self._key(name), data, overwrite, namespace=_NAMESPACE)
+
+    def _delete(self, name: str) -> None:
+        internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
+
+    def _fetch(self, name: str) -> bytes | None:
+        return internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)  # type: ignore[no-any-return]

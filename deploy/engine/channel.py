@@ -30,6 +30,7 @@ class ClusterAccess:
     checkpoint: PinnedCheckpoint
     has_folder: bool  # this host has the checkpoint's small files, in its folder
     tokenizer: Exported | None = None  # if another router has already built it
+    head_address: str = ""  # Ray's
 
 
 class Request(NamedTuple):
@@ -51,7 +52,14 @@ class Output(NamedTuple):
     text: str
 
 
-Message = Request | Reply | Output | logging.LogRecord
+class Saved(NamedTuple):
+    """For the engine to keep, in case it must replace the driver. With None, it forgets that name."""
+
+    name: str
+    data: bytes | None
+
+
+Message = Request | Reply | Output | Saved | logging.LogRecord
 
 
 class Channel:

@@ -17,8 +17,9 @@ from typing import Any, Literal, NoReturn, TextIO
 
 from baton.common.checkpoints.tokenizer import Exported
 from baton.common.errors import UserError
+from baton.common.options import ResolvedOptions
 from baton.common.release import release
-from baton.deploy.cluster.ray_session import own_node_lost
+from baton.deploy.cluster.ray_session import head_address, own_node_lost
 from baton.deploy.cluster.tasks import cancel, first_of
 from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors, Channel, ClusterAccess, Output, Reply, Request
@@ -41,12 +42,23 @@ class Driven:
         if release() != of_engine:
             raise UserError(f"This program imported Baton {of_engine}, but its files are now {release()}; restart it.")
 
+    async def pulse(self) -> None:
+        """That it answers shows that the event loop runs."""
+
     async def join(self, config: Config, actors: Actors) -> ClusterAccess:
-        logging.getLogger("baton").setLevel(config.log_level.upper())
-        joining = Joining(config, actors, self._stack, self._say, before_ray_starts=self._needs_clean_up.acquire)
-        access, self._supervisor = await joining.join()
+        access, self._supervisor = await self._joining(config).join(actors)
         self._needs_clean_up.acquire()
         return access
+
+    async def take_over(self, config: Config, options: ResolvedOptions, saved: dict[str, bytes]) -> str:
+        """In place of `join`, after a driver that froze. Returns the address of Ray's head."""
+        self._supervisor = self._joining(config).take_over(options, saved)
+        self._needs_clean_up.acquire()
+        return head_address()
+
+    def _joining(self, config: Config) -> Joining:
+        logging.getLogger("baton").setLevel(config.log_level.upper())
+        return Joining(config, self._stack, self._say, self._channel.send, self._needs_clean_up.acquire)
 
     async def supervise(self, method: str, *arguments: object) -> Any:
         assert self._supervisor

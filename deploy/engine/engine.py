@@ -20,6 +20,7 @@ from baton.deploy.config import Config
 from baton.deploy.engine.channel import Actors
 from baton.deploy.engine.driver import Driver
 from baton.deploy.engine.request_path import make_service
+from baton.deploy.engine.watchdog import Watchdog
 from baton.prefill.actor import PrefillActor
 from baton.router.cluster import Cluster
 from baton.router.generate.service import Service
@@ -101,7 +102,7 @@ async def open_engine(
 async def _watch(cluster: Cluster, member: Member, driver: Driver) -> None:
     """Keeps the router a member, until a failure that no replacement can mend."""
     try:
-        await first_of(member.run(), driver.failure())
+        await first_of(member.run(), driver.failure(), Watchdog(driver, cluster).run())
     finally:
         _end_requests(cluster)
 

@@ -20,10 +20,11 @@ from baton.common.options import ResolvedOptions
 from baton.common.plan.cards import Cards, Hosts
 from baton.common.plan.layout import explain_layout, shard_count
 from baton.common.plan.resolve import resolve
-from baton.deploy.cluster.ray_session import joined_ray, local_gpu_bytes, local_ray
+from baton.deploy.cluster.ray_session import head_address, joined_ray, local_gpu_bytes, local_gpus, local_ray
 from baton.deploy.config import Config
-from baton.deploy.engine.channel import Actors, ClusterAccess
+from baton.deploy.engine.channel import Actors, ClusterAccess, Saved
 from baton.deploy.fitting import Fitted, fit, read_configs
+from baton.router.membership import StoppedError
 
 if TYPE_CHECKING:
     from baton.deploy.cluster.modes import Mode
@@ -46,10 +47,11 @@ class SupervisorHandle(Protocol):
 class OwnSupervisor:
     """It runs on this process's event loop, and its cluster ends with it."""
 
-    def __init__(self, state: "State", say: Callable[[str], None]) -> None:
+    def __init__(self, state: "State", say: Callable[[str], None], save: Callable[["State"], None]) -> None:
         from baton.deploy.cluster.supervisor import Supervisor
 
-        self._supervisor = Supervisor(state, progress=say)
+        save(state)
+        self._supervisor = Supervisor(state, progress=say, save=save)
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await getattr(self._supervisor, method)(*arguments)
@@ -70,23 +72,52 @@ Joined = tuple[ClusterAccess, SupervisorHandle]
 @dataclass(frozen=True)
 class Joining:
     config: Config
-    actors: Actors
     stack: ExitStack  # holds Ray for as long as the driver runs
     say: Callable[[str], None]
+    send: Callable[[Saved], None]
     before_ray_starts: Callable[[], object]
 
-    async def join(self) -> Joined:
+    async def join(self, actors: Actors) -> Joined:
         """It blocks the event loop, which has nothing else to do yet."""
         address, name = self.config.ray_address, self.config.cluster_name
         if address is None:
-            return self._plain()
+            return self._plain(actors)
         self.say(f"Joining Ray at {address}")
         scratch = self.stack.enter_context(joined_ray(address, name))
         if name is None:
-            return self._on_ray(scratch)
-        return await self._named(name, scratch)
+            return self._on_ray(actors, scratch)
+        return await self._named(name, actors, scratch)
 
-    def _plain(self) -> Joined:
+    def take_over(self, options: ResolvedOptions, saved: Mapping[str, bytes]) -> SupervisorHandle:
+        """From a driver that has frozen, and is not yet dead. It had `saved` these with the engine."""
+        address, name = self.config.ray_address, self.config.cluster_name
+        if address is None:
+            self.before_ray_starts()
+            gpus = 0 if self.config.device == "cpu" else local_gpus()
+            scratch = self.stack.enter_context(local_ray(shard_count(options), gpus))
+        else:
+            scratch = self.stack.enter_context(joined_ray(address, name))
+        from baton.deploy.cluster.named import RemoteSupervisor
+        from baton.deploy.cluster.registry import Registry
+        from baton.deploy.engine.takeover import EnginesRegistry, hold_weights_again, move_scratch
+
+        if name:
+            if Registry(name).load() is None:
+                raise StoppedError(f"The cluster {name} has been stopped.")
+            return RemoteSupervisor(name)
+        registry = EnginesRegistry(self.send, saved)
+        state = registry.load()
+        assert state, "a driver saves its state before it has joined"
+        hold_weights_again(state, self.stack)
+        move_scratch(state, scratch)
+        return OwnSupervisor(state, self.say, registry.save)
+
+    def _own_supervisor(self, state: "State") -> OwnSupervisor:
+        from baton.deploy.engine.takeover import EnginesRegistry
+
+        return OwnSupervisor(state, self.say, EnginesRegistry(self.send, {}).save)
+
+    def _plain(self, actors: Actors) -> Joined:
         sizes = [] if self.config.device == "cpu" else local_gpu_bytes()
         gpus = len(sizes)
         cards = Cards.on(Hosts((gpus,)), sizes) if sizes else None
@@ -99,16 +130,16 @@ class Joining:
         scratch = self.stack.enter_context(local_ray(shard_count(options), gpus))
         from baton.deploy.cluster.modes import Plain
 
-        state = first_state(Plain(), self.config, self.actors, checkpoint, options, scratch, gpus)
-        return _access(state, router=0, has_folder=not self.config.tokenizer), OwnSupervisor(state, self.say)
+        state = first_state(Plain(), self.config, actors, checkpoint, options, scratch, gpus)
+        return _access(state, router=0, has_folder=not self.config.tokenizer), self._own_supervisor(state)
 
-    def _on_ray(self, scratch: Path) -> Joined:
+    def _on_ray(self, actors: Actors, scratch: Path) -> Joined:
         from baton.deploy.cluster.modes import OnRay
 
-        state = self._first_state_on_ray(OnRay(), scratch)
-        return _access(state, router=0), OwnSupervisor(state, self.say)
+        state = self._first_state_on_ray(OnRay(), actors, scratch)
+        return _access(state, router=0), self._own_supervisor(state)
 
-    async def _named(self, name: str, scratch: Path) -> Joined:
+    async def _named(self, name: str, actors: Actors, scratch: Path) -> Joined:
         from baton.deploy.cluster.modes import Named
         from baton.deploy.cluster.named import RemoteSupervisor, check_agreement
         from baton.deploy.cluster.registry import Registry
@@ -116,14 +147,14 @@ class Joining:
         registry = Registry(name)
         while (state := registry.load()) is None:
             self.say(f"Starting the cluster {name}")
-            registry.found(self._first_state_on_ray(Named(name), scratch))
+            registry.found(self._first_state_on_ray(Named(name), actors, scratch))
         check_agreement(self.config, state)
         supervisor = RemoteSupervisor(name)
         router = await supervisor.call("take_number")
         self.say(f"This is router {router} of the cluster {name}")
         return _access(state, router, tokenizer=registry.tokenizer()), supervisor
 
-    def _first_state_on_ray(self, mode: "Mode", scratch: Path) -> "State":
+    def _first_state_on_ray(self, mode: "Mode", actors: Actors, scratch: Path) -> "State":
         import ray
 
         from baton.deploy.cluster.workers import cluster_cards, cluster_hosts, expected_gpus, on_a_worker
@@ -136,7 +167,7 @@ class Joining:
         on_gpus = options.device == "cuda"
         shares_gpus = on_gpus and shard_count(options) > gpus
         whole_stages = not shares_gpus and cluster_hosts("GPU" if on_gpus else "CPU").can_keep_stages_whole(options)
-        return first_state(mode, config, self.actors, checkpoint, options, scratch, gpus, chosen, whole_stages)
+        return first_state(mode, config, actors, checkpoint, options, scratch, gpus, chosen, whole_stages)
 
     def _open_model(self, download: Callable[[Callable[[], PinnedCheckpoint]], PinnedCheckpoint]) -> PinnedCheckpoint:
         """`download` runs the reading of a hub model, on a host that needs its weights."""
@@ -165,7 +196,8 @@ class Joining:
 def _access(
     state: "State", router: int, *, has_folder: bool = False, tokenizer: Exported | None = None
 ) -> ClusterAccess:
-    return ClusterAccess(router, state.options, state.spec.credentials, state.current.checkpoint, has_folder, tokenizer)
+    credentials, checkpoint = state.spec.credentials, state.current.checkpoint
+    return ClusterAccess(router, state.options, credentials, checkpoint, has_folder, tokenizer, head_address())
 
 
 def first_state(

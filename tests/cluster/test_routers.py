@@ -1,14 +1,20 @@
 """One named cluster, from its first router to `baton stop`. The tests run in order, and each leaves two routers."""
 
+import asyncio
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
+from baton.deploy.command.cli import parse_serve_args
+from baton.deploy.engine.engine import open_engine
 from benchmarks.harness.checkpoints import write_checkpoint
 from benchmarks.harness.cluster import is_alive, wait_for
 from benchmarks.harness.named import named_cluster
+from tests.deploy.engine.test_engine import text_of
+from tests.deploy.engine.test_takeover import freeze_driver
 from tests.support.streams import Stream, bits
 
 FLAGS = ["--prefill-pp=1", "--max-total-tokens=8192", "--chunked-prefill-size=32", "--local-prefill-tokens=0"]
@@ -114,6 +120,38 @@ def test_a_frozen_holder_of_weights_is_noticed_and_replaced(world):
     assert bits(first.complete(PROMPT, 8, **SAMPLING)) == expected
     assert "holds a host's weights has not answered" in first.log
     wait_for(lambda: not is_alive(holder), "the frozen holder to give up its memory")
+
+
+def test_a_frozen_supervisor_is_replaced_and_a_router_that_slept_through_a_rollout_serves(world, tiny_model):
+    cluster, first, second = world.cluster, world.first, world.second
+    supervisor = cluster.supervisor()
+    supervisor.send_signal(signal.SIGSTOP)
+    second.process.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as client:
+        call = client.submit(second.complete, PROMPT, 8, **SAMPLING)  # it waits in the router's socket
+        try:
+            first.http.post("/admin/rollout", json={"model": str(tiny_model)}, timeout=None).raise_for_status()
+        finally:
+            second.process.send_signal(signal.SIGCONT)
+        assert bits(call.result()) == world.expected[:8]
+    assert not is_alive(supervisor)
+
+
+def test_a_router_replaces_its_frozen_ray_driver_and_no_pipeline_notices(world, tiny_model, monkeypatch):
+    for name, value in world.cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    before = epochs(world.first)
+
+    async def use():
+        async with open_engine(parse_serve_args([str(tiny_model), *FLAGS, *world.cluster.flags])) as engine:
+            await engine.start()
+            text = await text_of(engine)
+            await freeze_driver(psutil.Process().children())
+            assert len(await engine.cluster.ask_peers("counts")) == 2
+            assert await text_of(engine) == text
+
+    asyncio.run(use())
+    assert epochs(world.first) == before
 
 
 def test_stop_ends_every_process_and_router_of_the_cluster(world):

@@ -165,22 +165,22 @@ def test_the_command_plans_the_chosen_layout(shapes, capsys, flags, shards, tp):
 
 def test_a_server_that_cannot_fit_its_gpus_is_refused_before_it_looks_for_weights(shapes, monkeypatch):
     monkeypatch.setattr(joining, "local_gpu_bytes", lambda: [80 * GIB] * 4)
-    start = joining.Joining(parse_serve_args([shapes[LLAMA], "--tp", "1"]), {}, ExitStack(), print, pytest.fail)
+    start = joining.Joining(parse_serve_args([shapes[LLAMA], "--tp", "1"]), ExitStack(), print, print, pytest.fail)
     with pytest.raises(UserError, match=r"This fits: baton serve .* --tp-size 4"):
-        asyncio.run(start.join())
+        asyncio.run(start.join({}))
 
 
 def test_a_server_starts_its_pipelines_in_the_layout_that_was_chosen(shapes, monkeypatch):
     config = parse_serve_args([shapes[LLAMA]])
     checkpoint = Mock(config=read_configs(config))
     checkpoint.with_weights_held.return_value = nullcontext(checkpoint)
-    seams = {name: MagicMock() for name in ("local_ray", "first_state", "OwnSupervisor")}
+    seams = {name: MagicMock() for name in ("local_ray", "first_state", "OwnSupervisor", "head_address")}
     for name, seam in seams.items():
         monkeypatch.setattr(joining, name, seam)
     monkeypatch.setattr(joining, "local_gpu_bytes", lambda: [80 * GIB] * 8)
     monkeypatch.setattr(joining, "pin_checkpoint", Mock(return_value=checkpoint))
     said = []
-    asyncio.run(joining.Joining(config, {}, ExitStack(), said.append, Mock()).join())
+    asyncio.run(joining.Joining(config, ExitStack(), said.append, Mock(), Mock()).join({}))
     seams["local_ray"].assert_called_once_with(8, 8)
     assert shape_of(seams["first_state"].call_args.args[4]) == (1, 1, 4)
     assert "needs several GPUs" in " ".join(said)
