@@ -19,6 +19,7 @@ from baton.common.plan.resolve import resolve
 from baton.deploy.cluster.actor_group import wait_for_writes
 from baton.deploy.cluster.deadman import be_watched, frozen_after
 from baton.deploy.cluster.modes import Named
+from baton.deploy.cluster.ray_session import head_address
 from baton.deploy.cluster.registry import Registry
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.supervisor import Supervisor
@@ -53,7 +54,7 @@ class SupervisorActor:
         logger = logging.getLogger("baton")
         logger.setLevel(state.spec.log_level.upper())
         logger.addHandler(_Relay(self._supervisor))
-        self._watched = asyncio.create_task(be_watched(frozen_after(state.options.watchdog_timeout)))
+        self._watched = asyncio.create_task(be_watched(head_address(), frozen_after(state.options.watchdog_timeout)))
         self._supervisor.begin()
 
     async def call(self, method: str, *arguments: object) -> object:

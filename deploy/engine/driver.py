@@ -42,6 +42,9 @@ class Driver:
     async def pulse(self) -> None:
         await self._call("pulse")
 
+    def is_busy(self) -> bool:
+        return self._process.is_busy()
+
     def wake(self) -> None:
         self._process.wake()
 
@@ -54,9 +57,12 @@ class Driver:
             await asyncio.to_thread(frozen.suspend)
             await self._process.call("check_release", _RELEASE)
             self.head_address = await self._process.call("take_over", self._config, self._options, self._saved)
+        except BaseException:
+            await self._process.close()  # so that the calls which wait get an error
+            raise
         finally:
             await asyncio.to_thread(frozen.kill)
-        self._takes_calls.set()
+            self._takes_calls.set()
         await self.start()
 
     # The calls of `driver_main.Driven`

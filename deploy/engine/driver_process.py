@@ -15,8 +15,9 @@ from contextlib import suppress
 from typing import Any
 
 from baton.common.errors import UserError
+from baton.deploy.cluster.deadman import is_busy
 from baton.deploy.config import Config
-from baton.deploy.engine.channel import Channel, Output, Reply, Request, Saved
+from baton.deploy.engine.channel import Channel, Message, Output, Reply, Request, Saved
 
 _EXIT_SECONDS = 20.0  # for the driver to end its cluster, after which it is killed and its sweeper does that
 _LOST = "The process that drives Ray for this server has ended, so no stage can be replaced; start Baton again."
@@ -31,6 +32,7 @@ class DriverProcess:
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._has_ended = False
+        self._is_relaying = False
         # The driver and its stages import from where this process does.
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = socket.socketpair()
@@ -57,6 +59,10 @@ class DriverProcess:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
         self.kill()
+
+    def is_busy(self) -> bool:
+        """Or else its replies wait behind output that this program's terminal or pipe does not take."""
+        return self._is_relaying or is_busy(self._process.pid)
 
     def wake(self) -> None:
         """It does nothing to a process that runs."""
@@ -95,21 +101,26 @@ class DriverProcess:
     def _read(self) -> None:
         try:
             for message in self._channel:
-                match message:
-                    case Reply():
-                        self._on_the_loop(self._take_reply, message)
-                    case Saved(name, None):
-                        self._saved.pop(name, None)
-                    case Saved(name, bytes(data)):
-                        self._saved[name] = data
-                    case Output():
-                        self._show(message)
-                    case logging.LogRecord():
-                        logger = logging.getLogger(message.name)
-                        if logger.isEnabledFor(message.levelno):
-                            logger.handle(message)
+                self._is_relaying = True
+                self._relay(message)
+                self._is_relaying = False
         finally:
             self._on_the_loop(self._end_calls)
+
+    def _relay(self, message: Message) -> None:
+        match message:
+            case Reply():
+                self._on_the_loop(self._take_reply, message)
+            case Saved(name, None):
+                self._saved.pop(name, None)
+            case Saved(name, bytes(data)):
+                self._saved[name] = data
+            case Output():
+                self._show(message)
+            case logging.LogRecord():
+                logger = logging.getLogger(message.name)
+                if logger.isEnabledFor(message.levelno):
+                    logger.handle(message)
 
     def _on_the_loop(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # the program has closed its loop, and so waits for nothing

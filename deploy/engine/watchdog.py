@@ -2,6 +2,7 @@
 
 The driver is      The head     Then
 stopped            -            It gets SIGCONT, which costs nothing.
+busy               -            It is left alone, however long that takes.
 silent             answers      It is replaced.
 silent             is silent    It only waits for the head, and a new one would too. Serving goes on.
 -                  is gone      Ray will end its nodes. /ready says so first, so that running calls have time to finish.
@@ -10,27 +11,17 @@ silent             is silent    It only waits for the head, and a new one would 
 import asyncio
 import logging
 import os
-from contextlib import closing
-from enum import Enum, auto
 from typing import NoReturn, Protocol
 
-from baton.deploy.cluster.deadman import frozen_after
+from baton.deploy.cluster.deadman import Head, frozen_after, probe
 from baton.deploy.cluster.tasks import cancel, first_of
 from baton.router.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
 PERIOD_SECONDS = 1.0
-_PROBE_SECONDS = 2.0
 _STOPPED_SECONDS = 3.0
 _WARNING_SECONDS = 55.0  # before Ray gives up
-_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"  # with empty settings
-
-
-class Head(Enum):
-    ANSWERS = auto()
-    SILENT = auto()  # its host takes connections for it
-    GONE = auto()
 
 
 class Watched(Protocol):
@@ -38,29 +29,11 @@ class Watched(Protocol):
 
     async def pulse(self) -> None: ...
 
+    def is_busy(self) -> bool: ...
+
     def wake(self) -> None: ...
 
     async def replace(self) -> None: ...
-
-
-async def probe(address: str) -> Head:
-    """The head is a gRPC server, so it answers a greeting even without Ray's token."""
-    host, _, port = address.rpartition(":")
-    try:
-        async with asyncio.timeout(_PROBE_SECONDS):
-            reader, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-    except OSError:
-        return Head.GONE
-    with closing(writer):
-        try:
-            writer.write(_HTTP2_GREETING)
-            async with asyncio.timeout(_PROBE_SECONDS):
-                await reader.read(1)
-        except TimeoutError:
-            return Head.SILENT
-        except OSError:  # as from a head that wants TLS
-            pass
-    return Head.ANSWERS
 
 
 class Watchdog:
@@ -83,7 +56,7 @@ class Watchdog:
             address = self._driver.head_address
             self._head = await probe(address)
             gone_for = gone_for + PERIOD_SECONDS if self._head is Head.GONE else 0.0
-            is_ending = gone_for > max(rays_patience - _WARNING_SECONDS, _PROBE_SECONDS)
+            is_ending = gone_for > max(rays_patience - _WARNING_SECONDS, 2 * PERIOD_SECONDS)
             if is_ending and not cluster.is_ending:
                 log.error("Ray's head at %s is gone. Unless it comes back, the server will exit.", address)
             elif cluster.is_ending and not is_ending:
@@ -103,7 +76,10 @@ class Watchdog:
         await asyncio.sleep(PERIOD_SECONDS)
         while not pulse.done():
             silence += PERIOD_SECONDS
-            blamed = blamed + PERIOD_SECONDS if self._head is Head.ANSWERS else 0.0
+            if self._head is not Head.ANSWERS:
+                blamed = 0.0
+            elif not self._driver.is_busy():
+                blamed += PERIOD_SECONDS
             if silence >= _STOPPED_SECONDS:
                 self._driver.wake()
             if blamed >= frozen_after(self._cluster.options.watchdog_timeout):

@@ -1,31 +1,17 @@
 import asyncio
-import socket
 from unittest import mock
 
-import grpc
 import pytest
 
+from baton.common.errors import UserError
+from baton.deploy.cluster.deadman import Head
+from baton.deploy.command.cli import parse_serve_args
 from baton.deploy.engine import watchdog
-from baton.deploy.engine.watchdog import Head, Watchdog, probe
+from baton.deploy.engine.driver import Driver
+from baton.deploy.engine.watchdog import Watchdog
 from baton.router.cluster import Cluster
 from tests.router.test_cluster import DECODE, Stream, follow, until
 from tests.support.schedulers import resolved
-
-
-def test_a_head_that_answers_one_that_stalls_and_one_that_is_gone_are_told_apart(monkeypatch):
-    async def look():
-        server = grpc.aio.server()
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
-        assert await probe(f"127.0.0.1:{port}") is Head.ANSWERS
-        await server.stop(0)
-        monkeypatch.setattr(watchdog, "_PROBE_SECONDS", 0.5)
-        with socket.create_server(("127.0.0.1", 0)) as stalled, socket.socket() as gone:
-            gone.bind(("127.0.0.1", 0))
-            assert await probe(f"127.0.0.1:{stalled.getsockname()[1]}") is Head.SILENT
-            assert await probe(f"127.0.0.1:{gone.getsockname()[1]}") is Head.GONE
-
-    asyncio.run(look())
 
 
 @pytest.fixture
@@ -42,16 +28,18 @@ async def pass_seconds(head, seconds):
     await until(lambda: head.await_count >= end)
 
 
-def test_a_silent_driver_is_woken_and_then_replaced_but_not_while_it_may_wait_for_the_head(head):
+def test_a_silent_driver_is_woken_and_then_replaced_but_not_while_it_is_busy_or_may_wait_for_the_head(head):
     async def watch():
-        driver = mock.AsyncMock(wake=mock.Mock())
+        driver = mock.AsyncMock(wake=mock.Mock(), is_busy=lambda: False)
         watching = asyncio.create_task(Watchdog(driver, Cluster(resolved(watchdog_timeout=30), 1)).run())
         await pass_seconds(head, 100)
         assert not driver.wake.called
         driver.pulse, head.return_value = asyncio.Event().wait, Head.SILENT
         await pass_seconds(head, 100)
         assert driver.wake.called
-        head.return_value = Head.ANSWERS
+        driver.is_busy, head.return_value = lambda: True, Head.ANSWERS
+        await pass_seconds(head, 1000)
+        driver.is_busy = lambda: False
         await pass_seconds(head, 25)
         assert not driver.replace.called
         await pass_seconds(head, 10)
@@ -59,6 +47,21 @@ def test_a_silent_driver_is_woken_and_then_replaced_but_not_while_it_may_wait_fo
         watching.cancel()
 
     asyncio.run(watch())
+
+
+def test_if_no_driver_can_take_over_calls_get_an_error_and_do_not_wait():
+    async def replace():
+        driver = Driver(parse_serve_args(["model"]), print)
+        with (
+            mock.patch("baton.deploy.engine.driver._RELEASE", "0.0.1+old"),
+            pytest.raises(UserError, match="restart it"),
+        ):
+            await driver.replace()
+        with pytest.raises(UserError, match="has ended"):
+            await asyncio.wait_for(driver.membership(), 30)
+        await driver.close()
+
+    asyncio.run(replace())
 
 
 @pytest.mark.parametrize(("patience", "seconds"), [(None, 5), ("600", 545)])
