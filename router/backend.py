@@ -28,6 +28,7 @@ class Prompt:
     priority: int = 0  # lower goes first
     cache_salt: str = ""  # prompts share cached blocks only if their salts are equal
     rid: str | None = None  # the client's own name for it, by which it may be aborted
+    client_request_id: str | None = None  # from X-Request-Id, by which an operator finds it
 
     # The backend fills these in by the time that it delivers the first token of choice 0.
     cached_tokens: int = 0

@@ -22,9 +22,8 @@ from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
-from baton.router.intake.access_log import CALLER
-from baton.router.load import Decision, LoadMeter
-from baton.router.membership import Desired, Membership, PipelineInfo, Question, RouterInfo
+from baton.router.load import LoadMeter
+from baton.router.membership import Decision, Desired, Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 from baton.router.waking import Waking
 
@@ -153,11 +152,7 @@ class Cluster:
             if self.observer:
                 self.observer.refused(len(prompts))
             raise
-        call_id = prompts[0].call_id
-        if caller := CALLER.get(None):
-            for trace in self.dispatcher.trace_log.traces(call_id):
-                trace.client_request_id = caller.client_request_id
-        self._listeners[call_id] = listener
+        self._listeners[prompts[0].call_id] = listener
         self.note_turned_away()  # if it must wait, that counts even if it soon gives up
         self.flush_soon()
 

@@ -47,16 +47,6 @@ class Reading:
     usage: Usage
 
 
-@dataclass(frozen=True)
-class Decision:
-    """What the autoscaler made of the load."""
-
-    time: float  # by the wall clock
-    prefill: int
-    decode: int
-    reason: str
-
-
 class LoadMeter:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher

@@ -12,7 +12,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.router.controls import Control, Controls
-from baton.router.load import Decision
 
 
 class StoppedError(UserError):
@@ -47,6 +46,16 @@ class Desired:
     pipelines: Mapping[m.Role, int]
     retired: frozenset[str] = frozenset()  # pipelines to replace under other names
     drain_timeout: float | None = None  # seconds for the calls on another version, once that takes no new ones
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What the autoscaler made of the load."""
+
+    time: float  # by the wall clock
+    prefill: int
+    decode: int
+    reason: str
 
 
 @dataclass(frozen=True)

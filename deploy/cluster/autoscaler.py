@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from baton.common.messages import Role
 from baton.common.options import Options
 from baton.deploy.cluster.demand import Demand, Need, Sample
-from baton.router.load import Decision
+from baton.router.membership import Decision
 
 Counts = Mapping[Role, int]
 

@@ -13,8 +13,7 @@ from baton.deploy.cluster.demand import Sample
 from baton.deploy.cluster.router_table import RouterTable
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.stores import Stores
-from baton.router.load import Decision
-from baton.router.membership import Question
+from baton.router.membership import Decision, Question
 
 log = logging.getLogger(__name__)
 

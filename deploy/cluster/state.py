@@ -15,8 +15,7 @@ from baton.deploy.cluster.modes import Mode
 from baton.deploy.cluster.reconciler import ROLES, Reconciler
 from baton.deploy.cluster.refits import Refits
 from baton.deploy.cluster.shares import Shares
-from baton.router.load import Decision
-from baton.router.membership import Desired, Membership, PipelineInfo
+from baton.router.membership import Decision, Desired, Membership, PipelineInfo
 
 
 @dataclass(frozen=True)

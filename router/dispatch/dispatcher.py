@@ -108,7 +108,7 @@ class Dispatcher:
     def _add_request(
         self, number: int, call: m.Call, prompt: Prompt, choice: int, first: Request | None, now: float
     ) -> Request:
-        trace = Trace(prompt.call_id, len(prompt.tokens), now, choice)
+        trace = Trace(prompt.call_id, len(prompt.tokens), now, choice, prompt.client_request_id)
         shared = first.tokens.prompt if first else SharedPrompt(prompt.tokens)
         request = Request(number, call, prompt, choice, Tokens(shared), trace, first)
         self._lifecycle.calls.setdefault(prompt.call_id, {})[request.number] = request

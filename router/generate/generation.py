@@ -15,7 +15,7 @@ from baton.common.messages import NOT_FINITE, Error, ErrorCode, Failed, Finish, 
 from baton.router.backend import Backend, Prompt, UnavailableError
 from baton.router.generate.choice_text import ChoiceText, TextRules
 from baton.router.intake import limits
-from baton.router.intake.access_log import log_end
+from baton.router.intake.access_log import CALLER, log_end
 from baton.router.intake.errors import REFUSALS, RequestError, explain
 from baton.router.intake.params import GenerationRequest
 from baton.router.intake.reply_budget import current_reply
@@ -153,6 +153,9 @@ class Generation:
     def __enter__(self) -> "Generation":
         self._loop = asyncio.get_running_loop()
         self._lease = current_reply()
+        if caller := CALLER.get(None):
+            for prompt in self.prompts:
+                prompt.client_request_id = caller.client_request_id
         try:
             self._backend.submit(self.prompts, self._on_event)
         except UnavailableError:

@@ -10,8 +10,8 @@ import pytest
 from baton.common.errors import UserError
 from baton.deploy.cluster import autoscaling, stores
 from baton.deploy.cluster.tasks import cancel
-from baton.router.load import Decision, Reading, Traffic, Usage
-from baton.router.membership import PipelineInfo
+from baton.router.load import Reading, Traffic, Usage
+from baton.router.membership import Decision, PipelineInfo
 from tests.simulator.event_loop import SeededLoop
 
 GROW = Decision(0, 0, 5, "decode from 1 to 5")

@@ -233,3 +233,8 @@ def test_sampling_defaults_follow_the_flags(tiny_model, flags, expected):
     ):
         sampling, _ = sampling_of(make_service(tiny_model, *flags)[1])
     assert (sampling.temperature, sampling.top_k) == expected
+
+
+def test_a_call_hands_its_clients_id_to_the_backend(front):
+    front.http.post("/v1/completions", json={"prompt": ["a", "b"]}, headers={"X-Request-Id": "job/7"})
+    assert [prompt.client_request_id for prompt in front.backend.prompts[-2:]] == ["job/7"] * 2

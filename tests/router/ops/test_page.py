@@ -6,8 +6,7 @@ from baton.common.messages import Error
 from baton.router.backend import OverloadedError
 from baton.router.dispatch.fleet import Versions
 from baton.router.intake.keys import Keys
-from baton.router.load import Decision
-from baton.router.membership import Desired
+from baton.router.membership import Decision, Desired
 from tests.router.front.fake import until
 from tests.router.ops.browser import chromium
 from tests.router.ops.stories import Story, add_peer

@@ -7,7 +7,6 @@ from baton.common.errors import UserError
 from baton.common.messages import Sampling
 from baton.router.backend import Prompt
 from baton.router.dispatch.fleet import Versions
-from baton.router.intake.access_log import CALLER, Caller
 from baton.router.membership import PipelineInfo
 from tests.router.front.fake import until
 from tests.router.ops.exposition import samples
@@ -111,9 +110,8 @@ def test_the_newest_call_with_a_clients_id_is_found_on_any_router(front):
     peer = add_peer(front)
 
     async def call(cluster, name):
-        CALLER.set(Caller("POST /", "127.0.0.1", "job 7/" + "x" * 300))
         cluster.open = True
-        cluster.submit([Prompt(name, [1], Sampling(9))], print)
+        cluster.submit([Prompt(name, [1], Sampling(9), client_request_id="job 7/" + "x" * 194)], print)
 
     for cluster, name in ((front.cluster, "first"), (peer, "second"), (front.cluster, "third")):
         front.run(call(cluster, name))
