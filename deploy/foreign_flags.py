@@ -50,6 +50,7 @@ RULES = (
     ),
     Rule("enable-prompt-tokens-details enable-cache-report", "usage always reports the cached tokens"),
     Rule("enable-return-routed-experts", "a mixture always keeps each token's experts"),
+    Rule("enable-sleep-mode enable-memory-saver", "/release_memory_occupation is always served"),
     Rule("enable-request-id-headers", "every generated reply has an X-Request-Id header"),
     Rule("disable-fastapi-docs", "there is no /docs page"),
     Rule(
@@ -232,11 +233,6 @@ RULES = (
         "Baton has its own tiers, in host memory and in a folder",
         "give --kv-offloading-size or --kv-cache-dir alone",
         only="native",
-    ),
-    Rule(
-        "enable-sleep-mode enable-memory-saver",
-        "a pipeline keeps its memory while it lives",
-        "free GPUs with `baton scale`",
     ),
     Rule("allow-auto-truncate", "a prompt that is too long gets a 400", "shorten it in the client"),
     Rule(

@@ -56,6 +56,7 @@ def test_keywords_mean_what_the_flags_do(tmp_path):
     flags = "m --tp 2 --max-model-len 4k --dtype half --seed 0 --no-enable-prefix-caching --log-level warning"
     keywords = {"tensor_parallel_size": 2, "max_model_len": 4000, "dtype": "half", "seed": np.int64(0)}
     keywords |= {"enable_prefix_caching": False, "trust_remote_code": True, "quantization": None, "hf_token": None}
+    keywords |= {"enable_sleep_mode": True, "enable_memory_saver": True}
     keywords |= {"model": Path("m"), "config": file, "override_generation_config": {"top_k": 3}}
     flags = [*flags.split(), "--config", str(file), "--override-generation-config", '{"top_k": 3}']
     assert config_of(keywords) == parse_serve_args(flags)
