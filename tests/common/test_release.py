@@ -17,7 +17,7 @@ def test_neither_the_place_nor_what_is_built_nor_an_operators_file_counts(copy):
     assert source_digest(copy) == source_digest(PACKAGE)
 
 
-@pytest.mark.parametrize("name", ["common/messages.py", "kernels/select.py", "kernels/cpu/src/matmul.h"])
+@pytest.mark.parametrize("name", ["common/messages/parts.py", "kernels/select.py", "kernels/cpu/src/matmul.h"])
 def test_a_change_to_any_source_makes_another_release(copy, name):
     content = (copy / name).read_bytes()
     (copy / name).write_bytes(content + b"\n")

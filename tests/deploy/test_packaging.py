@@ -150,7 +150,7 @@ def test_the_manifests_name_the_image_of_this_version():
 @pytest.mark.slow
 def test_a_replacement_that_finds_other_code_is_refused_until_the_code_is_put_back(wheel, tiny_model, tmp_path):
     folder = install(wheel, tmp_path)
-    (module,) = folder.glob("lib/*/site-packages/baton/common/messages.py")
+    (module,) = folder.glob("lib/*/site-packages/baton/common/options.py")
     flags = ("--device=cpu", "--prefill-replicas=0", "--max-total-tokens=1024")
     (folder / "baton").mkdir()
     (folder / "baton/__init__.py").write_text("raise ImportError('not even a package in the working directory wins')")
