@@ -16,8 +16,9 @@ SLOT_HANDICAP = 0.1
 REST_RATIO = 7
 STEP_PERIOD = 0.06
 
-_CORES_LOST = 1.0  # by the kernels, to each process that runs Python meanwhile on a full host
-_IDLE_CORES = 0.08  # that Ray and the heartbeats take
+# These two are fitted to a real server, which `python -m benchmarks.sizing` runs.
+_CORES_LOST = 1.5  # to each process that runs Python: the thread that it displaces keeps the others waiting
+_IDLE_CORES = 0.14  # to Ray, the heartbeats and the passing of turns
 _LEAST_SPEED = 0.05
 
 

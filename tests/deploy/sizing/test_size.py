@@ -11,7 +11,7 @@ from baton.common.options import Options
 from baton.common.plan.layout import shard_count
 from baton.common.plan.resolve import resolve
 from baton.deploy.command.cli import main, parse_serve_args
-from baton.deploy.sizing import command, prediction
+from baton.deploy.sizing import command, prediction, processes
 from baton.deploy.sizing import profile as p
 from baton.deploy.sizing.deployment import Planner
 from baton.deploy.sizing.estimate import capacity, estimate
@@ -92,8 +92,9 @@ def test_layout_flags_predict_that_layout_alone_from_the_profiles_times(size, pa
     answer = size(f"--profile {path} --input-len 100 --output-len 3 --rate 0.01 --prefill-replicas 0 --json")
     (layout,) = answer["layouts"]
     assert (answer["source"], layout["devices"], layout["colocated"]) == ("profile", 1, True)
-    assert layout["ttft_p50_s"] == pytest.approx(29 * 101e-4, rel=0.07)  # the last layer only stores its KV
-    assert layout["tpot_p50_s"] == pytest.approx(30 * 2.1e-4 + 1e-3, rel=0.07)
+    speed = 1 - processes._IDLE_CORES / 2
+    assert layout["ttft_p50_s"] == pytest.approx(29 * 101e-4 / speed, rel=0.03)  # the last layer only stores its KV
+    assert layout["tpot_p50_s"] == pytest.approx((30 * 2.1e-4 + 1e-3) / speed, rel=0.03)
     assert layout["ttft_p50_s"] <= layout["ttft_p99_s"] and layout["tpot_p50_s"] <= layout["tpot_p99_s"]
 
 
