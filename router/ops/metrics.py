@@ -78,8 +78,7 @@ def _tier_families(counters: Mapping[str, Mapping[str, float]]) -> Iterator[Metr
             for tier in get_args(TierName):
                 if (key := f"tier_{tier}_{what}") in counted:
                     family.add_metric([pipeline_id, tier], counted[key])
-        if family.samples:
-            yield family
+        yield family
 
 
 class _Source(Collector):
