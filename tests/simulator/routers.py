@@ -195,8 +195,10 @@ class Router:
         world, seen = self.world, self.world.seen
         for command in commands:
             if isinstance(command, m.Open | m.Read) and (request := record.requests.get(command.request)):
-                version = world.call_versions.setdefault(request.prompt.call_id, record.version)
-                assert version == record.version, "promise 4: a call mixes versions"
+                # A pipeline that has been refitted runs a request only if that names the version that it has.
+                runs_on = node.version if node.switchboard._version is None else command.version
+                version = world.call_versions.setdefault(request.prompt.call_id, runs_on)
+                assert version == runs_on, "promise 4: a call mixes versions"
                 seen["call kept on an old version"] += version != self.dispatcher.fleet.versions.serving
             if isinstance(command, m.Open):
                 seen["recovery: stream continued"] += len(command.tokens) > command.prompt_length

@@ -24,6 +24,7 @@ class Try:
     name: str
     number: int
     has_room: bool = False
+    waits_for_room: bool = False
     node: object = None
 
 
@@ -160,8 +161,8 @@ class Supervisor:
                     world.at(world.now + self._load_seconds(infos[each.name]), self._load, each)
             elif self._refuses_at_once:
                 self._fail(each, lacks_room=True)
-            elif not any(wait.startswith(f"room for {each.name}.") for wait in reconciler.waiting_for()):
-                self.checks.has_met_obstacle = True
+            elif not each.waits_for_room:
+                each.waits_for_room = self.checks.has_met_obstacle = True
                 reconciler.waits_for_room(each.name, "It needs a host.")
                 world.at(world.now + PLACEMENT_TIMEOUT, self._give_up_placing, each)
 
@@ -261,6 +262,7 @@ class ChangeChecks:
         self.supervisor, self.world = supervisor, supervisor.world
         self.has_met_obstacle = False  # a pipeline has lacked room, or failed to load
         self._versions = Versions("v0", frozenset())
+        self.missed_versions = set()  # a forgotten router may come back with calls on these
         self._closed_at = {}  # by version
         self._held_since = math.inf
 
@@ -275,7 +277,9 @@ class ChangeChecks:
         for version, role in before.listed - versions.listed:
             if role == "decode" and any(version in each.versions for each in infos):
                 is_due = hold_is_over if timeout is None else now >= self._closed_at.get(version, now + 1) + timeout
-                assert is_due, "promise 3: calls lose their version before their time"
+                assert is_due or version in self.missed_versions, (
+                    "promise 3: calls lose their version before their time"
+                )
                 self.world.cut_versions.add(version)
                 seen["calls cut after their time"] += 1
         if versions.serving is None and any(each.holds_calls for each in infos):

@@ -118,6 +118,7 @@ class TrainedSupervisor(Supervisor):
             return
         if self.cut_off:
             self.world.cut_versions.update(self._versions)
+            self.checks.missed_versions.update(self._versions)
         self._heard = [router.revision for router in self.known_routers]
         for task in self.refits.step(self.reconciler.pipelines.values(), self._heard, self._revision):
             if isinstance(task, Commit):

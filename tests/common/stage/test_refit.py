@@ -44,3 +44,11 @@ def test_a_released_pool_goes_back_to_the_system_and_is_claimed_again(tiny_model
     released = process.memory_info().rss
     runner.set_pool(present=True)
     assert min(before, process.memory_info().rss) - released > 0.9 * nbytes > 1 << 22
+
+
+def test_the_ranks_of_a_stage_change_their_weights_and_keep_their_drafter(tiny_model, other_model):
+    pipeline, fresh = (LocalPipeline(folder, tp=2, draft=tiny_model) for folder in (tiny_model, other_model))
+    with new_store() as store:
+        change(pipeline, pin_checkpoint(str(other_model), draft=str(tiny_model)), store)
+    assert pipeline.greedy(PROMPT, 4) == fresh.greedy(PROMPT, 4)
+    assert pipeline.runners[0].speculator.drafter is pipeline.runners[0].draft_model is not None
