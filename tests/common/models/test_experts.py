@@ -145,12 +145,13 @@ def test_a_sigmoid_router_stays_in_float32_beside_bfloat16_weights(tmp_path, ker
 
 
 def test_the_plan_holds_every_expert_and_a_token_costs_only_its_own(tmp_path):
+    """Routers take four bytes for each weight, and the rest two."""
+    attention, router, expert = 2048 * 128 * (32 + 4 + 4 + 32), 2048 * 128, 3 * 2048 * 768
     config = qwen(tmp_path, quantization_config=None)
     options = resolve(Options(context_length=16, cpu_arithmetic="float32"), config, gpus=0)
     plan = plan_pipeline(config, options, "decode", 1 << 40)
-    assert plan.shards[0].weight_bytes == pytest.approx(2 * 30_532_122_624, rel=1e-4)
-    attention, router, expert = 2048 * 128 * (32 + 4 + 4 + 32), 2048 * 128, 3 * 2048 * 768
-    assert model_shard(config, (0, 1)).layers[0].cost("bfloat16") == 2 * (attention + router + 8 * expert)
+    assert plan.shards[0].weight_bytes == pytest.approx(2 * 30_532_122_624 + 2 * 48 * router, rel=1e-4)
+    assert model_shard(config, (0, 1)).layers[0].cost("bfloat16") == 2 * (attention + 8 * expert) + 4 * router
 
 
 def test_layers_are_divided_by_the_experts_that_a_step_uses(tmp_path):

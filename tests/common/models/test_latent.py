@@ -44,7 +44,8 @@ def plan_of(config, gpus, **flags):
 def test_a_token_keeps_one_row_in_each_layer_and_one_key_for_each_indexer(tmp_path):
     config = config_of(tmp_path, GLM_5)
     assert [config.family.shares_choice(index) for index in range(7)] == [False] * 3 + [True] * 3 + [False]
-    assert plan_of(config, gpus=8, prefill_tp=4).paging.token_bytes == 2 * (6 * (512 + 64) + 3 * 128)
+    rows, routed_experts = 2 * (6 * (512 + 64) + 3 * 128), 3 * 8
+    assert plan_of(config, gpus=8, prefill_tp=4).paging.token_bytes == rows + routed_experts
 
 
 @pytest.mark.parametrize("gpus", [0, 2])
