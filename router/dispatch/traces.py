@@ -44,6 +44,7 @@ class Trace:
 
         Only a first attempt counts: a later one may find its own work in a cache.
         """
+        end = min(end, self.prompt_tokens - 1)  # decode may have run on, if a fetch ended just as it was given up
         new, self.accounted = end - self.accounted, max(end, self.accounted)
         if new <= 0 or self.attempts > 1:
             return

@@ -3,9 +3,13 @@
 import os
 import signal
 
+import pytest
+
 from benchmarks.harness.checkpoints import random_prompt
 from benchmarks.harness.cluster import Server
 from benchmarks.harness.quantized import write_quantized
+
+pytestmark = pytest.mark.slow
 
 FLAGS = "--kv-cache-dtype fp8_e4m3 --prefill-pp 1 --chunked-prefill-size 37 --local-prefill-tokens 0"
 TOKEN_BYTES = 4 * 2 * 2 * 32  # layers, keys and values, KV heads, and one byte a feature

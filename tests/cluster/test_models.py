@@ -22,6 +22,8 @@ from benchmarks.harness.checkpoints import (
 from benchmarks.harness.cluster import Server, is_alive, wait_for
 from benchmarks.harness.quantized import write_quantized
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"original_max_position_embeddings": 64, "rope_theta": 10000.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SHORT
 WINDOWED = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 2}

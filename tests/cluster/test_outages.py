@@ -15,6 +15,8 @@ from benchmarks.harness.cluster import wait_for
 from benchmarks.harness.replies import bits
 from tests.support.faults import FaultyServer
 
+pytestmark = pytest.mark.slow
+
 WATCHDOG = 4
 FLAGS = f"""--kv-cache-dtype float32 --chunked-prefill-size 16 --local-prefill-tokens 0 --max-total-tokens 512
     --prefill-pp 1 --watchdog-timeout {WATCHDOG} --replacement-timeout 6"""

@@ -275,13 +275,17 @@ class ChangeChecks:
             assert versions.serving or self.has_met_obstacle, "calls wait although there is room"
             seen["calls wait for a rollout" if versions.serving is None else "another version serves"] += 1
         for version, role in before.listed - versions.listed:
-            if role == "decode" and any(version in each.versions for each in infos):
-                is_due = hold_is_over if timeout is None else now >= self._closed_at.get(version, now + 1) + timeout
+            if role != "decode":
+                continue
+            is_due = hold_is_over if timeout is None else now >= self._closed_at.get(version, now + 1) + timeout
+            has_calls = any(version in each.versions for each in infos)
+            if has_calls:
                 assert is_due or version in self.missed_versions, (
                     "promise 3: calls lose their version before their time"
                 )
-                self.world.cut_versions.add(version)
                 seen["calls cut after their time"] += 1
+            if has_calls or is_due:  # a router that has yet to hear may give it one more call
+                self.world.cut_versions.add(version)
         if versions.serving is None and any(each.holds_calls for each in infos):
             self._held_since = min(self._held_since, now)
         old = {version for version, _ in before.listed} - {self.supervisor.reconciler.desired.version}

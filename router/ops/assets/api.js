@@ -49,10 +49,13 @@ export function poll(refresh) {
 
   async function loop() {
     await refreshNow();
+    let askedForKey = !$("key-form").hidden;
     while (true) {
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+      // If another loop was refused meanwhile, this one goes once more, so that it shows nothing stale as live.
       const askingForKey = !$("key-form").hidden;
-      if (!document.hidden && !askingForKey) await refreshNow();
+      if (!document.hidden && !(askingForKey && askedForKey)) await refreshNow();
+      askedForKey = askingForKey;
     }
   }
 

@@ -43,7 +43,8 @@ class Group:
 
 
 def new_links(*, falls_back=False):
-    return LinkBuilder(SimpleNamespace(kv_transport="torch", links_fall_back=falls_back, watchdog_timeout=60))
+    cache = {"moves_kv": True, "disable_radix_cache": False}
+    return LinkBuilder(SimpleNamespace(kv_transport="torch", links_fall_back=falls_back, watchdog_timeout=60, **cache))
 
 
 @pytest.fixture

@@ -171,6 +171,7 @@ def test_refusals_are_counted_by_status_and_probes_are_not(front):
     ],
 )
 def test_a_refusals_reason_is_logged_and_looked_up_without_the_requests_text(front, caplog, body, key, reason):
+    front.service.refusals._throttles.clear()  # earlier tests were refused too
     headers = {"Authorization": f"Bearer {key}", "X-Request-Id": "job/7"}
     status = front.http.post("/v1/completions", json=body, headers=headers).status_code
     (record,) = caplog.records
