@@ -68,7 +68,6 @@ CASES = {
         awq_group=128,
     ),
 }
-SLOW = {"qwen3 TP2 PP2 to one stage", "llama3 TP4 to TP2"}
 SECOND_EOS_PROMPT = random_prompt(30, seed=9)
 
 
@@ -96,9 +95,7 @@ class Served:
         return reply["id"], tokens
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in CASES]
-)
+@pytest.fixture(scope="module", params=list(CASES))
 def served(request, tmp_path_factory):
     case = CASES[request.param]
     folder = reference = write_checkpoint(tmp_path_factory.mktemp("model"), case.family, **case.overrides)
