@@ -22,7 +22,7 @@ from baton.router.dispatch.outputs import Outputs
 from baton.router.dispatch.records import Pipeline
 from baton.router.dispatch.roll_call import CALLS_PER_TIMEOUT
 from baton.router.dispatch.settings import Settings
-from baton.router.load import LoadMeter
+from baton.router.load import LoadMeter, Reading
 from baton.router.membership import Decision, Desired, Membership, PipelineInfo, Question, RouterInfo
 from baton.router.stream import PipelineStream
 from baton.router.waking import Waking
@@ -77,10 +77,8 @@ class Cluster:
         self.retire: Callable[[str], Awaitable[None]] | None = None  # likewise
         self.control: Callable[[Control], Awaitable[str]] | None = None  # likewise
         self.ask: Callable[[Question], Awaitable[dict[int, Any]]] | None = None
-        self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts}
-        self._meter = LoadMeter(self.dispatcher) if options.autoscales else None
-        if self._meter:
-            self.answerers |= {"load": self._meter.read}
+        self.answerers: dict[str, Callable[..., Any]] = {"counts": self._counts, "load": self._read_load}
+        self._meter: LoadMeter | None = LoadMeter(self.dispatcher) if options.autoscales else None
         self.router_info_changed = asyncio.Event()
 
         self.waking = Waking(self._apply_versions)
@@ -224,6 +222,10 @@ class Cluster:
             "retired": sorted(desired.retired),
             "drain_timeout": desired.drain_timeout,
         }
+
+    def _read_load(self) -> Reading:
+        assert self._meter, "only a cluster that autoscales asks"
+        return self._meter.read()
 
     def _counts(self) -> dict[str, int]:
         return {"queued": self.dispatcher.queue.queued, "running": self.dispatcher.queue.running}

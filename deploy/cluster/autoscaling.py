@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NoReturn
 
 from baton.common.errors import UserError
@@ -79,7 +78,8 @@ class Autoscaling:
             return
         self._refused = asked if refusal else None
         if refusal:
-            decision = replace(decision, **counts, reason=f"{decision.reason}. There is no room for all. {refusal}")
+            reason = f"{decision.reason}. There is no room for all. {refusal}"
+            decision = Decision(decision.time, counts["prefill"], counts["decode"], reason)
         log.info("Autoscaling: %s", decision.reason)
         self._state.decisions = [*self._state.decisions, decision][-KEPT_DECISIONS:]
         self._routers.publish()

@@ -92,4 +92,4 @@ class Registry:
         internal_kv._internal_kv_del(self._key(name), namespace=_NAMESPACE)
 
     def _fetch(self, name: str) -> bytes | None:
-        return internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)  # type: ignore[no-any-return]
+        return internal_kv._internal_kv_get(self._key(name), namespace=_NAMESPACE)

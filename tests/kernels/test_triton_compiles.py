@@ -81,7 +81,8 @@ def test_products_with_4_bit_floats_fit_in_shared_memory_and_use_tensor_cores(re
     kernels = reports[capability]["fp4"]
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
     fast = Counter(k["name"] for k in kernels if k["tensor_cores"] and k["prefetches"])
-    assert fast == {"fused_matmul": 2, "whole_matmul": 2, "multiply_experts": 4}
+    assert fast == {"fused_matmul": 2, "whole_matmul": 1, "multiply_experts": 4}
+    assert sum(k["name"] == "whole_matmul" for k in kernels) == 2, "the other is the router's, in float32"
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
