@@ -58,6 +58,7 @@ def quiet(caplog):
     caplog.set_level(logging.CRITICAL, "baton")
 
 
+@pytest.mark.timeout(900)
 def test_every_seed_keeps_the_six_promises_and_every_path_is_taken():
     seen = Counter()
     for seed in SEEDS:
