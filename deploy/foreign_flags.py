@@ -88,7 +88,7 @@ RULES = (
         "compilation-config= cc= optimization-level= O= O0 O1 O2 O3 enable-torch-compile torch-compile-max-bs= "
         "cuda-graph-max-bs= cuda-graph-bs=... cuda-graph-sizes=... cudagraph-capture-sizes=... "
         "max-cudagraph-capture-size= max-seq-len-to-capture= disable-cuda-graph-padding disable-piecewise-cuda-graph",
-        "torch.compile is not used, and decode's CUDA graphs follow --max-running-requests",
+        "torch.compile is not used, and CUDA graphs follow --max-running-requests and --chunked-prefill-size",
     ),
     Rule(
         "safetensors-load-strategy= model-loader-extra-config= use-tqdm-on-load weight-loader-disable-mmap",

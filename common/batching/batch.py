@@ -22,10 +22,8 @@ class LogitRows:
     scored: list[int]
 
 
-def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: bool = False) -> list[Batch]:
+def build_batches(works: Sequence[Work], tables: BlockTables) -> list[Batch]:
     """One for each table. Their cost follows the step's tokens, however long their contexts are.
-
-    `row_by_row` makes each token a sequence of its own, so that a step with drafts has the shape of one without.
 
     It counts in lists. On a CPU the weights have swept the caches, and then each kind of call into NumPy or torch takes
     longer than all the arithmetic of a decode step.
@@ -50,10 +48,6 @@ def build_batches(works: Sequence[Work], tables: BlockTables, *, row_by_row: boo
     if any(work.rope_offset for work in works):
         offsets = [work.rope_offset for work in works for _ in work.tokens]
         rope_rows = position_array + np.array(offsets, np.int32)
-    if row_by_row:
-        query_starts = list(range(len(positions) + 1))
-        contexts = [position + 1 for position in positions]
-        table_rows = token_rows
 
     upload_int32 = partial(upload, device=tables.device, dtype=np.int32)
     tentative = upload_int32([work.drafted + work.sample for work in works]) if tables.has_snapshots else None

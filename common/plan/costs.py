@@ -1,11 +1,12 @@
 """The bytes that one shard needs, term by term, from the config alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
+from baton.common.batching.shapes import Shape, step_shapes
 from baton.common.grammar.tiers import pool_bytes
 from baton.common.messages import Range, Role
 from baton.common.models.blocks import longest
@@ -24,6 +25,7 @@ from baton.kernels.cuda.scratch import (
     attention_scratch_bytes,
     indexer_scratch_bytes,
     latent_scratch_bytes,
+    most_places,
     span_scratch_bytes,
 )
 
@@ -35,7 +37,6 @@ NCCL_BUFFERS = 512 * MIB
 GRAPH_LAYER = MIB // 4  # what the driver keeps for one layer's launches in one graph
 GRAPH_EXPERTS = MIB // 8  # and for the launches that experts add to a layer
 GRAPH_STREAM = 64 * MIB  # the capturing stream's cuBLAS workspace, and the rounding of the graphs' allocations
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 KERNEL_SLICE = 1 << 21  # elements of a weight, or of attention scores, that a kernel set widens at a time
 SCORE_SLICE = 16 * MIB  # of float32 prompt logits
 SAMPLER_SLICE = 64 * MIB
@@ -68,10 +69,9 @@ def sampled_rows(options: ResolvedOptions) -> int:
     return max(running, min(running * (1 + options.draft_tokens), DRAFT_ROWS))
 
 
-def graph_buckets(rows: int) -> list[int]:
-    """The batch sizes that a decode step is padded to. A larger step is long enough to hide its launches."""
-    most = min(rows, GRAPH_ROWS[-1])
-    return [bucket for bucket in GRAPH_ROWS if bucket < most] + [most]
+def graph_shapes(options: ResolvedOptions, role: Role) -> Sequence[Shape]:
+    sampled = sampled_rows(options) if role == "decode" else 0
+    return step_shapes(requests=options.max_running_requests, sampled=sampled, chunk=options.chunked_prefill_size)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Costs:
 
     def _row_scratch(self, readers: RowReaders, context: int) -> int:
         """Scores go in slices, so they never grow with the chunk times the context."""
-        if self._triton:  # a decode graph's launches are sized for the longest context
+        if self._triton:  # a graph's launches are sized for the longest context
             context = self._context
         rows = min(context, readers.top_k or context)
         if not self._triton:  # the reference's need: those rows gathered and widened, and a slice of scores
@@ -135,11 +135,11 @@ class Costs:
         return indexer_scratch_bytes(self._rows, rows)
 
     def _attention_scratch(self, heads: AttentionHeads, context: int) -> int:
+        places = most_places(self._rows, table_rows(self.options))
         if self._deterministic:
-            sequences = self._sampled or self.options.max_running_requests
-            return span_scratch_bytes(sequences, heads.queries, heads.size, context)
+            return span_scratch_bytes(places, heads.queries, heads.size, context)
         if self._triton:
-            return attention_scratch_bytes(sampled_rows(self.options), heads.queries, heads.kv, heads.size)
+            return attention_scratch_bytes(places, heads.queries, heads.kv, heads.size)
         # The reference's need, which is the larger on CPU: one context gathered and widened, and a slice of scores.
         return 16 * context * heads.kv * heads.size + 12 * max(KERNEL_SLICE, heads.queries * context)
 
@@ -217,12 +217,19 @@ class Costs:
 
     def graphs(self) -> int:
         """The graphs share one step's worth of memory, which no other step can use."""
-        if not (self._triton and self.role == "decode") or self.options.enforce_eager:
+        return self._graph_bytes
+
+    @cached_property
+    def _graph_bytes(self) -> int:
+        only_stores = self.is_draft and self.role == "prefill"
+        if not self._triton or self.options.enforce_eager or only_stores:
             return 0
-        buckets = graph_buckets(sampled_rows(self.options))
-        launches = len(buckets) * (len(self._shard.layers) * GRAPH_LAYER + self._shard.mixtures * GRAPH_EXPERTS)
-        step = self._activations(buckets[-1]) + self.attention(self._context) + self.matmul()
-        return GRAPH_STREAM + launches + step + self._of_draft(Costs.graphs)
+        shapes = graph_shapes(self.options, self.role)
+        rows = max(shapes).rows
+        launches = len(shapes) * (len(self._shard.layers) * GRAPH_LAYER + self._shard.mixtures * GRAPH_EXPERTS)
+        buffers = rows * sum(map(self.config.activation_width, self.layers)) * self._activation
+        step = self._activations(rows) + self.attention(self._context) + self.matmul()
+        return GRAPH_STREAM + launches + buffers + step + self._of_draft(Costs.graphs)
 
     def _waiting(self, pool_tokens: int) -> int:
         options, role = self.options, self.role

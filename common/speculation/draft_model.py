@@ -13,7 +13,8 @@ from torch import Tensor
 
 from baton.common.batching.batch import build_batches
 from baton.common.batching.choice import with_choice
-from baton.common.batching.graphs import DecodeGraphs
+from baton.common.batching.graphs import StepGraphs
+from baton.common.batching.shapes import Shape
 from baton.common.batching.tables import BlockTables
 from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
@@ -41,7 +42,7 @@ class DraftModel:
         self._places = {
             name.removeprefix(OF_DRAFT): place for name, place in places.items() if name.startswith(OF_DRAFT)
         }
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self._config = model.draft
         self._model = model
         self.weights = weights
@@ -129,11 +130,11 @@ class DraftModel:
 
     # Its passes
 
-    def use_graphs(self, buckets: Sequence[int], max_context: int) -> None:
-        zeros = partial(torch.zeros, buckets[-1], dtype=self._kernels.dtype, device=self._kernels.device)
+    def use_graphs(self, shapes: Sequence[Shape], max_context: int) -> None:
+        zeros = partial(torch.zeros, max(shapes).rows, dtype=self._kernels.dtype, device=self._kernels.device)
         stream, outputs = zeros(self._config.hidden_size), zeros(self._result_width())
         inputs = self._inputs(stream, stream).clone()
-        self.graphs = DecodeGraphs(self._program.run, inputs, outputs, self._tables.on_device, buckets, max_context)
+        self.graphs = StepGraphs(self._program.run, inputs, outputs, self._tables.on_device, shapes, max_context)
 
     def _compile_layers(self) -> Program:
         operations = [layer.operations for layer in self.weights.shard.layers]
@@ -152,10 +153,10 @@ class DraftModel:
     def _run(self, works: Sequence[Work], states: Tensor | None, kept_rows: dict[int, int]) -> None:
         inputs = self._inputs(self._embedded(works), states)
         keep = upload(list(kept_rows.values()), self._kernels.device)
-        if self.graphs is not None and len(inputs) <= self.graphs.most_rows:
-            self._results = self.graphs.run(inputs, build_batches(works, self._tables, row_by_row=True))[keep]
+        batches = build_batches(works, self._tables)
+        if self.graphs is not None and self.graphs.fits(batches[0]):
+            self._results = self.graphs.run(inputs, batches, keep)
         else:
-            batches = build_batches(works, self._tables)
             self._results = self._program.run(inputs, batches, keep if len(keep) < len(inputs) else None)
         self._rows = {request: row for row, request in enumerate(kept_rows)}
         self._next_positions = {work.request: work.known_end for work in works}

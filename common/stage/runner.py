@@ -15,7 +15,7 @@ from torch import Tensor
 
 from baton.common.batching.batch import LogitRows, build_batches, logit_rows
 from baton.common.batching.choice import with_choice
-from baton.common.batching.graphs import DecodeGraphs
+from baton.common.batching.graphs import StepGraphs
 from baton.common.batching.tables import BlockTables
 from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights, torch_dtype
@@ -25,7 +25,7 @@ from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
 from baton.common.models.shard import experts_of_a_token
 from baton.common.options import ResolvedOptions
-from baton.common.plan.costs import graph_buckets, sampled_rows, score_rows, table_rows
+from baton.common.plan.costs import graph_shapes, sampled_rows, score_rows, table_rows
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
 from baton.common.retention import Keeps
 from baton.common.speculation.draft_model import DraftModel
@@ -121,7 +121,7 @@ class Runner:
         # Ranks that share a GPU add through host memory, which a graph cannot hold.
         capturable = kernels.name == "triton" and (group is None or group.device == self.device)
         self._graphs = None
-        if capturable and plan.role == "decode" and not options.enforce_eager:
+        if capturable and not options.enforce_eager:
             self._graphs = self._make_graphs()
 
     def drop_weights(self) -> None:
@@ -158,18 +158,18 @@ class Runner:
         kind = drafter_class(self._config.draft)
         return kind(self._config, weights, self.weights, self._kernels, self.pages.places, self._tables)
 
-    def _make_graphs(self) -> DecodeGraphs:
-        buckets = graph_buckets(sampled_rows(self._options))
+    def _make_graphs(self) -> StepGraphs:
+        shapes = graph_shapes(self._options, self._plan.role)
         input_width, output_width = map(self._config.activation_width, self._shard.layers)
-        outputs = torch.empty(buckets[-1], output_width, dtype=self._kernels.dtype, device=self.device)
+        outputs = torch.empty(max(shapes).rows, output_width, dtype=self._kernels.dtype, device=self.device)
         if self._shard.stage == 0:
             inputs = outputs.new_empty(len(outputs), dtype=torch.int64)  # token ids
         else:
             inputs = outputs.new_empty(len(outputs), input_width)
-        if self.draft_model:
-            self.draft_model.use_graphs(buckets, self._context)
+        if self.draft_model and self._plan.role == "decode":  # prefill's ends as soon as it has stored its KV
+            self.draft_model.use_graphs(shapes, self._context)
         step = partial(self._run, program=self._program, keep=None)
-        return DecodeGraphs(step, inputs, outputs, self._tables.on_device, buckets, self._context)
+        return StepGraphs(step, inputs, outputs, self._tables.on_device, shapes, self._context)
 
     def begin(self, begin: Open, prepared: Callable[[], None]) -> None:
         if self._sampler is not None:
@@ -189,7 +189,7 @@ class Runner:
 
     def forward(self, works: Sequence[Work], hidden: Tensor | None) -> Forward:
         """Overwrites `hidden`."""
-        return self._forward(works, hidden, self._program) if works else Forward()
+        return self._forward(works, hidden, self._program, self._graphs) if works else Forward()
 
     def read_kv(self, extents: Sequence[Extent], overlap: Overlap) -> Tensor:
         return self._payloads.hand_over_piece(self.pages.read(extents, overlap))
@@ -284,7 +284,7 @@ class Runner:
             hidden = torch.ones(sampled * rows + chunk, width, dtype=self._kernels.dtype)
         works = [*streams, prompt]
         self.extend_tables(works)
-        self._forward(works, hidden, program).samples()
+        self._forward(works, hidden, program, graphs=None).samples()  # a replay would compile and allocate nothing
         for work in works:
             self.end(work.request)
         piece = self._dummy_blocks(1), Overlap(self._shard.layers, self._shard.queries)
@@ -304,19 +304,19 @@ class Runner:
         return tuple(extents)
 
     @torch.inference_mode()
-    def _forward(self, works: Sequence[Work], hidden: Tensor | None, program: Program) -> Forward:
+    def _forward(
+        self, works: Sequence[Work], hidden: Tensor | None, program: Program, graphs: StepGraphs | None
+    ) -> Forward:
         drawn, self._last_sampled = self._last_sampled, None
         began = time.perf_counter()
-        # A snapshot must meet a request's tokens in order, so they cannot pass for separate sequences.
-        row_by_row = self._graphs is not None and not self._plan.paging.has_snapshots and self._graphs.verifies(works)
-        batches = build_batches(works, self._tables, row_by_row=row_by_row)
+        batches = build_batches(works, self._tables)
         inputs = self._tokens(works, drawn) if hidden is None else hidden.to(self.device, non_blocking=True)
         wanted = logit_rows(works) if self._last else None
         keep = None
         if wanted is not None and len(wanted.keep) < len(inputs) and not self._config.taps:
             keep = upload(wanted.keep, self.device)
-        if self._graphs is not None and keep is None and self._graphs.fits(batches[0]):
-            hidden = self._graphs.run(inputs, batches)
+        if graphs is not None and graphs.fits(batches[0]):
+            hidden = graphs.run(inputs, batches, keep)
         else:
             hidden = self._run(inputs, batches, program, keep)
         if wanted is None:

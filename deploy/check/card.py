@@ -96,7 +96,7 @@ class Card:
         (self._folder / "config.json").write_text(json.dumps(config))
 
     def score(self, chunks: list[int], flags: dict[str, Any]) -> list[list[float]]:
-        """The prompt's logprobs, once for each chunk size. Chunks of 1 are decode steps, and replay a graph."""
+        """The prompt's logprobs, once for each chunk size. If one of those is 1, all its steps replay graphs."""
         runner = self._load(flags)
         if 1 in chunks:
             runner.warm_up()

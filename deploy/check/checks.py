@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import chain, permutations
 from typing import Any, NamedTuple
 
 from baton.common import messages as m
@@ -48,19 +48,19 @@ def driver(cards: Cards) -> Iterator[str]:
 
 
 def kernels(cards: Cards) -> Iterator[str]:
-    return _matches_reference(cards, CHUNK)
+    return _matches_reference(cards, [CHUNK])
 
 
 def graphs(cards: Cards) -> Iterator[str]:
     if not cards.cuda:
-        yield "a CPU has no graphs, so these are ordinary decode steps"
-    yield from _matches_reference(cards, 1)
+        yield "a CPU has no graphs, so these are ordinary steps"
+    yield from _matches_reference(cards, [1, 7, 100])  # as a token, a draft and a prompt
 
 
-def _matches_reference(cards: Cards, chunk: int) -> Iterator[str]:
+def _matches_reference(cards: Cards, chunks: list[int]) -> Iterator[str]:
     expected = cards.expected()
-    for card, (logprobs,) in zip(cards.distinct, cards.on_each("score", [chunk], {}), strict=True):
-        yield compare(card.name, logprobs, expected)
+    for card, runs in zip(cards.distinct, cards.on_each("score", chunks, {}), strict=True):
+        yield compare(card.name, list(chain(*runs)), expected * len(chunks))
 
 
 def same_bits(cards: Cards) -> Iterator[str]:

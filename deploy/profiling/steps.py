@@ -13,6 +13,7 @@ import xxhash
 from rich.progress import Progress
 
 from baton.common import messages as m
+from baton.common.batching.shapes import MOST_ROWS
 from baton.common.checkpoints.weights import Weights
 from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
@@ -158,7 +159,7 @@ class _Timer:
         if self._device.type == "cuda" and step not in self._compiled:
             self._compiled.add(step)
             self._time(step, use_graphs=False)
-        return self._time(step, use_graphs=self._has_graphs and step.tokens == 1)
+        return self._time(step, use_graphs=self._has_graphs and step.rows <= MOST_ROWS)
 
     def _time(self, step: StepShape, *, use_graphs: bool) -> Timing:
         works, hidden = works_of(step), self.layers.hidden(step.rows)
@@ -207,7 +208,7 @@ class _Timer:
 
 
 def _captured(run: Callable[[], object]) -> Callable[[], None]:
-    """As decode runs its steps on a GPU."""
+    """As a stage runs its small steps on a GPU."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()

@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Paged grouped-query attention.
 
-A sequence with several queries is a chunk: each program takes a tile of its (token, head) pairs that share
-one KV head. A sequence with one query has too few rows to fill the card, so its context is split among
-programs and their parts are merged. Each kernel skips the other's sequences, so a batch may mix them freely.
+A program takes a tile of a sequence's (token, head) pairs that share one KV head, so a token and its draft read their
+keys together. A long sequence is a chunk, whose tiles fill the card. A short one has too few, so its context is split
+among programs and their parts are merged. Each kernel skips the other's sequences, so a batch may mix them freely.
 A part leaves its partial output and its log-sum-exp (`lse`). Scores are in base 2 throughout.
 """
 
@@ -14,15 +14,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.cuda import scratch
 from baton.kernels.cuda.fp8 import MANTISSA_BITS, as_stored, widen
-from baton.kernels.cuda.scratch import decode_splits
+from baton.kernels.cuda.splits import MIN_SPLITS, find_place, first_place, share_among_tiles, share_programs
 from baton.kernels.interface import Batch, Pool
 
 # A batch's tensors are views at any offset and its sizes change with every step. Neither may cause a compilation.
 BATCH = [
-    "query_starts", "context_lengths", "tables", "table_rows", "table_stride", "sequences", "window", "splits",
-    "min_keys",
+    "query_starts", "context_lengths", "tables", "table_rows", "table_stride", "sequences", "window", "short", "wanted",
+    "most", "room",
 ]  # fmt: skip
+
+SPLIT_KEYS, CROWDED_SPLIT_KEYS = tl.constexpr(scratch.SPLIT_KEYS), tl.constexpr(scratch.CROWDED_SPLIT_KEYS)
 
 STAGES = 5
 """Keys are found through the block table, and Triton shares its stages between the two loads: 5 buffers each twice."""
@@ -97,7 +100,7 @@ def find_sequence(query_starts, sequences, tile, GROUP: tl.constexpr, ROWS: tl.c
 @triton.jit(do_not_specialize=BATCH)
 def chunk_attention(
     queries, result, keys, values, query_starts, context_lengths, tables, table_rows, table_stride,
-    sequences, window, scale, sinks,
+    sequences, short, window, scale, sinks,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
@@ -107,7 +110,7 @@ def chunk_attention(
     first = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first
     row = (tile - first * GROUP // ROWS - sequence) * ROWS
-    if (count == 1) | (row >= count * GROUP):
+    if (count <= short) | (row >= count * GROUP):
         return
     context = tl.load(context_lengths + sequence)
 
@@ -142,78 +145,96 @@ def chunk_attention(
 
 
 @triton.jit
-def _parts(context, window, splits, min_keys, KEYS: tl.constexpr):
-    """The first position that a lone query sees, and the length of each part. A graph's replay follows both."""
-    begin = tl.maximum(context - window, 0)
-    return begin, tl.cdiv(tl.maximum(tl.cdiv(context - begin, splits), min_keys), KEYS) * KEYS
+def _parts_of_a_place(query_starts, sharers, splits, short, room):
+    places = first_place(tl.load(query_starts + sharers), sharers, short)
+    return tl.minimum(splits, room // tl.maximum(places, 1))
+
+
+@triton.jit
+def _cut_context(context, count, window, parts, sharers, wanted, KEYS: tl.constexpr):
+    """The first position that a sequence's queries see, the length of each part, and how many parts there are."""
+    begin = tl.maximum(context - count + 1 - window, 0)
+    min_keys = tl.where(sharers * MIN_SPLITS <= wanted, SPLIT_KEYS, CROWDED_SPLIT_KEYS)
+    length = tl.cdiv(tl.maximum(tl.cdiv(context - begin, parts), min_keys), KEYS) * KEYS
+    return begin, length, tl.cdiv(context - begin, length)
 
 
 @triton.jit(do_not_specialize=BATCH)
 def split_attention(
     queries, partials, lses, keys, values, query_starts, context_lengths, tables, table_rows, table_stride,
-    window, splits, min_keys, scale,
+    sequences, short, wanted, most, room, window, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
-    kv_head, sequence, split = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.program_id(1)
+    kv_head, program = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    sharers, splits = share_programs(query_starts, context_lengths, sequences, short, wanted, most)
+    sequence, split = program % sharers, program // sharers
     first = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first
     context = tl.load(context_lengths + sequence)
-    begin, length = _parts(context, window, splits, min_keys, KEYS)
-    begin += split * length
-    if (count != 1) | (begin >= context):
+    pitch = _parts_of_a_place(query_starts, sharers, splits, short, room)
+    tiles, parts = share_among_tiles(count, splits, GROUP, ROWS)
+    oldest, length, used = _cut_context(context, count, window, tl.minimum(parts, pitch), sharers, wanted, KEYS)
+    task = split + tl.program_id(1) * splits
+    if (count > short) | (split >= splits) | (task >= tiles * used):
         return
-    end = tl.minimum(begin + length, context)
 
-    rows = tl.arange(0, ROWS)
     features = tl.arange(0, WIDTH)[None, :]
-    heads = kv_head * GROUP + rows
-    real = (rows < GROUP)[:, None] & (features < SIZE)
-    at = (first.to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + features
-    q = tl.load(queries + at, mask=real, other=0.0)
-    last = tl.zeros((ROWS,), tl.int32) + end - 1
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     keys += kv_head * SIZE
     values += kv_head * SIZE
+    rows, part = task % tiles * ROWS + tl.arange(0, ROWS), task // tiles
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    real = (tokens < count)[:, None] & (features < SIZE)
+    at = ((first + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + features
+    q = tl.load(queries + at, mask=real, other=0.0)
+    begin = oldest + part * length
+    end = tl.minimum(begin + length, context)
     state = empty_softmax(ROWS, WIDTH)
     for start in range(begin, end, KEYS):
-        state = fold(state, q, last, keys, values, table, start, begin, end, window, scale,
+        state = fold(state, q, context - count + tokens, keys, values, table, start, begin, end, window, scale,
                      PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
     weighted, peak, total = state
-    parts = (sequence.to(tl.int64) * (KV_HEADS * GROUP) + heads) * splits + split
-    tl.store(partials + parts[:, None] * SIZE + features, weighted / total[:, None], mask=real)
-    tl.store(lses + parts, peak + tl.log2(total), mask=rows < GROUP)
+    total = tl.where(total == 0, 1.0, total)  # a token may see nothing of a part, whose peak then says so
+    places = (first_place(first, sequence, short) + tokens).to(tl.int64)
+    stored = (places * (KV_HEADS * GROUP) + heads) * pitch + part
+    tl.store(partials + stored[:, None] * SIZE + features, weighted / total[:, None], mask=real)
+    tl.store(lses + stored, peak + tl.log2(total), mask=tokens < count)
 
 
 @triton.jit(do_not_specialize=BATCH)
 def merge_splits(
-    partials, lses, result, query_starts, context_lengths, window, splits, min_keys, sinks,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr, PARTS: tl.constexpr,
+    partials, lses, result, query_starts, context_lengths, sequences, short, wanted, most, room, window, sinks,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    first = tl.load(query_starts + sequence)
-    context = tl.load(context_lengths + sequence)
-    if tl.load(query_starts + sequence + 1) - first != 1:
+    """Each program takes one head of one place. GROUP, ROWS and KEYS are those of `split_attention`."""
+    place, head = tl.program_id(0), tl.program_id(1)
+    sequence, first, count, token = find_place(place, query_starts, sequences, short)
+    if (count > short) | (token >= count):
         return
-    begin, length = _parts(context, window, splits, min_keys, KEYS)
-    used = tl.cdiv(context - begin, length)
+    context = tl.load(context_lengths + sequence)
+    sharers, splits = share_programs(query_starts, context_lengths, sequences, short, wanted, most)
+    pitch = _parts_of_a_place(query_starts, sharers, splits, short, room)
+    parts = share_among_tiles(count, splits, GROUP, ROWS)[1]
+    used = _cut_context(context, count, window, tl.minimum(parts, pitch), sharers, wanted, KEYS)[2]
     features = tl.arange(0, WIDTH)
     weighted = tl.zeros((WIDTH,), tl.float32)
     peak, total = -1e30, 0.0
     if sinks is not None:
         peak, total = sink_score(sinks + head), 1.0
     for base in range(0, used, PARTS):
-        split = base + tl.arange(0, PARTS)
-        parts = (sequence.to(tl.int64) * HEADS + head) * splits + split
-        lse = tl.load(lses + parts, mask=split < used, other=float("-inf"))
-        real = (split < used)[:, None] & (features < SIZE)[None, :]
-        partial = tl.load(partials + parts[:, None] * SIZE + features[None, :], mask=real, other=0.0)
+        part = base + tl.arange(0, PARTS)
+        stored = (place.to(tl.int64) * HEADS + head) * pitch + part
+        lse = tl.load(lses + stored, mask=part < used, other=float("-inf"))
+        real = (part < used)[:, None] & (features < SIZE)[None, :]
+        partial = tl.load(partials + stored[:, None] * SIZE + features[None, :], mask=real, other=0.0)
         new_peak = tl.maximum(peak, tl.max(lse))
         weights, decay = tl.exp2(lse - new_peak), tl.exp2(peak - new_peak)
         weighted = weighted * decay + tl.sum(partial * weights[:, None], 0)
         total = total * decay + tl.sum(weights)
         peak = new_peak
-    at = (first.to(tl.int64) * HEADS + head) * SIZE + features
+    at = ((first + token).to(tl.int64) * HEADS + head) * SIZE + features
     tl.store(result + at, weighted / tl.where(total == 0, 1.0, total), mask=features < SIZE)
 
 
@@ -233,6 +254,11 @@ def rows_per_tile(queries: Tensor, width: int, most: int) -> int:
     return most if width <= 128 else 32
 
 
+def may_have_short(tokens: int, batch: Batch, short: int) -> bool:
+    """Whether the other sequences could hold all the tokens that a short one leaves."""
+    return tokens <= short + (len(batch.context_lengths) - 1) * batch.max_query
+
+
 def attend(
     queries: Tensor, window: int, pool: Pool, index: int, batch: Batch, scale: float, sinks: Tensor | None
 ) -> Tensor:
@@ -248,25 +274,29 @@ def attend(
     shape["PAGE_STRIDE"] = pool.keys.stride(1)
     mantissa = MANTISSA_BITS.get(pool.keys.dtype)
     tile_keys, stages = key_tiling(queries, keys, width)
+    limits = scratch.split_limits(tokens, sequences, batch.max_query, pool.kv_heads, min(batch.max_context, window))
 
-    if batch.max_query > 1:
+    if batch.max_query > limits.short:
         rows = rows_per_tile(queries, width, most=128)
         chunk_attention[pool.kv_heads, tokens * group // rows + sequences](
-            queries, result, keys, values, *spans, *tables, sequences, window, scale, sinks,
+            queries, result, keys, values, *spans, *tables, sequences, limits.short, window, scale, sinks,
             **shape, ROWS=rows, KEYS=tile_keys, MANTISSA=mantissa,
             num_warps=8 if width == 128 else 4, num_stages=stages,
         )  # fmt: skip
-    if batch.max_query == 1 or tokens < sequences * batch.max_query:
-        splits, min_keys = decode_splits(sequences, pool.kv_heads, min(batch.max_context, window))
-        partials = queries.new_empty((sequences, heads, splits, size), dtype=torch.float32)
-        lses = queries.new_empty((sequences, heads, splits), dtype=torch.float32)
-        split_attention[sequences * pool.kv_heads, splits](
-            queries, partials, lses, keys, values, *spans, *tables, window, splits, min_keys, scale,
-            **shape, ROWS=max(triton.next_power_of_2(group), 16), KEYS=tile_keys, MANTISSA=mantissa,
-            num_warps=4, num_stages=stages,
+    if may_have_short(tokens, batch, limits.short):
+        rows = max(triton.next_power_of_2(group), 16)
+        if limits.short > 1:
+            rows = max(rows, rows_per_tile(queries, width, most=64))
+        partials = queries.new_empty((limits.room, heads, size), dtype=torch.float32)
+        lses = queries.new_empty((limits.room, heads), dtype=torch.float32)
+        bounds = sequences, limits.short, limits.wanted, limits.most, limits.room, window
+        split_attention[limits.programs * pool.kv_heads, limits.rounds(group, rows)](
+            queries, partials, lses, keys, values, *spans, *tables, *bounds, scale,
+            **shape, ROWS=rows, KEYS=tile_keys, MANTISSA=mantissa, num_warps=4, num_stages=stages,
         )  # fmt: skip
-        merge_splits[sequences, heads](
-            partials, lses, result, *spans, window, splits, min_keys, sinks,
-            HEADS=heads, SIZE=size, WIDTH=width, KEYS=tile_keys, PARTS=16, num_warps=2, num_stages=1,
+        merge_splits[limits.places, heads](
+            partials, lses, result, *spans, *bounds, sinks,
+            HEADS=heads, GROUP=group, SIZE=size, WIDTH=width, ROWS=rows, KEYS=tile_keys, PARTS=16,
+            num_warps=2, num_stages=1,
         )  # fmt: skip
     return result

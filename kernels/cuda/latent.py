@@ -1,9 +1,10 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Latent attention, dense or sparse. It has only a deterministic form.
 
-A program takes some heads of one token, so no other token can change its result. The rows that a token meets are cut
-into spans at fixed counts, as in span_attention.py. A step of few tokens divides the spans among programs and merges
-them afterwards, and a larger one merges them as it goes, in the same compiled code.
+A program takes a tile of (token, head) pairs: some heads of one token, or of few heads, all those of several tokens,
+which then read their rows together. Rows that a token does not see add exact zeros, so no other token can change its
+result. The rows that it meets are cut into spans at fixed counts, as in span_attention.py. A step of few tokens divides
+the spans among programs and merges them afterwards, and a larger one merges them as it goes, in the same compiled code.
 """
 
 import math
@@ -54,11 +55,11 @@ def turn(features, angles, START: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVE
 def rotated_heads(
     heads, real, features, angles, START: tl.constexpr, ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr
 ):  # fmt: skip
-    """`heads` points at the first feature of each."""
-    partners, cosine, sine = turn(features, angles, START, ROTARY, INTERLEAVED)
+    """`heads` points at the first feature of each. `angles` is one pointer, or a column with one for each head."""
+    partners, cosine, sine = turn(features[None, :], angles, START, ROTARY, INTERLEAVED)
     own = tl.load(heads[:, None] + features[None, :], mask=real, other=0.0)
-    other = tl.load(heads[:, None] + partners[None, :], mask=real, other=0.0)
-    return (own.to(tl.float32) * cosine[None, :] + other.to(tl.float32) * sine[None, :]).to(own.dtype)
+    other = tl.load(heads[:, None] + partners, mask=real, other=0.0)
+    return (own.to(tl.float32) * cosine + other.to(tl.float32) * sine).to(own.dtype)
 
 
 @triton.jit
@@ -126,23 +127,29 @@ def attend_to_latents(
     tables, table_rows, table_stride, sequences, spans, split, scale,
     HEADS: tl.constexpr, RANK: tl.constexpr, WIDTH: tl.constexpr, START: tl.constexpr, ROTARY: tl.constexpr,
     ROTARY_WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr, TOP_K: tl.constexpr, PAGE: tl.constexpr,
-    PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, MANTISSA: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr,
+    MANTISSA: tl.constexpr,
 ):  # fmt: skip
-    """With a `split` of 1, each span's softmax is left for `merge_latents`."""
+    """A tile holds up to TOKENS tokens. With a `split` of 1, each span's softmax is left for `merge_latents`."""
     tiles: tl.constexpr = (HEADS + ROWS - 1) // ROWS
-    token, heads = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    token, pairs = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     sequence, seen = locate(token, query_starts, context_lengths, sequences)
-    count = seen
+    if (token - tl.load(query_starts + sequence)) % TOKENS != 0:  # it is in an earlier token's tile
+        return
+    tokens = tl.minimum(tl.load(query_starts + sequence + 1) - token, TOKENS)
+    in_tile = pairs < tokens * HEADS
+    later = tl.minimum(pairs // HEADS, tokens - 1)[:, None] if TOKENS > 1 else 0  # each pair's token, from the first
+    count = tl.where(seen > 0, seen + tokens - 1, 0)
     if TOP_K:
         count = tl.minimum(seen, TOP_K)
         chosen += token.to(tl.int64) * TOP_K
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     features, rotating = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROTARY_WIDTH)
-    own, real = token.to(tl.int64) * HEADS + heads, (heads < HEADS)[:, None] & (features < RANK)
+    own, real = token.to(tl.int64) * HEADS + pairs, in_tile[:, None] & (features < RANK)
     latent = tl.load(latents + own[:, None] * RANK + features, mask=real, other=0.0)
     rotated = rotated_heads(
-        queries + own * (START + ROTARY) + START, (heads < HEADS)[:, None] & (rotating < ROTARY)[None, :], rotating,
-        angles + tl.load(positions + token).to(tl.int64) * ROTARY, 0, ROTARY, INTERLEAVED,
+        queries + own * (START + ROTARY) + START, in_tile[:, None] & (rotating < ROTARY)[None, :], rotating,
+        angles + tl.load(positions + token + later).to(tl.int64) * ROTARY, 0, ROTARY, INTERLEAVED,
     )  # fmt: skip
 
     merged = empty_softmax(ROWS, WIDTH)
@@ -162,6 +169,8 @@ def attend_to_latents(
                 scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
                 scores = tl.dot(latent, tl.trans(stored), scores, input_precision="ieee")
                 scores = tl.where(held[None, :], scores * scale, float("-inf"))
+                if TOKENS > 1:
+                    scores = tl.where(places[None, :] < seen + later, scores, float("-inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1))
                 weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
                 weighted = tl.dot(weights.to(latent.dtype), stored, weighted * decay[:, None], input_precision="ieee")
@@ -169,8 +178,8 @@ def attend_to_latents(
             if split == 1:
                 parts = own * spans + span
                 tl.store(partials + parts[:, None] * RANK + features, weighted, mask=real)
-                tl.store(peaks + parts, peak, mask=heads < HEADS)
-                tl.store(totals + parts, total, mask=heads < HEADS)
+                tl.store(peaks + parts, peak, mask=in_tile)
+                tl.store(totals + parts, total, mask=in_tile)
             else:
                 merged = _merge(merged, (weighted, peak, total))
     if split == 0:
@@ -244,12 +253,14 @@ def attend(
     shape = {"HEADS": heads, "RANK": rank, "WIDTH": triton.next_power_of_2(rank), "UNIT": SPAN_UNIT}
     is_wide = max(queries.itemsize, place.rows.itemsize) == 4  # tiles of float32 must still fit in shared memory
     tile = 16 if is_wide or heads <= 16 else 32
+    together = 1 if attention.top_k else max(tile // heads, 1)  # sparse tokens each have rows of their own
     attend_to_latents[tokens * triton.cdiv(heads, tile), spans if split else 1](
         queries, latents, sums, *parts, as_stored(place.rows), batch.chosen if attention.top_k else None, angles,
         batch.positions, *lengths, batch.block_tables, batch.table_rows, batch.block_tables.stride(0), sequences,
         spans, int(split), attention.scale * math.log2(math.e),
         **shape, **constants(attention.rotation, weights, place), ROTARY_WIDTH=triton.next_power_of_2(angles.shape[1]),
-        TOP_K=attention.top_k, ROWS=tile, KEYS=16 if is_wide else 32, num_warps=8, num_stages=1 if is_wide else 2,
+        TOP_K=attention.top_k, ROWS=tile, TOKENS=together, KEYS=16 if is_wide else 32,
+        num_warps=8, num_stages=1 if is_wide else 2,
     )  # fmt: skip
     if split:
         merge_latents[tokens, triton.cdiv(heads, 4)](

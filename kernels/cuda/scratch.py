@@ -1,6 +1,7 @@
 """How the Triton kernels divide their work, and the scratch that follows. The memory plan reads this, without torch."""
 
 import math
+from typing import NamedTuple
 
 HEAD_SIZES = range(16, 513, 16)
 """The native kernels take the same. The reference takes any."""
@@ -10,6 +11,18 @@ PROGRAMS = 512
 
 MIN_SPLITS, MAX_SPLITS = 4, 64
 """Even a large batch splits, or one long context among short ones would run alone at the end."""
+
+SPLIT_KEYS, CROWDED_SPLIT_KEYS = 128, 512
+"""The fewest positions that are worth a part, and the fewest once the sequences alone fill the card."""
+
+SHORT_QUERY = 65
+"""A sequence of up to this many tokens is short, and its context is split: a token with the longest draft."""
+
+SHORT_ROWS = 320
+"""The most tokens of a step whose contexts are split, unless it has more sequences. Each takes scratch."""
+
+SPLIT_ROOM = 8
+"""The tokens for which each of PROGRAMS has scratch. A longer sequence may be cut into fewer parts."""
 
 SPAN_UNIT = 64
 """Deterministic attention's span i starts at position i * i * SPAN_UNIT, so a long context still has few spans."""
@@ -28,27 +41,53 @@ MATMUL_SPLITS = 16
 SLAB_BYTES = 128 << 20
 
 
-def decode_splits(sequences: int, kv_heads: int, max_context: int) -> tuple[int, int]:
-    """The most parts that a context is cut into, and the fewest positions that are worth a part."""
-    wanted = PROGRAMS // (sequences * kv_heads)
-    min_keys = 128 if wanted >= MIN_SPLITS else 512
-    splits = min(max(wanted, MIN_SPLITS), MAX_SPLITS, math.ceil(max_context / min_keys))
-    return max(splits, 1), min_keys
+class SplitLimits(NamedTuple):
+    """What holds for any batch of some sizes. `splits.py` divides the work within these."""
+
+    short: int  # the most tokens of a short sequence
+    places: int  # the most tokens of all of them
+    wanted: int  # the programs that fill the card. This and the next count for one KV head.
+    programs: int
+    most: int  # the most programs of one sequence
+    room: int  # the most parts of all the places
+
+    def rounds(self, group: int, rows: int) -> int:
+        """How often the programs are started, since a sequence may have more tiles of `rows` than programs."""
+        return math.ceil(self.short * group / (rows * min(MIN_SPLITS, self.most)))
 
 
-def attention_scratch_bytes(sequences: int, heads: int, kv_heads: int, head_size: int) -> int:
-    """For a step of up to this many sequences, whatever their lengths."""
-    parts = max(sequences * MIN_SPLITS, min(PROGRAMS // kv_heads, sequences * MAX_SPLITS))
-    return parts * heads * (head_size + 1) * 4
+def split_limits(tokens: int, sequences: int, max_query: int, kv_heads: int, max_context: int) -> SplitLimits:
+    short = min(max_query, SHORT_QUERY)
+    if tokens > SHORT_ROWS:
+        short = min(short, max(SHORT_ROWS // sequences, 1))
+    places = sequences if short == 1 else min(tokens, sequences * short)
+    wanted, most = PROGRAMS // kv_heads, min(max(math.ceil(max_context / SPLIT_KEYS), 1), MAX_SPLITS)
+    programs = _parts(sequences, wanted, most)
+    return SplitLimits(short, places, wanted, programs, most, _parts(places, SPLIT_ROOM * wanted, most))
+
+
+def _parts(count: int, wanted: int, most: int) -> int:
+    """Of up to `count` things that share `wanted` parts."""
+    return min(max(count * MIN_SPLITS, wanted), count * most)
+
+
+def most_places(tokens: int, sequences: int) -> int:
+    """Of any step with up to this many of each."""
+    return max(min(tokens, sequences * SHORT_QUERY, SHORT_ROWS), sequences)
+
+
+def attention_scratch_bytes(places: int, heads: int, kv_heads: int, head_size: int) -> int:
+    """For a step of up to this many places, whatever its contexts."""
+    return _parts(places, SPLIT_ROOM * (PROGRAMS // kv_heads), MAX_SPLITS) * heads * (head_size + 1) * 4
 
 
 def span_count(context: int) -> int:
     return math.isqrt(max(context - 1, 0) // SPAN_UNIT) + 1
 
 
-def span_scratch_bytes(sequences: int, heads: int, head_size: int, context: int) -> int:
-    """Of deterministic attention, for a step of up to this many sequences."""
-    return sequences * heads * span_count(context) * (head_size + 2) * 4
+def span_scratch_bytes(places: int, heads: int, head_size: int, context: int) -> int:
+    """Of deterministic attention, for a step of up to this many places."""
+    return places * heads * span_count(context) * (head_size + 2) * 4
 
 
 def latent_scratch_bytes(rank: int, context: int) -> int:

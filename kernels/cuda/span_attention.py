@@ -2,7 +2,7 @@
 """Attention in which a query's result depends only on that query and the keys that it sees.
 
 A context is cut into spans at fixed positions. Each span gets a softmax of its own, and those are merged in order.
-A chunk's program does that for all the spans. A lone query's spans are divided among programs, and merged afterwards.
+A chunk's program does that for all the spans. A short sequence's are divided among programs, and merged afterwards.
 Both cases run the same compiled code, since the order of a sum along a tile's row is the compiler's choice.
 Keys that a row does not see add exact zeros to it, so the other rows of its tile cannot change it.
 """
@@ -21,10 +21,12 @@ from baton.kernels.cuda.attention import (
     fold,
     initial_softmax,
     key_tiling,
+    may_have_short,
     rows_per_tile,
 )
 from baton.kernels.cuda.fp8 import MANTISSA_BITS, as_stored
-from baton.kernels.cuda.scratch import SPAN_UNIT, decode_splits, span_count
+from baton.kernels.cuda.scratch import SPAN_UNIT, span_count, split_limits
+from baton.kernels.cuda.splits import find_place, first_place, share_among_tiles, share_programs
 from baton.kernels.interface import Batch, Pool
 
 
@@ -48,86 +50,93 @@ def _normalised(state):
     return state[0] * (1 / tl.where(state[2] == 0, 1.0, state[2]))[:, None]
 
 
-@triton.jit(do_not_specialize=[*BATCH, "spans", "lone"])
+@triton.jit(do_not_specialize=[*BATCH, "spans", "divided"])
 def span_attention(
     queries, result, partials, peaks, totals, keys, values, query_starts, context_lengths, tables, table_rows,
-    table_stride, sequences, window, spans, lone, scale, sinks,
+    table_stride, sequences, short, wanted, most, window, spans, divided, scale, sinks,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, UNIT: tl.constexpr, MANTISSA: tl.constexpr,
 ):  # fmt: skip
-    """`lone` is 1 in the launch for the sequences with one query, and 0 in the launch for the others."""
-    kv_head = tl.program_id(0)
-    tile = tl.num_programs(1) - 1 - tl.program_id(1)  # later tokens see more keys, so they start first
-    if lone == 1:
-        sequence = tile % sequences
-        row = tile // sequences * ROWS
+    """`divided` is 1 in the launch for the short sequences, and 0 in the launch for the others."""
+    kv_head, program = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    if divided == 1:
+        sharers, programs = share_programs(query_starts, context_lengths, sequences, short, wanted, most)
+        sequence = program % sharers
+        number = program // sharers
     else:
+        tile = tl.num_programs(0) // KV_HEADS - 1 - program  # later tokens see more keys, so they start first
         sequence = find_sequence(query_starts, sequences, tile, GROUP, ROWS)
-        row = (tile - tl.load(query_starts + sequence) * GROUP // ROWS - sequence) * ROWS
+        number = tile - tl.load(query_starts + sequence) * GROUP // ROWS - sequence
+        programs = tl.cdiv((tl.load(query_starts + sequence + 1) - tl.load(query_starts + sequence)) * GROUP, ROWS)
     first = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - first
-    if ((count == 1) != (lone == 1)) | (row >= count * GROUP):
+    tiles, parts = share_among_tiles(count, programs, GROUP, ROWS)  # a chunk has a program for each tile
+    task = number + tl.program_id(1) * programs
+    if ((count <= short) != (divided == 1)) | (number >= programs) | (task >= tiles * parts):
         return
     context = tl.load(context_lengths + sequence)
 
-    rows = row + tl.arange(0, ROWS)
     features = tl.arange(0, WIDTH)[None, :]
-    heads = kv_head * GROUP + rows % GROUP
-    at = ((first + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + features
-    real = (rows < count * GROUP)[:, None] & (features < SIZE)
-    q = tl.load(queries + at, mask=real, other=0.0)
-    own = context - count + rows // GROUP
-    oldest = tl.maximum(context - count + row // GROUP + 1 - window, 0)
-    begin = oldest // KEYS * KEYS
-    end = tl.minimum(context - count + (row + ROWS - 1) // GROUP + 1, context)
     table = tables + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     keys += kv_head * SIZE
     values += kv_head * SIZE
+    row = task % tiles * ROWS
+    rows = row + tl.arange(0, ROWS)
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    at = ((first + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * SIZE + features
+    real = (tokens < count)[:, None] & (features < SIZE)
+    q = tl.load(queries + at, mask=real, other=0.0)
+    own = context - count + tokens
+    oldest = tl.maximum(context - count + row // GROUP + 1 - window, 0)
+    begin = oldest // KEYS * KEYS
+    end = tl.minimum(context - count + (row + ROWS - 1) // GROUP + 1, context)
 
     merged = initial_softmax(sinks, heads, ROWS, WIDTH)
-    for span in range(tl.program_id(2), spans, tl.num_programs(2)):
+    for span in range(task // tiles, spans, parts):
         low, high = _span(span, begin, end, UNIT)
         if low < high:
             state = empty_softmax(ROWS, WIDTH)
             for start in range(low, high, KEYS):
                 state = fold(state, q, own, keys, values, table, start, oldest, high, window, scale,
                              PAGE_STRIDE, KV_HEADS * SIZE, PAGE, SIZE, KEYS, True, MANTISSA)  # fmt: skip
-            if lone == 1:
-                parts = (sequence.to(tl.int64) * (KV_HEADS * GROUP) + heads) * spans + span
-                tl.store(partials + parts[:, None] * SIZE + features, state[0], mask=real)
-                tl.store(peaks + parts, state[1], mask=rows < GROUP)
-                tl.store(totals + parts, state[2], mask=rows < GROUP)
+            if divided == 1:
+                stored = (first_place(first, sequence, short).to(tl.int64) * spans + span) * (KV_HEADS * GROUP)
+                pairs = tokens * spans * (KV_HEADS * GROUP) + heads
+                tl.store(partials + stored * SIZE + (pairs[:, None] * SIZE + features), state[0], mask=real)
+                tl.store(peaks + stored + pairs, state[1], mask=tokens < count)
+                tl.store(totals + stored + pairs, state[2], mask=tokens < count)
             else:
                 merged = _merge(merged, state)
-    if lone == 0:
+    if divided == 0:
         tl.store(result + at, _normalised(merged), mask=real)
 
 
 @triton.jit(do_not_specialize=[*BATCH, "spans"])
 def merge_spans(
-    partials, peaks, totals, result, query_starts, context_lengths, window, spans, sinks,
+    partials, peaks, totals, result, query_starts, context_lengths, sequences, short, window, spans, sinks,
     HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     UNIT: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes ROWS heads of a lone query."""
-    sequence = tl.program_id(0)
-    first = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - first != 1:
+    """Each program takes ROWS heads of one place. Its token's spans are among those that its tiles have left."""
+    place = tl.program_id(0)
+    sequence, first, count, token = find_place(place, query_starts, sequences, short)
+    if (count > short) | (token >= count):
         return
-    context = tl.load(context_lengths + sequence)
-    begin = tl.maximum(context - window, 0) // KEYS * KEYS
+    seen = tl.load(context_lengths + sequence) - count + token + 1
+    begin = tl.maximum(seen - window, 0) // KEYS * KEYS
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     features = tl.arange(0, WIDTH)[None, :]
     real = (heads < HEADS)[:, None] & (features < SIZE)
     merged = initial_softmax(sinks, tl.minimum(heads, HEADS - 1), ROWS, WIDTH)
     for span in range(spans):
-        low, high = _span(span, begin, context, UNIT)
+        low, high = _span(span, begin, seen, UNIT)
         if low < high:
-            parts = (sequence.to(tl.int64) * HEADS + heads) * spans + span
-            partial = tl.load(partials + parts[:, None] * SIZE + features, mask=real, other=0.0)
-            peak = tl.load(peaks + parts, mask=heads < HEADS, other=0.0)
-            merged = _merge(merged, (partial, peak, tl.load(totals + parts, mask=heads < HEADS, other=0.0)))
-    tl.store(result + (first.to(tl.int64) * HEADS + heads)[:, None] * SIZE + features, _normalised(merged), mask=real)
+            stored = (place.to(tl.int64) * spans + span) * HEADS + heads
+            partial = tl.load(partials + stored[:, None] * SIZE + features, mask=real, other=0.0)
+            peak = tl.load(peaks + stored, mask=heads < HEADS, other=0.0)
+            merged = _merge(merged, (partial, peak, tl.load(totals + stored, mask=heads < HEADS, other=0.0)))
+    at = ((first + token).to(tl.int64) * HEADS + heads)[:, None] * SIZE + features
+    tl.store(result + at, _normalised(merged), mask=real)
 
 
 def attend(
@@ -139,28 +148,29 @@ def attend(
     keys, values, result = as_stored(pool.keys[index]), as_stored(pool.values[index]), torch.empty_like(queries)
     window = min(window or 1 << 30, 1 << 30)
     spans = span_count(batch.max_context)
-    partials = queries.new_empty((sequences, heads, spans, size), dtype=torch.float32)
-    peaks, totals = (partials.new_empty(sequences, heads, spans) for _ in range(2))
+    limits = split_limits(tokens, sequences, batch.max_query, pool.kv_heads, batch.max_context)
+    partials = queries.new_empty((limits.places, spans, heads, size), dtype=torch.float32)
+    peaks, totals = (partials.new_empty(limits.places, spans, heads) for _ in range(2))
     lengths = batch.query_starts, batch.context_lengths
     rows = rows_per_tile(queries, width, most=64)
     tile_keys, stages = key_tiling(queries, keys, width)
     shape = {"SIZE": size, "WIDTH": width, "KEYS": tile_keys, "UNIT": SPAN_UNIT}
 
-    def launch(tiles: int, splits: int, *, lone: int) -> None:
-        span_attention[pool.kv_heads, tiles, splits](
+    def launch(programs: int, rounds: int, *, divided: int) -> None:
+        span_attention[programs * pool.kv_heads, rounds](
             queries, result, partials, peaks, totals, keys, values, *lengths, batch.block_tables, batch.table_rows,
-            batch.block_tables.stride(0), sequences, window, spans, lone, scale * math.log2(math.e), sinks,
+            batch.block_tables.stride(0), sequences, limits.short, limits.wanted, limits.most, window, spans, divided,
+            scale * math.log2(math.e), sinks,
             **shape, KV_HEADS=pool.kv_heads, GROUP=group, PAGE=pool.page_size, PAGE_STRIDE=keys.stride(0), ROWS=rows,
             MANTISSA=MANTISSA_BITS.get(pool.keys.dtype), num_warps=4, num_stages=stages,
         )  # fmt: skip
 
-    if batch.max_query > 1:
-        launch(tokens * group // rows + sequences, 1, lone=0)
-    if batch.max_query == 1 or tokens < sequences * batch.max_query:
-        splits, _ = decode_splits(sequences, pool.kv_heads, batch.max_context)
-        launch(sequences * triton.cdiv(group, rows), min(splits, spans), lone=1)
-        merge_spans[sequences, triton.cdiv(heads, 4)](
-            partials, peaks, totals, result, *lengths, window, spans, sinks,
+    if batch.max_query > limits.short:
+        launch(tokens * group // rows + sequences, 1, divided=0)
+    if may_have_short(tokens, batch, limits.short):
+        launch(limits.programs, limits.rounds(group, rows), divided=1)
+        merge_spans[limits.places, triton.cdiv(heads, 4)](
+            partials, peaks, totals, result, *lengths, sequences, limits.short, window, spans, sinks,
             **shape, HEADS=heads, ROWS=4, num_stages=1,
         )  # fmt: skip
     return result

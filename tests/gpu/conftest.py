@@ -39,3 +39,18 @@ def kernels(device, dtype):
 
     torch.manual_seed(0)
     return TritonKernels(device, dtype)
+
+
+@pytest.fixture
+def recorded_graphs(device, monkeypatch):
+    """Under the interpreter, a capture records graphs too."""
+    if device.type == "cpu":
+        from tests.gpu.recorded import capture
+
+        monkeypatch.setattr("baton.common.batching.graphs.StepGraphs.capture", capture)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Three tokens are a chunk already, so that small cases reach both kinds of attention kernel."""
+    monkeypatch.setattr("baton.kernels.cuda.scratch.SHORT_QUERY", 2)

@@ -1,16 +1,19 @@
-"""Checks the padded decode step against the ordinary one, on any kernel set and device."""
+"""Checks the padded step against the ordinary one, on any kernel set and device."""
 
 import dataclasses
+from collections import Counter
 
 import torch
 
-from baton.common.batching.graphs import DecodeGraphs
+from baton.common.batching.graphs import StepGraphs
+from baton.common.batching.shapes import Shape
 from baton.common.checkpoints.formats.awq import Awq
 from baton.common.models.dense import Dense
 from baton.common.models.families.llama import Llama
 from benchmarks.harness import synthetic
 
-PAGE, HIDDEN, VOCABULARY, BUCKETS, MAX_CONTEXT = 4, 64, 48, (1, 2, 4), 400
+PAGE, HIDDEN, VOCABULARY, ROWS, MAX_CONTEXT = 4, 64, 48, 8, 400
+SHAPES = Shape(1, 1, 1), Shape(2, 2, 1), Shape(4, 4, 1), Shape(ROWS, 4, ROWS)
 
 
 class Streams:
@@ -27,7 +30,7 @@ class Streams:
         config = synthetic.config(2 * tp, tp, 32, HIDDEN, 96, windows=(0, 9), vocab_size=tp * VOCABULARY, **fields)
         self.weights = synthetic.weights(kernels, config, tp=tp)
         self.contexts = [3, 140, 1, 15]
-        self.tables = synthetic.scattered_blocks([context + 8 for context in self.contexts], PAGE)
+        self.tables = synthetic.scattered_blocks([context + 16 for context in self.contexts], PAGE)
         self.pool = synthetic.filled_pool(kernels, 2, self.contexts, self.tables, PAGE, 1, 32, dtype)
         self.twin = dataclasses.replace(self.pool, keys=self.pool.keys.clone(), values=self.pool.values.clone())
         self.program, self.twin_program = (
@@ -35,13 +38,13 @@ class Streams:
         )
         whole = synthetic.batch([(1, context) for context in self.contexts], self.tables, PAGE, device)
         self.block_tables, self.table_rows = whole.block_tables, whole.table_rows
-        outputs = torch.empty(BUCKETS[-1], HIDDEN, dtype=dtype, device=device)
-        self.graphs = DecodeGraphs(
+        outputs = torch.empty(ROWS, HIDDEN, dtype=dtype, device=device)
+        self.graphs = StepGraphs(
             lambda inputs, batches: self.step(inputs, *batches, self.twin_program),
-            self.inputs(BUCKETS[-1]),
+            self.inputs(ROWS),
             outputs,
             [self.block_tables],
-            BUCKETS,
+            SHAPES,
             MAX_CONTEXT,
         )
 
@@ -54,13 +57,15 @@ class Streams:
         hidden = self.kernels.embed(self.weights.embedding, inputs) if self.first_stage else inputs
         return program.run(hidden, [batch])
 
-    def plan(self, requests):
-        for request in requests:
+    def plan(self, rows):
+        """`rows` names a request once for each of its tokens."""
+        counts = Counter(rows)
+        for request in rows:
             self.contexts[request] += 1
-        spans = [(1, self.contexts[request]) for request in requests]
-        batch = synthetic.batch(spans, [self.tables[request] for request in requests], PAGE, self.kernels.device)
-        batch = dataclasses.replace(batch, block_tables=self.block_tables, table_rows=self.table_rows[requests])
-        return self.inputs(len(requests)), batch
+        spans = [(count, self.contexts[request]) for request, count in counts.items()]
+        batch = synthetic.batch(spans, [self.tables[request] for request in counts], PAGE, self.kernels.device)
+        batch = dataclasses.replace(batch, block_tables=self.block_tables, table_rows=self.table_rows[list(counts)])
+        return self.inputs(len(rows)), batch
 
     def check(self, schedule, tolerance):
         """All steps are launched before any result is read, so a result that a later step overwrites shows."""

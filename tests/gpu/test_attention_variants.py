@@ -6,7 +6,7 @@ import torch
 from tests.gpu.test_kernels import TOLERANCE
 from tests.support.attention_kernels import check_sinks, check_value_norm_and_whole_head_rotation
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_chunks")]
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

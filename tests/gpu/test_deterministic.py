@@ -12,7 +12,7 @@ from baton.kernels.routing import Routing
 from benchmarks.harness import synthetic
 from tests.gpu.test_kernels import ATTENTION, check_attention, close, random, reference
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_chunks")]
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_span_attention_matches_the_reference(kernels, case):
 
 
 @pytest.mark.parametrize(("window", "kv_dtype"), [(0, None), (197, torch.float8_e4m3fn)])
-def test_a_query_gets_the_same_bits_alone_and_anywhere_in_a_chunk(kernels, window, kv_dtype):
+def test_a_query_gets_the_same_bits_alone_in_a_draft_and_anywhere_in_a_chunk(kernels, monkeypatch, window, kv_dtype):
     """The queries lie on both sides of a span's edge. The window's start crosses another edge."""
     heads, kv_heads, size, context, count = on_a_gpu(kernels, (32, 8, 128, 4200, 300), (18, 1, 16, 261, 7))
     tables = synthetic.scattered_blocks([context], 16)
@@ -62,9 +62,11 @@ def test_a_query_gets_the_same_bits_alone_and_anywhere_in_a_chunk(kernels, windo
     whole = attend(0, count)
     batch = synthetic.batch([(count, context)], tables, 16, kernels.device)
     close(whole, reference(kernels).attention(queries.float(), window, pool, 0, batch))
-    assert torch.equal(attend(*range(count + 1)), whole)  # as speculation verifies a draft
+    assert torch.equal(attend(*range(count + 1)), whole)
     assert torch.equal(attend(1, 4, 5), whole[1:5])
     assert torch.equal(attend(count - 1, count), whole[-1:])
+    monkeypatch.setattr("baton.kernels.cuda.scratch.SHORT_QUERY", count)
+    assert torch.equal(attend(0, 1, count), whole)  # as speculation verifies a draft
 
 
 @pytest.mark.parametrize("name", ["dense", "awq", "fp8"])

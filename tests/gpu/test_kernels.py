@@ -17,7 +17,7 @@ from tests.support.state_kernels import (
     check_window_is_all_that_is_read,
 )
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("small_chunks")]
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]

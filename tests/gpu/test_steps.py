@@ -1,4 +1,4 @@
-"""Whole decode steps: graph replay, and a TP group's sum inside a graph."""
+"""Whole steps: graph replay, and a TP group's sum inside a graph."""
 
 import pytest
 import torch
@@ -9,10 +9,10 @@ from baton.common.models.families.qwen_moe import Qwen2Moe
 from baton.common.transfer.groups import Rendezvous, join_group
 from tests.gpu.decoding import Streams
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("recorded_graphs")]
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-SCHEDULE = [[0, 1, 2, 3], [3, 0, 1], [1]]
+SCHEDULE = [[0, 1, 2, 3], [3, 0, 1], [1, 1, 2]]
 EXPERTS = Mixtral(num_local_experts=3)
 SHARED_EXPERT = Qwen2Moe(
     num_experts=4, moe_intermediate_size=32, shared_expert_intermediate_size=48, num_experts_per_tok=2
@@ -45,11 +45,22 @@ def test_replay_follows_each_steps_own_routing(kernels, family):
     streams.check(SCHEDULE[1:], TOLERANCE[kernels.dtype])
 
 
+def test_a_replay_has_the_bits_of_the_ordinary_step_in_the_deterministic_mode(device, dtype):
+    from baton.kernels.cuda.deterministic import DeterministicKernels
+
+    if device.type == "cpu" and dtype != torch.float32:
+        pytest.skip("once is enough for the interpreter")
+    streams = Streams(DeterministicKernels(device, dtype), first_stage=False)
+    streams.graphs.capture()
+    streams.check([[0, 1, 1, 1]], 0)
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [0, 1, 1, 1]], ids=["lone", "ragged"])
 @pytest.mark.parametrize("family", [None, EXPERTS], ids=["dense", "experts"])
-def test_a_replay_runs_no_python_and_never_waits_for_the_device(gpu, kernels, family):
+def test_a_replay_runs_no_python_and_never_waits_for_the_device(gpu, kernels, family, rows):
     streams = Streams(kernels, first_stage=True, family=family)
     streams.graphs.capture()
-    (inputs, batch), streams.twin_program = streams.plan([0, 1, 2]), None
+    (inputs, batch), streams.twin_program = streams.plan(rows), None
     torch.cuda.set_sync_debug_mode("error")
     try:
         hidden = streams.graphs.run(inputs, [batch])

@@ -156,14 +156,18 @@ def deterministic(drain):
         yield drain()
 
 
+def chunk_and_lone_query():
+    return synthetic.batch([(80, 80), (1, 1)], [[0] * 5, [0]], 16, "cpu")
+
+
 def heads_of_512():
     """With all that Gemma 4, gpt-oss and Ministral 3 add."""
-    batch, norm = synthetic.batch([(2, 2), (1, 1)], [[0], [0]], 16, "cpu"), torch.ones(512)
+    batch, norm = chunk_and_lone_query(), torch.ones(512)
     form = {"v_norm": norm, "keys_as_values": True, "whole_head": True, "query_scales": torch.ones(2)}
     for kind, dtype in itertools.product((TritonKernels, DeterministicKernels), (torch.bfloat16, torch.float32)):
         kernels = kind("cpu", dtype)
         pool = kernels.new_pool(1, 1, 16, 2, 512, dtype)
-        qk = torch.empty(3, 18 * 512, dtype=dtype)
+        qk = torch.empty(len(batch.slots), 18 * 512, dtype=dtype)
         queries = kernels.rope_write(qk, torch.ones(2, 128), pool, 0, batch, norm, norm, 1e-6, **form)
         kernels.attention(queries, 0, pool, 0, batch, 1.0, torch.ones(16))
 
@@ -230,10 +234,10 @@ def main(capability):
         for offset, spans in enumerate([[(1, 1)], [(1, 256)] * 16, [(1, 4000)], [(16, 16)], [(2, 9), (127, 999)]]):
             run_layer(kernels, shape, pool, program, spans, offset)
         report[f"{name} again"] = drain()
-    batch = synthetic.batch([(2, 2), (1, 1)], [[0], [0]], 16, "cpu")
+    batch = chunk_and_lone_query()
     for size, kv_dtype in [(128, torch.float32), (256, kernels.dtype), (256, torch.float8_e5m2)]:
         pool = kernels.new_pool(1, 1, 16, 2, size, kv_dtype)
-        kernels.attention(torch.empty(3, 8 * size, dtype=kernels.dtype), 0, pool, 0, batch)
+        kernels.attention(torch.empty(len(batch.slots), 8 * size, dtype=kernels.dtype), 0, pool, 0, batch)
     report["wide"] = drain()
     heads_of_512()
     report["heads of 512"] = drain()

@@ -252,7 +252,7 @@ def test_the_deterministic_mode_plans_its_spans_and_the_copies_of_its_sums(plan)
         plan("llama-3.1-70b", gpus=4, decode_tp=4, enable_deterministic_inference=flag).shards[0]
         for flag in (False, True)
     )
-    assert deterministic.attention_bytes == 256 * 16 * 46 * (128 + 2) * 4  # 46 spans reach position 131,072
+    assert deterministic.attention_bytes == 320 * 16 * 46 * (128 + 2) * 4  # 46 spans reach position 131,072
     assert deterministic.activation_bytes - ordinary.activation_bytes == (2048 + 256) * 2 * 8192 * 2
 
 

@@ -7,7 +7,7 @@ import torch
 
 from baton.common.errors import UserError
 from baton.common.messages import FEED, Sampling
-from baton.common.plan.costs import graph_buckets
+from baton.common.plan.costs import graph_shapes
 from baton.common.plan.resolve import resolve
 from baton.common.stage.runner import Runner
 from baton.common.stage.softmax import log_softmax, softmax
@@ -34,7 +34,7 @@ def gpu(tiny_model, monkeypatch):
 
 
 def start(folder, **flags):
-    pipeline = pipelines.LocalPipeline(folder, chunked_prefill_size=256, max_running_requests=5, **flags)
+    pipeline = pipelines.LocalPipeline(folder, **{"chunked_prefill_size": 8, "max_running_requests": 5} | flags)
     for runner in pipeline.runners:
         runner.warm_up()
     return pipeline
@@ -42,7 +42,7 @@ def start(folder, **flags):
 
 def test_a_decode_step_replays_a_graph_and_waits_only_for_its_tokens(gpu, tiny_model):
     pipeline = start(tiny_model)
-    assert gpu.cuda.graph.call_count == len(graph_buckets(5)) == 4
+    assert gpu.cuda.graph.call_count == len(graph_shapes(pipeline.options, "decode")) == 6
     for request, sampling in enumerate(SAMPLINGS):
         pipeline.begin(request, [5], sampling)
     replay = gpu.cuda.CUDAGraph.return_value.replay
@@ -56,9 +56,19 @@ def test_a_decode_step_replays_a_graph_and_waits_only_for_its_tokens(gpu, tiny_m
     ]
     assert (gpu.waits, replay.call_count, gpu.launches) == ([], 3, ["rms_norm"] * 3)
     mixed = pipeline.step([pipeline.work(0, 3, [FEED], sample=True), pipeline.work(4, 0, [7, 8, 9])])
-    assert (gpu.waits, replay.call_count) == ([], 3)
+    assert (gpu.waits, replay.call_count, gpu.launches) == ([], 4, ["rms_norm"] * 4)
     assert [len(step.samples()) for step in (*steps, mixed)] == [3, 3, 2, 1]
     assert gpu.waits == ["event"] * 4
+
+
+def test_prefill_replays_a_short_chunk_on_each_stage_and_runs_a_larger_step_call_by_call(gpu, tiny_model):
+    pipeline = start(tiny_model, role="prefill", pp=2, kv_transport="torch")
+    replay = gpu.cuda.CUDAGraph.return_value.replay
+    del gpu.waits[:], gpu.launches[:]
+    pipeline.step([pipeline.work(0, 0, [7] * 5), pipeline.work(1, 0, [7] * 2)])
+    assert (gpu.waits, replay.call_count, gpu.launches) == ([], 2, [])
+    pipeline.step([pipeline.work(2, 0, [7] * 9)])
+    assert (replay.call_count, gpu.launches.count("rope_write")) == (2, pipeline.config.layers)
 
 
 @pytest.mark.parametrize(("transport", "place", "waits"), [("zmq", "pinned", ["stream"]), ("torch", "gpu", [])])
@@ -84,7 +94,8 @@ def test_payloads_leave_complete_and_enter_without_a_wait(gpu, tiny_model, trans
 def test_warm_up_launches_every_kernel(gpu, tiny_model, tmp_path, role):
     from tests.kernels.test_triton_compiles import KERNELS
 
-    start(write_quantized(tiny_model, tmp_path, "awq"), role=role, pp=1 + (role == "prefill"))
+    flags = {"pp": 1 + (role == "prefill"), "chunked_prefill_size": 256, "enforce_eager": True}
+    start(write_quantized(tiny_model, tmp_path, "awq"), role=role, **flags)
     assert set(gpu.launches) == KERNELS
 
 
@@ -138,7 +149,7 @@ def test_a_host_without_a_c_compiler_gets_the_reference_kernels_or_one_sentence(
 
 def test_drafts_are_verified_and_made_in_graphs(gpu, tiny_model, caplog):
     pipeline = start(tiny_model, draft=tiny_model, speculative_num_draft_tokens=3)
-    assert gpu.cuda.graph.call_count == 2 * len(graph_buckets(5 * 4))
+    assert gpu.cuda.graph.call_count == 2 * len(graph_shapes(pipeline.options, "decode"))
     pipeline.begin(0, [5], SAMPLINGS[0])
     replay = gpu.cuda.CUDAGraph.return_value.replay
     replay.reset_mock()
@@ -152,7 +163,7 @@ def test_the_deterministic_kernels_take_every_product_and_compile_nothing_after_
     pipeline = start(tiny_model, enable_deterministic_inference=True)
     del gpu.waits[:], gpu.launches[:]
     pipeline.begin(0, [5], SAMPLINGS[1])
-    pipeline.step([pipeline.work(0, 0, [5], sample=True), pipeline.work(4, 0, [7, 8, 9])])
+    pipeline.step([pipeline.work(0, 0, [5], sample=True), pipeline.work(4, 0, [7] * 70)])
     launches, layers = Counter(gpu.launches), pipeline.config.layers
     assert (launches["whole_matmul"], launches["span_attention"]) == (4 * layers + 1, 2 * layers)
     assert (gpu.waits, launches["chunk_attention"], launches["split_attention"]) == ([], 0, 0)
@@ -172,13 +183,13 @@ def test_a_gpus_softmax_pads_an_odd_vocabulary_and_gives_the_same_numbers(gpu):
     assert (log_softmax(on_gpu).cpu() - logits.log_softmax(1)).abs().max() < 1e-5
 
 
-def test_baton_check_replays_a_graph_for_each_of_its_decode_steps(gpu, tmp_path, monkeypatch):
+def test_baton_check_replays_a_graph_for_each_of_its_steps(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(card, "configure_nccl", lambda *_: None)
     checked = card.Card("GPU 0", "cuda", tmp_path, "secret")
     checked.write_model()
     monkeypatch.setattr(card, "PROMPT", card.PROMPT[:4])
-    assert [len(scores) for scores in checked.score([3, 1], {})] == [3, 3]
-    assert gpu.cuda.CUDAGraph.return_value.replay.call_count == 1 + 3  # warm-up replays one too
+    assert [len(scores) for scores in checked.score([3, 1], {"chunked_prefill_size": 8})] == [3, 3]
+    assert gpu.cuda.CUDAGraph.return_value.replay.call_count == 1 + 3
 
 
 def test_only_a_tiers_own_thread_waits_for_the_blocks_that_it_is_given(gpu, tiny_model, monkeypatch):
