@@ -8,7 +8,7 @@ inputs reach the buffers only after this replay, and this one's result has been 
 
 import gc
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from baton.kernels.interface import Batch
 
 Pass = Callable[[Tensor, Sequence[Batch]], Tensor]
 """Tokens or activations to activations, one row for each. It may overwrite its input, and never waits for the host."""
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs are captured again at each update, and cuBLAS keeps a workspace for every stream that it meets."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class StepGraphs:
@@ -82,7 +88,7 @@ class StepGraphs:
             return
         gc.collect()  # a dead graph that was collected in mid-capture would spoil it
         pool = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        stream = _capture_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))
         # Largest first, so that each later graph fits in the memory of the first. Only one ever runs at a time.
         for shape in sorted(self._shapes, reverse=True):

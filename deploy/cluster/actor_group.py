@@ -72,24 +72,25 @@ def _find_instruction_set(actor: StageActor) -> str | None:
     return isas()[0]
 
 
-async def _gather_replies(calls: Sequence[Awaitable[Result]]) -> list[Result]:
-    """Waits for calls to stages that are starting. Whatever goes wrong in one is raised as a UserError."""
+async def _gather_replies(calls: Sequence[Awaitable[Result]], task: str = "start") -> list[Result]:
+    """Waits for calls to stages. Whatever goes wrong in one is raised as a UserError."""
     try:
         return list(await asyncio.gather(*calls))
     except RayTaskError as error:
         if isinstance(error.cause, UserError):
             raise UserError(*error.cause.args) from None
-        log.error("A stage failed while it started: %s", str(error).strip())  # with the stage's own traceback
+        log.error("A stage failed to %s: %s", task, str(error).strip())  # with the stage's own traceback
         cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
-        raise UserError(f"A stage could not start: {cause}") from None
+        raise UserError(f"A stage could not {task}: {cause}") from None
     except RayError as error:
-        log.error("A stage died while it started: %s", str(error).strip())
+        log.error("A stage died before it could %s: %s", task, str(error).strip())
         if isinstance(error, ActorDiedError) and error.actor_init_failed:  # it could not even read its assignment
             cause = str(error).strip().rpartition("\n")[2]
             raise UserError(
                 f"A stage could not be made ({cause}); check that its host has Baton {release()}."
             ) from None
-        raise UserError("A stage died while it started; check its host's free memory, and the router's log.") from None
+        cure = "check its host's free memory, and the router's log"
+        raise UserError(f"A stage died before it could {task}; {cure}.") from None
 
 
 def _abandonable(call: Awaitable[Result]) -> asyncio.Future[Result]:
@@ -163,7 +164,7 @@ class ActorGroup:
             actor = self._actor(index)
         except ValueError:
             raise UserError(f"{self.pipeline} has been lost.") from None
-        (result,) = await _gather_replies([actor.__ray_call__.remote(function, *arguments)])
+        (result,) = await _gather_replies([actor.__ray_call__.remote(function, *arguments)], "answer")
         return result  # type: ignore[no-any-return]
 
     async def find_room(self, seconds: float) -> bool:

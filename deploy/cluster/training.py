@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -27,12 +26,13 @@ log = logging.getLogger(__name__)
 SwapVersion = Callable[[str, Version, Collection[str]], None]
 
 
+class _NewWeights(NamedTuple):
+    version: Version
+    weight_version: str | None  # the trainer's name for them
+
+
 def _read_folder(actor: StageActor, serving: PinnedCheckpoint, model: str) -> PinnedCheckpoint:
     return take_successor(serving, model, None)
-
-
-def _call_method(actor: StageActor, method: str, *arguments: object) -> None:
-    getattr(actor, method)(*arguments)
 
 
 class Training:
@@ -44,7 +44,7 @@ class Training:
         self._swap_version = swap_version
         self._broadcasts = Broadcasts(state, pipelines.stores)
         self._changing = asyncio.Lock()  # one change at a time, in the order of the calls
-        self._new: tuple[Version, str | None] | None = None  # of the update under way, with the trainer's name for it
+        self._new: _NewWeights | None = None  # of the update under way
         self._tasks: set[asyncio.Task[None]] = set()
         self._refits.take_over()
         state.pinned_versions.clear()
@@ -134,7 +134,7 @@ class Training:
                 await self._settle()
                 return f"Now serving version {version}."
             await self._any_group()
-            self._new = new, weight_version
+            self._new = _NewWeights(new, weight_version)
             update = refits.begin_update(version)
             await self._settle()
         finally:
@@ -194,7 +194,11 @@ class Training:
         assert self._new
         failure = None
         try:
-            await self._close_and_call(task.epoch, "fill_store", task.version, self._new[0].checkpoint)
+            group = await self._close(task.epoch)
+            calls = await self._call_stages(group, StageActor.fill_store, task.version, self._new.version.checkpoint)
+            for outcome in await asyncio.gather(*calls, return_exceptions=True):  # no stage may be left at work
+                if isinstance(outcome, BaseException):
+                    raise outcome
         except Exception as error:
             failure = _explain(error)
         self._refits.filled(task, failure)
@@ -204,9 +208,11 @@ class Training:
         version, released = task.fit
         try:
             checkpoint = self._state.versions[version].checkpoint
-            group = await self._close_and_call(task.epoch, "refit", version, checkpoint, released)
+            group = await self._close(task.epoch)
+            calls = await self._call_stages(group, StageActor.refit, version, checkpoint, released)
+            await asyncio.gather(*calls)  # ranks may wait for one that has failed, until the pipeline is killed
             if not released:
-                await group.call(0, _call_method, "open", version)
+                await group.call(0, StageActor.open, version)
         except Exception as error:
             if self._group_of(task.epoch):
                 self._pipelines.replace(task.epoch[0], f"it could not take its weights or memory. {_explain(error)}")
@@ -218,24 +224,20 @@ class Training:
         info = self._state.pipeline_infos.get(name)
         return self._state.groups.get(name) if info and info.layout and info.epoch == number else None
 
-    async def _close_and_call(
-        self, epoch: Epoch, method: str, version: str, checkpoint: PinnedCheckpoint, *more: object
-    ) -> ActorGroup:
-        """Calls every stage's method at once, with the checkpoint and its host's store."""
+    async def _close(self, epoch: Epoch) -> ActorGroup:
         group = self._group_of(epoch)
         if group is None:
             raise UserError(f"{epoch[0]} has been lost.")
-        await group.call(0, _call_method, "close")
-        stores: list[Path] = [await self._pipelines.store_on(host.node, version, checkpoint) for host in group.hosts]
-        in_ray = ray.put(checkpoint)
-        calls = (group.call(index, _call_method, method, in_ray, store, *more) for index, store in enumerate(stores))
-        if method == "refit":  # ranks may wait for one that has failed, until the pipeline is killed
-            await asyncio.gather(*calls)
-            return group
-        for outcome in await asyncio.gather(*calls, return_exceptions=True):  # no stage may be left at work
-            if isinstance(outcome, BaseException):
-                raise outcome
+        await group.call(0, StageActor.close)
         return group
+
+    async def _call_stages(
+        self, group: ActorGroup, method: Callable[..., None], version: str, checkpoint: PinnedCheckpoint, *more: object
+    ) -> list[Awaitable[None]]:
+        """A call for each stage, with the checkpoint and its host's store. Await them together."""
+        stores = [await self._pipelines.store_on(host.node, version, checkpoint) for host in group.hosts]
+        in_ray = ray.put(checkpoint)
+        return [group.call(index, method, in_ray, store, *more) for index, store in enumerate(stores)]
 
 
 def _explain(error: Exception) -> str:

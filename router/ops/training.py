@@ -107,7 +107,7 @@ def _as_text(weight_version: WeightVersion) -> str | None:
     return None if weight_version is None else str(weight_version)
 
 
-class Trainer:
+class TrainerCalls:
     """Each method returns the reply's message, or raises one of the refusals."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -176,7 +176,7 @@ class Trainer:
 
 
 def add_trainer_routes(app: FastAPI, cluster: Cluster, may_load: MayLoad) -> None:
-    trainer = Trainer(cluster)
+    trainer = TrainerCalls(cluster)
 
     def add(path: str, kind: type[Body], act: Callable[[Body], Awaitable[str]], summary: str, **more: object) -> None:
         async def route(request: Request) -> Response:

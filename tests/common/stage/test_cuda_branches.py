@@ -99,6 +99,13 @@ def test_warm_up_launches_every_kernel(gpu, tiny_model, tmp_path, role):
     assert set(gpu.launches) == KERNELS
 
 
+def test_capturing_again_takes_no_other_stream(gpu, tiny_model):
+    (runner,) = start(tiny_model).runners
+    streams, graphs = gpu.cuda.Stream.call_count, gpu.cuda.graph.call_count
+    runner.capture_graphs()
+    assert (gpu.cuda.Stream.call_count, gpu.cuda.graph.call_count) == (streams, 2 * graphs)
+
+
 def test_a_runner_survives_a_shortage_but_not_a_spoilt_context(gpu, tiny_model):
     (runner,) = start(tiny_model).runners
     assert runner.recover(torch.OutOfMemoryError())

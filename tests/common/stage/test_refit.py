@@ -36,6 +36,19 @@ def test_refitted_stages_have_the_bits_of_fresh_ones_also_after_lending_their_me
     assert pipeline.runners[0].fingerprint == fresh.runners[0].fingerprint
 
 
+def test_weights_that_stay_are_not_loaded_again(tiny_model, monkeypatch):
+    pipeline, checkpoint = (
+        LocalPipeline(tiny_model, draft=tiny_model),
+        pin_checkpoint(str(tiny_model), draft=str(tiny_model)),
+    )
+    expected = pipeline.greedy(PROMPT, 4)
+    monkeypatch.setattr(ShardSource, "load", None)
+    for released in ({"kv_cache"}, set()):
+        change(pipeline, checkpoint, None, released)
+    assert pipeline.greedy(PROMPT, 4, request=1) == expected
+    assert pipeline.runners[0].draft_model
+
+
 def test_a_released_pool_goes_back_to_the_system_and_is_claimed_again(tiny_model):
     (runner,) = LocalPipeline(tiny_model, max_total_tokens=1 << 16).runners
     nbytes, process = runner.pages.memory.nbytes, psutil.Process()
