@@ -12,10 +12,12 @@ from baton.common import messages as m
 from baton.common.errors import UserError
 from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
+from baton.common.plan.costs import CPU_PROCESS
 from baton.common.plan.host import memory_bytes
-from baton.common.plan.memory import PipelinePlan, format_bytes, plan_pipeline, share_bytes
-from baton.common.plan.sharing import GPU_HOST_FRACTION_FOR_RECEIVED, stored_bytes
+from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes, plan_pipeline, share_bytes
+from baton.common.plan.sharing import GPU_HOST_FRACTION_FOR_RECEIVED, stored_bytes, uses_store
 from baton.common.plan.tiers import host_tier_flag
+from baton.common.plan.updates import gpu_room_cure, nccl_receiver_bytes
 from baton.common.runtime.actor import Host
 from baton.deploy.cluster.actor_group import ActorGroup, Cores
 from baton.deploy.cluster.scratch import CORES_FILE
@@ -88,19 +90,18 @@ class Shares:
 
     def _check_tiers_beside_gpus(self, host: Host, groups: Collection[ActorGroup]) -> None:
         """They are in no GPU's share, and the system would kill a stage for them."""
-        planned = sum(
-            shard.host_tier_bytes
-            for each in groups
-            if each.role in self.plans
-            for other, shard in zip(each.hosts, self.plans[each.role].shards, strict=False)
-            if other.address == host.address
-        )
+        planned = sum(shard.host_tier_bytes for other, shard in self._planned(groups) if other.address == host.address)
         budget = share_bytes(host.memory_bytes, self._options, 1)
         if planned > budget and (flag := host_tier_flag(self._options)):
             raise NoRoomError(
                 f"The cache tiers on {host.address} would need {format_bytes(planned)} of {format_bytes(budget)} "
                 f"of host memory; lower {flag}."
             )
+
+    def _planned(self, groups: Collection[ActorGroup]) -> list[tuple[Host, ShardPlan]]:
+        """Each shard that has been placed, if its role has a plan."""
+        planned = (each for each in groups if each.role in self.plans)
+        return [pair for each in planned for pair in zip(each.hosts, self.plans[each.role].shards, strict=False)]
 
     def keep_only(self, versions: set[str]) -> None:
         """The hosts are about to drop their stores of all other versions."""
@@ -111,15 +112,46 @@ class Shares:
     def room_for_update(self, groups: Collection[ActorGroup]) -> int:
         """Raises NoRoomError unless each host can hold a second store. Returns what is left for tensors as sent."""
         hosts = {host.device: host for group in groups for host in group.hosts}
-        if self._options.device != "cpu":  # `uses_store` has left room for two
-            return int(GPU_HOST_FRACTION_FOR_RECEIVED * min(host.memory_bytes for host in hosts.values()))
+        if self._options.device != "cpu":
+            by_address = {host.address: host for host in hosts.values()}
+            return min(self._room_beside_gpus(host, groups) for host in by_address.values())
         left = []
         for device, residents in _residents(groups).items():
             stored = self._stored[device] | {each._replace(version="the next") for each in residents}
             who = f"With a second copy of the weights, the stages on {hosts[device].address}"
             left.append(self._check(who, residents, stored, self.plans, hosts[device].device_bytes))
-        receiver_bytes = max(plan.shards[0].runtime_bytes for plan in self.plans.values())
-        return max(min(left) - receiver_bytes, 0)
+        return max(min(left) - CPU_PROCESS, 0)  # which receives them
+
+    def _room_beside_gpus(self, host: Host, groups: Collection[ActorGroup]) -> int:
+        planned = sum(shard.host_bytes for other, shard in self._planned(groups) if other.address == host.address)
+        planned += sum(self.received.values())
+        if uses_store(self._config, self._options, host.memory_bytes):
+            places = ((each.role, *place) for each in groups for place in enumerate(each.hosts))
+            own = [(role, index) for role, index, other in places if other.address == host.address]
+            planned += 2 * stored_bytes(self._config, self._options, own)
+        if planned > host.memory_bytes:
+            flag = host_tier_flag(self._options) or "--max-running-requests"
+            raise NoRoomError(
+                f"With a second copy of the weights, {host.address} would need {format_bytes(planned)} of "
+                f"{format_bytes(host.memory_bytes)} of host memory; lower {flag}."
+            )
+        return min(host.memory_bytes - planned, int(GPU_HOST_FRACTION_FOR_RECEIVED * host.memory_bytes))
+
+    def check_nccl_receivers(
+        self, groups: Collection[ActorGroup], receivers: Mapping[str, int], tensor_bytes: int
+    ) -> None:
+        """Raises NoRoomError unless each of those GPUs has room for that many receivers, and for one such tensor."""
+        left: dict[str, int] = {}
+        planned = self._planned(groups)
+        for host, shard in planned:
+            left[host.device] = left.get(host.device, host.device_bytes) - shard.total_bytes
+        for host, _ in planned:
+            needed = nccl_receiver_bytes(receivers.get(host.device, 0), tensor_bytes)
+            if host.device in receivers and needed > left[host.device]:
+                raise NoRoomError(
+                    f"To receive over NCCL takes {format_bytes(needed)} of a GPU on {host.address}, where the stages "
+                    f"leave {format_bytes(left[host.device])}; {gpu_room_cure(needed, host.device_bytes)}."
+                )
 
     def rename(self, old: str, new: str) -> None:
         """The shards have taken other weights in place."""

@@ -4,9 +4,10 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton.common.errors import UserError
+from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
 from baton.common.plan import host
 from baton.common.plan.cards import USUAL_GPUS_PER_HOST, Cards
@@ -21,6 +22,7 @@ from baton.common.plan.memory import (
 from baton.common.plan.resolve import resolve
 from baton.common.plan.sharing import all_shards, stored_bytes
 from baton.common.plan.tiers import host_pages
+from baton.common.plan.updates import gpu_room_cure, largest_tensor_bytes, nccl_receiver_bytes
 from baton.deploy.config import Config
 from baton.deploy.fitting import fit, read_configs
 
@@ -44,6 +46,14 @@ TERMS = {
     "of that, cache tiers": "host_tier_bytes",
 }
 _JSON_SETTINGS = ("device", "dtype", "kv_cache_dtype", "context_length", "chunked_prefill_size", "page_size")
+
+
+class Update(NamedTuple):
+    """What a trainer's update in place takes beside the shards."""
+
+    store_bytes: int  # in host memory, with all the shards on one host
+    receiver_bytes: int  # on each GPU, for one NCCL group
+    room_bytes: int  # that the shards leave on a device
 
 
 def show_plan(
@@ -72,11 +82,12 @@ def show_plan(
     stored = stored_bytes(config, options, all_shards(options))
     charge = math.ceil(stored / shards) if options.device == "cpu" else None
     plans = [plan_pipeline(config, options, role, share, charge) for role in roles(options)]
+    update = _plan_update(config, options, plans, stored, memory, devices)
     if as_json:
         sizes = {"devices": devices, "device_bytes": memory, "share_bytes": share}
         settings = {name: getattr(options, name) for name in _JSON_SETTINGS}
         pipelines = {plan.role: _as_json(plan, options) for plan in plans}
-        print(json.dumps(settings | sizes | {"reasons": reasons} | pipelines, indent=2))
+        print(json.dumps(settings | sizes | {"reasons": reasons, "update": update._asdict()} | pipelines, indent=2))
         return
 
     where = "one host" if options.device == "cpu" else count(devices, "GPU")
@@ -93,6 +104,7 @@ def show_plan(
     if gpus or gpus_per_host:
         print("\n".join(reasons))
     print(f"\n{_table(plans)}\n")
+    print("\n".join(_describe_update(update, memory)))
     for plan in plans:
         print(_describe_pool(plan))
         if pages := host_pages(plan.tiers):
@@ -101,6 +113,28 @@ def show_plan(
     if (tokens := min(plan.tokens for plan in plans)) < context:
         print(f"That is less than the context, so requests of over {tokens} tokens are refused.")
         print(f"For a larger pool, {short_pool_cure(options)}.")
+
+
+def _plan_update(
+    config: ModelConfig, options: ResolvedOptions, plans: Sequence[PipelinePlan], stored: int, memory: int, devices: int
+) -> Update:
+    totals = [shard.total_bytes for plan in plans for shard in plan.shards * options.replicas(plan.role)]
+    if options.device == "cpu":
+        return Update(stored, 0, share_bytes(memory, options, 1) - sum(totals))
+    on_the_fullest = sorted(totals, reverse=True)[: math.ceil(len(totals) / devices)]
+    return Update(stored, nccl_receiver_bytes(1, largest_tensor_bytes(config)), memory - sum(on_the_fullest))
+
+
+def _describe_update(update: Update, memory: int) -> list[str]:
+    store = f"a trainer's update in place: {format_bytes(update.store_bytes)} of host memory for a second store"
+    left = f"of {format_bytes(update.room_bytes)} left"
+    if not update.receiver_bytes:
+        refusal = ", so it is refused; lower --max-total-tokens" if update.store_bytes > update.room_bytes else ""
+        return [f"{store}, {left}{refusal}"]
+    receiver = f"a trainer's NCCL group: {format_bytes(update.receiver_bytes)} on each GPU, {left}"
+    if update.receiver_bytes > update.room_bytes:
+        receiver += f", so it is refused; {gpu_room_cure(update.receiver_bytes, memory)}"
+    return [store, receiver]
 
 
 def _describe_pool(plan: PipelinePlan) -> str:

@@ -58,6 +58,32 @@ def test_an_update_in_place_needs_room_for_a_second_store_beside_what_a_trainer_
     assert shares.room_for_update([large]) == room - 14 * GIB > 0
 
 
+def on_a_gpu(tmp_path, host_memory=128 * GIB, **flags):
+    config = read_config(write_shape(tmp_path, "qwen2.5-7b"))
+    shares, decode = Shares(config, resolve(Options(**flags), config, gpus=1), tmp_path), group("decode-0", "old")
+    decode.hosts = [Host("a", 1, 48, "gpu", 40 * GIB, memory_bytes=host_memory)]
+    shares.plan(decode, [decode])
+    return shares, [decode]
+
+
+def test_beside_gpus_a_second_store_must_fit_what_the_host_tier_leaves(tmp_path):
+    shares, groups = on_a_gpu(tmp_path, kv_offloading_size=90)
+    assert 0 < shares.room_for_update(groups) < 10 * GIB
+    shares, groups = on_a_gpu(tmp_path, kv_offloading_size=105)
+    with pytest.raises(NoRoomError, match=r"second copy of the weights.* lower --kv-offloading-size"):
+        shares.room_for_update(groups)
+
+
+@pytest.mark.parametrize(("receivers", "tensor_gib"), [(3, 1), (1, 3)])
+def test_nccl_receivers_must_fit_what_the_stages_leave_of_a_gpu_and_the_cure_works(tmp_path, receivers, tensor_gib):
+    shares, groups = on_a_gpu(tmp_path)
+    shares.check_nccl_receivers(groups, {"gpu": 2}, GIB)
+    with pytest.raises(NoRoomError, match="start with --mem-fraction-static") as refusal:
+        shares.check_nccl_receivers(groups, {"gpu": receivers}, tensor_gib * GIB)
+    shares, groups = on_a_gpu(tmp_path, mem_fraction_static=float(str(refusal.value).split()[-1].rstrip(".")))
+    shares.check_nccl_receivers(groups, {"gpu": receivers}, tensor_gib * GIB)
+
+
 def test_a_new_version_gets_the_threads_that_it_will_have_when_the_old_has_gone(shares):
     old = [group(name, "old") for name in ("prefill-0", "decode-0", "decode-1")]
     new = [group(name, "new") for name in ("prefill-1", "decode-2", "decode-3")]
