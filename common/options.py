@@ -12,6 +12,7 @@ Dtype = Literal["float32", "float16", "bfloat16"]
 DtypeName = Literal["auto", "float32", "float16", "bfloat16"]
 KvDtype = Literal[Dtype, "int16", "fp8", "fp8_e5m2"]
 KvDtypeName = Literal["auto", KvDtype]
+KvTransport = Literal["zmq", "torch", "ipc"]
 KernelSet = Literal["reference", "native", "triton"]
 Positive = Annotated[int, Field(ge=1)]
 MAX_REPLICAS = 256
@@ -157,10 +158,11 @@ class Options(BaseModel):
         description="On GPUs, give the same tokens and logprobs whatever the batch, chunk size or stages, "
         "at some cost in speed. The native CPU kernels always do.",
     )
-    kv_transport: Literal["auto", "zmq", "torch"] = Field(
+    kv_transport: Literal["auto", KvTransport] = Field(
         default="auto",
-        description="How KV cache and activations travel between stages: by ZeroMQ or torch.distributed. "
-        "auto picks torch if every rank has a GPU of its own, except for links that fail their test.",
+        description="How KV cache and activations travel between stages: by ZeroMQ, by torch.distributed, or (ipc) "
+        "through the memory of a device that they share. On GPUs, auto picks torch if every rank has its own and "
+        "otherwise ipc, except for links that fail their test.",
     )
     kv_staging_chunks: int | None = Field(
         default=None,
@@ -218,13 +220,13 @@ class ResolvedOptions(Options):
     prefill_pp: Positive
     chunked_prefill_size: Positive
     context_length: Positive
-    links_fall_back: bool = False  # whether a torch link that fails its test may go by ZeroMQ
+    links_fall_back: bool = False  # whether a link that fails its test may go by ZeroMQ
     kernels: KernelSet
     kernels_fall_back: bool = False  # whether a GPU on which Triton does not start may use the reference
     dtype: Dtype
     kv_cache_dtype: KvDtype
     device: Literal["cpu", "cuda"]
-    kv_transport: Literal["zmq", "torch"]
+    kv_transport: KvTransport
     speculative_algorithm: Literal["none", "ngram", "standalone", "eagle3", "mtp"] = "none"
 
     @property

@@ -22,12 +22,13 @@ from baton.deploy.config import Config
 from baton.deploy.merging import ENVIRONMENT
 
 _REPLICA_FLAGS = frozenset({"prefill_replicas", "decode_replicas"})
+_LENGTH_TO_KEEP = 0.8  # of the longest request, when staging moves onto a shared GPU
 
 
 class Fitted(NamedTuple):
     options: ResolvedOptions
     reasons: list[str]  # sentences for the user
-    chosen: dict[str, int]  # the flags that were picked for a model that needs several GPUs
+    chosen: dict[str, int | str]  # the flags that were picked to make the model fit
 
 
 def read_configs(config: Config) -> ModelConfig:
@@ -52,14 +53,15 @@ def fit(config: Config, model: ModelConfig, cards: Cards) -> Fitted:
         fitted = _fit(given, model, cards)
     except UserError as error:
         raise UserError(f"{error}{_cure(config, model, cards)}") from None
-    if not fitted.chosen and (line := _line_for_whole_context(config, model, fitted.options, cards)):
+    kept_its_layout = SHAPE_FLAGS.isdisjoint(fitted.chosen)
+    if kept_its_layout and (line := _line_for_whole_context(config, model, fitted.options, cards)):
         fitted.reasons.append(f"The pool is smaller than the context. This holds all of it: {line}")
     return fitted
 
 
 def _fit(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
-    options = resolve(given, model, gpus=cards.count)
-    as_given = Fitted(options, _describe(given, options, model, cards), {})
+    as_given = _as_given(given, model, cards)
+    options = as_given.options
     shortage = None
     try:
         if all(holds_a_request(plan, options) for plan in plan_on_cards(model, options, cards)):
@@ -82,6 +84,26 @@ def _fit(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
     if shortage:
         raise shortage
     return as_given
+
+
+def _as_given(given: Options, model: ModelConfig, cards: Cards) -> Fitted:
+    """On shared GPUs that are short of room, ZeroMQ leaves more to the pools: its staging is in host memory."""
+    options = resolve(given, model, gpus=cards.count)
+    reasons = _describe(given, options, model, cards)
+    if options.kv_transport != "ipc" or not options.links_fall_back:
+        return Fitted(options, reasons, {})
+    through_host = resolve(with_flags(given, kv_transport="zmq"), model, gpus=cards.count)
+    if _longest_request(model, options, cards) > _LENGTH_TO_KEEP * _longest_request(model, through_host, cards):
+        return Fitted(options, reasons, {})
+    reasons.append("The GPUs have little room for KV in transit, so it passes through host memory, which is slow.")
+    return Fitted(through_host, reasons, {"kv_transport": "zmq"})
+
+
+def _longest_request(model: ModelConfig, options: ResolvedOptions, cards: Cards) -> int:
+    try:
+        return min(options.context_length, *(plan.tokens for plan in plan_on_cards(model, options, cards)))
+    except UserError:
+        return 0
 
 
 def _line_for_whole_context(config: Config, model: ModelConfig, options: ResolvedOptions, cards: Cards) -> str:

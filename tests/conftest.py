@@ -6,7 +6,7 @@ _HAS_FAILED = pytest.StashKey[bool]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-kill", action="store_true", help="each signal, phase, stage and transport: 36 kills")
+    parser.addoption("--every-kill", action="store_true", help="each signal, phase, stage and transport, and each line")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,7 @@ from baton.common.models.dtypes import DTYPE_BYTES
 from baton.common.models.layer import AttentionHeads, RowReaders
 from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard, vocabulary_shares
 from baton.common.options import ResolvedOptions
-from baton.common.plan.flow import sending_bytes, staging_bytes
+from baton.common.plan.flow import all_windows_bytes, sending_bytes, staging_bytes
 from baton.common.plan.packing import packed_dtype
 from baton.common.plan.pages import ShardPages, part_of_transfers
 from baton.common.plan.resolve import shard_count
@@ -183,11 +183,15 @@ class Costs:
         copies = 2 if self.config.draft or self.paging.has_points else 1  # parts of several shapes are joined
         largest = max(self._chunk * self.paging.token_bytes, self.paging.largest_point)
         copying = copies * self._part_of(largest) if self.options.moves_kv else 0
-        return copying + self._waiting(pool_tokens) - self.host_staging(pool_tokens)
+        waits_on_host = self._cuda and self.options.kv_transport == "zmq"
+        return copying if waits_on_host else copying + self._waiting(pool_tokens)
 
     def host_staging(self, pool_tokens: int) -> int:
-        """What waits in host memory on behalf of a GPU, and so is no part of its share."""
-        return self._waiting(pool_tokens) if self._cuda and self.options.kv_transport == "zmq" else 0
+        """What waits in host memory on behalf of a GPU, and so is no part of its share.
+
+        Ranks that share GPUs plan for both places, since a link to another GPU passes through the host.
+        """
+        return self._waiting(pool_tokens) if self._cuda and self.options.kv_transport != "torch" else 0
 
     def grammar_workers(self) -> int:
         """The child processes of the shard that samples. Beside a GPU they are in host memory, and not in its share."""
@@ -210,10 +214,12 @@ class Costs:
         return total
 
     def runtime(self) -> int:
+        """What torch's allocator does not see."""
+        windows = all_windows_bytes(self.options)
         if not self._cuda:
-            return CPU_PROCESS
+            return CPU_PROCESS + windows
         linked = self._tp > 1 or (self.options.kv_transport == "torch" and shard_count(self.options) > 1)
-        return CUDA_CONTEXT + (NCCL_BUFFERS if linked else 0)
+        return CUDA_CONTEXT + (NCCL_BUFFERS if linked else 0) + windows
 
     def graphs(self) -> int:
         """The graphs share one step's worth of memory, which no other step can use."""

@@ -2,6 +2,7 @@
 
 from baton.common.messages import Role
 from baton.common.options import ResolvedOptions
+from baton.common.plan.layout import shard_count
 from baton.common.retention import Paging
 
 _FETCH_CHUNKS = 4  # fetches are rare; this keeps two chunks of one link in flight
@@ -11,6 +12,8 @@ _LEAST_SENDERS, _MOST_SENDERS = 2, 8
 _ROWS_PER_POINT = 16  # in bytes: the resume points within a prompt add about a sixteenth to its rows
 _FEWEST_CHUNKS_BETWEEN_POINTS = 4
 _MOST_TOKENS_BETWEEN_POINTS = 16384
+_WINDOW_UNIT = 2 << 20  # in which a GPU's driver maps memory
+_WINDOW_UNITS_OF_A_SHARD, _MOST_UNITS_OF_A_WINDOW = 128, 32
 
 
 def _busy_chunks(options: ResolvedOptions) -> int:
@@ -43,6 +46,24 @@ def staging_bytes(paging: Paging, options: ResolvedOptions, role: Role, pool_tok
     bytes_per_sender = _busy_chunks(options) * paging.chunk_bytes(options.chunked_prefill_size)
     senders = min(max(_CHEAP_STAGING_BYTES, affordable) // bytes_per_sender, _MOST_SENDERS)
     return max(least, _budget(paging, options, senders * _busy_chunks(options)))
+
+
+def window_bytes(options: ResolvedOptions) -> int:
+    """Of each link between ranks that share a device, or 0 if the transport has no windows.
+
+    Processes take turns on a GPU, and each part of a payload may wait for two turns. So there a window is large.
+    """
+    if options.kv_transport != "ipc":
+        return 0
+    if options.device == "cpu":
+        return _WINDOW_UNIT
+    units = _WINDOW_UNITS_OF_A_SHARD // max(shard_count(options) - 1, 1)
+    return _WINDOW_UNIT * min(max(units, 1), _MOST_UNITS_OF_A_WINDOW)
+
+
+def all_windows_bytes(options: ResolvedOptions) -> int:
+    """That one shard may own: a window for each other rank. Pipelines that are added later make no GPU fuller."""
+    return window_bytes(options) * (shard_count(options) - 1)
 
 
 def tokens_between_points(paging: Paging, options: ResolvedOptions) -> int:

@@ -45,7 +45,7 @@ def explain_layout(given: Options, chosen: Options, layers: int, gpus: int) -> l
         cures = "--tp, --decode-replicas or --prefill-replicas"
         sentences.append(f"That leaves {count(gpus - ranks, 'GPU')} idle. To use more, raise {cures}.")
     if ranks > gpus:
-        sentences.append("Ranks share GPUs, so they talk through host memory, which is slow.")
+        sentences.append("Ranks share GPUs, so they take turns, and each holds weights of its own.")
         for flag, field, value in ("--prefill-pp 1", "prefill_pp", 1), ("--prefill-replicas 0", "prefill_replicas", 0):
             if shard_count(chosen.model_copy(update={field: value})) <= gpus:
                 sentences.append(f"With {flag}, each has its own.")

@@ -60,7 +60,7 @@ class ShardPlan:
     logit_bytes: int
     sampling_bytes: int
     staging_bytes: int
-    runtime_bytes: int  # the process on CPU; the CUDA context and NCCL on GPU
+    runtime_bytes: int  # the process on CPU; the CUDA context and NCCL on GPU; and its links' windows
     grammar_bytes: int  # on CPU
     request_bytes: int  # on CPU: the tokens and block lists of the running requests
     graph_bytes: int
@@ -219,7 +219,7 @@ def _without_prefill(options: ResolvedOptions) -> list[str]:
     """That cure, if it is one. Shards that each have a GPU would gain no share, and only they default to torch."""
     if options.prefill_replicas and options.device == "cpu":
         return ["run fewer stages with --prefill-replicas 0"]
-    if options.prefill_replicas and options.kv_transport == "zmq":
+    if options.prefill_replicas and options.kv_transport != "torch":
         return ["keep one copy of the weights with --prefill-replicas 0"]
     return []
 

@@ -73,9 +73,9 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
 
     shared = shard_count(options) > gpus
     if given.kv_transport == "torch" and shared:
-        raise UserError("--kv-transport torch needs a GPU for each stage and rank, but some share one; use zmq.")
-    if given.kv_transport == "auto" and not shared:
-        settings |= _TRIED_LINKS
+        raise UserError("--kv-transport torch needs a GPU for each stage and rank, but some share one; use ipc.")
+    if given.kv_transport == "auto":
+        settings |= _TRIED_LINKS | {"kv_transport": "ipc" if shared else "torch"}
     settings["chunked_prefill_size"] = given.chunked_prefill_size or _gpu_chunk(options, config)
     return ResolvedOptions(**settings)
 

@@ -22,6 +22,7 @@ from baton.common.models.parameters import Parameter
 from baton.common.options import ResolvedOptions
 from baton.common.payload import Payload
 from baton.common.plan import host
+from baton.common.plan.flow import window_bytes
 from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import PipelinePlan
 from baton.common.plan.packing import packed_dtype
@@ -230,12 +231,19 @@ class StageActor(ABC):
         def zmq_mailbox(deliver: Deliver) -> Mailbox:
             return ZmqMailbox(deliver, self._address, self.assignment.credentials, pinned=device.type == "cuda")
 
-        if options.kv_transport != "torch":
+        if options.kv_transport == "zmq":
             return zmq_mailbox(deliver)
         from baton.common.transfer.torch_mailbox import TorchMailbox
 
-        name, timeout = self.assignment.name, options.watchdog_timeout
-        return TorchMailbox(zmq_mailbox, deliver, name=name, host=self._address, device=device, timeout=timeout)
+        return TorchMailbox(
+            zmq_mailbox,
+            deliver,
+            name=self.assignment.name,
+            host=self._address,
+            device=device,
+            timeout=options.watchdog_timeout,
+            window_bytes=window_bytes(options),
+        )
 
     def _deliver(self, item: m.StageMessage | FromRouter, payload: Payload | None = None) -> None:
         self.inbox.put((item, payload))

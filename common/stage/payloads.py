@@ -1,4 +1,4 @@
-"""Readies payloads for their transport: on the device for torch.distributed, in pinned host memory for ZeroMQ."""
+"""Readies payloads for their transport: in pinned host memory for ZeroMQ, and otherwise on the device."""
 
 import hashlib
 from collections.abc import Callable

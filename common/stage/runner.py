@@ -87,7 +87,7 @@ class Runner:
         self._last = shard.layers[1] == config.layers
         self._last_sampled: LastSampled | None = None
         self._experts_of_a_token = experts_of_a_token(config)
-        self._payloads = Payloads(self.device, through_host=options.kv_transport != "torch")
+        self._payloads = Payloads(self.device, through_host=options.kv_transport == "zmq")
 
         self._context = min(options.context_length, plan.tokens)
         self._tables = BlockTables(table_rows(options), self._context, plan.paging, self.device)

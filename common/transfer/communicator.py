@@ -4,8 +4,8 @@ Each communicator has its own thread, and `DeviceLock` keeps those threads and t
 
 NCCL also asks that all devices launch the kernels of their communicators in one order. Independent links cannot, so
 they rely on their kernels running side by side: each takes few multiprocessors, is launched only when its tensor is
-ready, and has only its own stream waiting for it. A call that waits for the whole device, such as freeing its memory,
-can still hold up two links until they time out.
+ready, and runs in its link's own stream. A call that waits for the whole device, such as freeing its memory, can still
+hold up two links until they time out.
 """
 
 import logging
@@ -20,13 +20,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch._C._distributed_c10d import ErrorType, PrefixStore, Store, TCPStore
 
-from baton.common.transfer.nccl import BUILD_SHARE, DeviceLock
+from baton.common.messages import TensorMeta
+from baton.common.transfer.carrier import RECEIVER, SENDER
+from baton.common.transfer.nccl import BUILD_SHARE, DeviceLock, device_lock
 
 log = logging.getLogger(__name__)
 
-SENDER, RECEIVER = 0, 1
 _TAG, _UNUSED_TAG = 0, 1
 NCCL_BLOCKS = 8
 """The most streaming multiprocessors that one communicator takes from compute."""
@@ -34,10 +35,14 @@ EAGER_SECONDS = 0.002
 """How long a wait on a GPU polls closely. After that it sleeps for a millisecond at a time, as torch's own does."""
 
 
-class GroupStore:
-    """The store at which a mailbox's outgoing communicators meet their receivers. It listens on one interface."""
+class GroupTransport:
+    """Implements `Transport`. Outgoing communicators meet their receivers at a store that listens only on `host`."""
 
-    def __init__(self, host: str, timeout: float) -> None:
+    def __init__(self, host: str, device: torch.device, timeout: float) -> None:
+        self._host = host
+        self._device = device
+        self._lock = device_lock(device.index)
+        self._timeout = timeout
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address: tuple[str, int] = host, listener.getsockname()[1]
         self._store = TCPStore(
@@ -52,10 +57,20 @@ class GroupStore:
         self._store.set(_offer_key(group), "")
 
     def withdraw(self, group: str) -> None:
-        """A receiver that comes late then fails at once, instead of holding up the next group for a timeout."""
         for key in self._store.list_keys():
             if key.startswith(f"{group}/"):
                 self._store.delete_key(key)
+
+    def connect(self, tensor_meta: TensorMeta, rank: int) -> "Communicator":
+        return Communicator(
+            (tensor_meta.host, tensor_meta.port),
+            tensor_meta.group,
+            rank,
+            host=self._host,
+            device=self._device,
+            lock=self._lock,
+            timeout=self._timeout,
+        )
 
 
 def _offer_key(group: str) -> str:
@@ -63,7 +78,7 @@ def _offer_key(group: str) -> str:
 
 
 class Communicator:
-    """One end of a group. After any error it is good only for `close`."""
+    """Implements `Carrier`."""
 
     def __init__(
         self,
@@ -122,35 +137,51 @@ class Communicator:
 
     def _nccl(self, store: Store) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options(is_high_priority_stream=True)
+        options = nccl.Options()
         options._timeout = self._timeout
         options.config.blocking = 0  # or a peer that dies during the handshake would hold this thread for ever
         options.config.max_ctas = NCCL_BLOCKS
         return nccl(store, self._rank, 2, options)
 
     def carry(self, tensor: Tensor) -> None:
-        """Send or receive a contiguous tensor. Returns when this end is done with it, on the device too."""
         data = [tensor.view(-1).view(torch.uint8)]
+        if self._device.type == "cuda":
+            self._carry_by_nccl(data)
+        else:
+            self._carry_by_gloo(data)
+
+    def _carry_by_gloo(self, data: list[Tensor]) -> None:
         with self._lock.held(self._timeout.total_seconds()):
             if self._rank == SENDER:
                 work = self._backend.send(data, RECEIVER, _TAG)
             else:
                 work = self._backend.recv(data, SENDER, _TAG)
-        if self._device.type == "cuda":
-            self._poll(work)
         work.wait(self._timeout)
 
-    def _poll(self, work: Any) -> None:
+    def _carry_by_nccl(self, data: list[Tensor]) -> None:
+        """A send would run in a stream from torch's pool. A collective can run in this thread's."""
+        in_this_stream: Any = dist.BroadcastOptions()
+        in_this_stream.rootRank = SENDER
+        in_this_stream.asyncOp = False
+        with self._lock.held(self._timeout.total_seconds()):
+            self._backend.broadcast(data, in_this_stream)
+        self._poll(torch.cuda.current_stream(self._device).record_event())
+
+    def _poll(self, carried: torch.cuda.Event) -> None:
         began = time.monotonic()
-        while not work.is_completed():
+        while not carried.query():  # type: ignore[no-untyped-call]
+            if (error := self._backend.get_error()) != ErrorType.SUCCESS:
+                raise ConnectionError(f"NCCL reports {error.name}")
             waited = time.monotonic() - began
             if waited > self._timeout.total_seconds():
                 raise TimeoutError("the peer did not answer in time")
             if self._interrupted.wait(2e-5 if waited < EAGER_SECONDS else 1e-3):
                 raise ConnectionAbortedError("the transfer was interrupted")
 
+    def is_abandoned(self) -> bool:
+        return False  # neither backend tells, short of a transfer
+
     def interrupt(self) -> None:
-        """Make the transfer that is under way, or the next one, raise. The only method for other threads."""
         self._interrupted.set()
         backend = self._backend
         if backend is not None and self._device.type != "cuda":

@@ -1,7 +1,7 @@
 """The two ends of a link between torch mailboxes. Each is a queue and a thread, so a stuck peer holds up nothing else.
 
     Outbound thread --Envelope, by the inner mailbox--> Inbound thread -> deliver
-                    ==payload, by the link's Communicator==>
+                    ==payload, by the link's Carrier=======>
 
 An error closes the link's group and loses the payloads queued behind it; the next payload builds a new group. A piece
 is lost with its payload. A relay arrives all the same, as a failed step. A message with no payload still arrives.
@@ -20,14 +20,17 @@ import torch
 from torch import Tensor
 
 from baton.common.messages import Envelope, LinkTest, Relay, Shard, StageMessage, StepError, TensorMeta
-from baton.common.transfer.communicator import RECEIVER, SENDER, Communicator, GroupStore
+from baton.common.transfer.carrier import RECEIVER, SENDER, Carrier, Transport
 from baton.common.transfer.mailbox import Deliver, Mailbox
-from baton.common.transfer.nccl import DeviceLock, describe_failure
+from baton.common.transfer.nccl import describe_failure
+from baton.common.transfer.streams import own_stream
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED = 16384
 """A link with this many waiting messages refuses payloads, and with twice as many, all. Credit keeps it far below."""
+WATCH_SECONDS = 1.0
+"""How often an idle link looks whether its peer has gone, so as to free what it holds for it."""
 LOST = StepError("the activations were lost between two stages")
 
 Item = TypeVar("Item")
@@ -47,10 +50,8 @@ class LinkSettings:
     """What the links of one mailbox have in common."""
 
     name: str
-    host: str
     device: torch.device
-    lock: DeviceLock
-    timeout: float
+    transport: Transport
 
 
 class LinkEnd(ABC, Generic[Item]):
@@ -61,7 +62,7 @@ class LinkEnd(ABC, Generic[Item]):
         self.address = address
         self.error: str | None = None  # why it last broke
         self._settings = settings
-        self._communicator: Communicator | None = None
+        self._carrier: Carrier | None = None
         self._items: deque[Item] = deque()
         self._current: Item | None = None
         self._changed = threading.Condition()
@@ -86,37 +87,32 @@ class LinkEnd(ABC, Generic[Item]):
             self._changed.notify()
 
     def _run(self) -> None:
-        if self._settings.device.type == "cuda":
-            torch.cuda.set_stream(torch.cuda.Stream(self._settings.device))  # type: ignore[no-untyped-call]
-        while not self._closed:
-            self._handle_next()
-        self._close_group()
+        try:
+            with own_stream(self._settings.device):
+                while not self._closed:
+                    self._handle_next()
+                self._close_group()
+        except Exception as error:  # the link's test then fails with it
+            self._fail(error)
 
     def _handle_next(self) -> None:
         """One item, in a frame of its own so that an idle link keeps no payload alive."""
         with self._changed:
-            self._changed.wait_for(lambda: self._items or self._closed)
+            self._changed.wait_for(lambda: self._items or self._closed, WATCH_SECONDS)
             item = self._current = self._items.popleft() if self._items else None
-        if item is None:
-            return
         try:
-            self._handle(item)
+            if item is not None:
+                self._handle(item)
+            elif self._carrier and self._carrier.is_abandoned():
+                self._close_group()
         except Exception:
             log.exception("The link between %s and %s failed on a message", self._settings.name, self.peer)
         self._current = None
 
-    def _connect(self, tensor_meta: TensorMeta, rank: int) -> Communicator:
-        if self._communicator is None:
-            self._communicator = Communicator(
-                (tensor_meta.host, tensor_meta.port),
-                tensor_meta.group,
-                rank,
-                host=self._settings.host,
-                device=self._settings.device,
-                lock=self._settings.lock,
-                timeout=self._settings.timeout,
-            )
-        return self._communicator
+    def _connect(self, tensor_meta: TensorMeta, rank: int) -> Carrier:
+        if self._carrier is None:
+            self._carrier = self._settings.transport.connect(tensor_meta, rank)
+        return self._carrier
 
     def _fail(self, error: Exception) -> None:
         self.error = describe_failure(error)
@@ -125,9 +121,9 @@ class LinkEnd(ABC, Generic[Item]):
         self._close_group()
 
     def _close_group(self) -> None:
-        communicator, self._communicator = self._communicator, None
-        if communicator is not None:
-            communicator.close()
+        carrier, self._carrier = self._carrier, None
+        if carrier is not None:
+            carrier.close()
 
     @abstractmethod
     def _handle(self, item: Item) -> None: ...
@@ -142,12 +138,11 @@ class Outgoing:
 
 
 class Outbound(LinkEnd[Outgoing]):
-    def __init__(self, settings: LinkSettings, to: Shard, inner: Mailbox, group_store: GroupStore) -> None:
+    def __init__(self, settings: LinkSettings, to: Shard, inner: Mailbox) -> None:
         self.released = threading.Event()  # clear only while a transfer has hold of a payload
         self.released.set()
         self._to = to
         self._inner = inner
-        self._group_store = group_store
         self._failures = 0
         self._group_name: str | None = None
         self._closing = threading.Lock()  # the link does not close while this is held
@@ -162,9 +157,9 @@ class Outbound(LinkEnd[Outgoing]):
             super().close()
             if current := self._current:
                 current.payload = None
-        communicator = self._communicator
-        if communicator is not None and not self.released.is_set():
-            communicator.interrupt()
+        carrier = self._carrier
+        if carrier is not None and not self.released.is_set():
+            carrier.interrupt()
 
     def _handle(self, item: Outgoing) -> None:
         if item.payload is None:
@@ -190,23 +185,24 @@ class Outbound(LinkEnd[Outgoing]):
 
     def _announce(self, item: Outgoing) -> TensorMeta | None:
         """Tell the receiver what is coming. Returns None if the link has closed."""
+        transport = self._settings.transport
         if self._group_name is None:
             self._group_name = uuid.uuid4().hex
-            self._group_store.offer(self._group_name)
+            transport.offer(self._group_name)
         with self._closing:
             if item.payload is None:
                 return None
             dtype = str(item.payload.dtype).removeprefix("torch.")
-            tensor_meta = TensorMeta(*self._group_store.address, self._group_name, dtype, tuple(item.payload.shape))
+            tensor_meta = TensorMeta(*transport.address, self._group_name, dtype, tuple(item.payload.shape))
         return tensor_meta if self._post(item.message, tensor_meta) else None
 
-    def _transfer(self, item: Outgoing, communicator: Communicator) -> None:
+    def _transfer(self, item: Outgoing, carrier: Carrier) -> None:
         with self._closing:
             payload, item.payload = item.payload, None
             if payload is None:
                 return
             self.released.clear()
-        communicator.carry(payload.to(self._settings.device).contiguous())
+        carrier.carry(payload.to(self._settings.device).contiguous())
 
     def _post(self, message: StageMessage, tensor_meta: TensorMeta | None = None) -> bool:
         assert not isinstance(message, Envelope)
@@ -219,7 +215,7 @@ class Outbound(LinkEnd[Outgoing]):
     def _close_group(self) -> None:
         name, self._group_name = self._group_name, None
         if name is not None:
-            self._group_store.withdraw(name)
+            self._settings.transport.withdraw(name)
         super()._close_group()
 
 
@@ -232,8 +228,8 @@ class Inbound(LinkEnd[Envelope]):
     def close(self) -> None:
         """Also ends a receive from a sender that is gone, whose kernel would otherwise spin until the timeout."""
         super().close()
-        if communicator := self._communicator:
-            communicator.interrupt()
+        if carrier := self._carrier:
+            carrier.interrupt()
 
     def put(self, envelope: Envelope) -> None:
         self._put(envelope, has_payload=envelope.tensor_meta is not None)
@@ -250,7 +246,7 @@ class Inbound(LinkEnd[Envelope]):
         """Takes every announced payload, wanted or not: NCCL has no tags, so a skipped one would shift the rest."""
         if tensor_meta.group == self._failed_group:
             return None
-        if self._communicator is not None and self._communicator.group != tensor_meta.group:
+        if self._carrier is not None and self._carrier.group != tensor_meta.group:
             self._close_group()
         device = self._settings.device
         try:

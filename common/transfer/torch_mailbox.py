@@ -1,4 +1,4 @@
-"""A mailbox whose payloads travel by torch.distributed, while its messages go through an inner mailbox.
+"""A mailbox whose payloads go from device to device by a `Transport`, while its messages go through an inner mailbox.
 
 A link starts with its test. From then on every message for that peer takes it, to keep their order. If it breaks or is
 closed, the next payload builds it again. A link that is given up leaves its payloads to the inner mailbox as well.
@@ -17,10 +17,11 @@ import torch
 
 from baton.common.messages import Envelope, LinkTest, LinkTestResult, Shard, StageMessage
 from baton.common.payload import Payload
-from baton.common.transfer.communicator import GroupStore
+from baton.common.transfer.carrier import Transport
+from baton.common.transfer.communicator import GroupTransport
 from baton.common.transfer.mailbox import RELEASE_SECONDS, Deliver, Mailbox
-from baton.common.transfer.nccl import device_lock
 from baton.common.transfer.torch_link import Inbound, LinkSettings, Outbound
+from baton.common.transfer.windows import WindowTransport
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,17 @@ class TorchMailbox:
         host: str,
         device: torch.device,
         timeout: float,
+        window_bytes: int = 0,
     ) -> None:
-        self._settings = LinkSettings(name, host, device, device_lock(device.index), timeout)
+        """With `window_bytes`, links reach only peers on the same device. Without, they use torch.distributed."""
+        transport: Transport
+        if window_bytes:
+            transport = WindowTransport(device, window_bytes, timeout)
+        else:
+            transport = GroupTransport(host, device, timeout)
+        self._settings: LinkSettings | None = LinkSettings(name, device, transport)  # None once closed
+        self._device = device
+        self._timeout = timeout
         self._test: _OpenLinkTest | None = None
         self._test_numbers = itertools.count()
         self._results: SimpleQueue[LinkTestResult] = SimpleQueue()
@@ -68,7 +78,6 @@ class TorchMailbox:
         self._lock = threading.Lock()
         self._outbound: dict[str, Outbound] = {}
         self._inbound: dict[str, Inbound] = {}
-        self._group_store: GroupStore | None = GroupStore(host, timeout)  # None once closed
         self._inner = inner_factory(self._receive)
         self.address = self._inner.address
 
@@ -77,14 +86,14 @@ class TorchMailbox:
         if payload is not None and payload.is_cuda:
             ready = torch.cuda.current_stream(payload.device).record_event()
         with self._lock:
-            if self._group_store is None:
+            if self._settings is None:
                 return
             link = self._outbound.get(to.name)
             if link is not None and link.address != to.address:
                 self._outbound.pop(to.name).close()
                 link = None
             if link is None and payload is not None and to not in self._given_up:
-                link = self._outbound[to.name] = Outbound(self._settings, to, self._inner, self._group_store)
+                link = self._outbound[to.name] = Outbound(self._settings, to, self._inner)
             if link is not None:
                 link.put(message, payload, ready)
                 return
@@ -96,8 +105,8 @@ class TorchMailbox:
             number = next(self._test_numbers)
             self._given_up.discard(to)
             self.close_link(to)
-            self.send(to, LinkTest(number), _test_payload(self._settings.device))
-            deadline = time.monotonic() + 2 * self._settings.timeout  # for the build, and for the transfer
+            self.send(to, LinkTest(number), _test_payload(self._device))
+            deadline = time.monotonic() + 2 * self._timeout  # for the build, and for the transfer
             self._test = _OpenLinkTest(to, number, self._outbound[to.name], deadline)
         result = self._await_result(self._test, seconds)
         if result is not None:
@@ -154,7 +163,7 @@ class TorchMailbox:
             self._deliver(message, payload)
             return
         with self._lock:
-            if self._group_store is None:
+            if self._settings is None:
                 return
             link = self._inbound.get(message.sender)
             if link is not None and link.address != message.address:
@@ -178,7 +187,7 @@ class TorchMailbox:
     def close(self) -> None:
         with self._lock:
             links: list[Outbound | Inbound] = [*self._outbound.values(), *self._inbound.values()]
-            self._group_store = None  # the store stops listening when its last link has ended
+            self._settings = None  # its transport stops listening when its last link has ended
             self._outbound.clear()
             self._inbound.clear()
         for link in links:

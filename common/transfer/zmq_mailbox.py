@@ -86,6 +86,13 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
+def _on_host(payload: torch.Tensor) -> torch.Tensor:
+    """One that is still on a GPU is of a link that fell back. It leaves several times as fast for pinned memory."""
+    if payload.is_cuda:
+        return torch.empty(payload.shape, dtype=payload.dtype, pin_memory=True).copy_(payload)
+    return payload.contiguous()
+
+
 class ZmqMailbox:
     def __init__(self, deliver: Deliver, host: str, credentials: Credentials, *, pinned: bool = False) -> None:
         """With `pinned`, payloads arrive in page-locked memory, ready for a copy to a GPU."""
@@ -148,7 +155,7 @@ class ZmqMailbox:
         """The frames of each ZeroMQ message: a header, and then a part of the payload if there is one."""
         if payload is None:
             return [[msgspec.msgpack.encode(_Header(message))]]
-        data = _bytes_of(payload.cpu().contiguous())
+        data = _bytes_of(_on_host(payload))
         serial = next(self._serials)
         offsets = range(0, max(len(data), 1), PART_BYTES)
         parts: list[list[bytes | memoryview]] = []

@@ -143,7 +143,7 @@ class Card:
 
     # Links
 
-    def open_mailbox(self) -> m.Shard:
+    def open_mailbox(self, window_bytes: int = 0) -> m.Shard:
         self._mailbox = TorchMailbox(
             partial(ZmqMailbox, host=HOST, credentials=Credentials(self._secret), pinned=self._cuda),
             lambda message, payload: self._received.put((message, payload)),
@@ -151,6 +151,7 @@ class Card:
             host=HOST,
             device=self._device,
             timeout=LINK_SECONDS,
+            window_bytes=window_bytes,
         )
         return m.Shard(self._name, self._mailbox.address, layers=(0, LAYERS), heads=(0, HEADS))
 

@@ -13,11 +13,12 @@ TOLERANCE = 0.25
 REFERENCE = {"kernels": "reference", "dtype": "float32", "kv_cache_dtype": "float32"}
 DETERMINISTIC = {"enable_deterministic_inference": True}
 CHUNK = 64
+WINDOW_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Cards:
-    processes: list[CardProcess]  # at least two, which share the GPU if there is only one
+    processes: list[CardProcess]  # at least two. The last shares the device of the first.
     devices: int
     cuda: bool
 
@@ -110,14 +111,26 @@ def kv_transfer(cards: Cards) -> Iterator[str]:
     sender, receiver = cards.processes[:2]
     _, to = call_together([(sender, "open_mailbox"), (receiver, "open_mailbox")])
     for transport in ("zmq", "torch") if cards.devices > 1 else ("zmq",):
-        sender.call("open_link", to, transport)
-        sent, (received, logprobs) = call_together(
-            [(sender, "send_kv", to, transport), (receiver, "receive_kv", transport)]
-        )
-        if sent != received:
-            raise CheckError(f"KV arrived damaged over {transport}")
-        where = f"{transport} at {_link_speed(sender, receiver, to)}"
-        yield compare(where, logprobs, cards.expected()[-len(logprobs) :])
+        yield _send_kv(cards, receiver, to, transport)
+
+
+def shared_device(cards: Cards) -> Iterator[str]:
+    sender, receiver = cards.processes[0], cards.processes[-1]
+    _, to = call_together([(card, "open_mailbox", WINDOW_BYTES) for card in (sender, receiver)])
+    yield _send_kv(cards, receiver, to, "ipc")
+
+
+def _send_kv(cards: Cards, receiver: CardProcess, to: m.Shard, transport: str) -> str:
+    """From the first process."""
+    sender = cards.processes[0]
+    sender.call("open_link", to, transport)
+    sent, (received, logprobs) = call_together(
+        [(sender, "send_kv", to, transport), (receiver, "receive_kv", transport)]
+    )
+    if sent != received:
+        raise CheckError(f"KV arrived damaged over {transport}")
+    where = f"{transport} at {_link_speed(sender, receiver, to)}"
+    return compare(where, logprobs, cards.expected()[-len(logprobs) :])
 
 
 class Check(NamedTuple):
@@ -139,7 +152,8 @@ CHECKS = (
     Check("Same bits", same_bits, "Serve without --enable-deterministic-inference."),
     Check("Links", links, f"{_LINK_CURE} --kv-transport zmq does without these links."),
     Check("Tensor parallelism", tensor_parallelism, f"{_LINK_CURE} --pp-size splits a model without these sums."),
-    Check("KV transfer", kv_transfer, "Serve with the other --kv-transport, or with --prefill-replicas 0."),
+    Check("KV transfer", kv_transfer, "Serve with another --kv-transport, or with --prefill-replicas 0."),
+    Check("Shared device", shared_device, "Give each rank a GPU, or serve with --kv-transport zmq."),
 )
 CURES = {
     "not compiled with cuda": "Install a CUDA build of torch.",

@@ -55,9 +55,9 @@ def visible_gpus() -> list[str]:
 
 @contextmanager
 def open_cards(gpus: list[str], folder: Path, on_cpu: int = 2) -> Iterator[Cards]:
-    """A process for each GPU, or without any, `on_cpu` of them."""
+    """A process for each GPU and a second on the first, or without any, `on_cpu` of them."""
     places: list[tuple[str, str | None]] = [(f"GPU {gpu}", gpu) for gpu in gpus]
-    if len(gpus) == 1:
+    if gpus:
         places.append((f"GPU {gpus[0]}'s second process", gpus[0]))
     places = places or [(f"process {number}", None) for number in range(on_cpu)]
     secret = secrets.token_hex(32)

@@ -1,4 +1,4 @@
-"""Builds and tries a pipeline's torch.distributed links, before it takes requests.
+"""Builds and tries a pipeline's links, before it takes requests.
 
 torch would otherwise build each one inside its first transfer, and a server could be ready with links that never work.
 NCCL is at its most fragile while it builds, so the whole cluster builds one link at a time.
@@ -35,7 +35,7 @@ class LinkBuilder:
 
     async def attach(self, group: ActorGroup, groups: Groups) -> None:
         """Raises UserError if the pipeline is lost meanwhile, or if a link fails and may not fall back."""
-        if self._options.kv_transport != "torch":
+        if self._options.kv_transport == "zmq":
             return
         self._waiting.add(group)
         tests = asyncio.create_task(self._attach(group, groups))
@@ -84,6 +84,10 @@ class LinkBuilder:
                 raise
 
     async def _try(self, source: ActorGroup, index: int, receiver: m.Shard, target: ActorGroup, groups: Groups) -> None:
+        if not self._can_link(source, index, receiver, target):
+            _require(groups, source)
+            await source.call(index, _give_up_link, receiver)
+            return
         result = None
         while result is None:
             _require(groups, source, target)
@@ -93,9 +97,16 @@ class LinkBuilder:
         _require(groups, source, target)
         failure = f"The link from {source.pipeline}/{index} to {receiver.name} failed its test ({result.error})"
         if not self._options.links_fall_back:
-            raise UserError(f"{failure}; `baton check` looks for the cause, and --kv-transport zmq does without NCCL.")
+            raise UserError(f"{failure}; `baton check` looks for the cause, and --kv-transport zmq needs no test.")
         log.warning("%s, so it falls back to ZeroMQ, which is slower. `baton check` looks for the cause.", failure)
         await source.call(index, _give_up_link, receiver)
+
+    def _can_link(self, source: ActorGroup, index: int, receiver: m.Shard, target: ActorGroup) -> bool:
+        """A window is memory of one device. NCCL is no way out, as its kernels would spin through others' turns."""
+        if self._options.kv_transport != "ipc":
+            return True
+        assert target.layout
+        return source.hosts[index].device == target.hosts[target.layout.shards.index(receiver)].device
 
 
 def _require(groups: Groups, *needed: ActorGroup) -> None:

@@ -172,14 +172,18 @@ def _difference(config: Config, state: State) -> tuple[str, str] | None:
         return _setting("quantization", state.options.quantization), _setting("quantization", config.quantization)
     if config.cluster_secret not in (None, state.spec.credentials.secret):
         return "one --cluster-secret", "another"
-    given = Options(**{**state.spec.chosen_layout, **config.options().model_dump(exclude_unset=True)})
+    flags = {name: value for name, value in config.options().model_dump(exclude_unset=True).items() if value != "auto"}
+    given = Options(**{**state.spec.chosen_layout, **flags})
     options = resolve(given, current.checkpoint.config, gpus=state.spec.gpus)
     scaled_to = {f"{role}_replicas": count for role, count in state.reconciler.desired.pipelines.items()}
     given_first = sorted(ResolvedOptions.model_fields, key=lambda name: name not in config.model_fields_set)
     for name in given_first:
         theirs, ours = getattr(state.options, name), getattr(options, name)
-        if ours not in (theirs, scaled_to.get(name, theirs)):
-            return _setting(name, theirs), _setting(name, ours)
+        if ours in (theirs, scaled_to.get(name, theirs)):
+            continue
+        if name == "links_fall_back":
+            return _transport(state.options), _transport(options)
+        return _setting(name, theirs), _setting(name, ours)
     return None
 
 
@@ -191,9 +195,12 @@ def _drafter(model: str | None, revision: str | None) -> str:
     return _setting("speculative_draft_model_path", model and _model(model, revision))
 
 
+def _transport(options: ResolvedOptions) -> str:
+    """That links fall back is all that is left of "auto" once the transport is settled."""
+    return _setting("kv_transport", "auto" if options.links_fall_back else options.kv_transport)
+
+
 def _setting(name: str, value: object) -> str:
-    if name == "links_fall_back":  # all that is left of "auto" once the transport is settled
-        return "--kv-transport auto" if value else "--kv-transport torch"
     if name == "kernels_fall_back":
         return "--kernels auto" if value else "--kernels triton"
     flag = "--" + name.replace("_", "-")

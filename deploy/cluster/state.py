@@ -32,7 +32,7 @@ class ClusterSpec:
     placement_timeout: float
     replacement_timeout: float
     log_level: str
-    chosen_layout: Mapping[str, int] = field(default_factory=dict)  # the flags that were picked to fit the GPUs
+    chosen_layout: Mapping[str, int | str] = field(default_factory=dict)  # the flags that were picked to fit the GPUs
     whole_stages: bool = False  # each stage waits for one host that has room for all its ranks
 
 

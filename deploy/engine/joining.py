@@ -208,7 +208,7 @@ def first_state(
     options: ResolvedOptions,
     scratch: Path,
     gpus: int,
-    chosen_layout: Mapping[str, int] | None = None,
+    chosen_layout: Mapping[str, int | str] | None = None,
     whole_stages: bool = False,
 ) -> "State":
     from baton.deploy.cluster.state import ClusterSpec, State, Version

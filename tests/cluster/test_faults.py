@@ -110,7 +110,7 @@ def kills(every):
     """Each kill costs a pipeline's start. So by default the signals alternate, and still meet every phase and stage."""
     signals = (signal.SIGKILL, signal.SIGSTOP)
     if every:
-        return list(itertools.product(("zmq", "torch"), signals, PHASES, SHARDS))
+        return list(itertools.product(("zmq", "torch", "ipc"), signals, PHASES, SHARDS))
     places = itertools.product(PHASES, SHARDS)
     over_zmq = [("zmq", number, *place) for number, place in zip(itertools.cycle(signals), places)]
     # The transport matters to the stages that are sending or receiving. Here they get their other signal.

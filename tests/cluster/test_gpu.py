@@ -1,5 +1,6 @@
 """`baton serve` on whatever GPUs there are, against transformers."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,6 +67,22 @@ def test_the_deterministic_mode_gives_the_same_bits_in_every_layout_and_after_a_
         wait_for(lambda: server.pipeline("decode-0")["blocks"]["held"], "the requests to start")
         decode.kill()
         assert list(from_the_cache) == alone
+
+
+def test_roles_that_share_a_gpu_pass_kv_on_it_with_the_same_bits_after_either_is_killed(folder, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    flags = ["--prefill-pp", 2, "--kv-transport", "ipc", "--enable-deterministic-inference", "--disable-radix-cache"]
+    prompt = random_prompt(1000)
+    with Server(folder, *FLAGS, *flags) as server, ThreadPoolExecutor(3) as threads:
+        expected = generate(server, prompt, 8)
+        for victim in ("prefill-0/1", "decode-0/0"):
+            process, before = server.process_of(victim), server.metric("baton_chunks_committed_total")
+            replies = threads.map(lambda _: generate(server, prompt, 8), range(60))
+            wait_for(lambda before=before: server.metric("baton_chunks_committed_total") > before, "a chunk")
+            process.kill()
+            assert list(replies) == [expected] * 60
+            server.assert_clean()
+    assert_greedy(folder, prompt, expected, 8, TOLERANCE["bfloat16"])
 
 
 def test_a_stream_survives_a_killed_decode_stage(folder):

@@ -18,7 +18,7 @@ ONE_CORE = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *BATON)
 LAYOUTS = {
     "1 to 1 on one thread": "--prefill-pp 1 --chunked-prefill-size 512 --page-size 32",
     "3 to 2": "--prefill-pp 3 --decode-pp 2 --chunked-prefill-size 23 --page-size 5",
-    "2 to 4": "--prefill-pp 2 --decode-pp 4 --chunked-prefill-size 100 --local-prefill-tokens 20",
+    "2 to 4 over ipc": "--decode-pp 4 --chunked-prefill-size 100 --local-prefill-tokens 20 --kv-transport ipc",
     "4 to 3 over torch": "--prefill-pp 4 --decode-pp 3 --chunked-prefill-size 256 --kv-transport torch",
     "colocated": "--prefill-replicas 0 --decode-pp 2 --chunked-prefill-size 48 --disable-radix-cache",
 }
@@ -102,7 +102,7 @@ def test_a_layout_matches_transformers_with_the_same_bits(layout, tiny_model, tm
         assert len({stage["pid"] for each in pipelines for stage in each["stages"]}) == sum(
             len(each["stages"]) for each in pipelines
         )
-        sent = first["kv_bytes_sent"]["torch" if "torch" in layout else "zmq"]
+        sent = first["kv_bytes_sent"][layout.partition(" over ")[2] or "zmq"]
         assert (sent > 0) == (layout != "colocated")
 
 

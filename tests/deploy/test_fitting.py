@@ -64,6 +64,13 @@ def test_a_model_that_needs_several_gpus_gets_them(shapes, shape, flags, gpus, g
     )
 
 
+@pytest.mark.parametrize(("gib", "transport"), [(48, "ipc"), (43, "zmq"), (40, "zmq")])
+def test_roles_on_one_gpu_pass_kv_through_the_host_only_if_it_is_short_of_room(shapes, gib, transport):
+    options, reasons, chosen = fitted([shapes["qwen2.5-7b"], "--prefill-replicas", "1"], Cards.alike(1, gib * GIB, 8))
+    assert options.kv_transport == chosen.get("kv_transport", "ipc") == transport
+    assert ("little room for KV in transit" in " ".join(reasons)) == (transport == "zmq")
+
+
 @pytest.mark.parametrize("gpus", [1, 2, 32])
 def test_a_model_that_fits_one_gpu_keeps_the_usual_layout(shapes, gpus):
     config = parse_serve_args([shapes["qwen2.5-7b"]])

@@ -1,15 +1,20 @@
-"""Payloads between two GPUs over NCCL, and out of one GPU. Without any, gloo runs the same tests."""
+"""Payloads between two GPUs over NCCL, within one GPU and out of it. Without any, a CPU runs the same tests."""
 
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from baton.common.stage.payloads import ROW_WORDS, SLICE_ROWS, Payloads
-from baton.common.transfer.communicator import RECEIVER, SENDER, Communicator, GroupStore
+from baton.common.transfer.carrier import RECEIVER, SENDER
+from baton.common.transfer.communicator import Communicator, GroupTransport
 from baton.common.transfer.nccl import DeviceLock
+from baton.common.transfer.streams import own_stream
 from baton.common.transfer.torch_mailbox import TorchMailbox
+from benchmarks.harness.cluster import wait_for
+from tests.support.kills import kill_at_every_line
 from tests.support.post import Post, piece, shard
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +36,7 @@ def activations_and_kv():
 
 
 def test_a_communicator_carries_activations_and_kv_in_order(pair):
-    group_store, sent = GroupStore(HOST, 60), activations_and_kv()
+    group_store, sent = GroupTransport(HOST, pair[SENDER], 60), activations_and_kv()
     group_store.offer("group")
 
     def end(rank, tensors):
@@ -49,10 +54,13 @@ def test_a_communicator_carries_activations_and_kv_in_order(pair):
     torch.testing.assert_close(ends[RECEIVER][1], sent, rtol=0, atol=0)
 
 
-def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(pair):
+@pytest.mark.parametrize("window_bytes", [0, 2 << 20], ids=["two devices", "one device"])
+def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(request, device, window_bytes):
+    pair = (device, device) if window_bytes else request.getfixturevalue("pair")
     post, received, sent = Post(), queue.SimpleQueue(), activations_and_kv()
+    settings = {"host": HOST, "timeout": 60, "window_bytes": window_bytes}
     sender, receiver = (
-        TorchMailbox(post.open, lambda _, payload: received.put(payload), name=name, host=HOST, device=on, timeout=60)
+        TorchMailbox(post.open, lambda _, payload: received.put(payload), name=name, device=on, **settings)
         for name, on in zip("ab", pair, strict=True)
     )
     for number, tensor in enumerate(sent):
@@ -64,6 +72,38 @@ def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(pair):
     sender.close()
     receiver.close()
     torch.testing.assert_close(arrived, [tensor.to(pair[1]) for tensor in sent], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
+@pytest.mark.parametrize("role", ["sender", "receiver"])
+def test_a_killed_peer_on_the_same_gpu_leaves_no_memory_and_no_wrong_bit(gpu, monkeypatch, role, allocator):
+    """Run it on a GPU that nothing else uses. `allocator` is the peer's."""
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
+
+    def free_bytes():
+        torch.cuda.synchronize(gpu)  # which would raise if the context had been harmed
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(gpu)[0]
+
+    kill_at_every_line(role, gpu, "real", monkeypatch, stride=1000)  # kernels and streams take memory at first use
+    before = free_bytes()
+    assert kill_at_every_line(role, gpu, "real", monkeypatch, stride=17) > 5
+    wait_for(lambda: free_bytes() >= before - (4 << 20), "the windows to be freed")
+
+
+def test_links_have_streams_that_torch_gives_to_nobody_else(gpu):
+    all_have_one = threading.Barrier(40)
+
+    def link(_):
+        with own_stream(gpu):
+            all_have_one.wait(60)
+            assert torch.ones(8, device=gpu).sum().item() == 8
+            return torch.cuda.current_stream(gpu).cuda_stream
+
+    with ThreadPoolExecutor(40) as threads:
+        own = set(threads.map(link, range(40)))
+    pooled = {torch.cuda.Stream(gpu, priority).cuda_stream for priority in range(-3, 1) for _ in range(32)}
+    assert len(own) == 40 and own.isdisjoint({0, *pooled})
 
 
 def test_the_host_path_hands_over_finished_pinned_memory(gpu):

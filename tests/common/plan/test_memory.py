@@ -12,6 +12,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.errors import UserError
 from baton.common.grammar.tiers import pool_bytes
 from baton.common.options import Options
+from baton.common.plan.flow import window_bytes
 from baton.common.plan.limits import scheduler_limits
 from baton.common.plan.memory import plan_pipeline, share_bytes
 from baton.common.plan.resolve import resolve
@@ -193,6 +194,33 @@ def test_staging_follows_the_budgets_and_is_absent_when_nothing_is_sent(plan):
     assert direct.staging_bytes == (4 + 8 * 4 + 1) * 2048 // 16 * direct.pages.page_bytes
     assert through_host.staging_bytes + through_host.host_staging_bytes == direct.staging_bytes
     assert plan("qwen2.5-7b", gpus=1, prefill_replicas=0).shards[0].staging_bytes == 0
+
+
+@pytest.mark.parametrize("prefills", [1, 2, 7, 40])
+def test_ranks_that_share_a_gpu_plan_their_staging_there_and_a_window_for_every_other_rank(shapes, prefills):
+    config = read_config(shapes["qwen2.5-7b"])
+    flags = {"prefill_replicas": prefills, "prefill_pp": 1, "max_total_tokens": 4096}
+    shared, through_host = (resolve(Options(**flags, kv_transport=way), config, gpus=1) for way in ("auto", "zmq"))
+    (ours,), (theirs,) = (plan_pipeline(config, each, "prefill", 40 * GIB).shards for each in (shared, through_host))
+    assert (shared.kv_transport, shared.links_fall_back) == ("ipc", True)
+    assert ours.staging_bytes == theirs.staging_bytes + theirs.host_staging_bytes
+    assert 0 < ours.runtime_bytes - theirs.runtime_bytes == prefills * window_bytes(shared) <= 256 << 20
+    assert window_bytes(shared) % (2 << 20) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ("--device-memory 20GiB", "NCCL group: 2.14 GiB on each GPU, of 2.00 GiB left, so it is refused; start with"),
+        ("--device-memory 20GiB --mem-fraction-static 0.89", "NCCL group: 2.14 GiB on each GPU, of 2.20 GiB left\n"),
+        ("--device-memory 24GiB --device cpu", "left, so it is refused; lower --max-total-tokens"),
+        ("--device-memory 64GiB --device cpu", "GiB left\n"),
+    ],
+)
+def test_the_plan_shows_what_a_trainers_update_takes_and_whether_it_fits(shapes, capsys, flags, line):
+    assert run_plan(shapes["qwen2.5-7b"], f"--prefill-replicas 0 {flags}") == 0
+    printed = capsys.readouterr().out
+    assert line in printed and re.search(r"in place: 1\d\.\d+ GiB of host memory for a second store", printed)
 
 
 def test_grammar_workers_are_planned_once_and_never_on_a_gpu(plan):

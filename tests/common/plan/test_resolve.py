@@ -16,7 +16,7 @@ CPU_KV = "int16" if native_is_built() else "float16"
     [
         ("smollm2-135m", {}, 0, ("cpu", "bfloat16", CPU_KV, 2, 256, "zmq")),
         ("smollm2-135m", {"kernels": "native"}, 4, ("cpu", "bfloat16", CPU_KV, 2, 256, "zmq")),
-        ("qwen2.5-7b", {"prefill_replicas": 1}, 1, ("cuda", "bfloat16", "bfloat16", 1, 2048, "zmq")),
+        ("qwen2.5-7b", {"prefill_replicas": 1}, 1, ("cuda", "bfloat16", "bfloat16", 1, 2048, "ipc")),
         ("qwen2.5-7b", {}, 2, ("cuda", "bfloat16", "bfloat16", 1, 2048, "torch")),
         ("qwen2.5-7b", {"dtype": "float32"}, 3, ("cuda", "float32", "float16", 2, 2048, "torch")),
         ("llama-2-13b-awq", {}, 3, ("cuda", "float16", "float16", 2, 512, "torch")),

@@ -1,4 +1,4 @@
-"""Both mailboxes on real sockets, with a peer in another process that is stopped and reads nothing."""
+"""Every transport on real sockets, with a peer in another process that is stopped and reads nothing."""
 
 import json
 import signal
@@ -21,7 +21,7 @@ from baton.common.transfer.zmq_mailbox import ZmqMailbox
 from benchmarks.harness.cluster import ROOT, wait_for
 from tests.support.post import shard
 
-TRANSPORTS = ("zmq", "torch")
+TRANSPORTS = ("zmq", "torch", "ipc")
 PATIENCE = 60
 PAYLOAD_FLOATS = 4 << 20  # 16 MiB, more than the kernel buffers
 
@@ -33,15 +33,15 @@ def open_mailbox(transport, name, deliver):
     if transport == "zmq":
         return zmq_mailbox(deliver)
     # No test may pass because a link timed out.
-    cpu = torch.device("cpu")
-    return TorchMailbox(zmq_mailbox, deliver, name=name, host="127.0.0.1", device=cpu, timeout=10 * PATIENCE)
+    place = {"host": "127.0.0.1", "device": torch.device("cpu"), "timeout": 10 * PATIENCE}
+    return TorchMailbox(zmq_mailbox, deliver, name=name, window_bytes=1 << 20 if transport == "ipc" else 0, **place)
 
 
 def serve_as_peer():
     """Prints its addresses, and then the `request` of every message."""
     boxes = {each: open_mailbox(each, "peer", lambda got, _: print(got.request, flush=True)) for each in TRANSPORTS}
     addresses = {transport: box.address for transport, box in boxes.items()}
-    print(json.dumps(addresses | {"store": boxes["torch"]._group_store.address}), flush=True)
+    print(json.dumps(addresses | {"store": boxes["torch"]._settings.transport.address}), flush=True)
     sys.stdin.read()
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from torch._C._distributed_c10d import ErrorType
 
 from baton.common.messages import Prepared, Relay, Step
 from baton.common.transfer import torch_link
@@ -24,7 +25,7 @@ SHORT = 2  # the timeout of tests that wait one out
 
 
 class Peer:
-    def __init__(self, post, name, timeout):
+    def __init__(self, post, name, timeout, window_bytes):
         self.received = queue.SimpleQueue()
         self.mailbox = TorchMailbox(
             post.open,
@@ -33,6 +34,7 @@ class Peer:
             host="127.0.0.1",
             device=torch.device("cpu"),
             timeout=timeout,
+            window_bytes=window_bytes,
         )
         self.inner = post.boxes[self.mailbox.address]
         self.shard = shard(name, self.mailbox.address)
@@ -49,12 +51,20 @@ class Peer:
         return message == piece(number) and payload.tolist() == [number] * 3
 
 
+only_over_gloo = pytest.mark.parametrize("window_bytes", [0])
+
+
+@pytest.fixture(params=[0, 1 << 16], ids=["gloo", "windows"])
+def window_bytes(request):
+    return request.param
+
+
 @pytest.fixture
-def start():
+def start(window_bytes):
     post, peers = Post(), []
 
     def start(name, timeout=PATIENCE):
-        peers.append(Peer(post, name, timeout))
+        peers.append(Peer(post, name, timeout, window_bytes))
         return peers[-1]
 
     yield start
@@ -198,6 +208,7 @@ def test_a_full_link_drops_payloads_instead_of_growing_and_still_takes_control_m
     assert a.reaches(b)
 
 
+@only_over_gloo
 def test_nothing_listens_beyond_the_given_host(start):
     def listening():
         return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
@@ -226,6 +237,7 @@ def test_only_the_links_of_peers_that_are_gone_are_closed(start):
     assert own.reaches(stays) and stays.reaches(own)
 
 
+@only_over_gloo
 def test_no_two_threads_of_a_mailbox_are_inside_its_groups_at_once(start, monkeypatch):
     """All six links are built at the same moment, which would also deadlock if the ends locked in any order."""
     inside, most = Counter(), Counter()
@@ -255,15 +267,16 @@ def test_no_two_threads_of_a_mailbox_are_inside_its_groups_at_once(start, monkey
     assert list(most.values()) == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("interrupted", "error"), [(True, ConnectionAbortedError), (False, TimeoutError)])
-def test_the_wait_for_a_gpu_transfer_ends_on_an_interrupt_or_a_timeout(interrupted, error):
+@pytest.mark.parametrize(
+    ("interrupted", "reported", "error"),
+    [(True, "SUCCESS", "interrupted"), (False, "SUCCESS", "in time"), (False, "COMM_ERROR", "reports COMM_ERROR")],
+)
+def test_the_wait_for_a_gpu_transfer_ends_on_an_interrupt_a_timeout_or_nccls_error(interrupted, reported, error):
     communicator = Communicator.__new__(Communicator)  # with no NCCL behind it
-    communicator._backend, communicator._interrupted, communicator._timeout = (
-        None,
-        threading.Event(),
-        timedelta(seconds=0.05),
-    )
+    communicator._backend = SimpleNamespace(get_error=lambda: getattr(ErrorType, reported))
+    communicator._device, communicator._timeout = torch.device("cuda"), timedelta(seconds=0.05)
+    communicator._interrupted = threading.Event()
     if interrupted:
         communicator.interrupt()
-    with pytest.raises(error):
-        communicator._poll(SimpleNamespace(is_completed=lambda: False))
+    with pytest.raises(OSError, match=error):
+        communicator._poll(SimpleNamespace(query=lambda: False))

@@ -18,7 +18,7 @@ def test_every_step_passes_on_a_cpu_and_leaves_no_process(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert ended.value.code == 0, lines
     assert [line for line in lines[1:-1] if not line.startswith(" ")] == [each.name for each in CHECKS]
-    assert sum("GB/s" in line for line in lines) == 2 + 2 + 1 + 2  # memories, links, the sum, and both transports
+    assert sum("GB/s" in line for line in lines) == 2 + 2 + 1 + 3  # memories, links, the sum, and the transports
     left = set(psutil.Process().children()) - before
     assert [each for each in left if "spawn_main" in " ".join(each.cmdline())] == []
 

@@ -19,10 +19,10 @@ from tests.support.post import Post, piece
 class Group:
     version = "one"
 
-    def __init__(self, post, role, stages):
+    def __init__(self, post, role, stages, window_bytes=0):
         self.role, self.pipeline, self.received = role, f"{role}-0", queue.SimpleQueue()
         self.hosts, self.lost = [None] * stages, asyncio.Event()
-        place = {"host": "127.0.0.1", "device": torch.device("cpu"), "timeout": 60}
+        place = {"host": "127.0.0.1", "device": torch.device("cpu"), "timeout": 60, "window_bytes": window_bytes}
         names = [f"{self.pipeline}/{index}" for index in range(stages)]
         self.boxes = [torch_mailbox.TorchMailbox(post.open, self.take, name=name, **place) for name in names]
         shards = [
@@ -42,9 +42,10 @@ class Group:
         return f"{self.pipeline}/0 has not answered"
 
 
-def new_links(*, falls_back=False):
+def new_links(*, falls_back=False, transport="torch"):
     cache = {"moves_kv": True, "disable_radix_cache": False}
-    return LinkBuilder(SimpleNamespace(kv_transport="torch", links_fall_back=falls_back, watchdog_timeout=60, **cache))
+    options = SimpleNamespace(kv_transport=transport, links_fall_back=falls_back, watchdog_timeout=60, **cache)
+    return LinkBuilder(options)
 
 
 @pytest.fixture
@@ -56,8 +57,8 @@ def groups():
         box.close()
 
 
-def attach(groups, *, falls_back):
-    links = new_links(falls_back=falls_back)
+def attach(groups, **settings):
+    links = new_links(**settings)
 
     async def all_at_once():
         await asyncio.gather(*(links.attach(group, groups) for group in groups))
@@ -82,6 +83,21 @@ def test_every_link_is_built_in_turn_before_any_payload(groups, monkeypatch):
         source.boxes[sender].send(target.layout.shards[receiver], piece(0), torch.ones(2))
         assert target.received.get(timeout=60).tolist() == [1, 1]
     assert built == []
+
+
+def test_ranks_on_one_device_get_a_window_and_the_others_zeromq_with_no_warning(caplog):
+    post = Post()
+    prefill, decode = groups = [Group(post, "prefill", 2, 1 << 20), Group(post, "decode", 1, 1 << 20)]
+    prefill.hosts, decode.hosts = ([SimpleNamespace(device=each) for each in devices] for devices in ("ab", "b"))
+    attach(groups, falls_back=False, transport="ipc")
+    payload, copied = torch.ones(2), []
+    for box in prefill.boxes:
+        box._inner.takes_payloads = True
+        box.send(decode.layout.shards[0], piece(0), payload)
+        copied.append(decode.received.get(timeout=60) is not payload)
+    assert (copied, caplog.text) == ([False, True], "")
+    for box in (*prefill.boxes, *decode.boxes):
+        box.close()
 
 
 def refuse_to_build(monkeypatch):
