@@ -14,6 +14,11 @@ from baton.common.messages import Command, Open, Read
 C = TypeVar("C", bound=Command)
 
 
+def stand_in(index: int) -> int:
+    """For the number at that index of a tensor, which the host has not read. It is negative, unlike any token."""
+    return -1 - index
+
+
 class SharedPrompt:
     """It never changes."""
 
@@ -57,6 +62,10 @@ class Tokens(Sequence[int]):
         """Replace a token of the answer, or add the next one."""
         index = position - self._prompt_length
         self.answer[index : index + 1] = [token]
+
+    def replace_from(self, position: int, tokens: Iterable[int]) -> None:
+        """Replace all the answer's tokens from that position on."""
+        self.answer[position - self._prompt_length :] = tokens
 
     def __len__(self) -> int:
         return self._prompt_length + len(self.answer)

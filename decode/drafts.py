@@ -24,12 +24,15 @@ def add_drafts(
     for index, (sequence, work) in enumerate(step.works):
         if not work.sample:
             continue
-        draft = sequence.draft[: max(spare_rows, 0)]
+        # With lookahead, a draft may be older than the work before this one, and so may its room.
+        held = sequence.tables.reach
+        room = min(sequence.last_position, held) - sequence.cursor
+        draft, sequence.draft = sequence.draft[: max(min(spare_rows, room), 0)], ()
         spare_rows -= len(draft)
         end = sequence.cursor + len(draft)
         # If all of this draft is accepted, the next one begins after the token at `end`. The last token never runs.
         reach = min(end + 1 + limits.draft_tokens, sequence.last_position)
-        if reach > sequence.tables.reach:
+        if reach > held:
             grow_if_spare(sequence, reach)
             reach = min(reach, sequence.tables.reach)
         extended = replace(

@@ -7,9 +7,13 @@ and it fits the pool by itself, so it always finishes.
 
 A sample may bring a draft, which `drafts.py` adds to the next work. Only `_take_token` moves `done` over a token that
 is sampled from, and it takes only what the sampler drew. So a rejected draft never reaches the client or the cache.
+
+`lookahead.py` lets a sequence's next work be planned while its last one runs.
 """
 
 import math
+
+from msgspec.structs import replace
 
 from baton.common import messages as m
 from baton.common.scheduler.core import Scheduler
@@ -21,6 +25,7 @@ from baton.common.scheduler.queues import OldestFirst
 from baton.common.scheduler.sequence import Phase
 from baton.common.scheduler.tables import Tables
 from baton.common.tokens import Tokens
+from baton.decode import lookahead
 from baton.decode.drafts import add_drafts
 from baton.decode.sequence import DecodeSequence
 
@@ -32,8 +37,7 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
     cause_when_full = "decode_memory"
 
     def __init__(self, layout: m.Layout, limits: Limits) -> None:
-        self._lookahead = limits.lookahead and len(layout.shards) == 1
-        super().__init__(layout, limits, max_forward_steps=2 if self._lookahead else layout.stages)
+        super().__init__(layout, limits, max_forward_steps=layout.stages + limits.lookahead)
         self._grants: dict[DecodeSequence, int] = {}  # the pages that each RECEIVING sequence pins
         self._max_grants = limits.max_grants
         self._starved: OldestFirst[DecodeSequence] = OldestFirst()
@@ -240,14 +244,29 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
             sequence.masks_awaited -= 1
             self._wake(sequence)
 
-    def _on_issued(self, sequence: DecodeSequence, work: m.Work, step: InflightStep[DecodeSequence]) -> None:
-        """With lookahead, the next step may be planned at once, with a stand-in for the token that this one draws."""
-        if not (self._lookahead and work.sample):
+    def _on_planning(self) -> None:
+        """The oldest step's sequences may run again, unless others could fill a stage that would wait for them."""
+        steps = self._forward_steps
+        if not (self.limits.lookahead and steps) or (self._runnable and len(steps) < self.layout.stages):
             return
-        is_last = sequence.cursor == sequence.last_position
-        must_be_forked = self._paging.has_points and sequence.request in self._unforked
-        if not (is_last or must_be_forked or sequence.isolated or sequence.opened.sampling.reads_history):
-            sequence.tokens.append(m.FEED)
+        for sequence, work in steps[0].works:
+            must_be_forked = self._paging.has_points and sequence.request in self._unforked
+            if lookahead.may_follow(sequence, work) and not must_be_forked:
+                lookahead.follow(sequence, work)
+                self._wake(sequence)
+
+    def _on_issued(self, sequence: DecodeSequence, work: m.Work, step: InflightStep[DecodeSequence]) -> None:
+        if work.tokens[0] == m.FEED:
+            step.is_ahead = True
+            if sequence.slack:
+                step.works[-1] = sequence, replace(work, slack=sequence.slack)
+
+    def _on_sampled(self, step: InflightStep[DecodeSequence], samples: tuple[m.Sample, ...]) -> None:
+        after = self._held or next(iter(self._forward_steps), None)
+        lookahead.fill_in(step, samples, after)
+        if after and after.copies:
+            self._cache.correct_saves(after)
+        self._may_admit |= bool(self._starved)  # a lag may have taken one back into the blocks that it has
 
     def _on_planned(self, step: InflightStep[DecodeSequence], spare_tokens: int) -> None:
         if self.limits.draft_tokens:
@@ -294,14 +313,16 @@ class DecodeScheduler(Scheduler[DecodeSequence]):
         if sample.error:
             self._drop(sequence, m.Failed(sequence.request, sequence.attempt, sample.error))
         elif sample.late:  # the token that it was to follow runs again
-            sequence.cursor = sequence.done
+            if not self.limits.lookahead:  # which has moved the cursor already
+                sequence.cursor = sequence.done
             sequence.masks_awaited += 1
+            self._runnable.discard(sequence)
         else:
             self._take_token(sequence, sample)
 
     def _take_token(self, sequence: DecodeSequence, sample: m.Sample) -> None:
         position = sequence.done + 1
-        sequence.tokens.put(position, sample.token)  # appends, or replaces the stand-in
+        sequence.tokens.put(position, sample.token)  # with lookahead it is there already
         sequence.cursor = max(sequence.cursor, position)  # an accepted draft has already run
         self._set_done(sequence, position)
         sequence.isolated = False

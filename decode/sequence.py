@@ -12,6 +12,7 @@ class DecodeSequence(Sequence):
     last_position: int  # of the last token that it may generate in this stay
     masks_awaited: int  # from the sampler; -1 if a `Prepared` has overtaken the late sample that it answers
     draft: tuple[int, ...] = ()  # a guess at what follows `tokens`
+    slack: int = 0  # for its next work, if `tokens` ends in stand-ins
 
     @property
     def unread(self) -> int:

@@ -26,6 +26,7 @@ class BlockTables:
 
     def __init__(self, rows: int, context: int, paging: Paging, device: torch.device) -> None:
         self.device = device
+        self.page_size = paging.page_size
         self.has_snapshots = paging.has_snapshots
         self._paging = paging
         self._first_tables = first_tables(paging)

@@ -19,3 +19,14 @@ def upload_rows(matrix: NDArray[np.int32], device: torch.device) -> Sequence[Ten
     if device.type == "cpu":
         return [torch.from_numpy(matrix[row]) for row in range(len(matrix))]
     return upload(matrix, device, np.int32).unbind()
+
+
+def take_rows(x: Tensor, rows: list[int]) -> Tensor:
+    """`rows` rise."""
+    if not rows:
+        return x[:0]
+    if len(rows) == x.shape[0]:
+        return x
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return x[rows[0] : rows[-1] + 1]
+    return x.index_select(0, upload(rows, x.device))  # copies whole rows, where indexing goes number by number

@@ -7,7 +7,10 @@ import msgspec
 PROTOCOL_VERSION = 1
 
 FEED = -1
-"""Stands in `Work.tokens` for the token that the previous forward step samples for that request."""
+"""Stands in `Work.tokens` for a token that the previous forward step leaves on the device for that request.
+
+The first token of a work is the one that it sampled, and later ones are a drafter's guesses.
+"""
 
 Range = tuple[int, int]
 Role = Literal["prefill", "decode"]
@@ -105,6 +108,14 @@ class Sample(Record, frozen=True):
     accepted: tuple["Sample", ...] = ()  # the draws before this one in its work, each of which equalled the draft
     draft: tuple[int, ...] = ()  # a guess at the tokens after this one, for the next work to verify
     routed_experts: bytes = b""  # as in `Generated`
+
+    @property
+    def tokens(self) -> list[int]:
+        """All that its work has drawn."""
+        tokens = [each.token for each in self.accepted]
+        if not self.late:
+            tokens.append(self.token)
+        return tokens
 
 
 class Shard(Record, frozen=True):

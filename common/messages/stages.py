@@ -32,6 +32,15 @@ class Work(Record, frozen=True):
     draft_room: int = 0  # the longest draft that may come back with the sample. Its blocks reach that far.
     following: int = 0  # unless it samples, the token after the last one
     rope_offset: int = 0  # from a token's position to its row in the RoPE tables
+    slack: int = 0  # with FEED, it may really start up to this many positions earlier: see `decode/lookahead.py`
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def draft(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.drafted :]
 
     @property
     def known_end(self) -> int:

@@ -1,5 +1,6 @@
 """What a pipeline's plan and the flags allow its scheduler."""
 
+from baton.common.messages import Role
 from baton.common.models.config import ModelConfig
 from baton.common.models.rope import short_context
 from baton.common.options import ResolvedOptions
@@ -11,9 +12,17 @@ from baton.common.scheduler.limits import Limits
 _USUAL_FLOPS = {"cpu": 1e11, "cuda": 2e14}  # on the low side, so that a tier gets a try before any step has been timed
 
 
+def can_overlap(options: ResolvedOptions) -> bool:
+    """On a CPU the step and the scheduler want the same cores, so there is nothing to overlap."""
+    return options.device == "cuda" or options.kernels == "triton"
+
+
+def launches_ahead(options: ResolvedOptions, role: Role) -> bool:
+    """Whether a step is launched before the one ahead of it is read. For that, the first stage must draw."""
+    return can_overlap(options) and role == "decode" and options.pp(role) == 1
+
+
 def scheduler_limits(config: ModelConfig, options: ResolvedOptions, plan: PipelinePlan) -> Limits:
-    # On a CPU the step and the scheduler want the same cores, so there is nothing to overlap.
-    can_overlap = options.device == "cuda" or options.kernels == "triton"
     draft_tokens = options.draft_tokens if plan.role == "decode" else 0
     return Limits(
         pages=plan.pages,
@@ -27,8 +36,7 @@ def scheduler_limits(config: ModelConfig, options: ResolvedOptions, plan: Pipeli
         prefix_cache=not options.disable_radix_cache,
         has_links=options.moves_kv,
         local_tokens=options.local_prefill_tokens,
-        # After a draft, nobody knows where the next step starts until this one has returned.
-        lookahead=can_overlap and plan.role == "decode" and len(plan.shards) == 1 and not draft_tokens,
+        lookahead=can_overlap(options) and plan.role == "decode",
         tokens_between_points=tokens_between_points(plan.paging, options),
         draft_tokens=draft_tokens,
         sampled_rows=sampled_rows(options),

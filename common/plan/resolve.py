@@ -51,7 +51,7 @@ def resolve(given: Options, config: ModelConfig, *, gpus: int) -> ResolvedOption
         "device": "cuda" if cuda else "cpu",
         "kernels": kernels,
         "dtype": dtype,
-        "speculative_algorithm": _drafter(given, config, kernels, has_lookahead=cuda or interpreted),
+        "speculative_algorithm": _drafter(given, config, kernels, is_gpu=cuda or interpreted),
         "kv_cache_dtype": _kv_cache_dtype(given, config, kernels, dtype, cuda=cuda),
         "prefill_replicas": layout.prefill_replicas,
         "prefill_pp": layout.prefill_pp,
@@ -118,7 +118,7 @@ def _kv_cache_dtype(options: Options, config: ModelConfig, kernels: KernelSet, d
     return "float16"
 
 
-def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_lookahead: bool) -> str:
+def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, is_gpu: bool) -> str:
     asked = options.speculative_algorithm
     if config.draft is None:
         if asked in ("standalone", "eagle3"):
@@ -126,7 +126,7 @@ def _drafter(options: Options, config: ModelConfig, kernels: KernelSet, *, has_l
         assert asked != "mtp", "whoever reads the model's config reads that of its MTP layers too"
         if asked != "auto":
             return asked
-        return "none" if has_lookahead else "ngram"  # speculation ends lookahead, which a lookup may not repay
+        return "none" if is_gpu else "ngram"  # a lookup's gain has not been measured on a GPU
     found, what = "standalone", "a draft model"
     if isinstance(head := config.draft.family, Head):
         found, what = head.algorithm, head.architecture

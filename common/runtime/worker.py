@@ -31,6 +31,8 @@ class Errand:
 Inbox = SimpleQueue[tuple[m.StageMessage | FromRouter | Errand, Payload | None]]
 """Bounded by its senders: by loans, by pipeline depth and by the routers' queues."""
 
+_POLL_SECONDS = 5e-5
+
 Stores = Mapping[m.TierName, Store]
 
 
@@ -73,8 +75,18 @@ class Worker:
             self.stage.receive(message, payload)
         elif isinstance(message, m.Relay):
             self._run(message, payload)
-            if self.stage.unsettled:
-                self.stage.settle()
+        self._settle_until_there_is_more()
+
+    def _settle_until_there_is_more(self) -> None:
+        """The next step may arrive while the device is busy with the last. It is then launched behind that one."""
+        stage = self.stage
+        while stage.unsettled:
+            if stage.unsettled > 1 or stage.is_ready:
+                stage.settle()
+            elif self._inbox.empty():
+                time.sleep(_POLL_SECONDS)
+            else:
+                return
 
     def _run(self, relay: m.Relay, hidden: Payload | None) -> None:
         self.stage.run(relay, hidden)
@@ -123,10 +135,13 @@ class HeadWorker(Worker):
             for rank in self._layout.shards[1 : self._layout.tp]:
                 self._mailbox.send(rank, relay)
             self._run(relay, None)
-        # With lookahead, one step stays on the device while the next is prepared.
-        keep_unsettled = 1 if step and self.scheduler.limits.lookahead else 0
-        if self.stage.unsettled > keep_unsettled:
-            self.stage.settle()
+        # With lookahead, a step stays on the device until the next forward step has been launched, or there is none.
+        if not (step and self.scheduler.limits.lookahead):
+            if self.stage.unsettled:
+                self.stage.settle()
+        elif step.works:
+            while self.stage.unsettled > 1:
+                self.stage.settle()
         self._working = bool(step or self.stage.unsettled or not self._inbox.empty())
 
     def between_turns(self, act: Callable[[Driver], object]) -> object:

@@ -8,6 +8,8 @@ so the cache gets a resume point only where a later request is likely to ask for
 - at the end of an answer. Nobody knows where that is until it comes, so each block's snapshot replaces the last.
 """
 
+from dataclasses import replace
+
 from baton.common.messages import Role, Work
 from baton.common.scheduler.inflight import InflightStep, PendingCopy
 from baton.common.scheduler.limits import Limits
@@ -86,13 +88,22 @@ class PrefixCache:
     # have moved the first stages on.
 
     def save_after_work(self, step: InflightStep[S], sequence: S, work: Work, spare: int) -> None:
-        end = work.start + len(work.tokens)
         if not work.sample:
-            self.save_at(step, sequence, end, spare)
-            return
-        first = max(work.known_end - 1, work.start + 1)
-        if edges := range(self._paging.blocks_for(first) * self._page, end + 1, self._page):
+            self.save_at(step, sequence, work.end, spare)
+        elif edges := self._edges_after(work):
             self._save(step, sequence, edges, spare)
+
+    def correct_saves(self, step: InflightStep[S]) -> None:
+        """Its works were planned ahead, and now have their real starts."""
+        works = dict(step.works)
+        for index, (sequence, pending) in enumerate(step.copies):
+            if works[sequence].sample:
+                step.copies[index] = sequence, replace(pending, points=self._edges_after(works[sequence]))
+
+    def _edges_after(self, work: Work) -> range:
+        """The block edges that a snapshot may be able to go on from, after a work that samples."""
+        first = max(work.known_end - 1, work.start + 1) - work.slack
+        return range(self._paging.blocks_for(first) * self._page, work.end + 1, self._page)
 
     def save_at(self, step: InflightStep[S], sequence: S, position: int, spare: int) -> None:
         if position in sequence.cache_points:

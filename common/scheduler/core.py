@@ -14,24 +14,24 @@ They override only the hooks at the top of the class.
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from itertools import chain
 from typing import ClassVar, Generic, cast
 
 from baton.common import messages as m
 from baton.common.scheduler.admission import WaitingQueue
-from baton.common.scheduler.budget import StepBudget, StepSize
+from baton.common.scheduler.budget import StepSize
 from baton.common.scheduler.cache import PrefixCache
 from baton.common.scheduler.donor import Donor
 from baton.common.scheduler.exports import Export
-from baton.common.scheduler.fair_queue import FairQueue
 from baton.common.scheduler.flow import FlowControl
 from baton.common.scheduler.followers import Followers
 from baton.common.scheduler.holdings import Holdings
 from baton.common.scheduler.inflight import InflightStep, PendingCopy
 from baton.common.scheduler.ledger import Chunk, KvSender
 from baton.common.scheduler.limits import Limits
-from baton.common.scheduler.links import Link, Mail
+from baton.common.scheduler.links import Mail
+from baton.common.scheduler.planner import Planner
 from baton.common.scheduler.pool import AuditError, BlockPool
 from baton.common.scheduler.queues import OldestFirst, RunQueues
 from baton.common.scheduler.receiving import Receiving
@@ -75,10 +75,19 @@ class Scheduler(ABC, Generic[S]):
         self._bookkeeping: InflightStep[S] = InflightStep()  # the next step that runs no tokens
         self._inflight: dict[int, InflightStep[S]] = {}  # by number, oldest first
         self._last_step_number = 0
-        self._forward_steps = 0  # in flight
+        self._forward_steps: deque[InflightStep[S]] = deque()  # in flight, oldest first
+        self._held: InflightStep[S] | None = None  # planned ahead, and waits for the tokens of the oldest
+        self._oldest_is_back = False  # it has brought those tokens, and is finished once the held step has left
         self._max_forward_steps = max_forward_steps
         self._step_size = StepSize(limits.chunk_tokens + limits.max_running)
-        self._last_step_was_isolated = False
+        self._planner = Planner(
+            limits,
+            self._runnable,
+            self._step_size,
+            reserve=self._reserve_for,
+            issue=self._issue,
+            on_stall=self._note_stall,
+        )
         self._times = StepTimes(layout.stages)
 
     # Hooks: what a role decides
@@ -113,8 +122,14 @@ class Scheduler(ABC, Generic[S]):
     def _on_admission_round(self) -> None:
         """Blocks may have come free, and WAITING sequences are about to be tried."""
 
+    def _on_planning(self) -> None:
+        """A forward step is about to take its works from the runnable sequences."""
+
     def _on_planned(self, step: InflightStep[S], spare_tokens: int) -> None:
         """A forward step has all its works, and has room for that many more tokens."""
+
+    def _on_sampled(self, step: InflightStep[S], samples: tuple[m.Sample, ...]) -> None:
+        """With lookahead: the oldest forward step has succeeded, and nothing has been done about that yet."""
 
     def _on_ran(self, sequence: S, work: m.Work, spans: m.Spans, sample: m.Sample | None, logprobs: m.Logprobs) -> None:
         """A work has returned. `done` has moved, but not over the token that it sampled from, nor over a draft."""
@@ -176,6 +191,8 @@ class Scheduler(ABC, Generic[S]):
     # Outputs
 
     def next_step(self, now: float) -> m.Step | None:
+        if self._oldest_is_back and not self._held:
+            self._finish_oldest(now)
         if not self.flow.idle:
             self._fail_transfers(self.flow.close_expired(self._bookkeeping, now))
         step = self._plan_step(now)
@@ -189,7 +206,7 @@ class Scheduler(ABC, Generic[S]):
         self._last_step_number += 1
         self._inflight[self._last_step_number] = step
         if step.works:
-            self._forward_steps += 1
+            self._forward_steps.append(step)
         return step.message(self._last_step_number)
 
     @property
@@ -223,7 +240,7 @@ class Scheduler(ABC, Generic[S]):
     def audit(self) -> None:
         """Recount the blocks from the sequences that are alive, and the loans. A mismatch is reported as `Broken`."""
         live = set(self._sequences.values())
-        for step in (self._bookkeeping, *self._inflight.values()):
+        for step in filter(None, (self._bookkeeping, self._held, *self._inflight.values())):
             live.update(step.referenced)
         try:
             self.pool.audit(chain((sequence.tables.held() for sequence in live), self.tiers.loader.held()))
@@ -484,68 +501,34 @@ class Scheduler(ABC, Generic[S]):
         step: InflightStep[S] = InflightStep()
         if not self._bookkeeping.empty:
             step, self._bookkeeping = self._bookkeeping, step
-        elif self._forward_steps < self._max_forward_steps:
-            self._plan_forward(step)
-            self._on_planned(step, self._step_size.tokens - step.tokens)
-            for sequence, work in step.works if self._paging.has_snapshots else ():
-                self._cache.save_after_work(step, sequence, work, self._spare_pages)
+        elif len(self._forward_steps) < self._max_forward_steps:
+            step = self._plan_forward()
         if self.tiers and step.works:
             self.tiers.note_forward_step()
         elif self.tiers and step.empty:
             step.tier_work = self.tiers.plan(has_nothing_else=True)
         return step
 
-    def _plan_forward(self, step: InflightStep[S]) -> None:
-        runnable = self._runnable
-        # An isolated sequence gets every other step while others can run.
-        isolated_is_next = not self._last_step_was_isolated
-        if runnable.isolated and isolated_is_next:
-            self._plan_chunks(step, runnable.isolated)
-        self._last_step_was_isolated = not step.empty
-        if step.empty:
-            self._plan_shared(step)
-        if step.empty and runnable.isolated and not isolated_is_next:
-            self._plan_chunks(step, runnable.isolated)
+    def _plan_forward(self) -> InflightStep[S]:
+        stages = self.layout.stages
+        step, self._held = self._held, None
+        if step is None:
+            step = InflightStep()
+            self._on_planning()
+            # An equal share of the sequences in each step keeps all the stages busy.
+            self._planner.fill(step, most_streams=(len(self._holders) + stages - 1) // stages)
+        else:
+            step.leave_out_closed()
+        if stages > 1 and step.is_ahead:
+            self._held = step
+            return InflightStep()
+        self._on_planned(step, self._step_size.tokens - step.tokens)
+        for sequence, work in step.works if self._paging.has_snapshots else ():
+            self._cache.save_after_work(step, sequence, work, self._spare_pages)
+        return step
 
-    def _plan_shared(self, step: InflightStep[S]) -> None:
-        runnable = self._runnable
-        # An equal share of the sequences in each step keeps all the stages busy.
-        share = (len(self._holders) + self.layout.stages - 1) // self.layout.stages
-        for sequence in runnable.pop_generating(min(share, self._step_size.tokens)):
-            if self._reserve_for(sequence, 1):
-                self._issue(step, sequence, 1)
-                self._wake(sequence)
-        if runnable.prompts:
-            self._plan_chunks(step, runnable.prompts)
-
-    def _plan_chunks(self, step: InflightStep[S], queue: FairQueue[S]) -> None:
-        """Fill the step with prompt tokens, and pass over the sequences whose link is blocked."""
-        room = min(self.limits.chunk_tokens, self._step_size.tokens - len(step.works))
-        budget = StepBudget(room, self.limits.attention_knee)
-        blocked: set[Link] = set()
-        for sequence in self._runnable.in_turn(queue):
-            if sequence.sender and sequence.sender.link in blocked:
-                continue
-            if not (readable := sequence.readable(self.limits)):
-                queue.discard(sequence)  # until it has sent a resume point, or has more blocks
-                self._may_admit |= self._donor.is_stalled
-                continue
-            fitting = budget.fit(sequence.cursor, readable)
-            if not fitting:
-                return
-            tokens = self._reserve_for(sequence, fitting)
-            if not tokens:
-                assert sequence.sender, "only a link can keep a prompt that has its blocks from running"
-                blocked.add(sequence.sender.link)
-                continue
-            budget.spend(sequence.cursor, tokens)
-            queue.charge(sequence, tokens)
-            self._issue(step, sequence, tokens)
-            if sequence.cursor >= sequence.prompt_end:
-                queue.discard(sequence)
-            self._wake(sequence)
-            if tokens < readable or sequence.isolated:
-                return
+    def _note_stall(self) -> None:
+        self._may_admit |= self._donor.is_stalled
 
     def _issue(self, step: InflightStep[S], sequence: S, tokens: int) -> None:
         work = sequence.next_work(tokens, self.limits)
@@ -556,6 +539,7 @@ class Scheduler(ABC, Generic[S]):
         if work.start < sequence.prompt_end:
             self._report_wait(sequence, None)
         self._on_issued(sequence, work, step)
+        self._wake(sequence)
 
     # When a step returns
 
@@ -564,19 +548,30 @@ class Scheduler(ABC, Generic[S]):
         step.replies.append(reply)
         if len(step.replies) < self.layout.tp:
             return
+        if self._oldest_is_back:
+            self._finish_oldest(now)
         oldest = next(iter(self._inflight))
-        if reply.number == oldest:
-            self._finish_step(self._inflight.pop(oldest), now)
-        else:  # a link reconnected and lost a reply, which may have been a failure
+        if reply.number != oldest:  # a link reconnected and lost a reply, which may have been a failure
             self._events.append(m.Broken("lost_step", f"step {oldest} never returned"))
+            return
+        if step.works:
+            self._forward_steps.popleft()
+            if self.limits.lookahead and not step.error:
+                self._on_sampled(step, step.reply.samples)
+            if self._held:
+                self._held.is_ahead = False
+                self._oldest_is_back = not step.error
+        if not self._oldest_is_back:
+            self._finish_oldest(now)
 
-    def _finish_step(self, step: InflightStep[S], now: float) -> None:
-        reply = min(step.replies, key=lambda reply: reply.rank)
+    def _finish_oldest(self, now: float) -> None:
+        self._oldest_is_back = False
+        step = self._inflight.pop(next(iter(self._inflight)))
+        reply, error = step.reply, step.error
         self._count_step(step, reply.spans)
         self.flow.step_returned(step, now)
         for sequence in step.referenced:
             sequence.unreturned -= 1
-        error = next((reply.error for reply in step.replies if reply.error), None)
         if self.tiers:
             self.tiers.step_returned(step, reply.spans, now, has_failed=error is not None)
         if error:
@@ -595,7 +590,6 @@ class Scheduler(ABC, Generic[S]):
     def _count_step(self, step: InflightStep[S], spans: m.Spans) -> None:
         self._times.add(step, spans)
         if step.works:
-            self._forward_steps -= 1
             self.counters["steps"] += 1
         if step.sends:
             self.counters["kv_bytes_sent"] += sum(reply.sent_bytes for reply in step.replies)

@@ -35,6 +35,16 @@ class InflightStep(Generic[S]):
     closed_loans: list[Account] = field(default_factory=list)
     open_loans: m.OpenLoans | None = None
     replies: list[m.StepDone] = field(default_factory=list)  # one from each rank of the last stage
+    is_ahead: bool = False  # a work of it goes on from the oldest forward step in flight
+
+    @property
+    def reply(self) -> m.StepDone:
+        """That of rank 0, which has the samples."""
+        return min(self.replies, key=lambda reply: reply.rank)
+
+    @property
+    def error(self) -> m.StepError | None:
+        return next((reply.error for reply in self.replies if reply.error), None)
 
     @property
     def empty(self) -> bool:
@@ -50,6 +60,10 @@ class InflightStep(Generic[S]):
         sequence.references += 1
         sequence.unreturned += 1
         self.referenced.append(sequence)
+
+    def leave_out_closed(self) -> None:
+        """For a step that has been held. The stages may have forgotten those requests by now."""
+        self.works = [(sequence, work) for sequence, work in self.works if not sequence.closed]
 
     def message(self, number: int) -> m.Step:
         touched = () if self.works else {sequence.request: None for sequence in self.referenced if not sequence.closed}

@@ -33,7 +33,7 @@ class Limits:
     least_shared_tokens: int = 64  # a shorter prefix is quicker to compute than to wait for or to fetch
     has_links: bool = True  # the plan has room for KV in transit
     local_tokens: int = 0  # decode reads a prompt itself if no more than this is uncached
-    lookahead: bool = False  # plan a decode step before the one ahead of it has sampled; one stage only
+    lookahead: bool = False  # plan a decode step before the one ahead of it has sampled
     max_grants: int = 32  # that wait for prefill, unless there are many prefill pipelines
     max_passes: int = 16  # of a refused request, before room is kept for it
     headroom_tokens: int = 32  # reserved beyond a prompt

@@ -56,6 +56,9 @@ class RunQueues(Generic[S]):
         self.isolated: FairQueue[S] = FairQueue(cost_of_a_turn=chunk_tokens)
         self._last_leader: int | None = None  # the request that `in_turn` last put first
 
+    def __bool__(self) -> bool:
+        return bool(self.generating or self.prompts or self.isolated)
+
     def in_turn(self, queue: FairQueue[S]) -> list[S]:
         """For one step. A long prompt whose turn has come leaves every other step to much shorter ones."""
         order = list(queue)

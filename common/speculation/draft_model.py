@@ -16,14 +16,16 @@ from baton.common.batching.choice import with_choice
 from baton.common.batching.graphs import StepGraphs
 from baton.common.batching.shapes import Shape
 from baton.common.batching.tables import BlockTables
+from baton.common.batching.unread import filled, lagged, read_later
 from baton.common.batching.upload import upload
 from baton.common.checkpoints.weights import Weights
 from baton.common.messages import Open, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.logits import adjust_logits
 from baton.common.models.shard import OF_DRAFT
-from baton.common.speculation.drafter import Guess, Progress
-from baton.kernels.interface import Place
+from baton.common.speculation.drafter import Guess, Guesses, Progress, Unread
+from baton.common.tokens import stand_in
+from baton.kernels.interface import Batch, Place
 from baton.kernels.program import KernelSet, Program
 
 
@@ -58,6 +60,7 @@ class DraftModel:
         self._settled_ends: dict[int, int] = {}
         self._next_positions: dict[int, int] = {}
         self._last_guesses: dict[int, int] = {}
+        self._unread: Unread | None = None  # whose tokens the stand-ins name, and whose lags the positions lack
 
     # What a head does differently
 
@@ -92,7 +95,8 @@ class DraftModel:
     def _run_guesses(self, requests: Sequence[int], results: Tensor) -> None:
         """A pass over each request's last guess. `results` gave those guesses."""
         works = [Work(each, self._next_positions[each], [self._last_guesses[each]]) for each in requests]
-        self._run(works, self._guessed_states(results), {request: row for row, request in enumerate(requests)})
+        rows = {request: row for row, request in enumerate(requests)}
+        self._run(works, self._guess_batches(works), self._guessed_states(results), rows)
 
     # `Drafter`
 
@@ -102,14 +106,15 @@ class DraftModel:
     def end(self, request: int) -> None:
         pass
 
-    def follow(self, progress: Sequence[Progress], taps: Tensor | None) -> None:
-        self._rows, self._last_guesses = {}, {}
+    def follow(self, progress: Sequence[Progress], taps: Tensor | None, unread: Unread | None = None) -> None:
+        self._rows, self._last_guesses, self._unread = {}, {}, unread
         if not progress:
             return
         works = [Work(each.request, each.start, self._settled_tokens(each)) for each in progress]
         ends = accumulate(len(work.tokens) for work in works)
         last_rows = {each.request: end - 1 for each, end in zip(progress, ends, strict=True) if each.room}
-        self._run(works, self._settled_states(progress, taps), last_rows)
+        states = self._settled_states(progress, taps)
+        self._run(works, build_batches(works, self._tables), states, last_rows, self._lags(list(last_rows)))
         self._settled_ends = {work.request: work.known_end for work in works}
 
     def guess(self, requests: Sequence[int]) -> list[Guess]:
@@ -117,6 +122,25 @@ class DraftModel:
         tokens = self._model_tokens(choices).tolist()
         self._last_guesses = dict(zip(requests, tokens, strict=True))
         return list(map(Guess, tokens, best.tolist()))
+
+    def guess_unread(self, progress: Sequence[Progress], taps: Tensor | None, unread: Unread | None) -> Guesses | None:
+        """The rows of rejected tokens run too. Each request's guesses then start at its last accepted row."""
+        self.follow(progress, taps, unread)
+        places: dict[int, list[int]] = {each.request: [] for each in progress if each.room}
+        if unread is None or not places:
+            return None
+        rounds, made = [], 0
+        for depth in range(max(each.room for each in progress)):
+            requests = [each.request for each in progress if each.room > depth]
+            choices = self.logits(requests).argmax(dim=1)
+            rounds.append(self._model_tokens(choices).clamp(0, self._model.vocab_size - 1))
+            self._unread = unread._replace(tokens=rounds[-1])
+            self._last_guesses = {request: stand_in(row) for row, request in enumerate(requests)}
+            for place, request in enumerate(requests, made):
+                places[request].append(place)
+            made += len(requests)
+        tokens = torch.cat(rounds)
+        return Guesses(tokens, places, read_later(tokens))
 
     def logits(self, requests: Sequence[int]) -> Tensor:
         """Of each request's next guess."""
@@ -145,15 +169,38 @@ class DraftModel:
 
     def _embedded(self, works: Sequence[Work]) -> Tensor:
         assert self._embedding is not None
+        ids = [token for work in works for token in work.tokens]
+        tokens = filled(ids, self._unread.tokens) if self._unread else upload(ids, self._kernels.device)
         # Its vocabulary may be padded less than the model's.
-        tokens = [min(token, self._config.vocab_size - 1) for work in works for token in work.tokens]
-        embedded = self._kernels.embed(self._embedding, upload(tokens, self._kernels.device))
+        embedded = self._kernels.embed(self._embedding, tokens.clamp(max=self._config.vocab_size - 1))
         return embedded.mul_(self._config.embedding_scale)
 
-    def _run(self, works: Sequence[Work], states: Tensor | None, kept_rows: dict[int, int]) -> None:
+    def _lags(self, requests: Sequence[int]) -> Tensor | None:
+        unread = self._unread
+        if not requests or unread is None or unread.lags is None:
+            return None
+        places = {request: place for place, request in enumerate(unread.requests)}
+        lags: Tensor = unread.lags
+        return lags[upload([places[request] for request in requests], self._kernels.device)]
+
+    def _guess_batches(self, works: Sequence[Work]) -> list[Batch]:
+        batches = build_batches(works, self._tables)
+        lags = self._lags([work.request for work in works])
+        return batches if lags is None else lagged(batches, works, lags, self._tables)
+
+    def _run(
+        self,
+        works: Sequence[Work],
+        batches: Sequence[Batch],
+        states: Tensor | None,
+        kept_rows: dict[int, int],
+        lags: Tensor | None = None,
+    ) -> None:
+        """Each of the `lags` moves one of the kept rows back."""
         inputs = self._inputs(self._embedded(works), states)
         keep = upload(list(kept_rows.values()), self._kernels.device)
-        batches = build_batches(works, self._tables)
+        if lags is not None:
+            keep = keep - lags
         if self.graphs is not None and self.graphs.fits(batches[0]):
             self._results = self.graphs.run(inputs, batches, keep)
         else:

@@ -9,7 +9,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from baton.common.batching.batch import build_batches
 from baton.common.batching.choice import ChoosingProgram
 from baton.common.messages import Work
 from baton.common.models.families.mtp import Mtp
@@ -59,7 +58,7 @@ class OneChoiceMtpDrafter(MtpDrafter):
             self._next_positions[request] += 1
         inputs = self._inputs(self._embedded(works), self._guessed_states(results))
         with_choice = torch.cat([inputs, results[:, self._config.hidden_size :]], dim=1)
-        self._results = self._later_program.run(with_choice, build_batches(works, self._tables))
+        self._results = self._later_program.run(with_choice, self._guess_batches(works))
         self._rows = {request: row for row, request in enumerate(requests)}
 
     @cached_property

@@ -10,6 +10,10 @@ from baton.common.tiers.store import Rows
 from baton.common.transfer.routes import Overlap
 
 
+def always() -> bool:
+    return True
+
+
 @dataclass(frozen=True, slots=True)
 class Forward:
     """The outcome of a forward step, which a device may still be working on."""
@@ -17,6 +21,8 @@ class Forward:
     hidden: Payload | None = None  # every stage but the last
     prompt_logprobs: tuple[Logprobs, ...] = ()  # last stage, rank 0: one for each work with targets
     samples: Callable[[], Sequence[Sample]] = tuple  # likewise, one for each work that samples; waits for them
+    is_ready: Callable[[], bool] = always  # whether `samples` would not wait
+    real_works: Sequence[Work] | None = None  # likewise, if any work had slack: all of them, as they really ran
 
 
 class Model(Protocol):

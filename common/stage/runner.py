@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -17,25 +15,29 @@ from baton.common.batching.batch import LogitRows, build_batches, logit_rows
 from baton.common.batching.choice import with_choice
 from baton.common.batching.graphs import StepGraphs
 from baton.common.batching.tables import BlockTables
-from baton.common.batching.upload import upload
+from baton.common.batching.unread import lagged
+from baton.common.batching.upload import take_rows, upload
 from baton.common.checkpoints.weights import Weights, torch_dtype
 from baton.common.errors import UserError
-from baton.common.messages import FEED, Copy, Extent, Logprobs, Open, Sample, Sampling, Work
+from baton.common.messages import Copy, Extent, Logprobs, Open, Sampling, Work
 from baton.common.models.config import ModelConfig
 from baton.common.models.layer import Layer
 from baton.common.models.shard import experts_of_a_token
 from baton.common.options import ResolvedOptions
 from baton.common.plan.costs import graph_shapes, sampled_rows, score_rows, table_rows
+from baton.common.plan.limits import launches_ahead
 from baton.common.plan.memory import PipelinePlan, ShardPlan, format_bytes
 from baton.common.retention import Keeps
+from baton.common.speculation.ahead import AheadSpeculator, DeviceSpeculator, Samples
 from baton.common.speculation.draft_model import DraftModel
 from baton.common.speculation.kinds import drafter_class
 from baton.common.speculation.length import Prices
 from baton.common.speculation.lookup import Lookup
 from baton.common.speculation.speculator import Speculator
 from baton.common.speculation.step_time import KNEE_ROWS
-from baton.common.speculation.verify import verify
-from baton.common.stage.model import Forward
+from baton.common.stage.draws import NO_DRAWS, draw, verify_in_turn
+from baton.common.stage.feed import Inputs, LeftOff, step_inputs
+from baton.common.stage.model import Forward, always
 from baton.common.stage.pages import Pages
 from baton.common.stage.payloads import Payloads
 from baton.common.stage.prompt_logprobs import score_works
@@ -48,13 +50,6 @@ from baton.common.transfer.routes import Overlap
 from baton.kernels.cpu.memory import give_back
 from baton.kernels.interface import Batch
 from baton.kernels.program import KernelSet, Program
-
-
-class LastSampled(NamedTuple):
-    """What the latest step sampled, for the next step's FEED."""
-
-    requests: list[int]
-    tokens: Tensor  # on the device
 
 
 class Runner:
@@ -85,7 +80,7 @@ class Runner:
         self._group = group = group if group is not None and group.size > 1 else None
         self._reduce = group.sum if group else None
         self._last = shard.layers[1] == config.layers
-        self._last_sampled: LastSampled | None = None
+        self._left_off: LeftOff | None = None
         self._experts_of_a_token = experts_of_a_token(config)
         self._payloads = Payloads(self.device, through_host=options.kv_transport == "zmq")
 
@@ -102,7 +97,7 @@ class Runner:
 
     def take_weights(self, weights: Weights, draft_weights: Weights | None, fingerprint: str) -> None:
         """Builds all that refers to them. On a GPU, `capture_graphs` must follow."""
-        config, options, plan = self._config, self._options, self._plan
+        config, options = self._config, self._options
         shard, kernels, sampler, group = self._shard, self._kernels, self._sampler, self._group
         self.fingerprint = fingerprint
         self.has_weights = True
@@ -113,10 +108,8 @@ class Runner:
         self._program = with_choice(program, config, shard.layers)
 
         self.draft_model = self._make_draft_model(draft_weights) if draft_weights else None
-        self.speculator = None
-        if self.draft_model or (sampler is not None and options.draft_tokens):
-            prices = Prices(KNEE_ROWS[self.device.type], options.pp(plan.role))
-            self.speculator = Speculator(self.draft_model or Lookup(), prices, time.perf_counter)
+        speculates = self.draft_model or (sampler is not None and options.draft_tokens)
+        self.speculator = self._make_speculator() if speculates else None
 
         # Ranks that share a GPU add through host memory, which a graph cannot hold.
         capturable = kernels.name == "triton" and (group is None or group.device == self.device)
@@ -157,6 +150,14 @@ class Runner:
         assert self._config.draft is not None
         kind = drafter_class(self._config.draft)
         return kind(self._config, weights, self.weights, self._kernels, self.pages.places, self._tables)
+
+    def _make_speculator(self) -> Speculator:
+        role = self._plan.role
+        prices = Prices(KNEE_ROWS[self.device.type], self._options.pp(role))
+        kind = Speculator
+        if launches_ahead(self._options, role):
+            kind = DeviceSpeculator if self.draft_model else AheadSpeculator
+        return kind(self.draft_model or Lookup(), prices, time.perf_counter)
 
     def _make_graphs(self) -> StepGraphs:
         shapes = graph_shapes(self._options, self._plan.role)
@@ -291,7 +292,7 @@ class Runner:
         kv = self.read_kv(*piece)
         self.checksum(kv)
         self.write_kv(*piece, kv)
-        self._last_sampled = None
+        self._left_off = None
 
     def _dummy_blocks(self, tokens: int) -> tuple[Extent, ...]:
         """All of a group's rows lie in one page. A snapshot's do not, or its state would be read as decays."""
@@ -307,10 +308,16 @@ class Runner:
     def _forward(
         self, works: Sequence[Work], hidden: Tensor | None, program: Program, graphs: StepGraphs | None
     ) -> Forward:
-        drawn, self._last_sampled = self._last_sampled, None
+        left_off, self._left_off = self._left_off, None
         began = time.perf_counter()
         batches = build_batches(works, self._tables)
-        inputs = self._tokens(works, drawn) if hidden is None else hidden.to(self.device, non_blocking=True)
+        if hidden is None:
+            fed = step_inputs(works, left_off, self.device, self._group, read=self.speculator is not None)
+        else:
+            fed = Inputs(hidden.to(self.device, non_blocking=True))
+        if fed.lags is not None:
+            batches = lagged(batches, works, fed.lags, self._tables)
+        inputs = fed.rows
         wanted = logit_rows(works) if self._last else None
         keep = None
         if wanted is not None and len(wanted.keep) < len(inputs) and not self._config.taps:
@@ -321,51 +328,25 @@ class Runner:
             hidden = self._run(inputs, batches, program, keep)
         if wanted is None:
             return Forward(self._payloads.hand_over(hidden))
-        return self._finish(works, wanted, hidden, began)
+        return self._finish(works, wanted, hidden, fed, began)
 
-    def _finish(self, works: Sequence[Work], wanted: LogitRows, hidden: Tensor, began: float) -> Forward:
+    def _finish(
+        self, works: Sequence[Work], wanted: LogitRows, hidden: Tensor, inputs: Inputs, began: float
+    ) -> Forward:
         taps = None
         if self._config.taps:  # then the program has kept every row
             width = self._config.hidden_size
-            hidden, taps = _take(hidden[:, :width], wanted.keep).contiguous(), hidden[:, width:]
-        sampled = _take(hidden, wanted.sampled)
+            hidden, taps = take_rows(hidden[:, :width], wanted.keep).contiguous(), hidden[:, width:]
+        sampled = take_rows(hidden, wanted.sampled)
         if self._shard.rank != 0:
-            self._send_logits(_take(hidden, wanted.scored), sampled)
+            self._send_logits(take_rows(hidden, wanted.scored), sampled)
             return Forward()
-        prompt_logprobs = self._score(works, _take(hidden, wanted.scored)) if wanted.scored else ()
-        if self.speculator is None:
-            return Forward(prompt_logprobs=prompt_logprobs, samples=self._sample(works, sampled))
-        verified = self._verify(works, sampled)
-        samples = self.speculator.after_step(works, verified, taps, began)
-        return Forward(prompt_logprobs=prompt_logprobs, samples=lambda: samples)
-
-    def _tokens(self, works: Sequence[Work], drawn: LastSampled | None) -> Tensor:
-        """The first stage's input, with each FEED replaced on the device, so that the host need not wait for it."""
-        ids: list[int] = []
-        fed = []
-        for work in works:
-            if work.tokens[0] == FEED:
-                fed.append((len(ids), work.request))
-            ids += work.tokens
-        if not fed:
-            return upload(ids, self.device)
-        if self._reduce is None:
-            return self._fed_tokens(ids, fed, drawn)
-        if self._shard.rank == 0:  # only it has drawn them, and the others get them by adding zeros
-            return self._reduce(self._fed_tokens(ids, fed, drawn))
-        return self._reduce(torch.zeros(len(ids), dtype=torch.int64, device=self.device))
-
-    def _fed_tokens(self, ids: list[int], fed: list[tuple[int, int]], drawn: LastSampled | None) -> Tensor:
-        """`fed` has the row and the request of each FEED."""
-        if drawn is not None and len(fed) == len(ids) and [request for _, request in fed] == drawn.requests:
-            return drawn.tokens  # the same requests as in the step before
-        tokens = upload([max(token, 0) for token in ids], self.device)
-        if drawn is not None:
-            places = {request: place for place, request in enumerate(drawn.requests)}
-            known = [(row, places[request]) for row, request in fed if request in places]
-            targets, sources = upload(np.array(known).reshape(-1, 2).T, self.device)
-            tokens[targets] = drawn.tokens[sources]
-        return tokens
+        prompt_logprobs = self._score(works, take_rows(hidden, wanted.scored)) if wanted.scored else ()
+        logits = self._vocabulary.logits(sampled) if len(sampled) else None
+        # The device has this whole step to work on by now, so the host may wait for the one before.
+        real_works = inputs.real_works() if inputs.real_works else None
+        samples, is_ready = self._sample(real_works or works, logits, taps, began)
+        return Forward(None, prompt_logprobs, samples, is_ready, real_works)
 
     def _run(self, inputs: Tensor, batches: Sequence[Batch], program: Program, keep: Tensor | None) -> Tensor:
         """Tokens or activations in, activations out. It touches only tensors on the device."""
@@ -381,38 +362,25 @@ class Runner:
     def _score(self, works: Sequence[Work], hidden: Tensor) -> tuple[Logprobs, ...]:
         return score_works(works, hidden, self._vocabulary.logits, score_rows(self._config.vocab_size))
 
-    def _sample(self, works: Sequence[Work], hidden: Tensor) -> Callable[[], Sequence[Sample]]:
-        """Without speculation, nothing here waits for the device."""
-        if not len(hidden):
-            return tuple
-        assert self._sampler is not None, "only a decode pipeline samples"
-        requests = [work.request for work in works if work.sample]
-        positions = [work.known_end for work in works if work.sample]
-        draw = self._sampler.draw(self._vocabulary.logits(hidden), requests, positions)
-        self._last_sampled = LastSampled(requests, draw.tokens)
-        return draw.result
+    def _sample(
+        self, works: Sequence[Work], logits: Tensor | None, taps: Tensor | None, began: float
+    ) -> tuple[Samples, Callable[[], bool]]:
+        """The samples, and whether they could be had without waiting."""
+        speculator, sampler = self.speculator, self._sampler
+        sampling = [work for work in works if work.sample]
+        if speculator is not None and not isinstance(speculator, AheadSpeculator):
+            verified = verify_in_turn(sampler, sampling, logits) if sampler and logits is not None else []
+            drafted = speculator.after_step(works, verified, taps, began)
+            return lambda: drafted, always
 
-    def _verify(self, works: Sequence[Work], hidden: Tensor) -> list[Sample]:
-        if not len(hidden):
-            return []
-        logits = self._vocabulary.logits(hidden)
-
-        def draw(rows: list[int], requests: list[int], positions: list[int]) -> Sequence[Sample]:
-            assert self._sampler is not None, "only a decode pipeline samples"
-            return self._sampler.draw(_take(logits, rows), requests, positions).result()
-
-        return verify([work for work in works if work.sample], draw)
-
-
-def _take(x: Tensor, rows: list[int]) -> Tensor:
-    """`rows` rise."""
-    if not rows:
-        return x[:0]
-    if len(rows) == x.shape[0]:
-        return x
-    if rows[-1] - rows[0] == len(rows) - 1:
-        return x[rows[0] : rows[-1] + 1]
-    return x.index_select(0, upload(rows, x.device))  # copies whole rows, where indexing goes number by number
+        draws = draw(sampler, sampling, logits) if sampler and logits is not None else NO_DRAWS
+        samples, self._left_off = draws.samples, draws.left_off
+        if isinstance(speculator, DeviceSpeculator):
+            guesses, samples = speculator.launch_guesses(works, samples, began, draws.unread, taps)
+            self._left_off = draws.left_off and draws.left_off._replace(guesses=guesses)
+        elif speculator is not None:
+            samples = speculator.launch(works, samples, began)
+        return samples, draws.is_ready
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """What the last stage of a decode pipeline needs from a sampler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -13,8 +13,15 @@ class Draw(Protocol):
     def tokens(self) -> Tensor:
         """int64 [rows] on the logits' device, always inside the vocabulary. Reading this does not wait."""
 
+    @property
+    def late(self) -> Collection[int]:
+        """The requests whose samples will be late. Reading this does not wait."""
+
+    def is_ready(self) -> bool:
+        """Whether `result` would not wait."""
+
     def result(self) -> Sequence[Sample]:
-        """Waits for the device, and adds each token to its request's history. Called once, in step order."""
+        """One for each row. The first call waits for the device, and adds the tokens to their requests' histories."""
 
 
 class Sampler(Protocol):
@@ -27,8 +34,14 @@ class Sampler(Protocol):
 
     def end(self, request: int) -> None: ...
 
-    def draw(self, logits: Tensor, requests: Sequence[int], positions: Sequence[int]) -> Draw:
+    def can_assume(self, request: int) -> bool:
+        """Whether it can draw for that request after tokens that are not in its history yet."""
+
+    def draw(
+        self, logits: Tensor, requests: Sequence[int], positions: Sequence[int], assumed: Sequence[list[int]] = ()
+    ) -> Draw:
         """Draw the token at `positions[i]` of `requests[i]` from float32 `logits[i]`, which may be overwritten.
 
-        Unless its sampling `reads_history`, a request may be drawn again before the last `result` is read.
+        If a request's sampling `reads_history`, this first waits for the `result` of its last draw.
+        Row i may follow the tokens `assumed[i]`. It then counts only if its request's earlier rows have drawn those.
         """

@@ -106,7 +106,7 @@ class Stage:
                     self.model.write_kv(write.extents, overlap_for(self._shard, piece.layers, piece.heads), kv)
                 if step.works:
                     forward = self.model.forward(step.works, hidden)
-                    routed = self._routed_experts.after_step(step.works, relay.routed)
+                    routed = self._routed_experts.after_step(forward.real_works or step.works, relay.routed)
                 for copy in step.copies:
                     self.model.copy(copy)
                 if unsent:
@@ -129,6 +129,11 @@ class Stage:
     def unsettled(self) -> int:
         """Steps that the last stage has launched and not yet answered. A GPU may still be working on them."""
         return len(self._unsettled)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `settle` would not have to wait."""
+        return self._unsettled[0][2].is_ready()
 
     def settle(self) -> None:
         """Wait for the oldest launched step, and answer the scheduler."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +20,16 @@ _CEILINGS = np.where(_BITS_OF_BYTE, np.inf, -np.inf).astype(np.float32)
 """For each byte of a mask, the most that its eight logits may be."""
 
 
+class Fence(NamedTuple):
+    wait: Callable[[], None]
+    is_passed: Callable[[], bool]
+
+
+_PASSED = Fence(lambda: None, lambda: True)
+
+
 class DeviceArrays:
-    """Plain torch, for any device. Nothing here waits for the device, except the function that `fence` returns."""
+    """Plain torch, for any device. Nothing here waits for the device, except a fence's `wait`."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -40,19 +48,12 @@ class DeviceArrays:
         """A copy in pinned host memory, which may be read once a later `fence` has been waited for."""
         return tensor.to("cpu", non_blocking=True)
 
-    def fence(self) -> Callable[[], None]:
-        """A function that waits for all the work queued so far."""
+    def fence(self) -> Fence:
+        """Behind all the work queued so far."""
         if self.device.type != "cuda":
-            return lambda: None
+            return _PASSED
         event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()
-        return event.synchronize
-
-    def watch(self) -> Callable[[], bool]:
-        """A function that tells whether all the work queued so far is done."""
-        if self.device.type != "cuda":
-            return lambda: True
-        event: torch.cuda.Event = torch.cuda.current_stream(self.device).record_event()
-        return event.query
+        return Fence(event.synchronize, event.query)
 
     def mask(self, logits: Tensor, allowed: Mapping[int, PackedBits]) -> None:
         """In each row that `allowed` names, set the logits of all other tokens to -inf."""

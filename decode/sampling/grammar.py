@@ -96,7 +96,7 @@ class Grammar:
         return allowed
 
     def add(self, token: int) -> None:
-        if token not in self._stop_tokens:
+        if not (token in self._stop_tokens or self.cursor.closed):  # its last draw may be read after its end
             self._pool.advance(self.cursor, token)
 
     def close(self) -> None:
@@ -108,7 +108,7 @@ def wait_for_masks(grammars: Sequence[Grammar], arrays: DeviceArrays) -> None:
     pending = [grammar.cursor.mask for grammar in grammars if grammar.cursor.tier == 0 and not grammar.ready]
     if not pending:
         return
-    device_is_done = arrays.watch()
+    device_is_done = arrays.fence().is_passed
     while not device_is_done() and not all(mask.done() for mask in pending):
         futures.wait(pending, _POLL_SECONDS)
     futures.wait(pending, GRACE_SECONDS)

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 import torch
@@ -65,6 +66,15 @@ class Penalties:
             penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
             self._scales[slot] = sampling.repetition_penalty
             self._shifts[slot] = self._bias.get(token, 0.0) - penalty
+
+    def after(self, tokens: Sequence[int]) -> "Penalties":
+        """A copy that has counted those output tokens too."""
+        later = copy(self)
+        later._counts, later._slots, later._with_slots = copy(self._counts), copy(self._slots), copy(self._with_slots)
+        later._tokens, later._scales, later._shifts = copy(self._tokens), copy(self._scales), copy(self._shifts)
+        for token in tokens:
+            later.add(token)
+        return later
 
     def table(self, position: int) -> tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]:
         """Distinct tokens, with their scales and their shifts."""

@@ -4,11 +4,14 @@
         `-> logprobs                                      `-> temperature -> processed logprobs
 
 `draw` only queues work on the device. Whatever can fail for one row travels as data, so the others go on.
+It waits for no logits, but a request that reads its history needs the token of its last draw on the host. Under
+lookahead that is the step before, and the device has this step's layers to work on meanwhile.
 A row whose grammar mask is not ready comes back as late, and nothing about its sequence changes.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,7 +33,17 @@ NOTHING_LEFT = Error("constraint", "The grammar, stop tokens and min_tokens leav
 class _Sequence:
     """What the sampler keeps for one request between steps."""
 
-    __slots__ = ("argmax_only", "choice", "grammar", "greedy", "penalties", "sampling", "thinking")
+    __slots__ = (
+        "argmax_only",
+        "choice",
+        "grammar",
+        "greedy",
+        "penalties",
+        "reads_history",
+        "sampling",
+        "thinking",
+        "unread",
+    )
 
     def __init__(self, opened: Open, grammar: Grammar | None) -> None:
         self.sampling = opened.sampling
@@ -42,6 +55,16 @@ class _Sequence:
         self.thinking = BoundedThinking(opened, budget) if budget else None
         changes_logits = self.grammar or self.penalties or self.thinking
         self.argmax_only = self.greedy and not changes_logits and opened.sampling.logprobs is None
+        self.reads_history = opened.sampling.reads_history
+        self.unread: TokenDraw | None = None  # if it does, the draw whose token that still lacks
+
+    def assuming(self, tokens: list[int]) -> "_Sequence":
+        """For one draw, as it would be after those tokens. It has no grammar and no thinking budget."""
+        if not (tokens and self.penalties and self.reads_history):
+            return self
+        later = copy(self)
+        later.penalties = self.penalties.after(tokens)
+        return later
 
     def append(self, token: int) -> None:
         if self.penalties:
@@ -70,7 +93,6 @@ class _Logprobs:
 class _Slice:
     """Some rows of a draw. The tensors are on their way to the host."""
 
-    sequences: Sequence[_Sequence]
     finite: Tensor
     all_masked: Tensor | None = None
     errors: dict[int, Error] = field(default_factory=dict)
@@ -78,20 +100,18 @@ class _Slice:
     logprobs: list[_Logprobs] = field(default_factory=list)
 
     def samples(self, tokens: list[int]) -> list[Sample]:
-        """Also appends each good token to its sequence."""
         errors = self._all_errors()
         logprobs: dict[int, Logprob] = {}
         for group in self.logprobs:
             logprobs.update(group.by_row())
         samples = []
-        for row, (sequence, token) in enumerate(zip(self.sequences, tokens, strict=True)):
+        for row, token in enumerate(tokens):
             if row in self.late:
                 self.late[row].report_when_ready()
                 samples.append(Sample(token=0, late=True))
             elif row in errors:
                 samples.append(Sample(token, error=errors[row]))
             else:
-                sequence.append(token)
                 samples.append(Sample(token, logprobs.get(row)))
         return samples
 
@@ -110,20 +130,46 @@ class _Slice:
 class TokenDraw:
     """The `Draw` of one step."""
 
-    def __init__(self, arrays: DeviceArrays, tokens: Tensor, slices: list[_Slice]) -> None:
+    def __init__(
+        self,
+        arrays: DeviceArrays,
+        tokens: Tensor,
+        slices: list[_Slice],
+        late: Collection[int] = (),
+        readers: Mapping[int, _Sequence] | None = None,
+        assumed: Sequence[list[int]] = (),
+    ) -> None:
+        """`readers` are the sequences that read their histories, by row."""
         self.tokens = tokens
-        self._slices = slices
+        self.late = late
+        self._slices, self._readers, self._assumed = slices, readers or {}, assumed
+        for sequence in self._readers.values():
+            sequence.unread = self
         self._host_tokens = arrays.download(tokens)
-        self._wait = arrays.fence()
+        self._wait, self.is_ready = arrays.fence()
+        self._samples: list[Sample] | None = None
 
     def result(self) -> list[Sample]:
-        self._wait()
-        tokens = self._host_tokens.tolist()
-        samples: list[Sample] = []
-        for part in self._slices:
-            start = len(samples)
-            samples += part.samples(tokens[start : start + len(part.sequences)])
-        return samples
+        if self._samples is None:
+            self._wait()
+            tokens = self._host_tokens.tolist()
+            samples: list[Sample] = []
+            for part in self._slices:
+                start = len(samples)
+                samples += part.samples(tokens[start : start + len(part.finite)])
+            self._samples = samples
+            self._add_to_histories(samples)
+        return self._samples
+
+    def _add_to_histories(self, samples: list[Sample]) -> None:
+        drawn: dict[_Sequence, list[int]] = {}
+        for row, sequence in self._readers.items():
+            sequence.unread = None
+            sample, before = samples[row], drawn.setdefault(sequence, [])
+            follows = not self._assumed or self._assumed[row] == before
+            if follows and not (sample.late or sample.error):
+                sequence.append(sample.token)
+                before.append(sample.token)
 
 
 class TokenSampler:
@@ -152,30 +198,43 @@ class TokenSampler:
         if sequence and sequence.grammar:
             sequence.grammar.close()
 
-    def draw(self, logits: Tensor, requests: Sequence[int], positions: Sequence[int]) -> TokenDraw:
+    def can_assume(self, request: int) -> bool:
+        sequence = self._sequences[request]
+        return not (sequence.grammar or sequence.thinking)
+
+    def draw(
+        self, logits: Tensor, requests: Sequence[int], positions: Sequence[int], assumed: Sequence[list[int]] = ()
+    ) -> TokenDraw:
         assert logits.shape == (len(requests), self._vocab_size), "one row of logits for each request"
         sequences = [self._sequences[request] for request in requests]
         if all(sequence.argmax_only for sequence in sequences):
             tokens, finite = self.arrays.argmax_and_finite(logits)
-            return TokenDraw(self.arrays, tokens, [_Slice(sequences, self.arrays.download(finite))])
-        wait_for_masks([sequence.grammar for sequence in sequences if sequence.grammar], self.arrays)
+            return TokenDraw(self.arrays, tokens, [_Slice(self.arrays.download(finite))])
+        readers = {row: sequence for row, sequence in enumerate(sequences) if sequence.reads_history}
+        for sequence in readers.values():
+            if sequence.unread:
+                sequence.unread.result()
+        wait_for_masks([sequence.grammar for sequence in readers.values() if sequence.grammar], self.arrays)
+        if assumed:
+            sequences = [sequence.assuming(tokens) for sequence, tokens in zip(sequences, assumed, strict=True)]
+
         slice_rows = self.arrays.slice_rows(max(len(sequences), self._planned_rows), self._vocab_size)
-        if len(sequences) <= slice_rows:
-            tokens, part = self._draw_slice(logits, sequences, positions)
-            return TokenDraw(self.arrays, tokens, [part])
-        drawn, parts = [], []
+        drawn, parts, late = [], [], []
         for start in range(0, len(sequences), slice_rows):
             rows = slice(start, start + slice_rows)
-            tokens, part = self._draw_slice(logits[rows], sequences[rows], positions[rows])
+            own = logits if len(sequences) <= slice_rows else logits[rows]
+            tokens, part = self._draw_slice(own, sequences[rows], positions[rows])
             drawn.append(tokens)
             parts.append(part)
-        return TokenDraw(self.arrays, torch.cat(drawn), parts)
+            late += [requests[start + row] for row in part.late]
+        tokens = drawn[0] if len(drawn) == 1 else torch.cat(drawn)
+        return TokenDraw(self.arrays, tokens, parts, late, readers, assumed)
 
     def _draw_slice(
         self, logits: Tensor, sequences: list[_Sequence], positions: Sequence[int]
     ) -> tuple[Tensor, _Slice]:
         arrays = self.arrays
-        part = _Slice(sequences, finite=arrays.download(arrays.finite(logits)))
+        part = _Slice(finite=arrays.download(arrays.finite(logits)))
         penalized: list[tuple[int, Penalties, int]] = []
         # Rows that want as many top logprobs go together, since the order of ties in topk depends on k.
         raw_rows: defaultdict[int, list[int]] = defaultdict(list)

@@ -103,7 +103,7 @@ def capacity(deployment: Deployment, demand: Demand) -> float:
 
 def _stage_seconds(spec: PipelineSpec, works: tuple[m.Work, ...]) -> list[float]:
     step = m.Step(0, works=works)
-    join = max if spec.limits.lookahead else math.fsum
+    join = max if spec.launches_ahead else math.fsum
     return [join((stage.step_seconds(step), stage.python_seconds(step))) for stage in spec.stages]
 
 

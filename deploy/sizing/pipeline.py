@@ -157,7 +157,7 @@ class SimulatedPipeline:
     def _queue(self, index: int, relay: m.Relay) -> None:
         stage = self.spec.stages[index]
         python, kernels = stage.python_seconds(relay.step), stage.step_seconds(relay.step)
-        if self.spec.limits.lookahead:  # the next step is prepared while this one runs
+        if self.spec.launches_ahead:
             python = max(python - kernels, 0.0)
         self._processes[index].do(python, kernels, self._finish, index, relay, self._clock.now)
 

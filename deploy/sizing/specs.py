@@ -30,6 +30,11 @@ class PipelineSpec:
         return len(self.stages) * self.tp
 
     @property
+    def launches_ahead(self) -> bool:
+        """Whether a step is prepared while the one before it runs. With more stages, it waits for their tokens."""
+        return self.limits.lookahead and len(self.stages) == 1
+
+    @property
     def pool_tokens(self) -> int:
         return self.limits.paging.pool_tokens(self.limits.pages)
 

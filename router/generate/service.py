@@ -261,7 +261,7 @@ class Service:
         )
 
     def _thinking_budget(self, request: GenerationRequest, max_tokens: int) -> ThinkingBudget | None:
-        """None if it cannot be reached, since a request with a budget goes without lookahead."""
+        """None if it cannot be reached, since a budget costs the sampler time at every token."""
         tokens = request.thinking_budget
         if request.thinking is None or tokens is None or not 0 <= tokens < max_tokens:
             return None

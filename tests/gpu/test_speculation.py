@@ -81,3 +81,26 @@ def test_a_drafter_changes_no_bit_of_quantized_experts_in_the_deterministic_mode
     answers, drafted = generate(draft=draft, speculative_num_draft_tokens=2)
     assert drafted >= 2 and "The drafter failed" not in caplog.text
     assert (answers, 0) == generate()
+
+
+@pytest.mark.slow
+def test_steps_that_are_launched_ahead_of_a_draft_give_the_tokens_of_the_reference(
+    device, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(pipelines, "resolve", lambda options, config, gpus: resolve(options, config, gpus=8))
+    shape = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = write_checkpoint(tmp_path, intermediate_size=64, **shape)
+    flags = {"dtype": "float32", "page_size": 4, "max_running_requests": 2, "chunked_prefill_size": 16}
+    opened = ask(0, random_prompt(5), 9, repetition_penalty=1.5, logit_bias=((9, 0.5),))
+    (expected,) = Generator(pipelines.LocalPipeline(model, device="cpu", kernels="reference", **flags)).generate(opened)
+
+    flags |= {"device": device.type, "kernels": "triton", "speculative_num_draft_tokens": 2}
+    pipeline = pipelines.LocalPipeline(model, draft=model, **flags)
+    if device.type == "cuda":
+        pipeline.runners[0].warm_up()
+    run = Generator(pipeline, lookahead=True)
+    (answer,) = run.generate(opened)
+    assert [token for token, _ in answer] == [token for token, _ in expected]
+    assert [each.value for _, each in answer] == pytest.approx([each.value for _, each in expected], abs=1e-3)
+    assert any(work.slack for work in run.ahead) and "The drafter failed" not in caplog.text
+    assert run.counters["accepted_draft_tokens"] < run.counters["draft_tokens"]

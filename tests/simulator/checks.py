@@ -72,6 +72,8 @@ class PipelineChecks:
         self.scheduler, self.role = scheduler, role
         self.computed = {}  # request: the first position that may still be run
         self.sampling = {}  # step number: its works that sample, each with its stay
+        self.replies = {}  # step number: those of its ranks so far
+        self.lags = {}  # request: by how much its work in flight has started earlier than planned
         self.tables = {}  # request: its tables, as the stages know them
         self.stays = {}  # request: (first attempt, [end of the committed prefix, where it must reach]), newest first
         self.referenced = {}  # step number: its pages
@@ -85,13 +87,24 @@ class PipelineChecks:
             self.computed[command.request] = command.start - command.replay
         elif isinstance(command, m.Open):
             self.computed[command.request] = 0
+            self.lags.pop(command.request, None)
             self.stays.setdefault(command.request, []).insert(0, (command.attempt, [None, len(command.tokens) - 1]))
 
     def reply(self, done):
         """A draft counts as computed once it is accepted. A token whose grammar mask was late must run again."""
-        for (work, stay), sample in zip(self.sampling.get(done.number, ()), done.samples, strict=False):
-            if stay is self.stays[work.request][0] and self.computed[work.request] == work.known_end:
-                self.computed[work.request] += len(sample.accepted) - sample.late
+        replies = self.replies.setdefault(done.number, [])
+        replies.append(done)
+        if len(replies) < self.scheduler.layout.tp:
+            return
+        samples = [sample for reply in replies for sample in reply.samples]
+        for (work, stay), sample in zip(self.sampling.get(done.number, ()), samples, strict=False):
+            if stay is not self.stays[work.request][0]:
+                continue
+            if self.computed[work.request] == work.known_end - self.lags.pop(work.request, 0):
+                self.computed[work.request] += len(sample.tokens) - 1
+            else:  # its next work was planned as if this one would draw from every row
+                self.lags[work.request] = 1 + work.drafted - len(sample.tokens)
+                self.computed[work.request] -= self.lags[work.request]
 
     def step(self, step):
         self.sampling[step.number] = [(work, self.stays[work.request][0]) for work in step.works if work.sample]
@@ -131,7 +144,7 @@ class PipelineChecks:
         tables.extend(work.new_blocks)
         for group, blocks in zip(paging.groups, tables.blocks, strict=True):
             oldest = paging.first_block(group, work.start)
-            first_written = 0 if group.keeps is Keeps.SNAPSHOT else work.start // paging.page_size
+            first_written = 0 if group.keeps is Keeps.SNAPSHOT else (work.start - work.slack) // paging.page_size
             only_reads = work.replays and group.keeps is Keeps.EVERY_TOKEN
             for number, pages in blocks.items():
                 if number >= oldest:

@@ -7,11 +7,15 @@ have any retention. A snapshot is a hash of all the inputs so far, so it never f
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from baton.common import messages as m
 from baton.common.models.state import State
 from baton.common.retention import Keeps, Retention
+from baton.common.speculation.ahead import AheadSpeculator
 from baton.common.speculation.drafter import Guess
 from baton.common.speculation.length import Prices
 from baton.common.speculation.speculator import Speculator
@@ -135,6 +139,8 @@ class FakeDrafter:
             raise StepError
         if kind == "silent":
             return None
+        if kind == "wrong" and self.model.launches_ahead:  # any real token might be right at a later position
+            return Guess(VOCABULARY, confidence=1.0)
         opened, history = self.opened[request], self.histories[request]
         token = draw(
             digest_after(history, self.scenario, self.model.weights), opened.sampling, opened.choice, history
@@ -186,6 +192,11 @@ class KV:
     nbytes: int = 1
 
 
+class Mask(NamedTuple):
+    is_first: bool
+    waiters: list
+
+
 class FakeModel:
     """One shard. `group` is where the ranks of its stage leave their heads' results for rank 0, which runs last."""
 
@@ -201,12 +212,15 @@ class FakeModel:
         self.samples_here = shard.layers[1] == LAYERS and rank == 0
         self.streams = {}
         self.tables = {}
-        self.compiling = set()
-        self.previous = {}
+        self.compiling = {}  # by request and attempt: who waits for the mask
+        self.launches_ahead = hazards.scenario.limits["decode"].lookahead and shard.layers == (0, LAYERS)
         self.speculator = None
         if self.samples_here and drafter:
             fake = FakeDrafter(drafter, hazards.rng, hazards.scenario, self)
-            self.speculator = Speculator(fake, Prices(knee_rows=100.0, stages=1), clock=lambda: 1.0)
+            prices = Prices(knee_rows=100.0, stages=1)
+            self.speculator = Speculator(fake, prices, clock=lambda: 1.0)
+            if self.launches_ahead:
+                self.speculator = AheadSpeculator(fake, prices, clock=count(1).__next__)
 
     def refit(self, weights, released):
         self.weights, self.released = weights, released
@@ -220,14 +234,15 @@ class FakeModel:
         if self.speculator:
             self.speculator.begin(begin)
         if begin.sampling.grammar is not None:
-            self._compute_mask(begin, prepared)
+            self._compute_mask(begin, prepared, is_first=True)
 
-    def _compute_mask(self, begin, prepared):
-        self.compiling.add((begin.request, begin.attempt))
+    def _compute_mask(self, begin, prepared, is_first):
+        mask = self.compiling[begin.request, begin.attempt] = Mask(is_first, [prepared])
 
         def compiled():
-            self.compiling.discard((begin.request, begin.attempt))
-            prepared()
+            self.compiling.pop((begin.request, begin.attempt), None)
+            for waiter in mask.waiters:
+                waiter()
 
         self.hazards.later(compiled)
 
@@ -274,10 +289,24 @@ class FakeModel:
     def settled_tokens(self, work):
         return len(work.tokens) - work.drafted - work.sample
 
+    def _fed(self, works):
+        """Rank 0, which runs last, has left each request's next token and its lag with the group."""
+        left_off = self.group.pop("left off", {}) if self.rank == 0 else self.group.get("left off", {})
+        real = []
+        for work in works:
+            if work.tokens[0] == m.FEED:
+                assert self.launches_ahead, "a stage that does not draw cannot feed"
+                token, lag = left_off.get(work.request, (0, 0))
+                lag = min(lag, work.slack)
+                self.hazards.seen["ahead: lag on the device"] += lag > 0
+                work = replace(work, start=work.start - lag, tokens=[token, *work.draft], slack=0)
+            real.append(work)
+        return real
+
     def forward(self, works, hidden):
         assert not self.released, "it uses memory that has been lent"
-        previous, self.previous = self.previous, {}
-        self.hazards.before_forward(self, works)
+        planned, works = works, self._fed(works)
+        self.hazards.before_forward(self, planned)
         results = []
         for index, work in enumerate(works):
             end, short_context = work.start + len(work.tokens), self.hazards.scenario.short_context
@@ -285,8 +314,7 @@ class FakeModel:
             lanes = {}
             for head in self.heads:
                 if hidden is None:
-                    tokens = [previous.get(work.request, 0) if token == m.FEED else token for token in work.tokens]
-                    rows = [embed(token, work.rope_offset + work.start + row) for row, token in enumerate(tokens)]
+                    rows = [embed(token, work.rope_offset + at) for at, token in enumerate(work.tokens, work.start)]
                 else:
                     rows = hidden[index][head]
                 for number in range(*self.shard.layers):
@@ -314,20 +342,31 @@ class FakeModel:
         def draw_rows(rows, requests, positions):
             return list(map(self._draw, [logits[row] for row in rows], requests, positions))
 
-        samples = verify([work for work in works if work.sample], draw_rows)
-        if self.speculator:
-            samples = self.speculator.after_step(works, samples, None, began=0.0)
-        return Forward(prompt_logprobs=tuple(scores), samples=lambda: samples)
+        sampling = [work for work in works if work.sample]
+        samples = verify(sampling, draw_rows)
+        self.group["left off"] = {
+            work.request: ([work.tokens[-1 - work.drafted], *sample.tokens][-1], 1 + work.drafted - len(sample.tokens))
+            for work, sample in zip(sampling, samples, strict=True)
+        }
+        read = samples.copy
+        if self.speculator and self.launches_ahead:
+            read = self.speculator.launch(works, read, began=0.0)
+        elif self.speculator:
+            read = self.speculator.after_step(works, samples, None, began=0.0).copy
+        return Forward(prompt_logprobs=tuple(scores), samples=read, real_works=works)
 
     def _draw(self, digest, request, position):
         begin, history, prepared = self.streams[request]
-        assert (begin.request, begin.attempt) not in self.compiling, "sampled before its grammar was ready"
+        if mask := self.compiling.get((begin.request, begin.attempt)):
+            is_ahead = self.hazards.scenario.limits["decode"].lookahead and not mask.is_first
+            assert is_ahead, "sampled before its grammar was ready"
+            mask.waiters.append(prepared)
+            return m.Sample(0, late=True)
         if begin.sampling.grammar is not None and self.hazards.mask_is_late():
-            self._compute_mask(begin, prepared)
+            self._compute_mask(begin, prepared, is_first=False)
             return m.Sample(0, late=True)
         sample = draw(digest, begin.sampling, begin.choice, history)
         history.append(sample.token)
-        self.previous[request] = sample.token
         return sample
 
     def _piece(self, extents, overlap):

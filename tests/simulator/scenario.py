@@ -155,6 +155,10 @@ class Scenario:
         if not self.limits["decode"].lookahead:
             self._speculate(rng)
 
+    def look_ahead(self):
+        """With any layout and any drafter. It draws nothing, so the seeds that tests name stay as they are."""
+        self.limits["decode"] = replace(self.limits["decode"], lookahead=True)
+
     def _speculate(self, rng):
         self.drafter = rng.choice((None, "right", "wrong", "erratic", "erratic"))
         if self.drafter:

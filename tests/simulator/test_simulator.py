@@ -48,6 +48,8 @@ PATHS = [
     *("fetch from prefill", "fetch from decode", "resume point kept for another request"),
     *("recovery: prefix waits", "recovery: prefix waits cut short"),
     "row planned ahead",
+    *(f"ahead: with {name}" for name in ("a penalty", "a grammar", "a draft", "ranks", "stages")),
+    "ahead: lag on the device",
     "LongRoPE outgrown",
     *(f"draft: {name}" for name in ("right", "wrong", "erratic", "accepted")),
 ]

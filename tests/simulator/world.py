@@ -103,10 +103,16 @@ class Node:
             try:
                 for stage, relays in ((self.stages[rank], self.relays[rank]) for rank in reversed(ranks)):
                     stage.run(*relays.popleft())
-                    if stage.unsettled:
+                    if stage.model.launches_ahead and stage.model.speculator:  # which drafts by what is in flight
+                        self.world.in_order((self, "device"), self.settle, stage)
+                    elif stage.unsettled:
                         stage.settle()
             except (model.KilledError, StageLostError):
                 self.world.crash(self, "crash inside a step")
+
+    def settle(self, stage):
+        if self.alive:
+            stage.settle()
 
     def hear(self, message):
         self.scheduler.message(message, self.world.now)
@@ -163,9 +169,21 @@ class Node:
         self.checks.step(step)
         self.isolation.step(step)
         self.world.note_step(step, self.role)
+        self.note_lookahead(step)
         for rank in range(self.layout.tp):
             self.world.in_order((self, "scheduler", rank), self.receive, rank, m.Relay(step), None)
         return True
+
+    def note_lookahead(self, step):
+        """Counts the works that leave for the stages before the scheduler has acted on the one before."""
+        for work in step.works:
+            sequence = self.scheduler._sequences.get(work.request)
+            assert sequence, "promise 2: a step runs a request that has ended"
+            if work.sample and work.start > max(sequence.done, sequence.prompt_end):
+                sampling = sequence.opened.sampling
+                cases = {"a penalty": sampling.presence_penalty, "a grammar": sampling.grammar, "a draft": work.drafted}
+                cases |= {"ranks": self.layout.tp > 1, "stages": self.layout.stages > 1}
+                self.world.seen.update(f"ahead: with {name}" for name, applies in cases.items() if applies)
 
     def send_mail(self, to, message):
         self.world.network.carry(self, 0, to, message, None)
@@ -208,6 +226,8 @@ class World:
     def __init__(self, seed, retentions=None):
         self.rng = rng = random.Random(seed)
         self.scenario = scenario = Scenario(rng, retentions)
+        if seed % 10 in (3, 9):
+            scenario.look_ahead()
         self.shares_prefixes = share_prefixes(scenario, seed)
         self.policy = choose_policy(self.shares_prefixes, seed)
         self.faults = 0

@@ -6,11 +6,34 @@ from collections import defaultdict
 import torch
 from msgspec.structs import replace
 
+from baton.common.speculation.drafter import Guess
+from baton.common.speculation.lookup import Lookup
 from benchmarks.harness.checkpoints import random_prompt
 from tests.support.generating import Generator, ask
 
 PROMPT = random_prompt(30)
 GUESSES = 3
+
+
+class Knowing(Lookup):
+    """Guesses the true answers, but for one position in every `period`."""
+
+    def __init__(self, asks, answers, period):
+        super().__init__()
+        self.whole = [
+            [*each.tokens, *(token for token, _ in answer)] for each, answer in zip(asks, answers, strict=True)
+        ]
+        self.period, self.positions = period, {}
+
+    def follow(self, progress, taps):
+        self.positions = {each.request: each.start + len(each.tokens) for each in progress}
+
+    def guess(self, requests):
+        for request in requests:
+            position = self.positions[request] = self.positions[request] + 1
+            whole = self.whole[request]
+            is_right = position < len(whole) and position % self.period
+            yield Guess(whole[position] if is_right else 5, confidence=1.0)
 
 
 def record_logits(pipeline):

@@ -2,13 +2,14 @@
 
 import dataclasses
 import queue
-from collections import defaultdict
+from collections import defaultdict, deque
 from functools import partial
 
 from msgspec.structs import replace
 
 from baton.common import messages as m
 from baton.common.plan.limits import scheduler_limits
+from baton.common.stage.model import Forward
 from baton.common.tokens import unpack
 from baton.decode.scheduler import DecodeScheduler
 from tests.support.schedulers import layout
@@ -21,10 +22,13 @@ class Generator:
         limits = dataclasses.replace(scheduler_limits(pipeline.config, options, pipeline.plan), **usual | changes)
         if speculator := pipeline.stages[-1][0].speculator:  # drafts are free, however slow this machine is
             speculator.prices.row = speculator.prices.round = lambda sequences, rows=0: 0.0
-        self.scheduler = DecodeScheduler(layout("decode"), limits)
+        self.scheduler = DecodeScheduler(layout("decode", len(pipeline.stages) if limits.lookahead else 1), limits)
         self.counters = self.scheduler.counters
         self.works = []
         self.prompt_logprobs = []
+        self.settled = []  # each forward step's works, as they really ran, and its samples
+        self.ahead = []  # the works that were launched before the scheduler had acted on their request's last
+        self._launched = deque()
         self._prepared = queue.Queue()
 
     def generate(self, *opens):
@@ -33,11 +37,15 @@ class Generator:
         running = {each.request: replace(each, local=True) for each in opens}
         for each in running.values():
             scheduler.command(each)
-        while (step := scheduler.next_step(0.0)) or running:
+        while (step := scheduler.next_step(0.0)) or running or self._launched:
             if step:
-                self._run(step)
-            else:
+                self._launch(step)
+            if self._launched and not (step and scheduler.limits.lookahead):
+                self._settle(*self._launched.popleft())
+            elif not step and not scheduler._events:
                 scheduler.message(self._prepared.get(timeout=100), 0.0)
+            while scheduler.limits.lookahead and not self._prepared.empty():
+                scheduler.message(self._prepared.get(), 0.0)
             for event in scheduler.take_events():
                 assert not isinstance(event, m.Failed), event
                 if isinstance(event, m.Generated):
@@ -51,21 +59,27 @@ class Generator:
         assert not scheduler.pool.counts().held
         return [answers[each.request] for each in opens]
 
-    def _run(self, step):
+    def _launch(self, step):
         for runner in self.pipeline.runners:
             for request in step.ends:
                 runner.end(request)
             for begin in unpack(step.begins):
                 runner.begin(begin, partial(self._prepared.put, m.Prepared(begin.request, begin.attempt)))
         self.works += step.works
-        samples = scores = ()
-        if step.works:
-            result = self.pipeline.step(step.works)
-            samples, scores = tuple(result.samples()), result.prompt_logprobs
-            self.prompt_logprobs += [each.value for logprobs in scores for each in logprobs]
+        for work in step.works:
+            sequence = self.scheduler._sequences[work.request]
+            if work.start > max(sequence.done, sequence.prompt_end):
+                self.ahead.append(work)
+        self._launched.append((step, self.pipeline.step(step.works) if step.works else Forward()))
         for runner in self.pipeline.runners:
             for copy in step.copies:
                 runner.copy(copy)
+
+    def _settle(self, step, result):
+        samples, scores = tuple(result.samples()), result.prompt_logprobs
+        self.prompt_logprobs += [each.value for logprobs in scores for each in logprobs]
+        if step.works:
+            self.settled.append((result.real_works or step.works, samples))
         self.scheduler.message(m.StepDone(step.number, 0, None, (), 0, samples, scores), 0.0)
 
 

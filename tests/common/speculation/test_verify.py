@@ -3,10 +3,10 @@
 import pytest
 
 from baton.common.grammar.protocol import Source
-from baton.common.speculation.drafter import Guess
 from baton.common.speculation.lookup import Lookup
 from baton.kernels.cpu.kernels import available
 from benchmarks.harness.checkpoints import EOS, random_prompt
+from tests.support.drafts import Knowing
 from tests.support.generating import Generator, ask
 from tests.support.pipelines import LocalPipeline
 
@@ -23,27 +23,6 @@ ASKS = [
     ask(5, [7], logit_bias=((EOS, 100.0),), min_tokens=9, stop_token_ids=(EOS,)),
     ask(6, PROMPT[:16], 1),
 ]
-
-
-class Knowing(Lookup):
-    """Guesses the true answers, but for one position in every `period`."""
-
-    def __init__(self, answers, period):
-        super().__init__()
-        self.whole = [
-            [*each.tokens, *(token for token, _ in answer)] for each, answer in zip(ASKS, answers, strict=True)
-        ]
-        self.period, self.positions = period, {}
-
-    def follow(self, progress, taps):
-        self.positions = {each.request: each.start + len(each.tokens) for each in progress}
-
-    def guess(self, requests):
-        for request in requests:
-            position = self.positions[request] = self.positions[request] + 1
-            whole = self.whole[request]
-            is_right = position < len(whole) and position % self.period
-            yield Guess(whole[position] if is_right else 5, confidence=1.0)
 
 
 class Raising(Lookup):
@@ -70,7 +49,7 @@ def expected(tiny_model):
 )
 def test_drafts_change_no_bit_with_penalties_grammars_stops_forks_and_preemption(tiny_model, expected, period, flags):
     answers = expected[flags.get("tp", 1)]
-    run = generator(tiny_model, Knowing(answers, period), **flags)
+    run = generator(tiny_model, Knowing(ASKS, answers, period), **flags)
     assert run.generate(*ASKS) == answers
     drafted, accepted = run.counters["draft_tokens"], run.counters["accepted_draft_tokens"]
     assert {work.request for work in run.works if work.drafted} == {0, 1, 2, 3, 4, 5}

@@ -1,12 +1,13 @@
 """The branches of the loader, the runner and the sampler that only CUDA takes, on a pretended GPU."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from baton.common.errors import UserError
-from baton.common.messages import FEED, Sampling
+from baton.common.messages import FEED, Sampling, Work
 from baton.common.plan.costs import graph_shapes
 from baton.common.plan.resolve import resolve
 from baton.common.stage.runner import Runner
@@ -69,6 +70,47 @@ def test_prefill_replays_a_short_chunk_on_each_stage_and_runs_a_larger_step_call
     assert (gpu.waits, replay.call_count, gpu.launches) == ([], 2, [])
     pipeline.step([pipeline.work(2, 0, [7] * 9)])
     assert (replay.call_count, gpu.launches.count("rope_write")) == (2, pipeline.config.layers)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "tp"), [("none", 1), ("ngram", 2), pytest.param("standalone", 1, marks=pytest.mark.slow)]
+)
+def test_the_host_waits_for_a_step_only_once_the_next_is_on_the_device(gpu, tiny_model, caplog, drafter, tp):
+    """With a penalty, with drafts whose lag only the device knows, and as the first of two ranks."""
+    draft = tiny_model if drafter == "standalone" else None
+    pipeline = start(tiny_model, speculative_algorithm=drafter, draft=draft, speculative_num_draft_tokens=3)
+    if tp == 2:
+        pipeline.runners[0]._group = SimpleNamespace(rank=0, sum=lambda tensor: tensor)
+    for request, sampling in enumerate([Sampling(99, repetition_penalty=1.1), SAMPLINGS[1]]):
+        pipeline.begin(request, [5], sampling)
+    drafted = 0 if drafter == "none" else 2
+    guessed = [FEED if draft else 6] * drafted
+    log = []
+
+    def record_event():
+        step = len(launched)
+        return SimpleNamespace(synchronize=lambda: log.append(("waits for", step)), query=lambda: False)
+
+    def launch(position, tokens, **fields):
+        fields |= {"sample": True, "drafted": drafted, "draft_room": drafted}
+        blocks = [pipeline.blocks(request, 16) for request in (0, 1)]
+        launched.append(pipeline.step([Work(each, position, tokens, blocks[each], **fields) for each in (0, 1)]))
+
+    launched = []
+    gpu.stream.record_event.side_effect = record_event
+    gpu.cuda.CUDAGraph.return_value.replay.side_effect = lambda: log.append(("replays", len(launched)))
+    gpu.waits.clear()
+    launch(0, [5, *[6] * drafted])
+    assert {entry for entry, _ in log} == {"replays"}
+    log.clear()
+    launch(1 + drafted, [FEED, *guessed], slack=drafted)
+    # With a drafter, it also waits for this step's inputs, which come before its layers.
+    waits = [("waits for", 1), ("waits for", 0)] if drafted else [("waits for", 0)]
+    assert log[: 1 + len(waits)] == [("replays", 1), *waits]
+    assert {entry for entry, _ in log[1 + len(waits) :]} <= {"replays"}
+    assert gpu.waits == [] and not launched[1].is_ready()
+    assert [len(step.samples()) for step in launched] == [2, 2]
+    assert "The drafter failed" not in caplog.text
 
 
 @pytest.mark.parametrize(("transport", "place", "waits"), [("zmq", "pinned", ["stream"]), ("torch", "gpu", [])])
@@ -161,7 +203,7 @@ def test_drafts_are_verified_and_made_in_graphs(gpu, tiny_model, caplog):
     replay = gpu.cuda.CUDAGraph.return_value.replay
     replay.reset_mock()
     del gpu.launches[:]
-    pipeline.step([pipeline.work(0, 0, [5, 6, 7], sample=True, drafted=2, draft_room=1)]).samples()
+    pipeline.step([Work(0, 0, [5, 6, 7], pipeline.blocks(0, 5), sample=True, drafted=2, draft_room=1)]).samples()
     assert (replay.call_count, gpu.launches) == (2, ["rms_norm"] * 2)  # the two final norms
     assert "The drafter failed" not in caplog.text
 

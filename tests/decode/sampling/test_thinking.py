@@ -3,7 +3,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton.common.messages import Sampling, ThinkingBudget
+from baton.common.messages import ThinkingBudget
 from baton.router.grammars import grammar
 from baton.router.grammars.reply_grammar import after_thinking, forcing_grammar
 from baton.router.parsing.formats import THINK
@@ -83,5 +83,9 @@ def test_a_closer_that_is_one_token_leads_into_a_forced_call(driver, tokenizer, 
     assert wanting(driver, marked, '<think>abc[{"name": "ls"') == '<think>ab</think>[{"name": "ls"'
 
 
-def test_a_request_with_a_budget_goes_without_lookahead(budget):
-    assert Sampling(max_tokens=9, thinking_budget=budget(2)).reads_history
+def test_a_budget_counts_the_token_of_a_draw_that_has_not_been_read(driver, tokenizer, budget):
+    driver = driver(SIZE)
+    driver.begin(temperature=0, thinking_budget=budget(2, opened=True))
+    logits = torch.zeros(1, SIZE).index_fill_(1, torch.tensor(tokenizer.encode("a").ids), 50.0)
+    draws = [driver.start(logits, [0]) for _ in range(11)]
+    assert tokenizer.decode([draw.result()[0].token for draw in draws]) == "aa</think>a"
