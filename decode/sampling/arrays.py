@@ -12,6 +12,10 @@ from torch import Tensor
 SLICE_LOGITS = 1 << 19
 """A slice of rows needs under 64 bytes of scratch for each logit, so this many stay within 32 MiB."""
 
+_FEW_TOKENS = 256
+_HISTOGRAM_VOCABULARY = 30_000
+"""Top-p's histogram has about this many bins, so a smaller vocabulary is sorted."""
+
 PackedBits = NDArray[np.uint8]
 """One bit for each token, lowest first."""
 
@@ -90,9 +94,9 @@ class DeviceArrays:
         """Whether all conditions are known to hold, without waiting to find out."""
         return False
 
-    def top_p_candidates(self, vocab_size: int) -> int:
-        """How many of the likeliest tokens to sort before sorting all of them."""
-        return vocab_size
+    def top_p_candidates(self, vocab_size: int) -> tuple[int, ...]:
+        """How many of the likeliest tokens to sort, in turn. If none of those will do, a histogram is made."""
+        return (vocab_size,) if vocab_size < _HISTOGRAM_VOCABULARY else ()
 
 
 class HostArrays(DeviceArrays):
@@ -129,7 +133,7 @@ class HostArrays(DeviceArrays):
         return torch.from_numpy(np.array(tokens, np.int64)), torch.from_numpy(np.array(finite, np.bool_))
 
     def top_values(self, rows: Tensor, count: int) -> Tensor:
-        if count <= self.top_p_candidates(rows.shape[1]):
+        if count <= _FEW_TOKENS:
             return rows.topk(count, dim=1).values
         descending = np.sort(rows.numpy(), axis=1)[:, ::-1]
         return torch.from_numpy(descending[:, :count].copy())
@@ -140,5 +144,5 @@ class HostArrays(DeviceArrays):
     def known_true(self, conditions: Tensor) -> bool:
         return bool(conditions.all())
 
-    def top_p_candidates(self, vocab_size: int) -> int:
-        return min(vocab_size, 256)
+    def top_p_candidates(self, vocab_size: int) -> tuple[int, ...]:
+        return min(vocab_size, _FEW_TOKENS), vocab_size

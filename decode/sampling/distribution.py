@@ -21,6 +21,10 @@ _MIN_TEMPERATURE = 1e-5
 _MAX_TEMPERATURE = 1e30  # its inverse is still above zero in float32, so a masked logit stays -inf
 _KEY = struct.Struct("<qqq")
 
+_BITS_OF_ONE = 0x3F800000  # in float32. A smaller mass has no weight.
+_DIGIT = 15  # two such digits span the bits of all greater masses
+_OUTER_BINS = 1024
+
 
 def is_greedy(sampling: Sampling) -> bool:
     return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
@@ -65,8 +69,8 @@ def draw_tokens(arrays: DeviceArrays, logits: Tensor, samplings: Sequence[Sampli
 
     thresholds = []
     if any(sampling.top_p < 1 for sampling in samplings):
-        total = weights.sum(dim=1, keepdim=True)
-        thresholds.append(_top_p_threshold(arrays, masses, total, top_p))
+        kept = [k for k, sampling in zip(top_k, samplings, strict=True) if sampling.top_p < 1]
+        thresholds.append(_top_p_threshold(arrays, masses, weights, top_p, max(kept) if all(kept) else 0))
     if any(sampling.min_p for sampling in samplings):
         thresholds.append(masses.amax(dim=1, keepdim=True) * min_p.float())
     for threshold in thresholds:
@@ -86,15 +90,40 @@ def _keep_top_k(arrays: DeviceArrays, logits: Tensor, top_k: list[int]) -> None:
     logits.masked_fill_(logits < threshold, -torch.inf)
 
 
-def _top_p_threshold(arrays: DeviceArrays, masses: Tensor, total: Tensor, top_p: Tensor) -> Tensor:
-    """The mass of the token with which the likeliest tokens first reach `top_p` of the total."""
+def _top_p_threshold(arrays: DeviceArrays, masses: Tensor, weights: Tensor, top_p: Tensor, top_k: int) -> Tensor:
+    """The mass of the token with which the likeliest tokens first reach `top_p` of the total.
+
+    With a `top_k`, any token that has weight is among that many of the likeliest, or ties with the last of them.
+    """
     vocab_size = masses.shape[1]
     disabled = top_p >= 1
-    needed = (total * top_p).ceil_().long().masked_fill_(disabled, 0)
-    for count in (arrays.top_p_candidates(vocab_size), vocab_size):
+    total = weights.sum(dim=1, keepdim=True)
+    needed = (total * top_p).ceil_().long().clamp_(min=1).masked_fill_(disabled, 1)
+    for count in (top_k,) if top_k else arrays.top_p_candidates(vocab_size):
         likeliest = arrays.top_values(masses, count)
         last = torch.searchsorted(arrays.cumsum(likeliest.long()), needed)
-        if count == vocab_size or arrays.known_true(last < count):
+        if count in (top_k, vocab_size) or arrays.known_true(last < count):
+            threshold = likeliest.gather(1, last.clamp_(max=count - 1))
             break
-    threshold = likeliest.gather(1, last.clamp_(max=count - 1))
+    else:
+        threshold = _lightest_kept(arrays, masses, weights, dropped=total - needed)
     return threshold.masked_fill_(disabled, 0)
+
+
+def _lightest_kept(arrays: DeviceArrays, masses: Tensor, weights: Tensor, dropped: Tensor) -> Tensor:
+    """The mass with which the least likely tokens first weigh more than `dropped`.
+
+    Positive floats rise as their bits do, so a histogram of the weights finds each digit of those bits, without a sort.
+    Tokens outside its range spread over many bins at either end, since additions to one bin wait for each other.
+    """
+    rows, vocab_size = masses.shape
+    bits = masses.view(torch.int32)
+    below = torch.arange(vocab_size, dtype=torch.int32, device=masses.device) % _OUTER_BINS
+    above = below + (_OUTER_BINS + (1 << _DIGIT))
+    found = bits.new_full((rows, 1), _BITS_OF_ONE)
+    for shift in (_DIGIT, 0):
+        found -= _OUTER_BINS << shift  # where the first bin starts
+        bins = (bits - found).bitwise_right_shift_(shift).clamp_(below, above).long()
+        histogram = weights.new_zeros(rows, (1 << _DIGIT) + 2 * _OUTER_BINS).scatter_add_(1, bins, weights)
+        found += torch.searchsorted(arrays.cumsum(histogram), dropped, right=True, out_int32=True) << shift
+    return found.view(torch.float32)

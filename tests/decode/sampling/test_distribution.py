@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from baton.decode.sampling.distribution import uniform
+from baton.common.messages import Sampling
+from baton.decode.sampling.arrays import DeviceArrays, HostArrays
+from baton.decode.sampling.distribution import draw_tokens, uniform
 
 DRAWS = 20_000
 LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.2, 0.0, 1.7, -0.4, 0.9])
@@ -57,6 +59,44 @@ def test_top_p_cuts_at_the_right_token_of_a_large_vocabulary(driver, spread):
     probs = expected(logits, top_p=0.9)
     fractions = torch.tensor([uniform(0, 0, position) for position in range(1, 201)], dtype=torch.float64)
     assert tokens_of(driver, logits, 200, top_p=0.9).tolist() == torch.searchsorted(probs.cumsum(0), fractions).tolist()
+
+
+class RecordingArrays(DeviceArrays):
+    most_sorted = 0
+
+    def top_values(self, rows, count):
+        self.most_sorted = max(self.most_sorted, count)
+        return super().top_values(rows, count)
+
+
+class SortingArrays(HostArrays):
+    def top_p_candidates(self, vocab_size):
+        return (vocab_size,)
+
+
+@pytest.mark.parametrize("top_k", [(0, 0), (0, 40), (3, 40)], ids=str)
+def test_a_gpu_keeps_the_tokens_of_a_whole_sort_and_sorts_only_the_top_k(top_k):
+    """In rising order of likelihood, the first token that can be drawn is the one at the edge."""
+    spreads = torch.tensor([0, 1e-4, 0.3, 4, 60]).repeat_interleave(4)[:, None]
+    logits = torch.randn(32_000, generator=torch.Generator().manual_seed(1)).sort().values * spreads
+    logits[::3] = logits[::3].bfloat16().float()  # with many ties
+    samplings = [Sampling(1, top_k=top_k[row % 2], top_p=(1e-300, 0.5, 0.9, 0.999999)[row % 4]) for row in range(20)]
+    ours, uniforms = RecordingArrays(logits.device), [0.0] * len(logits)
+    tokens = draw_tokens(ours, logits.clone(), samplings, uniforms)
+    assert ours.most_sorted == max(top_k)
+
+    # A row without top-k makes the whole batch sort every token.
+    beside = torch.cat([logits, logits[:1]]), [*samplings, Sampling(1, top_p=0.5)], [*uniforms, 0.0]
+    assert tokens.tolist() == draw_tokens(SortingArrays(logits.device), *beside)[:-1].tolist()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.nan, -torch.inf])
+def test_a_row_that_is_not_finite_stays_within_the_histogram_and_spoils_no_other(bad):
+    logits = torch.zeros(2, 32_000)
+    logits[0], logits[1, 77] = bad, 12
+    tokens = draw_tokens(DeviceArrays(logits.device), logits, [Sampling(1, top_p=0.5)] * 2, [0.0, 0.0])
+    assert 0 <= tokens[0] < 32_000
+    assert tokens[1] == 77
 
 
 @pytest.mark.parametrize(
