@@ -6,8 +6,9 @@ sequence's context, or before its window, reach its result: such slots can hold 
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +33,18 @@ class Source:
     group: int = 0  # the inputs that share a scale
 
 
+class Fp8Activations(NamedTuple):
+    """How rows are rounded for FP8 tensor cores. A row has a scale for each of the weight's groups of inputs."""
+
+    scale: float = 0.0  # a calibrated one for all of them; 0: each follows its own largest magnitude
+    powers_of_two: bool = False  # whether the latter are rounded up to those
+
+    def serving(self, scales: Sequence[float]) -> Fp8Activations:
+        """For several matrices with these calibrated scales. If one lacks its scale, none is used."""
+        usable = all(0 < scale < math.inf for scale in scales)
+        return self._replace(scale=max(scales) if usable else 0.0)
+
+
 class Tiles(NamedTuple):
     """How a Triton kernel reads a matrix of any format. The tensors are contiguous, and on the device.
 
@@ -45,6 +58,11 @@ class Tiles(NamedTuple):
     zeros: Tensor | None = None  # AWQ's zero points, or FP4's group scales, which `load` applies itself
     scales: Tensor | None = None
     group: int = 0  # the inputs that share a scale, which DEPTH divides; 0: all
+    activations: Fp8Activations | None = None  # with it, DTYPE may be FP8
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in (self.values, self.zeros, self.scales) if tensor is not None)
 
 
 class Quantized(ABC):
@@ -75,12 +93,8 @@ class Quantized(ABC):
         """What the native kernels pack into their panels. Raises ValueError if its tensors do not fit together."""
 
     @abstractmethod
-    def for_triton(self, device: torch.device) -> Quantized:
-        """On the device, as `triton_tiles` needs it."""
-
-    @abstractmethod
-    def triton_tiles(self) -> Tiles:
-        """Of the result of `for_triton`."""
+    def for_triton(self, device: torch.device) -> Tiles:
+        """The same on every kind of card, since the stages of a host share it."""
 
 
 Weight = Tensor | Quantized

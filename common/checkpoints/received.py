@@ -34,7 +34,7 @@ class Arrival:
         self.end = RECEIVED_START
         self._config = serving.config
         self._expected = expected_tensors(serving.config)
-        self.missing = set(self._expected)
+        self.missing = {name for name, each in self._expected.items() if not each.optional}
 
     def add(self, bucket: Bucket) -> list[int | None]:
         """The offset of each tensor, or None if the model has no use for it. After a UserError, discard the whole."""

@@ -26,7 +26,8 @@ def check_index(folder: Path, config: ModelConfig) -> None:
     listed = {config.format.tensor_name(name) for name in names if name}
     stacked = {first for name in listed for first in names_in_stack(name, config.family.stacks)}
     for layer in model_shard(config, (0, config.layers)).layers:
-        expected = {each.name for parameter in layer.parameters.values() for each in parameter.tensors()}
+        tensors = (each for parameter in layer.parameters.values() for each in parameter.tensors())
+        expected = {each.name for each in tensors if not each.optional}
         if missing := [name for name in expected - listed if of_first_expert(name) not in stacked]:
             raise UserError(f"{folder / INDEX} lacks the tensor {min(missing)}, which the model's config calls for.")
 
@@ -46,10 +47,11 @@ def matched_tensors(as_stored: Mapping[str, Stored], config: ModelConfig, folder
         found.setdefault(EMBEDDING, found.pop(HEAD))
     tensors = {}
     for name, expected in expected_tensors(config).items():
-        if name not in found:
+        if name in found:
+            tensors[name] = found.pop(name)
+            check_tensor(expected, tensors[name])
+        elif not expected.optional:
             raise UserError(f"The checkpoint in {folder} lacks the tensor {name}, which its config calls for.")
-        tensors[name] = found.pop(name)
-        check_tensor(expected, tensors[name])
     found = {name: stored for name, stored in found.items() if not config.format.can_skip(name, stored)}
     if found:
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
@@ -63,7 +65,7 @@ def expected_tensors(config: ModelConfig) -> dict[str, Expected]:
 
 
 def check_tensor(expected: Expected, stored: Stored) -> None:
-    name, shape, dtypes, other_shapes = expected
+    name, shape, dtypes, other_shapes, _ = expected
     if stored.shape != shape and stored.shape not in other_shapes:
         raise UserError(
             f"The tensor {name} in {stored.path} has the shape {list(stored.shape)}, "

@@ -98,7 +98,7 @@ def _by_key(shard: ModelShard, tensors: Mapping[str, Stored], kernels: Kernels) 
     packer = (kernels.name, getattr(kernels, "isa", None))
     by_key = {}
     for parameter in shard.parameters.values():
-        digests = [tensors[each.name].digests for each in parameter.tensors()]
+        digests = [tensors[each.name].digests for each in parameter.tensors() if each.name in tensors]
         by_key[repr((packer, parameter, digests))] = parameter
     return by_key
 
@@ -116,6 +116,10 @@ class FileReader:
 
     def stored_dtype(self, name: str) -> str:
         return self.tensors[name].dtype
+
+    def number(self, name: str) -> float:
+        """That of an optional tensor, or 0."""
+        return self.vector(name, 1).item() if name in self.tensors else 0.0
 
     def vector(self, name: str, length: int) -> Tensor:
         vector = torch.empty(length, dtype=torch.float32)

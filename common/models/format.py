@@ -22,6 +22,7 @@ class Expected(NamedTuple):
     shape: tuple[int, ...]
     dtypes: Collection[str]  # as safetensors spells them
     other_shapes: Collection[tuple[int, ...]] = ()  # that writers also give it
+    optional: bool = False  # then it may also be absent
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Reader(Protocol):
     def content(self, name: str) -> bytes: ...
 
     def stored_dtype(self, name: str) -> str: ...
+
+    def number(self, name: str) -> float: ...
 
     def vector(self, name: str, length: int) -> Tensor: ...
 
@@ -136,6 +139,10 @@ class Format(Formats):
 
     def triton_scratch_bytes(self, outputs: int, inputs: int, itemsize: int) -> int:
         """For one multiplication of any number of rows, whose activations have `itemsize` bytes."""
+        return 0
+
+    def triton_row_bytes(self, inputs: int) -> int:
+        """The scratch that each row of a multiplication adds to that."""
         return 0
 
     def triton_row_counts(self) -> tuple[int, ...]:

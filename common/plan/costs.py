@@ -12,6 +12,7 @@ from baton.common.messages import Range, Role
 from baton.common.models.blocks import longest
 from baton.common.models.config import ModelConfig
 from baton.common.models.dtypes import DTYPE_BYTES
+from baton.common.models.format import Format
 from baton.common.models.layer import AttentionHeads, RowReaders
 from baton.common.models.shard import ModelShard, draft_shard, kv_states, model_shard, vocabulary_shares
 from baton.common.options import ResolvedOptions
@@ -111,6 +112,8 @@ class Costs:
         copies = 4 * self.config.activation_width(self.layers[1]) * self._activation if self.config.taps else 0
         if self._deterministic and self._tp > 1:  # the slices that a rank receives, and a padded copy of its own
             copies += 2 * self.config.hidden_size * self._activation
+        if self._triton:
+            copies += self._triton_row_bytes
         return rows * (self._row_bytes + copies)
 
     def attention(self, pool_tokens: int) -> int:
@@ -294,10 +297,18 @@ class Costs:
         return self._shard.nbytes(packed_dtype(self.options))
 
     @cached_property
+    def _matrix_kinds(self) -> set[tuple[Format, tuple[int, int]]]:
+        heads = {(head.format, head.shape) for head in (self._shard.head, self._shard.lent_head) if head}
+        return heads.union(*(layer.matrix_kinds for layer in self._shard.layers))
+
+    @cached_property
     def _triton_matmul_bytes(self) -> int:
-        kinds = set().union(*(layer.matrix_kinds for layer in self._shard.layers))
-        kinds |= {(head.format, head.shape) for head in (self._shard.head, self._shard.lent_head) if head}
-        return max(stored.triton_scratch_bytes(*shape, self._activation) for stored, shape in kinds)
+        return max(stored.triton_scratch_bytes(*shape, self._activation) for stored, shape in self._matrix_kinds)
+
+    @cached_property
+    def _triton_row_bytes(self) -> int:
+        """An expert's inner rows are rounded once the gate's inputs are gone, and fit in their place."""
+        return max(stored.triton_row_bytes(inputs) for stored, (_, inputs) in self._matrix_kinds)
 
     @property
     def _cuda(self) -> bool:

@@ -32,6 +32,9 @@ class RandomReader(FileReader):
     def fill(self, target: Tensor, name: str, row: int = 0, column: int = 0) -> None:
         target.copy_(torch.randn(target.shape, **self._random))
 
+    def number(self, name: str) -> float:
+        return 0.0
+
     def stored_dtype(self, name: str) -> str:
         return "F32"
 

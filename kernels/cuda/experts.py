@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.cuda.matmul import depth_of, multiply_tile
+from baton.kernels.cuda.matmul import Rows, depth_of, multiply_tile
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Mixture, RowPlace, Tiles
 from baton.kernels.routing import Routing, Scores
@@ -131,7 +131,7 @@ def group_by_expert(experts, members, sizes, tokens, TOP_K: tl.constexpr, WIDTH:
 
 @triton.jit(do_not_specialize=["tokens"])
 def multiply_experts(
-    x, values, zeros, scales, bias, members, sizes, result, tokens,
+    x, x_scales, values, zeros, scales, bias, members, sizes, result, tokens,
     LOAD: tl.constexpr, VALUES: tl.constexpr, ZEROS: tl.constexpr, SCALES: tl.constexpr,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, SHARERS: tl.constexpr,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -153,8 +153,8 @@ def multiply_experts(
         own_scales = scales if scales is None else scales + expert * SCALES
         tile = tl.program_id(1)
         total = multiply_tile(
-            x + choices // SHARERS * INPUTS, real, values + expert * VALUES, own_zeros, own_scales, tile,
-            LOAD, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, STAGES,
+            x, x_scales, choices // SHARERS, real, values + expert * VALUES, own_zeros, own_scales, tile,
+            0, (INPUTS + DEPTH - 1) // DEPTH, LOAD, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, STAGES,
         )  # fmt: skip
         columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[:, None]
         if bias is not None:
@@ -208,19 +208,19 @@ def route(
     return routed
 
 
-def multiply(x: Tensor, weights: Stack, routed: Choices) -> Tensor:
+def multiply(x: Rows, weights: Stack, routed: Choices) -> Tensor:
     """A row for each choice, from a row for each token or each choice. Those that wake no expert are not written."""
     (count, tokens), choices = routed.members.shape, routed.experts.numel()
     tiles = weights.tiles
     rows, columns, stages = (FEW_ROWS, 64, 5) if choices <= FEW_ROWS * routed.among else (64, 128, 3)
     tensors = tiles.values, tiles.zeros, tiles.scales
     values, zeros, scales = (0 if each is None else each.numel() // count for each in tensors)
-    result = x.new_empty(choices, weights.outputs)
+    result = x.values.new_empty((choices, weights.outputs), dtype=x.dtype)
     most_tiles = min(choices // rows + count, choices)  # each expert may end in a tile of one row
     multiply_experts[most_tiles, triton.cdiv(weights.outputs, columns)](
-        x, *tensors, weights.bias, routed.members, routed.sizes, result, tokens,
+        x.values, x.scales, *tensors, weights.bias, routed.members, routed.sizes, result, tokens,
         LOAD=tiles.load, VALUES=values, ZEROS=zeros, SCALES=scales,
-        INPUTS=x.shape[1], OUTPUTS=weights.outputs, GROUP=tiles.group, SHARERS=choices // len(x),
+        INPUTS=x.values.shape[1], OUTPUTS=weights.outputs, GROUP=tiles.group, SHARERS=choices // len(x.values),
         EXPERTS=count, LANES=triton.next_power_of_2(count), ROWS=rows, DEPTH=depth_of(x, tiles), COLUMNS=columns,
         STAGES=stages,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from triton.runtime import interpreter
 
 
@@ -33,5 +34,12 @@ def adjust_interpreter() -> None:
 
 def _dot(left: Any, right: Any, total: Any, *_: object) -> Any:
     """Adds in the order of the inputs. NumPy's BLAS, unlike a GPU, rounds a row according to its place in the tile."""
-    operands = (np.ascontiguousarray(each.data, total.data.dtype) for each in (left, right))
+    operands = (np.ascontiguousarray(_numbers(each), total.data.dtype) for each in (left, right))
     return interpreter.TensorHandle(np.einsum("ik,kj->ij", *operands) + total.data, total.dtype.scalar)
+
+
+def _numbers(operand: Any) -> Any:
+    """It keeps FP8 as bytes."""
+    if operand.dtype.is_fp8():
+        return torch.tensor(operand.data).view(torch.float8_e4m3fn).float().numpy()
+    return operand.data

@@ -26,6 +26,7 @@ from baton.kernels.cuda import (
 )
 from baton.kernels.cuda.gates import apply_gate, sigmoid_gate
 from baton.kernels.cuda.joint_norm import joint_norm, joint_squares
+from baton.kernels.cuda.scratch import FUSED_ROWS
 from baton.kernels.gate import Gate
 from baton.kernels.interface import Batch, Linear, Mixture, Pool, Quantized, RowPlace, Tiles, Weight
 from baton.kernels.program import KernelSet
@@ -45,28 +46,33 @@ WIDEN_ELEMENTS = 1 << 21
 
 @dataclass(frozen=True)
 class DeviceLinear(Linear):
-    weight: Weight
+    weight: Tensor | Tiles
     bias: Tensor | None
 
     @property
     def tiles(self) -> Tiles:
         weight = self.weight
-        return weight.triton_tiles() if isinstance(weight, Quantized) else Tiles(matmul.load_dense_tile, weight)
+        return weight if isinstance(weight, Tiles) else Tiles(matmul.load_dense_tile, weight)
 
 
 def _stack(matrices: Iterable[Linear], count: int) -> experts.Stack:
     """Copies them one at a time, so that the device never holds a layer twice."""
     stacks: dict[str, Tensor] = {}
+    calibrated = []
     for expert, matrix in zip(range(count), matrices, strict=True):
         assert isinstance(matrix, DeviceLinear)
         tiles = matrix.tiles
+        if tiles.activations:
+            calibrated.append(tiles.activations.scale)
         tensors = {"values": tiles.values, "zeros": tiles.zeros, "scales": tiles.scales, "bias": matrix.bias}
         for name, tensor in tensors.items():
             if tensor is not None:
                 if not expert:
                     stacks[name] = tensor.new_empty(count, *tensor.shape)
                 stacks[name][expert] = tensor
-    stacked = Tiles(tiles.load, stacks["values"], stacks.get("zeros"), stacks.get("scales"), tiles.group)
+    stacked = tiles._replace(values=stacks["values"], zeros=stacks.get("zeros"), scales=stacks.get("scales"))
+    if tiles.activations:  # a token is rounded once for all its experts
+        stacked = stacked._replace(activations=tiles.activations.serving(calibrated))
     return experts.Stack(stacked, stacks.get("bias"), matrix.outputs, matrix.gate)
 
 
@@ -78,19 +84,24 @@ class TritonKernels(KernelSet):
     def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        self.fp8_cores = False  # whether activations are rounded for the weights that were made for that
+        if self.device.type == "cuda":
+            self.fp8_cores = torch.cuda.get_device_capability(self.device) >= fp8.OLDEST_FP8_CORES
+        self._compiled: set[int] = set()  # ids of the weights that have run in every tiling
 
     def pack(self, weight: Weight, bias: Tensor | None = None, *, gate: Gate = Gate.NONE) -> Linear:
         outputs, inputs = weight.shape
+        stored: Tensor | Tiles
         if isinstance(weight, Quantized):
-            weight = weight.for_triton(self.device)
+            stored = weight.for_triton(self.device)
         else:
             dtype = self.dtype if weight.itemsize == self.dtype.itemsize else weight.dtype
-            weight = weight.contiguous().to(self.device, dtype)
-        nbytes = weight.nbytes
+            stored = weight.contiguous().to(self.device, dtype)
+        nbytes = stored.nbytes
         if bias is not None:
             bias = bias.to(self.device, self.dtype)
             nbytes += bias.nbytes
-        return DeviceLinear(inputs, outputs, nbytes, gate, weight, bias)
+        return DeviceLinear(inputs, outputs, nbytes, gate, stored, bias)
 
     def pack_experts(
         self,
@@ -107,8 +118,8 @@ class TritonKernels(KernelSet):
 
     def embed(self, table: Linear, tokens: Tensor) -> Tensor:
         assert isinstance(table, DeviceLinear)
-        if isinstance(table.weight, Quantized):
-            return table.weight[tokens].dequantize().to(self.dtype)
+        if isinstance(table.weight, Tiles):
+            return quantized.embed(tokens, table.weight, table.inputs, table.outputs, self.dtype)
         return table.weight.index_select(0, tokens).to(self.dtype)
 
     def linear(self, x: Tensor, weight: Linear) -> Tensor:
@@ -117,8 +128,12 @@ class TritonKernels(KernelSet):
 
     def _multiply(self, x: Tensor, weight: DeviceLinear) -> Tensor:
         stored = weight.weight
-        if isinstance(stored, Quantized):
-            return quantized.multiply(x, weight.tiles, weight.outputs, weight.bias)
+        if isinstance(stored, Tiles):
+            if len(x) <= FUSED_ROWS:
+                return quantized.multiply_few(self._rows(x, stored), stored, weight.outputs, weight.bias)
+            if self.fp8_cores and stored.activations:
+                return self._multiply_whole(x, weight)
+            return quantized.multiply_widened(x, stored, weight.outputs, weight.bias)
         if stored.dtype == x.dtype:
             return functional.linear(x, stored, None if weight.bias is None else weight.bias.to(x.dtype))
         y = x.new_empty(len(x), weight.outputs)
@@ -126,6 +141,22 @@ class TritonKernels(KernelSet):
         for start in range(0, weight.outputs, width):
             torch.mm(x, stored[start : start + width].to(x.dtype).T, out=y[:, start : start + width])
         return y if weight.bias is None else y.add_(weight.bias)
+
+    def _multiply_whole(self, x: Tensor, weight: DeviceLinear) -> Tensor:
+        tiles = weight.tiles
+        arguments = tiles, weight.outputs, weight.bias
+        if self.device.type == "cuda" and id(weight) not in self._compiled:
+            # A weight first comes here during warm-up, so no request waits for a compiler.
+            self._compiled.add(id(weight))
+            first = self._rows(x[:1], tiles)
+            for tiling in matmul.tilings_of(first):
+                matmul.multiply(first, *arguments, tiling)
+        return matmul.multiply(self._rows(x, tiles), *arguments)
+
+    def _rows(self, x: Tensor, weight: Tiles) -> matmul.Rows:
+        if self.fp8_cores and weight.activations:
+            return matmul.Rows(x.dtype, *fp8.round_rows(x, weight.group, weight.activations))
+        return matmul.Rows(x.dtype, x)
 
     def experts(
         self,
@@ -142,8 +173,9 @@ class TritonKernels(KernelSet):
         router_input = x if router_input is None else router_input
         logits = self.linear(router_input.float(), weights.router)
         choices = experts.route(logits, slots, routing, weights.correction, weights.scales, weights.own, chosen)
-        inner = apply_gate(experts.multiply(x, weights.gate_up, choices), weights.gate_up.gate)
-        return experts.combine(experts.multiply(inner, weights.down, choices), choices)
+        gate_up, down = weights.gate_up, weights.down
+        inner = apply_gate(experts.multiply(self._rows(x, gate_up.tiles), gate_up, choices), gate_up.gate)
+        return experts.combine(experts.multiply(self._rows(inner, down.tiles), down, choices), choices)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return sigmoid_gate(x, gates)

@@ -8,11 +8,20 @@ The tile of rows and outputs changes with the batch, which changes no sum.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.interface import Tiles
+
+
+class Rows(NamedTuple):
+    """What a matrix multiplies: activations as they are, or rounded to FP8."""
+
+    dtype: torch.dtype  # of the result
+    values: Tensor
+    scales: Tensor | None = None  # with FP8: float32 [rows, the weight's groups]
 
 
 class Tiling(NamedTuple):
@@ -26,6 +35,9 @@ class Tiling(NamedTuple):
 
 TILINGS = (Tiling(16, 16, 64, 8), Tiling(128, 64, 64, 5), Tiling(math.inf, 128, 128, 3))
 """Few rows make few programs, and each of those must load far ahead to use the card's bandwidth."""
+
+FP8_TILINGS = (*TILINGS[:2], Tiling(1024, 128, 128, 3), Tiling(math.inf, 256, 128, 3))
+"""Where one scale covers all the inputs, no registers hold a group's sums, and the tile can be twice as large."""
 
 DEPTH_BYTES = 128
 
@@ -45,32 +57,45 @@ def load_dense_tile(
 
 @triton.jit
 def multiply_tile(
-    x_rows, real, values, zeros, scales, tile, LOAD: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    x, x_scales, rows, real, values, zeros, scales, tile, first, end,
+    LOAD: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """float32 [COLUMNS, rows], for the rows that start at the [1, rows] pointers `x_rows`."""
-    total = tl.zeros((COLUMNS, x_rows.shape[1]), tl.float32)
-    for k in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
+    """float32 [COLUMNS, rows]: the steps `first` to `end` of the sum, for the [1, rows] numbers of rows of `x`.
+
+    The weight is the left operand, where a tensor core is widest. Scales apply to a step's sums, not to its weights.
+    """
+    SCALED_LAST: tl.constexpr = x_scales is not None and GROUP >= INPUTS
+    total = tl.zeros((COLUMNS, rows.shape[1]), tl.float32)
+    for step in tl.range(first, end, num_stages=STAGES):
+        k = step * DEPTH
         inputs = (k + tl.arange(0, DEPTH))[:, None]
-        right = tl.load(x_rows + inputs, mask=real & (inputs < INPUTS), other=0.0)
+        held = real if INPUTS % DEPTH == 0 else real & (inputs < INPUTS)
+        right = tl.load(x + rows * INPUTS + inputs, mask=held, other=0.0)
         levels, scale = LOAD(values, zeros, scales, k, tile, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, right.dtype)
-        # The weight is the left operand, where a tensor core is widest.
-        if scales is None:
+        if scales is None or SCALED_LAST:
             total = tl.dot(tl.trans(levels), right, total, input_precision="ieee")
         else:
-            total = tl.fma(tl.dot(tl.trans(levels), right, input_precision="ieee"), scale[:, None], total)
+            sums = tl.dot(tl.trans(levels), right, input_precision="ieee")
+            if x_scales is not None:
+                sums *= tl.load(x_scales + rows * ((INPUTS + GROUP - 1) // GROUP) + k // GROUP, mask=real, other=0.0)
+            total = tl.fma(sums, scale[:, None], total)
+    if SCALED_LAST:
+        _, whole = LOAD(values, zeros, scales, 0, tile, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, x.dtype.element_ty)
+        total = total * tl.load(x_scales + rows, mask=real, other=0.0) * whole[:, None]
     return total
 
 
 @triton.jit(do_not_specialize=["count"])
 def whole_matmul(
-    x, values, zeros, scales, bias, result, count, LOAD: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    x, x_scales, values, zeros, scales, bias, result, count,
+    LOAD: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     tile = tl.program_id(1)
     total = multiply_tile(
-        x + rows * INPUTS, rows < count, values, zeros, scales, tile,
+        x, x_scales, rows, rows < count, values, zeros, scales, tile, 0, (INPUTS + DEPTH - 1) // DEPTH,
         LOAD, INPUTS, OUTPUTS, GROUP, DEPTH, COLUMNS, STAGES,
     )  # fmt: skip
     columns = (tile * COLUMNS + tl.arange(0, COLUMNS))[:, None]
@@ -79,18 +104,28 @@ def whole_matmul(
     tl.store(result + rows * OUTPUTS + columns, total, mask=(rows < count) & (columns < OUTPUTS))
 
 
-def depth_of(x: Tensor, weight: Tiles) -> int:
+def _has_one_fp8_scale(x: Rows) -> bool:
+    return x.scales is not None and x.scales.shape[1] == 1
+
+
+def depth_of(x: Rows, weight: Tiles) -> int:
     """The inputs of one step of the sum. They lie in one group."""
-    widest = max(x.itemsize, weight.values.itemsize if weight.scales is None else 0)
+    if _has_one_fp8_scale(x):
+        return DEPTH_BYTES
+    widest = max(x.values.itemsize, weight.values.itemsize if weight.scales is None else 0)
     return math.gcd(weight.group, DEPTH_BYTES // widest)
 
 
-def multiply(x: Tensor, weight: Tiles, outputs: int, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
-    count, inputs = x.shape
-    tiling = tiling or next(each for each in TILINGS if count <= each.most_rows)
-    result = x.new_empty(count, outputs)
+def tilings_of(x: Rows) -> tuple[Tiling, ...]:
+    return FP8_TILINGS if _has_one_fp8_scale(x) else TILINGS
+
+
+def multiply(x: Rows, weight: Tiles, outputs: int, bias: Tensor | None, tiling: Tiling | None = None) -> Tensor:
+    count, inputs = x.values.shape
+    tiling = tiling or next(each for each in tilings_of(x) if count <= each.most_rows)
+    result = x.values.new_empty((count, outputs), dtype=x.dtype)
     whole_matmul[triton.cdiv(count, tiling.rows), triton.cdiv(outputs, tiling.columns)](
-        x, weight.values, weight.zeros, weight.scales, bias, result, count,
+        x.values, x.scales, weight.values, weight.zeros, weight.scales, bias, result, count,
         LOAD=weight.load, INPUTS=inputs, OUTPUTS=outputs, GROUP=weight.group, ROWS=tiling.rows,
         DEPTH=depth_of(x, weight), COLUMNS=tiling.columns, STAGES=tiling.stages, num_warps=tiling.columns // 16,
     )  # fmt: skip

@@ -33,7 +33,12 @@ LATENT_SPLIT_HEADS = 2048
 INDEX_SCORES = 1 << 25
 """The most scores that an indexer holds at a time, unless one token has more."""
 
-FEW_ROWS = 16
+FUSED_PROGRAMS = {16: 528, 32: 396, 64: 264}
+"""By the rows of the fused kernel's tile: how many programs the registers of an H100's 132 processors hold."""
+
+FUSED_COLUMNS = 128
+"""With half as many, the rows would be read twice as often, and outweigh a 4-bit weight."""
+
 FUSED_ROWS = 128
 """Beyond this many rows, widening a quantized weight once costs less than unpacking it for each tile of rows."""
 
@@ -104,18 +109,15 @@ def slab_columns(inputs: int, outputs: int, itemsize: int) -> int:
     return min(max(SLAB_BYTES // (inputs * itemsize) // 128, 1) * 128, outputs)
 
 
-def fused_tiling(rows: int, inputs: int, outputs: int) -> tuple[int, int, int]:
-    """The fused kernel's tile of rows and outputs, and the parts that the inputs are cut into to fill the card."""
-    if rows <= FEW_ROWS:
-        height, width, programs = FEW_ROWS, 64, 1056  # both tilings were the best for AWQ on an H100
-    else:
-        height, width, programs = 64, 128, 264
-    wanted = programs * width // (outputs * math.ceil(rows / height))
-    return height, width, max(min(wanted, inputs // 256, MATMUL_SPLITS), 1)
+def fused_tiling(rows: int, inputs: int, outputs: int) -> tuple[int, int]:
+    """The rows of the fused kernel's tile, and the parts that the inputs are cut into to fill the card."""
+    height = next((each for each in FUSED_PROGRAMS if rows <= each), max(FUSED_PROGRAMS))
+    wanted = FUSED_PROGRAMS[height] * FUSED_COLUMNS // (outputs * math.ceil(rows / height))
+    return height, max(min(wanted, inputs // 256, MATMUL_SPLITS), 1)
 
 
 def quantized_scratch_bytes(inputs: int, outputs: int, itemsize: int) -> int:
     """For one multiplication by a quantized matrix, of any number of rows."""
     slab = inputs * slab_columns(inputs, outputs, itemsize) * itemsize
-    parts = max(rows * fused_tiling(rows, inputs, outputs)[2] for rows in range(16, FUSED_ROWS + 1, 16))
+    parts = max(rows * fused_tiling(rows, inputs, outputs)[1] for rows in range(16, FUSED_ROWS + 1, 16))
     return max(slab, parts * outputs * 4)

@@ -1,5 +1,6 @@
 """A 4-bit matrix in AWQ's GEMM layout: weight = (level - zero point) * scale, both shared by a group of inputs."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -54,6 +55,17 @@ def repack_by_output(words: Tensor) -> Tensor:
     return qweight.flatten(0, 1)
 
 
+def repack_for_tensor_cores(qweight: Tensor, span: int) -> Tensor:
+    """A `qweight` to int32 [inputs / span, outputs, span / 8], as `kernels/cuda/awq.py` describes it."""
+    inputs, outputs, lanes = len(qweight), 8 * qweight.shape[1], span // 8
+    words = qweight.new_empty(inputs // span, outputs, lanes)
+    step = max(BAND_WORDS // (outputs * lanes), 1)
+    for start in range(0, len(words), step):
+        levels = unpack(qweight[start * span : (start + step) * span]).view(-1, 4, lanes, 2, outputs)
+        words[start : start + step] = pack(levels.permute(0, 4, 2, 1, 3)).view(-1, outputs, lanes)
+    return words
+
+
 @dataclass(frozen=True)
 class AwqWeight(Quantized):
     qweight: Tensor  # int32 [inputs, outputs / 8]
@@ -94,17 +106,13 @@ class AwqWeight(Quantized):
         address("qzeros", zeros, torch.int32, groups, words)
         return Source(NATIVE_FORMATS[self.scales.dtype], values, zeros, scales, group=inputs // groups)
 
-    def for_triton(self, device: torch.device) -> "AwqWeight":
-        from baton.kernels.cuda.quantized import MIN_DEPTH  # imports Triton
+    def for_triton(self, device: torch.device) -> Tiles:
+        from baton.kernels.cuda.awq import SPAN, load_tile  # imports Triton
+        from baton.kernels.cuda.quantized import MIN_DEPTH
 
         if (group := len(self.qweight) // len(self.scales)) % MIN_DEPTH:
             raise ValueError(f"The Triton kernels need AWQ groups of a multiple of {MIN_DEPTH}, not {group}.")
-        return AwqWeight(self.qweight.contiguous(), self.qzeros.contiguous(), self.scales.half().contiguous()).to(
-            device
-        )
-
-    def triton_tiles(self) -> Tiles:
-        from baton.kernels.cuda.awq import load_tile
-
-        group = len(self.qweight) // len(self.scales)
-        return Tiles(load_tile, self.qweight, self.qzeros, self.scales.view(torch.int32), group)
+        words = repack_for_tensor_cores(self.qweight.to(device), math.gcd(group, SPAN.value))
+        zeros = torch.cat([self.qzeros.new_tensor(SHIFTS), self.qzeros.flatten()]).to(device)
+        scales = self.scales.half().contiguous().to(device)
+        return Tiles(load_tile, words, zeros, scales.view(torch.int32), group)

@@ -67,14 +67,12 @@ class Fp4Weight(Quantized):
         address("FP4 output scales", output_scales, torch.float32, outputs)
         return Source(NATIVE_FORMATS[group_scales.dtype], values, group_scales, output_scales, self.group)
 
-    def for_triton(self, device: torch.device) -> "Fp4Weight":
-        return self.to(device)
-
-    def triton_tiles(self) -> Tiles:
+    def for_triton(self, device: torch.device) -> Tiles:
         from baton.kernels.cuda import fp4  # imports Triton
 
         load = fp4.load_mxfp4_tile if self.group_scales.dtype == MXFP4_SCALE else fp4.load_nvfp4_tile
-        return Tiles(load, self.values, self.group_scales.view(torch.uint8), self.output_scales)
+        moved = self.to(device)
+        return Tiles(load, moved.values, moved.group_scales.view(torch.uint8), moved.output_scales)
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.values, self.group_scales, self.output_scales

@@ -1,13 +1,13 @@
 """An FP8 (E4M3) matrix: weight = value * scale, where each output has a scale for each group of inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from baton.kernels.cpu.arguments import FORMATS, address, matrix_shape
-from baton.kernels.interface import Quantized, Source, Tiles
+from baton.kernels.interface import Fp8Activations, Quantized, Source, Tiles
 
 NATIVE_SCALE_LIMIT = 256
 """Beyond it, a scale overflows in a panel. It stands for weights of 100,000, which no model has."""
@@ -18,6 +18,7 @@ class Fp8Weight(Quantized):
     values: Tensor  # float8_e4m3fn [outputs, inputs]
     scales: Tensor  # float32 [groups, outputs]
     group: int  # the last one may be short
+    activations: Fp8Activations | None = None  # if the checkpoint was made for them
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -28,10 +29,10 @@ class Fp8Weight(Quantized):
         return self.values.nbytes + self.scales.nbytes
 
     def to(self, device: torch.device) -> "Fp8Weight":
-        return Fp8Weight(self.values.contiguous().to(device), self.scales.contiguous().to(device), self.group)
+        return replace(self, values=self.values.contiguous().to(device), scales=self.scales.contiguous().to(device))
 
     def __getitem__(self, outputs: Tensor) -> "Fp8Weight":
-        return Fp8Weight(self.values[outputs], self.scales[:, outputs], self.group)
+        return replace(self, values=self.values[outputs], scales=self.scales[:, outputs])
 
     def dequantize(self, start: int = 0, end: int | None = None) -> Tensor:
         scales = self.scales[:, start:end].T.repeat_interleave(self.group, 1)
@@ -48,10 +49,8 @@ class Fp8Weight(Quantized):
             raise ValueError(f"The native kernels take FP8 scales below {NATIVE_SCALE_LIMIT}.")
         return Source(FORMATS[values.dtype], values, scales=scales, group=self.group)
 
-    def for_triton(self, device: torch.device) -> "Fp8Weight":
-        return self.to(device)
-
-    def triton_tiles(self) -> Tiles:
+    def for_triton(self, device: torch.device) -> Tiles:
         from baton.kernels.cuda.fp8 import load_tile  # imports Triton
 
-        return Tiles(load_tile, self.values.view(torch.uint8), scales=self.scales, group=self.group)
+        moved = self.to(device)
+        return Tiles(load_tile, moved.values.view(torch.uint8), None, moved.scales, self.group, self.activations)

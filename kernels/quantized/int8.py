@@ -46,10 +46,8 @@ class Int8Weight(Quantized):
         address("int8 scales", scales, torch.float16, groups, outputs)
         return Source(INT8, values, scales=widened_scales(scales), group=self.group)
 
-    def for_triton(self, device: torch.device) -> "Int8Weight":
-        return self.to(device)
-
-    def triton_tiles(self) -> Tiles:
+    def for_triton(self, device: torch.device) -> Tiles:
         from baton.kernels.cuda.int8 import load_tile  # imports Triton
 
-        return Tiles(load_tile, self.values, scales=self.scales, group=self.group)
+        moved = self.to(device)
+        return Tiles(load_tile, moved.values, scales=moved.scales, group=self.group)

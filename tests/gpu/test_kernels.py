@@ -161,8 +161,8 @@ def test_a_dense_weight_keeps_its_width(kernels, stored, monkeypatch):
     close(kernels.embed(packed, torch.tensor([39, 0], device=kernels.device)).cpu(), weight[[39, 0]])
 
 
-@pytest.mark.parametrize("rows", [1, 33, scratch.FUSED_ROWS + 1])
-@pytest.mark.parametrize(("inputs", "outputs", "group"), [(640, 136, 128), (96, 264, 32)])
+@pytest.mark.parametrize("rows", [1, 32, 33, scratch.FUSED_ROWS + 1])
+@pytest.mark.parametrize(("inputs", "outputs", "group"), [(640, 136, 128), (96, 264, 32), (48, 8, 16)])
 def test_awq_matches_its_dequantized_weight(kernels, rows, inputs, outputs, group, monkeypatch):
     monkeypatch.setattr(scratch, "SLAB_BYTES", 1)  # several slabs, the last one short
     x, weight = random(kernels, rows, inputs), synthetic.awq(inputs, outputs, group)
@@ -170,8 +170,16 @@ def test_awq_matches_its_dequantized_weight(kernels, rows, inputs, outputs, grou
     if group == 32:
         bias, weight = random(kernels, outputs).cpu(), dataclasses.replace(weight, scales=weight.scales.bfloat16())
     packed, plain = kernels.pack(weight, bias), reference(kernels)
-    assert packed.nbytes < 0.65 * inputs * outputs
+    assert packed.nbytes - weight.nbytes == 32 + (0 if bias is None else bias.nbytes)
     close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
+
+
+def test_every_4_bit_level_and_zero_point_is_unpacked_exactly(kernels):
+    weight = synthetic.awq(128, 256, 128)
+    weight.scales.fill_(1)
+    packed, expected = kernels.pack(weight), weight.dequantize().to(kernels.device, kernels.dtype)
+    assert torch.equal(kernels.linear(torch.eye(128).to(expected), packed), expected.T)
+    assert torch.equal(kernels.embed(packed, torch.tensor([255, 2], device=kernels.device)), expected[[255, 2]])
 
 
 @pytest.mark.parametrize("rows", [1, scratch.FUSED_ROWS + 1])

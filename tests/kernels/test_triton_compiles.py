@@ -1,4 +1,4 @@
-"""Every kernel becomes a real cubin for an A100 and an H100, exactly as it is launched."""
+"""Every kernel becomes a real cubin for an A100 and an H100, exactly as it is launched. FP8's do for Ada too."""
 
 import json
 import os
@@ -30,10 +30,10 @@ def reports():
             env=environment,
             stdout=subprocess.PIPE,
         )
-        for capability in SHARED_MEMORY
+        for capability in (*SHARED_MEMORY, 89)
     }
     printed = {capability: compiler.communicate()[0] for capability, compiler in compilers.items()}
-    assert [compiler.returncode for compiler in compilers.values()] == [0, 0]
+    assert [compiler.returncode for compiler in compilers.values()] == [0, 0, 0]
     return {capability: json.loads(text) for capability, text in printed.items()}
 
 
@@ -52,6 +52,13 @@ class TestCompiledKernels:
 
     def test_other_batch_sizes_and_lengths_compile_nothing(self, reports, capability, dtype):
         assert reports[capability][f"{dtype} again"] == []
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_4_bit_weights_go_from_their_words_to_the_tensor_core_in_registers(reports, capability, dtype):
+    fused = [kernel for kernel in reports[capability][dtype] if kernel["name"] == "fused_matmul"]
+    assert [kernel["stores_operands"] for kernel in fused] == [False] * 3
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -91,6 +98,14 @@ def test_products_with_int8_fit_in_shared_memory_and_use_tensor_cores(reports, c
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
     fast = Counter(k["name"] for k in kernels if k["tensor_cores"] and k["prefetches"])
     assert fast == {"fused_matmul": 1, "whole_matmul": 1, "multiply_experts": 2}
+
+
+@pytest.mark.parametrize(("capability", "shared"), [(89, SHARED_MEMORY[80]), (90, SHARED_MEMORY[90])])
+def test_fp8_activations_meet_their_weights_on_fp8_tensor_cores(reports, capability, shared):
+    kernels = reports[capability]["fp8 activations"]
+    assert max(kernel["shared"] for kernel in kernels) <= shared
+    fast = Counter(k["name"] for k in kernels if k["fp8_cores"] and k["prefetches"])
+    assert fast == {"fused_matmul": 1, "whole_matmul": 2, "multiply_experts": 2}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

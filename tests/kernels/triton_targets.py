@@ -6,6 +6,7 @@ options and specialisations are those of production, not a copy of them.
 
 import itertools
 import json
+import re
 import sys
 from dataclasses import replace
 from functools import partial
@@ -23,11 +24,13 @@ from baton.common.models.families.qwen import Qwen3
 from baton.kernels.cuda.deterministic import DeterministicKernels
 from baton.kernels.cuda.kernels import TritonKernels
 from baton.kernels.gate import Gate
-from baton.kernels.interface import RowPlace, SnapshotPlace
+from baton.kernels.interface import Fp8Activations, RowPlace, SnapshotPlace
 from baton.kernels.latent import LatentHeads, Rotation, RowForm
 from baton.kernels.recurrence import Recurrence
 from baton.kernels.routing import Routing, Scores
 from benchmarks.harness import synthetic
+
+ADA = 89
 
 
 def in_one_shape(stored):
@@ -116,7 +119,24 @@ def bytes_with_scales(drain):
     x, weight = torch.empty(200, 576, dtype=kernels.dtype), kernels.pack(matrix(576, 70))
     for each, rows in (kernels, 1), (kernels, 200), (DeterministicKernels("cpu", kernels.dtype), 1):
         each.linear(x[:rows], weight)
+    kernels.embed(weight, torch.zeros(2, dtype=torch.int64))
     kernels.experts(x[:1], synthetic.RandomExperts(2, 576, 64, matrix).pack(kernels), Routing(2))
+    return drain()
+
+
+def fp8_activations(drain):
+    """With a scale for each token in two products, and for each block in a third and in experts."""
+    kernels, x = TritonKernels("cpu", torch.bfloat16), torch.empty(1025, 512, dtype=torch.bfloat16)
+    kernels.fp8_cores = True
+
+    def matrix(inputs, outputs, group=128):
+        return replace(synthetic.fp8(inputs, outputs, group), activations=Fp8Activations())
+
+    for group, rows in (512, 1), (512, 1025), (128, 200):
+        kernels.linear(x[:rows], kernels.pack(matrix(512, 512, group)))
+    kernels.experts(
+        x[:1], synthetic.RandomExperts(2, 512, 512, matrix, gate=Gate.RELU_SQUARED).pack(kernels), Routing(2)
+    )
     return drain()
 
 
@@ -211,6 +231,8 @@ def main(capability):
                 "shared": kernel.metadata.shared,
                 "tensor_cores": "mma" in kernel.asm["ptx"],
                 "warp_groups": "wgmma" in kernel.asm["ptx"],
+                "fp8_cores": bool(re.search(r"mma\S*\.e4m3\.e4m3", kernel.asm["ptx"])),
+                "stores_operands": "local_alloc %" in kernel.asm["ttgir"],
                 "prefetches": "cp.async" in kernel.asm["ptx"],
             }
             for key, kernel in compiled.items()
@@ -222,6 +244,8 @@ def main(capability):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.JITFunction.run = compile_only
     report, seen = {}, set()
+    if capability == ADA:  # which differs from Ampere only in this
+        return {"fp8 activations": fp8_activations(drain)}
     for name, (heads, size, page_size, fields) in BY_KV_DTYPE.items():
         shape = synthetic.config(heads, 2, size, 256, 256, **fields)
         kernels = TritonKernels("cpu", torch_dtype(shape.dtype))
@@ -230,6 +254,7 @@ def main(capability):
         run_layer(kernels, shape, pool, program, [(200, 300), (1, 9)])
         run_layer(kernels, shape, pool, program, [(1, 9), (1, 7)])
         run_layer(kernels, shape, pool, program, [(17, 17)])
+        run_layer(kernels, shape, pool, program, [(33, 33)])
         report[name] = drain()
         for offset, spans in enumerate([[(1, 1)], [(1, 256)] * 16, [(1, 4000)], [(16, 16)], [(2, 9), (127, 999)]]):
             run_layer(kernels, shape, pool, program, spans, offset)
@@ -247,8 +272,10 @@ def main(capability):
     report["latent"], report["latent again"] = latent(drain)
     report["fp4"] = four_bit_floats(drain)
     report["int8"] = bytes_with_scales(drain)
-    print(json.dumps(report))
+    if capability > ADA:
+        report["fp8 activations"] = fp8_activations(drain)
+    return report
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    print(json.dumps(main(int(sys.argv[1]))))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from baton.common.checkpoints.formats.fp4 import Mxfp4, Nvfp4
-from baton.common.checkpoints.formats.fp8 import Fp8
+from baton.common.checkpoints.formats.fp8 import Activations, Fp8
 from baton.common.checkpoints.formats.quantized import GROUPS, WORD, Int4, demand
 from baton.common.checkpoints.formats.schemes import HEAD, Scheme, Schemes
 from baton.common.checkpoints.formats.scope import Modules
@@ -30,7 +30,9 @@ _LAYOUTS = {
 _FP4_BY_GROUP = {16: Nvfp4("weight_packed", "weight_global_scale", global_divides=True), 32: Mxfp4("weight_packed")}
 
 
-class _Weights(msgspec.Struct, frozen=True):
+class _Numbers(msgspec.Struct, frozen=True):
+    """How weights or activations are quantized."""
+
     num_bits: int = 8
     type: str = "int"
     symmetric: bool = True
@@ -44,7 +46,8 @@ class _Weights(msgspec.Struct, frozen=True):
 
 class _Group(msgspec.Struct):
     targets: list[str]
-    weights: _Weights | None = None
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
     format: str | None = None  # overrides that of the whole
 
 
@@ -66,7 +69,8 @@ def read_settings(raw: dict[str, Any]) -> Schemes:
     formats: dict[str, Format] = {}
     for group in settings.config_groups.values():
         if group.weights:
-            formats |= dict.fromkeys(group.targets, _format(group.weights, group.format or settings.format))
+            stored = _format(group.weights, group.input_activations, group.format or settings.format)
+            formats |= dict.fromkeys(group.targets, stored)
     if not formats:
         raise UserError(f"{METHOD} with 0 schemes for its weights is not supported.")
     if "Embedding" in formats:
@@ -87,7 +91,7 @@ def _by_precedence(formats: dict[str, Format]) -> Iterator[Scheme]:
         yield Scheme(formats["Linear"])
 
 
-def _format(weights: _Weights, layout: str) -> Format:
+def _format(weights: _Numbers, inputs: _Numbers | None, layout: str) -> Format:
     kind = f"{weights.type}{weights.num_bits}"
     method = f"{kind} {METHOD}"
     demand(METHOD, "weights of", kind, list(_LAYOUTS))
@@ -107,9 +111,19 @@ def _format(weights: _Weights, layout: str) -> Format:
         assert weights.group_size is not None
         return _FP4_BY_GROUP[weights.group_size]
     demand(method, "strategy", weights.strategy, ["tensor", "channel", "block", "group"])
+    block = weights.block_structure if weights.strategy == "block" else None
     if weights.strategy == "group":
-        return Fp8((1, weights.group_size or 0))
-    return Fp8(weights.block_structure if weights.strategy == "block" else None)
+        block = 1, weights.group_size or 0
+    return Fp8(block, activations=_activations(inputs, layout))
+
+
+def _activations(inputs: _Numbers | None, layout: str) -> Activations:
+    """One dynamic scale for a whole batch would tie requests together, so each token gets its own."""
+    if inputs is None or (inputs.type, inputs.num_bits, inputs.symmetric) != ("float", 8, True):
+        return "wide"
+    if inputs.dynamic:
+        return "powers of two" if layout == "mxfp8-quantized" else "dynamic"
+    return "static" if inputs.strategy == "tensor" else "wide"
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ MIXED = "MIXED_PRECISION"
 _NVFP4 = ("NVFP4", "W4A16_NVFP4")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
 ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", *_NVFP4, *_MXFP4)
-"""Those with the same weights differ in their activations, which stay wide here."""
+"""Those with the same weights differ in their activations, which stay wide here unless both are FP8."""
 
 
 class _Algorithm(msgspec.Struct, frozen=True):
@@ -64,5 +64,5 @@ def _format(algorithm: _Algorithm) -> Format:
     if name == "FP8_PB_WO":
         return Fp8((group or 128, group or 128))
     if name == "MXFP8":
-        return Fp8((1, group or 32))
-    return Fp8()
+        return Fp8((1, group or 32), activations="powers of two")
+    return Fp8(activations="static" if name == "FP8" else "dynamic")

@@ -1,6 +1,6 @@
 """What the quantized formats share.
 
-A checkpoint's scales for activations and KV are not used. The scales of a 4-bit format are kept in float16.
+A checkpoint's scales for KV are not used. The scales of a 4-bit format are kept in float16.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from baton.common.errors import UserError
 from baton.common.models.dense import Dense
 from baton.common.models.format import Format, Part
-from baton.kernels.cuda.scratch import FEW_ROWS, quantized_scratch_bytes
+from baton.kernels.cuda.scratch import FUSED_PROGRAMS, quantized_scratch_bytes
 
 GROUPS = (32, 64, 128)
 WORD = 8  # the 4-bit numbers in one int32
@@ -31,7 +31,7 @@ class QuantizedFormat(Format):
         return quantized_scratch_bytes(inputs, outputs, itemsize)
 
     def triton_row_counts(self) -> tuple[int, ...]:
-        return (FEW_ROWS + 1,)
+        return tuple(height + 1 for height in sorted(FUSED_PROGRAMS)[:-1])
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,10 @@ NO_MODULES = Modules()
 HEAD = Modules.exactly(["lm_head"])
 
 ACTIVATION_TENSORS = (
-    ".activation_scale",
     ".input_global_scale",
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v", "kv", "prob") for what in ("scale", "zero_point")),
 )
-"""Calibrated for quantizing activations or KV. Activations stay wide here, and an FP8 KV cache has no scales."""
+"""Calibrated for quantizing activations or KV. Only FP8's input scales are used, and an FP8 KV cache has no scales."""
 
 _SIGNS_OF_QUANTIZATION = ("weight_scale", "weight_scale_inv", "weight_packed", "qweight", "qzeros")
 
@@ -60,6 +59,8 @@ class Schemes(Formats):
 
     def tensor_name(self, stored: str) -> str:
         module, _, suffix = stored.rpartition(".")
+        if suffix == "activation_scale":  # transformers' name for it
+            return f"{module}.input_scale"
         return self.of_module(module).tensor_name(stored) if suffix in _SIGNS_OF_QUANTIZATION else stored
 
     def can_skip(self, name: str, stored: StoredTensor) -> bool:

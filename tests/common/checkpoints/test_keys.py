@@ -74,7 +74,7 @@ HARMLESS_IN_QUANTIZATION = keys(
         pad_token_id cache_block_outputs module_name_preceding_first_block meta global_compression_ratio""",
     how_transformers_runs="backend max_input_length dequantize run_compressed use_optimized_inference",
     the_stored_tensors_tell="sym block_name_to_quantize quantization_status",
-    activations_and_kv_stay_wide="activation_scheme kv_cache_scheme",
+    kv_has_no_scales="kv_cache_scheme",
 )
 HARMLESS_IN_GENERATION = keys(
     read_with_the_config="eos_token_id",

@@ -148,6 +148,16 @@ def test_capturing_again_takes_no_other_stream(gpu, tiny_model):
     assert (gpu.cuda.Stream.call_count, gpu.cuda.graph.call_count) == (streams, 2 * graphs)
 
 
+@pytest.mark.parametrize(("capability", "rounds"), [((8, 6), False), ((8, 9), True)])
+def test_fp8_activations_are_rounded_only_on_a_card_with_their_tensor_cores(
+    gpu, tiny_model, tmp_path, capability, rounds
+):
+    gpu.cuda.get_device_capability.return_value = capability
+    start(write_quantized(tiny_model, tmp_path, "fp8-tensor"), chunked_prefill_size=256, enforce_eager=True)
+    assert [name in gpu.launches for name in ("round_groups", "whole_matmul")] == [rounds, rounds]
+    assert ("widen_slab" in gpu.launches) != rounds
+
+
 def test_a_runner_survives_a_shortage_but_not_a_spoilt_context(gpu, tiny_model):
     (runner,) = start(tiny_model).runners
     assert runner.recover(torch.OutOfMemoryError())
