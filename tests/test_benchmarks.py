@@ -1,4 +1,5 @@
 import importlib
+import pkgutil
 import re
 import signal
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import servers
+from benchmarks.gpu.targets import JOBS
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -16,6 +18,11 @@ def test_a_benchmark_still_finds_what_it_imports(name):
     assert callable(getattr(importlib.import_module(f"benchmarks.{name}"), "main", None)) == (
         "__main__" in (BENCHMARKS / f"{name}.py").read_text()
     )
+
+
+def test_every_job_of_the_gpu_benchmark_still_finds_what_it_imports():
+    pytest.importorskip("triton")
+    assert all(callable(pkgutil.resolve_name(job.function)) for job in JOBS)
 
 
 def test_no_benchmark_imports_from_the_tests():
