@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from baton.common.plan.pages import ALIGNMENT
 from benchmarks.harness.checkpoints import random_prompt
 from benchmarks.harness.cluster import wait_for
 from benchmarks.harness.families import WRITERS
@@ -63,7 +64,8 @@ def test_a_chat_keeps_its_bits_through_the_cache_preemption_and_a_kill_of_each_s
         server.assert_clean()
         paging = lone.plan.paging
         sent = server.pipeline("prefill-0")["counters"]["kv_bytes_sent"]
-        assert sent <= tp * (899 * paging.token_bytes + 12 * paging.largest_point), (
+        padding = prefill_pp * decode_pp * ALIGNMENT  # of the last chunk's pieces, as it is no whole block
+        assert sent <= tp * (899 * paging.token_bytes + 12 * paging.largest_point + padding), (
             "other state goes only at resume points"
         )
 
