@@ -3,7 +3,8 @@
 python -m benchmarks.autoscaling TRACE.jsonl
 
 The rate swings 5:1 over the day, and is half as high again for ten minutes in each of four bursts. A pipeline takes
-five minutes to start, and is paid for from when it is asked for. Routers, schedulers and autoscaler are the real ones.
+five minutes to start, and is paid for from when it is asked for. Routers, schedulers, autoscaler and reconciler are the
+real ones.
 
 To simulate a day in minutes, steps take 8 times Llama-8B's, so that fewer requests fill a cluster, and a simulated
 token stands for 32. Before its first token a request waits for about four decode steps, which thus take 32 times too
@@ -16,7 +17,7 @@ import json
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +27,12 @@ from baton.common.options import Options
 from baton.common.retention import Group, Paging
 from baton.deploy.cluster.autoscaler import Autoscaler
 from baton.deploy.cluster.demand import Sample
+from baton.deploy.cluster.reconciler import ROLES, Reconciler
+from baton.deploy.sizing.pipeline import SimulatedPipeline
 from baton.deploy.sizing.simulation import Simulation
 from baton.deploy.sizing.specs import PipelineSpec, StageSpec
 from baton.router.dispatch.traces import Trace
+from baton.router.membership import Desired
 from benchmarks import simulated
 from benchmarks.routing import TOKENS_PER_HASH
 
@@ -41,7 +45,6 @@ POOL_TOKENS = 400_000
 SLOWDOWN, GRAIN = 8, 32
 STEPS_TO_A_FIRST_TOKEN = 4  # for its grant, its loan, its commit, and its own
 TTFT, TPOT = 30.0, 0.15
-ROLES: tuple[m.Role, ...] = ("prefill", "decode")
 
 
 def step_seconds(step: m.Step) -> float:
@@ -84,24 +87,30 @@ def prompt_of(row: dict, lap: int) -> list[int]:
     return tokens[: math.ceil(row["input_length"] / GRAIN)]
 
 
-def meets_limits(trace: Trace) -> bool:
+def missed_limit(trace: Trace) -> str | None:
     step = (trace.last_token - trace.first_token) / (trace.completion_tokens - 1)
     ttft = trace.first_token - trace.arrived - STEPS_TO_A_FIRST_TOKEN * (step - step / GRAIN)
-    return ttft <= TTFT and step / GRAIN <= TPOT
+    if ttft > TTFT:
+        return "--ttft"
+    return "--tpot" if step / GRAIN > TPOT else None
 
 
 class Day:
     def __init__(self, counts: dict[m.Role, int], autoscaler: Autoscaler | None) -> None:
-        specs = {role: pipeline_spec(role) for role in ROLES}
-        self.cluster = Simulation(specs, simulated.NETWORK)
-        self.devices = {role: spec.devices for role, spec in specs.items()}
-        self.wanted = counts
-        self.history: list[tuple[float, dict[m.Role, int]]] = []
+        self.specs = {role: pipeline_spec(role) for role in ROLES}
+        self.cluster = Simulation(self.specs, simulated.NETWORK)
+        self.history: list[Mapping[m.Role, int]] = []
         self.device_seconds = 0.0
-        self.met = Counter[bool]()
+        self.missed = Counter[str | None]()
         self._autoscaler = autoscaler
-        self._ready = {role: [self.cluster.add(role) for _ in range(count)] for role, count in counts.items()}
-        self._starting: dict[m.Role, list[float]] = {role: [] for role in ROLES}  # when each is ready
+        self._reconciler = Reconciler(Desired("weights", counts), watchdog_timeout=math.inf)
+        self._ready: dict[str, SimulatedPipeline] = {}
+        self._ready_at: dict[int, float] = {}  # for each try
+        self._reconcile(start_seconds=0)
+
+    @property
+    def wanted(self) -> Mapping[m.Role, int]:
+        return self._reconciler.desired.pipelines
 
     def run(self, rows: list[dict], burst: float) -> None:
         cluster, interval = self.cluster, self._autoscaler.interval if self._autoscaler else 10
@@ -111,9 +120,10 @@ class Day:
             cluster.submit(arrival, partial(prompt_of, rows[place], lap), tokens)
         while cluster.clock.now < DAY:
             cluster.run(cluster.clock.now + interval)
-            starting = sum(len(self._starting[role]) * self.devices[role] for role in ROLES)
-            self.device_seconds += interval * (starting + sum(each.spec.devices for each in cluster.pipelines))
-            self.history.append((cluster.clock.now, self.wanted))
+            starting = [each.role for each in self._reconciler.pipelines.values() if each.state == "starting"]
+            roles = starting + [each.role for each in cluster.pipelines]
+            self.device_seconds += interval * sum(self.specs[role].devices for role in roles)
+            self.history.append(self.wanted)
             if self._autoscaler:
                 self._autoscale(self._autoscaler)
             self._count_ended()
@@ -121,35 +131,43 @@ class Day:
         self._count_ended()
 
     def _count_ended(self) -> None:
-        self.met.update(map(meets_limits, self.cluster.traces))
+        self.missed.update(map(missed_limit, self.cluster.traces))
         self.cluster.traces.clear()
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
         now = self.cluster.clock.now
         readings = [router.meter.read() for router in self.cluster.routers]
-        sample = Sample.of(readings, autoscaler.interval, len(self._ready["decode"]))
-        if decision := autoscaler.decide(sample, self.wanted, now):
+        decodes = sum(each.role == "decode" for each in self._ready.values())
+        if decision := autoscaler.decide(Sample.of(readings, autoscaler.interval, decodes), self.wanted, now):
             print(f"{now / HOUR:5.2f} h: {decision.reason}", flush=True)
-            self.wanted = {"prefill": decision.prefill, "decode": decision.decode}
-        for role in ROLES:
-            ready, starting = self._ready[role], self._starting[role]
-            while starting and starting[0] <= now:
-                starting.pop(0)
-                ready.append(self.cluster.add(role))
-            starting += [now + START_SECONDS] * (self.wanted[role] - len(ready) - len(starting))
-            del starting[max(self.wanted[role] - len(ready), 0) :]
-            while len(ready) > self.wanted[role]:
-                self.cluster.drain(ready.pop())
+            counts = {"prefill": decision.prefill, "decode": decision.decode}
+            self._reconciler.wish(replace(self._reconciler.desired, pipelines=counts), now)
+        self._reconcile(START_SECONDS)
+
+    def _reconcile(self, start_seconds: float) -> None:
+        """A pipeline that leaves is paid for until its last request has ended."""
+        reconciler, now = self._reconciler, self.cluster.clock.now
+        reconciler.step(routers=(), revision=0, now=now)
+        for name, number in reconciler.tries.items():
+            if self._ready_at.setdefault(number, now + start_seconds) <= now and name not in self._ready:
+                self._ready[name] = self.cluster.add(reconciler.pipelines[name].role)
+                reconciler.started(name)
+        for name in list(self._ready):
+            if reconciler.pipelines[name].state == "draining":
+                self.cluster.drain(self._ready.pop(name))
 
     def reversals(self, role: m.Role) -> int:
         """How often its count turned from rising to falling, or back."""
-        counts = [count for count, _ in itertools.groupby(wanted[role] for _, wanted in self.history)]
+        counts = [count for count, _ in itertools.groupby(wanted[role] for wanted in self.history)]
         rises = [earlier < later for earlier, later in itertools.pairwise(counts)]
         return sum(first != second for first, second in itertools.pairwise(rises))
 
     def report(self, name: str) -> None:
-        share, hours = self.met[True] / self.met.total(), self.device_seconds / HOUR
-        print(f"{name}: {share:.1%} of {self.met.total():,} requests within the limits, on {hours:.0f} device-hours")
+        total, hours = self.missed.total(), self.device_seconds / HOUR
+        print(
+            f"{name}: {self.missed[None] / total:.1%} of {total:,} requests within the limits, on {hours:.0f} device-hours"
+        )
+        print(*(f"{self.missed[limit] / total:.1%} miss {limit}" for limit in ("--ttft", "--tpot")), sep=", and ")
 
 
 def main() -> None:

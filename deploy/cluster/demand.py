@@ -20,7 +20,7 @@ from baton.common.options import Options
 from baton.router.load import Reading, Traffic, Usage
 
 _LATE_PROMPTS = 0.01  # the share that may miss --ttft because of others
-_SHARE_OF_TPOT = 0.7  # for the mean token, as pipelines and moments differ
+_SHARE_OF_TPOT = 0.55  # for the mean token, as pipelines and moments differ
 _MOST_UTILIZATION = 0.9
 _MOST_FILL = 0.7
 _MOST_OTHERS = 100  # beyond which no chance is left
