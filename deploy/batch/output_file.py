@@ -2,7 +2,7 @@
 
 Each line is appended as its request ends, and its `id` says which request that was:
 
-    batch_req_<format version>_<digest of the input>_<of the model's name>_<of its weights>_<line number>
+    batch_req_<format version>_<digest of the input>_<of the model's name and rounding>_<of its weights>_<line number>
 
 So there is no second file to fall out of step. A kill can tear only the last line, which the next run cuts off.
 """
@@ -116,7 +116,7 @@ class OutputFile:
         if found["input"] != self._requests.digest or line >= len(states):
             raise UserError(f"{path} belongs to another input than {self._requests.path}; {_CURE}.")
         if found["model"] != self._model:
-            raise UserError(f"{path} holds the results of another model; {_CURE}.")
+            raise UserError(f"{path} holds the results of another model, or another --quantization; {_CURE}.")
         self._earlier_weights.add(found["weights"])
         states[line] = State.NOTHING_TO_DO
         self.errors += result.error is not None

@@ -146,7 +146,7 @@ def local_ray(cpus: int, gpus: int) -> Iterator[Path]:
     import ray
 
     try:
-        with without_autoscaler_or_reporter():
+        with _explained("Ray did not start"), without_autoscaler_or_reporter():
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -181,7 +181,7 @@ def joined_ray(address: str, cluster: str | None = None) -> Iterator[Path]:
     import ray
 
     try:
-        try:
+        with _explained(f"Cannot join the Ray cluster at {address} from this host"):
             if address != "auto":  # Ray itself would retry for minutes
                 _check_reachable(address)
             ray.init(
@@ -192,13 +192,20 @@ def joined_ray(address: str, cluster: str | None = None) -> Iterator[Path]:
                 job_config=_job_config(),
                 runtime_env={"env_vars": _NORMAL_PRIORITY},
             )
-        except Exception as error:
-            message = str(getattr(error, "strerror", None) or error)
-            reason = message.strip().partition("\n")[0].rstrip(".")
-            raise UserError(f"Cannot join the Ray cluster at {address} from this host: {reason}.") from None
         yield Path("/tmp", f"baton-{secrets.token_hex(8)}")
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """Ray raises errors of many types, whose first line has the cause."""
+    try:
+        yield
+    except Exception as error:
+        message = str(getattr(error, "strerror", None) or error)
+        reason = message.strip().partition("\n")[0].rstrip(".")
+        raise UserError(f"{failure}: {reason}.") from None
 
 
 def _check_reachable(address: str) -> None:

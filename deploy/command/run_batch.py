@@ -29,7 +29,7 @@ def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
     model = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
     with (
         open_input(input_path) as requests,
-        open_output(output_path, requests, f"{model}@{config.revision or 'main'}") as results,
+        open_output(output_path, requests, f"{model}@{config.revision or 'main'} {config.quantization}") as results,
         redirect_stdout(sys.stderr),  # the results may be going there
     ):
         if requests.unfinished:

@@ -44,7 +44,10 @@ def most_connections(share: float = 2 / 3) -> int:
 
 
 class Later:
-    """Calls for the loop's next turns, at most so many in each. It costs far less for each than `call_soon`."""
+    """Calls for the loop's next turns, at most so many in each. It costs far less for each than `call_soon`.
+
+    Each call stands for bytes that wait in one connection, so the limits on those also bound this queue.
+    """
 
     def __init__(self, per_turn: int) -> None:
         self._per_turn = per_turn

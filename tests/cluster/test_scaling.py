@@ -71,6 +71,10 @@ def stages(server):
     return {each["id"]: psutil.Process(each["stages"][0]["pid"]) for each in server.state()["pipelines"]}
 
 
+def ready_roles(server):
+    return sorted(each["role"] for each in server.state()["pipelines"] if each["state"] == "ready")
+
+
 def readers(server, request_id):
     return {chunk["computed_by"] for chunk in server.trace(request_id)["chunks"]}
 
@@ -79,24 +83,32 @@ def readers(server, request_id):
 def test_autoscaling_follows_the_load_and_no_stream_changes(tiny_model, tmp_path, expected):
     flags = "--ttft=5 --tpot=0.1 --max-decode-replicas=2 --max-prefill-replicas=2 --prefill-replicas=2"
     with paced_server(tiny_model, tmp_path, *flags.split(), "--scale-down-delay=12") as server:
-
-        def running():
-            return sorted(each["role"] for each in server.state()["pipelines"] if each["state"] == "ready")
-
         streams = start(server, REQUESTS[:1])
         others = [Stream(server, prompt, 100, **fields) for prompt, _, fields in REQUESTS[1:]]
-        wait_for(lambda: running().count("decode") == 2, "a second decode pipeline")
+        wait_for(lambda: ready_roles(server).count("decode") == 2, "a second decode pipeline")
         streams += start(server, REQUESTS[1:2])
         assert [each.bits() for each in others] == [answer[:100] for answer in expected[1:]]
         assert finish(server, streams) == expected[:2]
         streams = start(server, REQUESTS[2:3])
-        wait_for(lambda: running() == ["decode", "prefill"], "the needless pipelines to go")
+        wait_for(lambda: ready_roles(server) == ["decode", "prefill"], "the needless pipelines to go")
         assert finish(server, streams) == expected[2:3]
         reasons = [each["reason"] for each in server.state()["decisions"]]
         assert sorted(re.findall(r"\w+ from \d to \d", " ".join(reasons))) == [
             *("decode from 1 to 2", "decode from 2 to 1", "prefill from 2 to 1")
         ]
         assert all(f"Autoscaling: {reason}" in server.log for reason in reasons)
+        server.assert_clean()
+
+
+@pytest.mark.slow
+def test_fixed_devices_move_a_pipeline_to_the_role_that_is_short_and_no_stream_changes(tiny_model, tmp_path, expected):
+    flags = "--ttft=5 --tpot=0.1 --fixed-devices --prefill-replicas=2 --scale-down-delay=12"
+    with paced_server(tiny_model, tmp_path, *flags.split()) as server:
+        streams = start(server, REQUESTS)
+        wait_for(lambda: ready_roles(server) == ["decode", "decode", "prefill"], "a pipeline to change its role")
+        assert finish(server, streams) == expected
+        first = server.state()["decisions"][0]
+        assert (first["prefill"], first["decode"]) == (1, 2)
         server.assert_clean()
 
 

@@ -167,6 +167,7 @@ def test_a_resumed_run_computes_only_what_is_left_and_with_the_same_seeds(files,
         (lambda files: files.output.write_text("x\n" + files.output.read_text()), "Line 1 of .* is not a result"),
         (lambda files: files.output.write_text('{"id": "batch_req_v2_x"}\n'), "later release"),
         (lambda files: None, "another model"),
+        (lambda files: None, "another --quantization"),
     ],
 )
 def test_an_output_that_is_not_this_batchs_is_refused_and_left_as_it_was(files, edit, cause):
@@ -174,8 +175,9 @@ def test_an_output_that_is_not_this_batchs_is_refused_and_left_as_it_was(files, 
     os.truncate(files.output, files.output.stat().st_size - 9)
     edit(files)
     before = files.output.read_bytes()
+    changes = {"another model": {"model": "other"}, "another --quantization": {"quantization": "int4"}}
     with pytest.raises(UserError, match=cause):
-        files.run(model="other" if cause == "another model" else "tiny")
+        files.run(**changes.get(cause, {}))
     assert files.output.read_bytes() == before
 
 

@@ -76,6 +76,14 @@ def test_ray_starts_in_the_private_home_with_both_methods_replaced():
     assert found == {"address": "local", "bootstrap": "{}\n", "starters": ["start_nothing"] * 2}
 
 
+def test_a_ray_that_does_not_start_is_explained_in_one_sentence():
+    script = WHAT_RAY_INIT_FINDS.replace(
+        "    print(json", "    raise Exception('The node timed out.\\nMore')\n    print(json"
+    )
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False).stderr
+    assert errors.endswith("UserError: Ray did not start: The node timed out.\n")
+
+
 def test_in_that_home_ray_skips_its_metadata_look_up(tmp_path, monkeypatch):
     from ray._common.usage import usage_lib
 
