@@ -61,7 +61,7 @@ class ReplacementFailures:
             info.problem = None
 
     def clear(self, info: PipelineInfo) -> None:
-        """The pipeline is ready."""
+        """The pipeline is ready, or has new files to try."""
         info.problem = None
         self._failing.pop(info.id, None)
 

@@ -112,6 +112,12 @@ class Reconciler:
             elif name not in switched:
                 self.lost(name, "it did not take the new weights")
 
+    def try_afresh(self, name: str) -> None:
+        """What made it fail may have been mended."""
+        self.tries.pop(name, None)
+        start = self._starts[name]
+        start.due, start.pause = self.now, _FIRST_PAUSE_SECONDS
+
     # What comes of a try
 
     def waits_for_room(self, name: str, reason: str) -> None:

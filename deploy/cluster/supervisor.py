@@ -173,6 +173,10 @@ class Supervisor:
         version = checkpoint.fingerprint(state.options)
         log.info("Rolling out %s as version %s", model, version)
         self.versions.add(version, Version(model, revision, checkpoint))
+        for info in state.pipeline_infos.values():
+            if info.version == version and info.problem:  # the files that it lacked may be these
+                self.pipelines.failures.clear(info)
+                reconciler.try_afresh(info.id)
         state.refits.name(version, weight_version, state.versions)
         can_reread_old = old_is_intact and old == reconciler.reached.version and state.options.device == "cpu"
         self.wish(version=version, drain_timeout=drain_timeout, can_reread_old=can_reread_old)

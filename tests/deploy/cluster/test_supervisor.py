@@ -161,6 +161,21 @@ def test_after_a_rollout_of_the_same_weights_a_replacement_reads_the_new_folder(
     run(state, test)
 
 
+def test_a_rollout_of_the_same_weights_mends_a_pipeline_that_lacked_its_files(state, tiny_model, tmp_path):
+    async def test(supervisor):
+        await supervisor.start()
+        moved = shutil.copytree(tiny_model, tmp_path / "moved")
+        Group.refusal = lambda group: group.checkpoint.folder != moved and "The files are gone."
+        state.groups["decode-0"].is_lost = True
+        await asyncio.sleep(100)
+        with pytest.raises(UserError, match=r"does not serve yet.*The files are gone"):
+            await supervisor.roll_out(str(tiny_model), None, None)
+        assert await supervisor.roll_out(str(moved), None, None) == state.serving
+        assert state.pipeline_infos["decode-0"].state == "ready"
+
+    run(state, test)
+
+
 def test_a_stage_that_crashes_after_a_change_in_place_comes_back_with_the_new_weights(state):
     async def test(supervisor):
         await supervisor.start()
