@@ -164,9 +164,8 @@ class Day:
 
     def report(self, name: str) -> None:
         total, hours = self.missed.total(), self.device_seconds / HOUR
-        print(
-            f"{name}: {self.missed[None] / total:.1%} of {total:,} requests within the limits, on {hours:.0f} device-hours"
-        )
+        share = self.missed[None] / total
+        print(f"{name}: {share:.1%} of {total:,} requests within the limits, on {hours:.0f} device-hours")
         print(*(f"{self.missed[limit] / total:.1%} miss {limit}" for limit in ("--ttft", "--tpot")), sep=", and ")
 
 

@@ -3,8 +3,8 @@
     python -m tests.cluster.ray_up
 
 The operator's machine, the head and the workers are namespaces with no route out, joined by sshd and rsync. The launch
-file is used as it is, except that a link to this environment replaces the install. It takes minutes, and so is not
-part of `make test`.
+file is used as it is, except that a link to this environment replaces the install. A second launch starts with no
+worker, so that Ray's autoscaler must add them for Baton's stages. It takes minutes, and so is not part of `make test`.
 """
 
 import json
@@ -104,14 +104,16 @@ def launch(folder, cached_model):
     copy_checkout(network.head.home / "checkout")
 
     operator = Operator(network.head)
-    for _ in range(2):  # the second launch meets whatever the first has left on the machines
-        follow_manual(operator, hosts)
+    follow_manual(operator, hosts, first_nodes=len(hosts))
+    with (network.head.home / "checkout" / LAUNCH_FILE).open("a") as launch_file:
+        launch_file.write("min_workers: 0\n")
+    follow_manual(operator, hosts, first_nodes=1)  # it also meets whatever the first has left on the machines
 
 
-def follow_manual(operator, hosts):
+def follow_manual(operator, hosts, first_nodes):
     up, status, serve, read_log, attach, ask, *down = manual_commands()
     operator.run(up)
-    operator.run(status, until=lambda output: active_nodes(output) == len(hosts), tries=40)
+    operator.run(status, until=lambda output: active_nodes(output) == first_nodes, tries=40)
     operator.run(serve.replace("baton serve", "baton serve --prefill-pp 99"))
     operator.run(read_log, until=lambda output: "more stages than the model's" in output, tries=40)
     operator.run(serve)
