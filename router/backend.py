@@ -50,6 +50,10 @@ class Backend(Protocol):
     @property
     def ready(self) -> bool: ...
 
+    @property
+    def holds_calls(self) -> bool:
+        """Whether a trainer has paused it, or has its memory."""
+
     def note_turned_away(self) -> None:
         """A load balancer has heard that this server is not ready, and now holds back calls that it will never see."""
 

@@ -106,6 +106,10 @@ class Cluster:
         return self.dispatcher.fleet.versions.controls
 
     @property
+    def holds_calls(self) -> bool:
+        return self.controls.holds_calls
+
+    @property
     def weight_version(self) -> str | None:
         version = self.dispatcher.fleet.versions.serving or next(iter(self.models), None)
         return version and self.controls.weight_version(version)

@@ -29,6 +29,7 @@ class EchoEngine:
     """It is its own backend. Each answer repeats its prompt, a token for each turn of the event loop."""
 
     model = problem = None
+    holds_calls = False
     context_length = pool_tokens = 256
 
     def __init__(self, folder: Path, tokenizer: Exported, vocab_size: int, eos: int) -> None:

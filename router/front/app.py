@@ -185,6 +185,8 @@ def _add_information(app: FastAPI, service: Service) -> None:
 
     @app.get("/health_generate")
     async def health_generate() -> Response:
+        if backend.holds_calls:  # a probe that waited out a training step would have the server killed
+            return await ready()
         return Reply(service, sglang.prepare_probe)
 
     @app.get("/version")

@@ -130,7 +130,7 @@ class TrainerCalls:
 
     async def load_folder(self, body: UpdateWeights) -> str:
         for field in ("abort_all_requests", "keep_pause"):
-            if getattr(body, field) and not self._cluster.controls.holds_calls:
+            if getattr(body, field) and not self._cluster.holds_calls:
                 raise RequestError(f"{field} needs /pause_generation first: with no pause, this is a rollout.", field)
         if body.abort_all_requests:
             await self.abort(AbortRequest(abort_all=True))

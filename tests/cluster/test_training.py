@@ -90,6 +90,7 @@ def test_an_aborted_call_returns_its_tokens_so_far_and_new_calls_wait_out_the_pa
         assert call.result()["meta_info"]["finish_reason"]["type"] == "abort"
         waiting = threads.submit(generate, server)
         wait_for(lambda: server.state()["requests"]["queued"], "a call to wait")
+        assert server.http.get("/health_generate").is_success
         succeed(server, "/continue_generation")
         assert waiting.result()["output_ids"] == aborted["output_ids"][:8]
     assert aborted["meta_info"]["finish_reason"]["type"] == "abort"

@@ -55,6 +55,7 @@ class FakeBackend:
         self.script = [40, 41, 42, EOS]
         self.refusal = self.problem = self.model = None
         self.cached_tokens = self.turned_away = 0
+        self.holds_calls = False
         self.listeners = {}
         self.prompts, self.aborts, self.live, self.flushes = [], [], {}, 0
 

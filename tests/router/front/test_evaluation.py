@@ -73,6 +73,13 @@ def test_top_p_0_is_greedy(front):
     assert front.backend.prompts[0].sampling.temperature == 0
 
 
+def test_a_probe_does_not_wait_for_a_trainers_pause_to_end(front):
+    front.backend.holds_calls = True
+    status = front.http.get("/health_generate").status_code
+    front.backend.holds_calls = False
+    assert (status, front.backend.prompts) == (200, [])
+
+
 def test_the_small_routes_answer(front):
     assert front.http.get("/version").json() == {"version": front.app.version}
     assert front.http.post("/reset_prefix_cache").is_success and front.backend.flushes == 1
