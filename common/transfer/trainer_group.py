@@ -59,6 +59,7 @@ class TrainerGroup:
         ranks = zip(self._groups, self._devices, only_the_first_keeps, strict=True)
         for taking in [self._threads.submit(_take, group, device, sizes, own) for group, device, own in ranks]:
             taking.result()
+        torch.cuda.empty_cache()  # for the next group's receiver. It does nothing where CUDA has not started.
 
 
 def _targets(sizes: Sequence[int], offsets: Sequence[int | None], store: Path, end: int) -> list[torch.Tensor | None]:
@@ -75,12 +76,15 @@ def _targets(sizes: Sequence[int], offsets: Sequence[int | None], store: Path, e
 def _take(group: Any, device: torch.device, sizes: Sequence[int], targets: Sequence[torch.Tensor | None]) -> None:
     from_trainer: Any = dist.BroadcastOptions()
     from_trainer.rootRank = 0
+    scratch = torch.empty(max(sizes, default=0), dtype=torch.uint8, device=device)  # all that the plan allows a GPU
     for size, target in zip(sizes, targets, strict=True):
         buffer = target
         if buffer is None or device.type == "cuda":
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            buffer = scratch[:size]
         # gloo accepts a message that is too short. This NaN then stays, and the update is refused for it.
         buffer[-_LAST_BYTES:] = _NAN_BYTE
         group.broadcast([buffer], from_trainer).wait()
         if target is not None and target is not buffer:
             target.copy_(buffer)
+    if device.type == "cuda":  # NCCL's `wait` holds up only the stream
+        torch.cuda.current_stream(device).synchronize()

@@ -5,7 +5,8 @@ has come. Until then it touches no stage, so one that fails is simply thrown awa
 """
 
 import secrets
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from baton.common.checkpoints.pinned import PinnedCheckpoint
 from baton.common.checkpoints.received import Arrival, sizes_of
 from baton.common.errors import UserError
 from baton.common.plan.memory import format_bytes
-from baton.deploy.cluster.receivers import Receivers
+from baton.common.plan.updates import largest_tensor_bytes
+from baton.deploy.cluster.receivers import Receivers, gpus_of
+from baton.deploy.cluster.shares import NoRoomError
 from baton.deploy.cluster.state import State
 from baton.deploy.cluster.stores import Stores
 from baton.router.controls import JoinGroup, ReceiveBucket
@@ -62,9 +65,15 @@ class Broadcasts:
         if wish.backend == "nccl" and state.options.device != "cuda":
             raise UserError("This server runs on CPUs, so the backend must be gloo.")
         stages = [host for group in state.groups.values() for host in group.hosts]
+        self._check_gpus(largest_tensor_bytes(state.current.checkpoint.config), joining=gpus_of(wish, stages))
         group = self._groups[wish.group] = Receivers(wish, stages)
         await group.join()
         return group.ranks
+
+    def _check_gpus(self, tensor_bytes: int, joining: Sequence[str] = ()) -> None:
+        receivers = Counter(gpu for group in self._groups.values() if group.nodes for gpu in group.gpus)
+        receivers.update(joining)
+        self._state.shares.check_nccl_receivers(self._state.groups.values(), receivers, tensor_bytes)
 
     def leave(self, name: str) -> None:
         if group := self._groups.pop(name, None):
@@ -95,6 +104,12 @@ class Broadcasts:
 
     async def _receive(self, group: Receivers, bucket: ReceiveBucket, check: Callable[[], None]) -> Whole | None:
         state, sizes = self._state, sizes_of(bucket.tensors)
+        try:
+            if group.gpus:
+                self._check_gpus(max(sizes, default=0))
+        except NoRoomError:
+            group.close()  # there is no room even to drain it
+            raise
         try:
             check()
             incoming = self._incoming_for(group, bucket)

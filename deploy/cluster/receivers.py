@@ -70,12 +70,20 @@ def share_ranks(wish: JoinGroup, stages: Collection[Host]) -> dict[str, list[tup
     return shares
 
 
+def gpus_of(wish: JoinGroup, stages: Collection[Host]) -> list[str]:
+    """Those on which the group's receivers take memory."""
+    if wish.backend != "nccl":
+        return []
+    return [host.device for share in share_ranks(wish, stages).values() for _, host in share]
+
+
 class Receivers:
     """Of one group. After any failure inside the group, it is closed."""
 
     def __init__(self, wish: JoinGroup, stages: Collection[Host]) -> None:
         self._wish = wish
         self._shares = share_ranks(wish, stages)
+        self.gpus = gpus_of(wish, stages)
         self.ranks = sum(map(len, self._shares.values()))
         self._actors: dict[str, Any] = {
             node: ray.remote(Receiver)
