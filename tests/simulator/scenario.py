@@ -156,7 +156,7 @@ class Scenario:
             self._speculate(rng)
 
     def look_ahead(self):
-        """With any layout and any drafter. It draws nothing, so the seeds that tests name stay as they are."""
+        """With any layout and any drafter."""
         self.limits["decode"] = replace(self.limits["decode"], lookahead=True)
 
     def _speculate(self, rng):

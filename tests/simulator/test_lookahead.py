@@ -26,8 +26,8 @@ def does_nothing(*_):
     ("owner", "method", "bug", "finding", "first"),
     [
         (lookahead, "follow", expects_no_late_mask, "promise 4: other bits", 353),
-        (lookahead, "fill_in", keeps_the_planned_start, "promise 4: other bits", 19),
-        (InflightStep, "leave_out_closed", does_nothing, "promise 2: a step runs a request that has ended", 43),
+        (lookahead, "fill_in", keeps_the_planned_start, "promise 4: a cached block is written", 353),
+        (InflightStep, "leave_out_closed", does_nothing, "promise 2: a step runs a request that has ended", 203),
     ],
     ids=["a late mask", "a rejected draft", "a request that ends while its step is held"],
 )

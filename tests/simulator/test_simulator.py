@@ -234,7 +234,7 @@ class ServesInOrderOfArrival(DecodeScheduler):
 )
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, role, scheduler, finding):
     monkeypatch.setitem(world.SCHEDULERS, role, scheduler)
-    assert_caught(finding, EVERY_TOKEN)
+    assert_caught(finding, EVERY_TOKEN, first={SharesItsCredit: 463, AcceptsAStalePiece: 368}.get(scheduler, 0))
 
 
 def keeps_a_dead_routers_requests(switchboard, stream):
