@@ -36,6 +36,8 @@ def start(device, monkeypatch):
     """Pipelines whose stages all lie on `device`, whatever the transport."""
     monkeypatch.setattr(pipelines, "resolve", lambda options, config, gpus: resolve(options, config, gpus=8))
     sizes = {"chunked_prefill_size": 128, "max_running_requests": 4, "page_size": 4}
+    if device.type == "cpu":  # a graph starts programs for the longest context, and the interpreter pays for each
+        sizes["context_length"] = 128
 
     def start(folder, dtype, **flags):
         flags |= {"device": device.type, "kernels": "triton", "dtype": dtype, "kv_cache_dtype": dtype}

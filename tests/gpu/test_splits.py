@@ -21,6 +21,12 @@ CASES = {
     "more-tiles-than-programs": (7, 1, 16, 16, 0, [(10, 20)]),
     "behind-a-chunk": (1, 1, 16, 16, 0, [(scratch.SHORT_QUERY + 1, 70), (3, 140)]),
 }
+LARGE_CASES = {
+    "a-draft-in-a-graph-for-many": (32, 8, 128, 16, 0, [(9, 60_000), (7, 0), *[(0, 0)] * 31]),
+    "the-longest-draft": (64, 4, 128, 16, 0, [(scratch.SHORT_QUERY, 30_000), (1, 9000)]),
+    "a-full-batch-and-a-prompt": (32, 8, 128, 16, 0, [(1 + i % 2, 40 + 11 * i) for i in range(200)] + [(16, 16)]),
+    "drafts-beside-a-chunk": (16, 8, 256, 16, 1024, [(9, 5000), (1, 700), (4, 1030), (2048, 3000)]),
+}
 
 
 @pytest.fixture(params=["ordinary", "deterministic"])
@@ -58,9 +64,11 @@ def reads_by_program(loads, tensor):
     return +reads
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | LARGE_CASES)
 def test_short_sequences_match_the_reference(kernels, case):
-    check_attention(kernels, CASES[case], kernels.dtype)
+    if case in LARGE_CASES and kernels.device.type == "cpu":
+        pytest.skip("too large for the interpreter")
+    check_attention(kernels, (CASES | LARGE_CASES)[case], kernels.dtype)
 
 
 def test_a_sink_takes_its_share_once_however_many_parts_there_are(kernels):
