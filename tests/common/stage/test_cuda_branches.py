@@ -15,6 +15,7 @@ from baton.common.stage.softmax import log_softmax, softmax
 from baton.common.transfer.routes import Overlap
 from baton.deploy.check import card
 from benchmarks.harness.quantized import write_quantized
+from tests.gpu.test_graphs import MODELS
 from tests.support import pipelines
 
 pretend = pytest.importorskip("tests.gpu.pretend")
@@ -216,6 +217,20 @@ def test_drafts_are_verified_and_made_in_graphs(gpu, tiny_model, caplog):
     pipeline.step([Work(0, 0, [5, 6, 7], pipeline.blocks(0, 5), sample=True, drafted=2, draft_room=1)]).samples()
     assert (replay.call_count, gpu.launches) == (2, ["rms_norm"] * 2)  # the two final norms
     assert "The drafter failed" not in caplog.text
+
+
+@pytest.fixture(params=["sparse", "recurrent"])
+def stateful_model(request, tmp_path):
+    return MODELS[request.param](tmp_path)
+
+
+def test_a_draft_beside_a_prompt_is_one_replay_whatever_the_state(stateful_model, gpu):
+    pipeline = start(stateful_model, speculative_algorithm="ngram", max_total_tokens=None, context_length=64)
+    pipeline.begin(0, [5], SAMPLINGS[0])
+    replay = gpu.cuda.CUDAGraph.return_value.replay
+    del gpu.launches[:]
+    pipeline.step([pipeline.work(0, 0, [5, 6, 7], sample=True, drafted=2), pipeline.work(1, 0, [7] * 4)]).samples()
+    assert (replay.call_count, gpu.launches) == (1, ["rms_norm"])
 
 
 def test_the_deterministic_kernels_take_every_product_and_compile_nothing_after_warm_up(gpu, tiny_model):
