@@ -78,6 +78,7 @@ def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(request, dev
 @pytest.mark.parametrize("role", ["sender", "receiver"])
 def test_a_killed_peer_on_the_same_gpu_leaves_no_memory_and_no_wrong_bit(gpu, monkeypatch, role, allocator):
     """Run it on a GPU that nothing else uses. `allocator` is the peer's."""
+    torch.zeros(1, device=gpu)  # so that this process has read the variable already
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
 
     def free_bytes():
