@@ -35,7 +35,7 @@ from baton.common.speculation.length import Prices
 from baton.common.speculation.lookup import Lookup
 from baton.common.speculation.speculator import Speculator
 from baton.common.speculation.step_time import KNEE_ROWS
-from baton.common.stage.draws import NO_DRAWS, draw, verify_in_turn
+from baton.common.stage.draws import NO_DRAWS, Draws, draw, verify_in_turn
 from baton.common.stage.feed import Inputs, LeftOff, step_inputs
 from baton.common.stage.model import Forward, always
 from baton.common.stage.pages import Pages
@@ -345,8 +345,12 @@ class Runner:
         logits = self._vocabulary.logits(sampled) if len(sampled) else None
         # The device has this whole step to work on by now, so the host may wait for the one before.
         real_works = inputs.real_works() if inputs.real_works else None
-        samples, is_ready = self._sample(real_works or works, logits, taps, began)
-        return Forward(None, prompt_logprobs, samples, is_ready, real_works)
+        works = real_works or works
+        draws = NO_DRAWS if logits is None else self._draw(works, logits)
+        del logits  # in the plan, a drafter's take their place
+        self._left_off = draws.left_off
+        samples = self._with_drafts(works, draws, taps, began)
+        return Forward(None, prompt_logprobs, samples, draws.is_ready, real_works)
 
     def _run(self, inputs: Tensor, batches: Sequence[Batch], program: Program, keep: Tensor | None) -> Tensor:
         """Tokens or activations in, activations out. It touches only tensors on the device."""
@@ -362,25 +366,25 @@ class Runner:
     def _score(self, works: Sequence[Work], hidden: Tensor) -> tuple[Logprobs, ...]:
         return score_works(works, hidden, self._vocabulary.logits, score_rows(self._config.vocab_size))
 
-    def _sample(
-        self, works: Sequence[Work], logits: Tensor | None, taps: Tensor | None, began: float
-    ) -> tuple[Samples, Callable[[], bool]]:
-        """The samples, and whether they could be had without waiting."""
-        speculator, sampler = self.speculator, self._sampler
+    def _draw(self, works: Sequence[Work], logits: Tensor) -> Draws:
+        assert self._sampler is not None, "only a decode pipeline samples"
         sampling = [work for work in works if work.sample]
-        if speculator is not None and not isinstance(speculator, AheadSpeculator):
-            verified = verify_in_turn(sampler, sampling, logits) if sampler and logits is not None else []
-            drafted = speculator.after_step(works, verified, taps, began)
-            return lambda: drafted, always
+        if self.speculator is None or isinstance(self.speculator, AheadSpeculator):
+            return draw(self._sampler, sampling, logits)
+        return Draws(None, None, verify_in_turn(self._sampler, sampling, logits).copy, always)
 
-        draws = draw(sampler, sampling, logits) if sampler and logits is not None else NO_DRAWS
-        samples, self._left_off = draws.samples, draws.left_off
-        if isinstance(speculator, DeviceSpeculator):
-            guesses, samples = speculator.launch_guesses(works, samples, began, draws.unread, taps)
-            self._left_off = draws.left_off and draws.left_off._replace(guesses=guesses)
-        elif speculator is not None:
-            samples = speculator.launch(works, samples, began)
-        return samples, draws.is_ready
+    def _with_drafts(self, works: Sequence[Work], draws: Draws, taps: Tensor | None, began: float) -> Samples:
+        speculator = self.speculator
+        if speculator is None:
+            return draws.samples
+        if not isinstance(speculator, AheadSpeculator):
+            return speculator.after_step(works, draws.samples(), taps, began).copy
+        if not isinstance(speculator, DeviceSpeculator):
+            return speculator.launch(works, draws.samples, began)
+        guesses, samples = speculator.launch_guesses(works, draws.samples, began, draws.unread, taps)
+        if draws.left_off:
+            self._left_off = draws.left_off._replace(guesses=guesses)
+        return samples
 
 
 @contextmanager
