@@ -36,9 +36,11 @@ def step_inputs(
 ) -> Inputs:
     """Only rank 0 has `left_off`. There are `real_works` if a work has slack, or has FEED and they are to be `read`."""
     tokens: list[int] = []
+    fed = []
     for work in works:
         tokens += work.tokens
-    fed = [work.request for work in works if work.tokens[0] == FEED]
+        if work.tokens[0] == FEED:
+            fed.append(work.request)
     if not fed:
         return Inputs(upload(tokens, device))
     count = len(tokens)

@@ -93,6 +93,7 @@ class _Logprobs:
 class _Slice:
     """Some rows of a draw. The tensors are on their way to the host."""
 
+    rows: int
     finite: Tensor
     all_masked: Tensor | None = None
     errors: dict[int, Error] = field(default_factory=dict)
@@ -156,9 +157,10 @@ class TokenDraw:
             samples: list[Sample] = []
             for part in self._slices:
                 start = len(samples)
-                samples += part.samples(tokens[start : start + len(part.finite)])
+                samples += part.samples(tokens[start : start + part.rows])
             self._samples = samples
-            self._add_to_histories(samples)
+            if self._readers:
+                self._add_to_histories(samples)
         return self._samples
 
     def _add_to_histories(self, samples: list[Sample]) -> None:
@@ -209,12 +211,13 @@ class TokenSampler:
         sequences = [self._sequences[request] for request in requests]
         if all(sequence.argmax_only for sequence in sequences):
             tokens, finite = self.arrays.argmax_and_finite(logits)
-            return TokenDraw(self.arrays, tokens, [_Slice(self.arrays.download(finite))])
+            return TokenDraw(self.arrays, tokens, [_Slice(len(sequences), self.arrays.download(finite))])
         readers = {row: sequence for row, sequence in enumerate(sequences) if sequence.reads_history}
         for sequence in readers.values():
             if sequence.unread:
                 sequence.unread.result()
-        wait_for_masks([sequence.grammar for sequence in readers.values() if sequence.grammar], self.arrays)
+        if readers:
+            wait_for_masks([each.grammar for each in readers.values() if each.grammar], self.arrays)
         if assumed:
             sequences = [sequence.assuming(tokens) for sequence, tokens in zip(sequences, assumed, strict=True)]
 
@@ -234,7 +237,7 @@ class TokenSampler:
         self, logits: Tensor, sequences: list[_Sequence], positions: Sequence[int]
     ) -> tuple[Tensor, _Slice]:
         arrays = self.arrays
-        part = _Slice(finite=arrays.download(arrays.finite(logits)))
+        part = _Slice(len(sequences), finite=arrays.download(arrays.finite(logits)))
         penalized: list[tuple[int, Penalties, int]] = []
         # Rows that want as many top logprobs go together, since the order of ties in topk depends on k.
         raw_rows: defaultdict[int, list[int]] = defaultdict(list)
