@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from baton.common.errors import UserError
 from baton.deploy.bench.client import Client, Outcome
 from baton.deploy.bench.results import Result, summarise
-from baton.deploy.bench.workloads import Chat, Request, Workload
+from baton.deploy.bench.workloads import Chat, Request, TraceRequest, Workload
 
 
 def run(client: Client, workload: Workload, warm_up: Request) -> Result:
@@ -32,7 +32,7 @@ async def _run(client: Client, workload: Workload, warm_up: Request, advance: Ca
     slots = asyncio.Semaphore(workload.concurrency or len(workload.requests))
     origin = perf_counter()
 
-    async def send(request: Request | Chat) -> Outcome:
+    async def send(request: Request | TraceRequest | Chat) -> Outcome:
         await asyncio.sleep(origin + request.arrival - perf_counter())
         async with slots:
             if isinstance(request, Chat):

@@ -1,9 +1,10 @@
 """The workloads: which requests are sent when, and which figures come of them."""
 
 import random
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import mean, median
 
@@ -13,6 +14,7 @@ from baton.deploy.bench.limits import DEFAULT_LIMITS, Limits
 from baton.deploy.bench.traces import BLOCK_TOKENS, TraceRow, read_trace
 
 MOST_PROMPT_TOKENS = 100_000_000  # prompts are made beforehand, at about 40 bytes a token
+_MOST_TRACE_BLOCKS = 1_000_000  # different ones, at 2 KB each
 _TRACE_LONGEST_INPUT = 32_768
 _TRACE_INPUT_SCALE = 16
 _TRACE_OUTPUT_SCALE = 4
@@ -28,6 +30,20 @@ class Request:
 
 
 @dataclass(frozen=True)
+class TraceRequest:
+    """Its prompt is joined when it is sent, since those of a long trace would not fit in memory."""
+
+    blocks: Sequence[Sequence[int]]
+    prompt_tokens: int
+    output_tokens: int
+    arrival: float
+
+    @property
+    def prompt(self) -> list[int]:
+        return list(islice(chain.from_iterable(self.blocks), self.prompt_tokens))
+
+
+@dataclass(frozen=True)
 class Chat:
     text: str
     most_tokens: int
@@ -39,7 +55,7 @@ class Chat:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: Sequence[Request | Chat]
+    requests: Sequence[Request | TraceRequest | Chat]
     figures: Callable[[Sequence[Outcome]], Figures] | None = None  # asked only if no request failed
     concurrency: int | None = None  # None: every request is sent when it arrives
     rate: float | None = None  # of Poisson arrivals
@@ -108,8 +124,6 @@ def _rows_as_they_are(path: Path, count: int | None) -> list[TraceRow]:
     rows = list(islice(read_trace(path), count))
     if len(rows) < (count or 1):
         raise UserError(f"{path} has {len(rows)} rows, fewer than {count or 1}.")
-    if sum(row.input_length for row in rows) > MOST_PROMPT_TOKENS:
-        raise UserError(f"A run takes at most {MOST_PROMPT_TOKENS:,} prompt tokens; replay fewer with --requests.")
     return rows
 
 
@@ -174,12 +188,13 @@ class Workloads:
             first = min(row.timestamp for row in rows)
             arrivals = [(row.timestamp - first) / 1000 for row in rows]
         distinct = {block for row in rows for block in row.hash_ids}
-        blocks = {block: self._tokens(BLOCK_TOKENS // input_scale) for block in distinct}
+        if len(distinct) > _MOST_TRACE_BLOCKS:
+            raise UserError(f"A run takes at most {_MOST_TRACE_BLOCKS:,} different blocks; give fewer --requests.")
+        blocks = {block: array("I", self._tokens(BLOCK_TOKENS // input_scale)) for block in distinct}
         requests = []
         for row, arrival in zip(rows, arrivals, strict=True):
-            tokens = [token for block in row.hash_ids for token in blocks[block]]
-            prompt = tokens[: max(row.input_length // input_scale, 1)]
-            requests.append(Request(prompt, max(row.output_length // output_scale, 1), arrival))
+            lengths = max(row.input_length // input_scale, 1), max(row.output_length // output_scale, 1)
+            requests.append(TraceRequest([blocks[block] for block in row.hash_ids], *lengths, arrival))
         return Workload("trace", requests, concurrency=self._concurrency, rate=rate, note=note)
 
     def text(self, prompts: Sequence[str], most_tokens: int, temperature: float) -> Workload:

@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 from itertools import pairwise
 from statistics import mean, stdev
@@ -45,6 +46,16 @@ def test_a_trace_is_scaled_down_with_its_shared_prefixes_and_without_its_longest
     assert requests[0].prompt[:32] == requests[1].prompt[:32]
     assert requests[0].prompt[32:64] != requests[1].prompt[32:64]
     assert make.trace(trace, 3, 1.0).requests[0].prompt[:32] != requests[0].prompt[:32]
+
+
+def test_a_trace_as_it_is_is_limited_by_its_different_blocks_and_not_by_its_tokens(tmp_path, monkeypatch):
+    row = {"timestamp": 0, "input_length": 512 * 200, "output_length": 1, "hash_ids": list(range(200))}
+    (tmp_path / "long").write_text((json.dumps(row) + "\n") * 1000)
+    requests = Workloads().trace(tmp_path / "long", None, None, as_is=True).requests
+    assert len(requests) * len(requests[-1].prompt) == 102_400_000
+    monkeypatch.setattr("baton.deploy.bench.workloads._MOST_TRACE_BLOCKS", 199)
+    with pytest.raises(UserError, match="at most 199 different blocks"):
+        Workloads().trace(tmp_path / "long", 1, None, as_is=True)
 
 
 @pytest.mark.parametrize(
