@@ -1,5 +1,6 @@
 """The flags of `baton profile` and `baton size`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -67,15 +68,19 @@ def size(
     """
     if rate is not None and not _RATES[0] <= rate <= _RATES[1]:
         raise UserError("--rate should be from {:g} to {:g} requests a second.".format(*_RATES))
-    limits = {name: _limit(name, text) for name, text in (("ttft", ttft), ("tpot", tpot)) if text is not None}
+    ttft_limit, tpot_limit = _limit("ttft", ttft, config.ttft), _limit("tpot", tpot, config.tpot)
     from baton.deploy.sizing.command import Question, size
     from baton.deploy.sizing.prediction import Targets
 
-    question = Question(profile, card, input_len, output_len, rate, trace, Targets(**limits), devices, requests)
+    targets = Targets(ttft_limit, tpot_limit)
+    question = Question(profile, card, input_len, output_len, rate, trace, targets, devices, requests)
     size(config, question, plot, as_json)
 
 
-def _limit(flag: str, text: str) -> float:
+def _limit(flag: str, text: str | None, configured: float | None) -> float:
+    """The config file of a server that autoscales has its limits."""
+    if text is None:
+        return configured or math.inf
     try:
         return parse_seconds(text)
     except ValueError as error:

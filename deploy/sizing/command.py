@@ -83,7 +83,7 @@ def answer_to(launch: Config, question: Question) -> tuple[report.Report, str | 
     config = read_configs(launch)
     profile, source = _profile(question, config, launch.options())
     planner = Planner(config, profile)
-    lone = planner.resolve(_lone(launch.options(), profile))
+    lone = planner.resolve(_lone(launch.options(), profile.device.kind))
     if lone.speculative_algorithm == "ngram" and launch.speculative_algorithm == "auto":
         launch = launch.model_copy(update={"speculative_algorithm": "none"})  # so that the line runs what is predicted
     given = with_flags(launch.options(), device=profile.device.kind)
@@ -121,10 +121,10 @@ def _check_flags(question: Question) -> None:
         raise UserError("Say what the load is, with --input-len, --output-len and --rate, or with --trace FILE.")
 
 
-def _lone(given: Options, profile: Profile) -> Options:
+def _lone(given: Options, device: str) -> Options:
     """The smallest layout, which settles all that does not depend on the layout."""
     shape = dict.fromkeys(SHAPE_FLAGS)
-    return with_flags(given, device=profile.device.kind, prefill_replicas=0, decode_replicas=1, **shape)
+    return with_flags(given, device=device, prefill_replicas=0, decode_replicas=1, **shape)
 
 
 def _profile(question: Question, config: ModelConfig, given: Options) -> tuple[Profile, str]:
@@ -139,12 +139,10 @@ def _profile(question: Question, config: ModelConfig, given: Options) -> tuple[P
         )
     if question.profile:
         check_model(profile, question.profile, config)
-        check_settings(profile, question.profile, Planner(config, profile).resolve(_lone(given, profile)))
+        check_settings(profile, question.profile, Planner(config, profile).resolve(_lone(given, kind)))
         return profile, f"Step times are from the profile {question.profile}."
     card = published.card_named(question.card or published.USUAL_CARD)
-    options = resolve(
-        with_flags(given, prefill_replicas=0, decode_replicas=1, **dict.fromkeys(SHAPE_FLAGS)), config, gpus=1
-    )
+    options = resolve(_lone(given, kind), config, gpus=1)
     widths = sorted({*USUAL_WIDTHS, given.prefill_tp, given.decode_tp})
     source = (
         f"No profile was given, so this is an estimate from the {card.name}'s published rates, at "
@@ -169,7 +167,11 @@ def _load(question: Question, context: int) -> tuple[Load, list[str]]:
     if refused := len(rows) - len(served):
         notes.append(f"Left out: {refused:,} of the trace's {len(rows):,} requests, which exceed the context.")
     load = TraceLoad.of(served)
-    return load.at_rate(question.rate) if question.rate else load, notes
+    if question.rate is None:
+        return load, notes
+    if load.is_one_burst:
+        raise UserError(f"All the requests of {question.trace} arrive at once, so --rate cannot change its speed.")
+    return load.at_rate(question.rate), notes
 
 
 def _as_given(
@@ -189,11 +191,13 @@ def _as_given(
 
 
 def _curve(layout: Candidate, load: Load, requests: int | None, deadline: float) -> list[report.Point]:
+    points = [report.Point(load.demand.rate, layout.prediction)]
+    if load.is_one_burst:
+        return points
     most = capacity(layout.deployment, load.demand)
     if requests and Run(layout.deployment, load, requests).effort > _CURVE_EFFORT / len(_CURVE):
         requests = None
     effort = Effort(_CURVE_EFFORT, deadline if requests is None else math.inf, requests)
-    points = [report.Point(load.demand.rate, layout.prediction)]
     for rate in (share * most for share in _CURVE):
         if abs(rate - load.demand.rate) > 0.05 * most:
             points.append(report.Point(rate, effort.predict(layout.deployment, load.at_rate(rate))))
@@ -203,7 +207,10 @@ def _curve(layout: Candidate, load: Load, requests: int | None, deadline: float)
 def _why_none(search: Search, question: Question) -> str:
     devices = count(question.devices or USUAL_DEVICES, "device")
     if not search.tried:
-        return f"No layout fits {devices}. {search.obstacle}"
+        if not search.obstacles:
+            return f"The profile has no times for a TP that fits {devices}."
+        largest = max(search.obstacles)
+        return f"No layout fits {devices}. On {count(largest, 'device')}: {search.obstacles[largest]}"
 
     def distance(each: Candidate) -> tuple[float, float]:
         prediction = each.prediction
@@ -235,6 +242,10 @@ def _method_notes(best: Candidate, load: Load, profile: Profile) -> list[str]:
         notes.append(
             f"The figures are of {prediction.requests:,} simulated requests{where}{part}. --requests runs more."
         )
+        if load.requests < math.inf:
+            notes.append(
+                "TPOT is that stretch's. TTFT is scaled from it to the trace, by a simpler model of the queue."
+            )
     if profile.device.kind == "cpu" and not best.deployment.on_one_host:
         notes.append("Each stage needs a host of its own, so start Ray's workers with --num-cpus 1.")
     return notes

@@ -40,7 +40,7 @@ class Estimate:
         return max(self.busy.values()) < 1
 
 
-class _Reading(NamedTuple):
+class Reading(NamedTuple):
     """Of one prompt."""
 
     seconds: float  # from its first chunk to its last
@@ -87,7 +87,8 @@ def estimate(deployment: Deployment, demand: Demand) -> Estimate:
         wait = _wait_seconds(readers, served * reading, service, chance)
         sending = min(prompt, limits.chunk_tokens) * limits.paging.token_bytes + limits.paging.largest_point
         transfer = sending / deployment.network.bytes_per_second if deployment.reader == "prefill" else 0.0
-        return costs.request + wait + _read(reader, prompt, 0, in_turns).seconds + transfer + 2 * step(streams)
+        read = read_prompt(reader, prompt, 0, in_turns).seconds
+        return costs.request + wait + read + transfer + 2 * step(streams)
 
     tpots = (tpot, crowded + met) if demand.output > 1 else (0.0, 0.0)
     latencies = Latencies(ttft(demand.uncached_p50, 0.5), ttft(demand.uncached_p99, 0.01), *tpots)
@@ -116,20 +117,20 @@ def _token_seconds(spec: PipelineSpec, streams: float, context: float, in_turns:
     return sum(stages) * steps if in_turns else max(sum(stages), max(stages) * steps)
 
 
-def _read(spec: PipelineSpec, tokens: float, cached: float, in_turns: bool) -> _Reading:
+def read_prompt(spec: PipelineSpec, tokens: float, cached: float, in_turns: bool) -> Reading:
     chunk = max(min(round(tokens), spec.limits.chunk_tokens), 1)
     chunks = max(tokens / chunk, 1)
     starts = [cached + (tokens - chunk) * (place + 0.5) / _CHUNKS_TIMED for place in range(_CHUNKS_TIMED)]
     timed = [_stage_seconds(spec, (m.Work(0, max(round(start), 0), [0] * chunk),)) for start in starts]
     stages = [sum(times) / _CHUNKS_TIMED for times in zip(*timed, strict=True)]
     pace = sum(stages) if in_turns else max(stages)
-    return _Reading(sum(stages) + (chunks - 1) * pace, chunks * pace)
+    return Reading(sum(stages) + (chunks - 1) * pace, chunks * pace)
 
 
 def _service_seconds(spec: PipelineSpec, tokens: float, cached: float, in_turns: bool) -> float:
     """Short prompts that wait go into one step together."""
     together = max(spec.limits.chunk_tokens / tokens, 1)
-    return _read(spec, together * tokens, cached, in_turns).busy_seconds / together
+    return read_prompt(spec, together * tokens, cached, in_turns).busy_seconds / together
 
 
 def _wait_seconds(servers: int, busy: float, service: float, chance: float) -> float:

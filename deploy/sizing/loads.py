@@ -48,6 +48,10 @@ class Load(Protocol):
     def requests(self) -> float:
         """How many it has in all."""
 
+    @property
+    def is_one_burst(self) -> bool:
+        """Whether they all arrive at once, so that it has no rate to change."""
+
     def at_rate(self, rate: float) -> Self: ...
 
     def stretch(self, count: int) -> list[Arrival]:
@@ -60,6 +64,7 @@ class SteadyLoad:
     input_tokens: int
     output_tokens: int
     requests = math.inf
+    is_one_burst = False
 
     @property
     def demand(self) -> Demand:
@@ -100,10 +105,14 @@ class TraceLoad:
     def requests(self) -> float:
         return len(self.arrivals)
 
+    @property
+    def is_one_burst(self) -> bool:
+        return self.arrivals[0].time == self.arrivals[-1].time
+
     @cached_property
     def demand(self) -> Demand:
         arrivals, count = self.arrivals, len(self.arrivals)
-        uncached = sorted(_uncached_tokens(arrivals))
+        uncached = sorted(uncached_tokens(arrivals))
         output = sum(each.output_tokens for each in arrivals)
         return Demand(
             rate=self.speed * count / max(arrivals[-1].time - arrivals[0].time, _LEAST_SPAN),
@@ -134,13 +143,19 @@ class TraceLoad:
         return [each._replace(time=(each.time - origin) / self.speed) for each in arrivals[first : first + count]]
 
 
-def _uncached_tokens(arrivals: Sequence[Arrival]) -> list[int]:
-    seen: set[int] = set()
-    tokens = []
+def uncached_tokens(arrivals: Sequence[Arrival], remembered: float = math.inf) -> list[int]:
+    """Of each prompt. The cache forgets a block once `remembered` new tokens have been read since its last use."""
+    last_used: dict[int, int] = {}
+    tokens, read = [], 0
     for arrival in arrivals:
-        cached = next((place for place, block in enumerate(arrival.blocks) if block not in seen), len(arrival.blocks))
-        tokens.append(max(arrival.input_tokens - cached * BLOCK_TOKENS, 1))
-        seen.update(arrival.blocks)
+        cached = 0
+        for block in arrival.blocks:
+            if block not in last_used or read - last_used[block] >= remembered:
+                break
+            cached += BLOCK_TOKENS
+        tokens.append(max(arrival.input_tokens - cached, 1))
+        read += tokens[-1]
+        last_used |= dict.fromkeys(arrival.blocks, read)
     return tokens
 
 

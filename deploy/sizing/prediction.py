@@ -2,17 +2,23 @@
 
 Simulating a token takes about as long as a real scheduler takes over it, so a large cluster is stood in for by a few of
 its pipelines, with their share of the requests. Effort is counted and not timed, so answers repeat.
+
+Of a long trace, the busiest stretch is simulated. Its first tokens come far later than most of the trace's, so it only
+says by how much to correct a `replay` of the whole.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
 from baton.common.messages import Role
 from baton.deploy.sizing.deployment import Deployment
 from baton.deploy.sizing.estimate import Estimate, Latencies, estimate
 from baton.deploy.sizing.loads import Arrival, Load, percentile
+from baton.deploy.sizing.replay import reading_seconds
 from baton.deploy.sizing.simulation import Simulation
 from baton.router.dispatch.traces import Trace
 
@@ -22,6 +28,7 @@ _ON_SHARED_CORES = 2  # times as much for a step
 _USUAL_EFFORT = 1.6
 _LONG_EFFORT = 4.0  # for a trace, whose requests differ, and for one host, which has few layouts
 _MOST_REQUESTS = 4000
+_MOST_REPLAYED = 5000
 
 # In lifetimes of a request: the run before the first request that counts, and after the last.
 _LEAD_IN, _TAIL = 1.5, 1.0
@@ -81,7 +88,11 @@ class Run:
         self.effort = self._requests * each
 
     def estimated(self) -> Prediction:
-        return Prediction(self._estimate.latencies, self._estimate, self._estimate.keeps_up, requests=0)
+        latencies = self._estimate.latencies
+        if self._load.requests < math.inf:
+            whole = self._replay_of_the_trace
+            latencies = latencies._replace(ttft_p50=percentile(whole, 50), ttft_p99=percentile(whole, 99))
+        return Prediction(latencies, self._estimate, self._estimate.keeps_up, requests=0)
 
     def simulated(self) -> Prediction:
         arrivals = self._arrivals()
@@ -89,10 +100,36 @@ class Run:
         traces = simulate(self._deployment, self._counts, routers, arrivals)
         lead_in, tail = self._uncounted
         # A first token does not depend on later requests, nor much on how full decode is if prefill reads the prompt.
-        ttfts = list(map(_ttft, traces[lead_in // 4 if "prefill" in self._counts else lead_in :]))
+        first = lead_in // 4 if "prefill" in self._counts else lead_in
+        ttfts = list(map(_ttft, traces[first:]))
         tpots = [_tpot(trace) for trace in traces[lead_in : len(traces) - tail] if trace.completion_tokens > 1]
+        latencies = latencies_from(ttfts, tpots)
+        if len(arrivals) < self._load.requests < math.inf:
+            p50, p99 = self._of_the_trace(sorted(ttfts), sorted(self._replay(self._counts, arrivals)[first:]))
+            latencies = latencies._replace(ttft_p50=p50, ttft_p99=p99)
         keeps_up = self._is_whole or self._estimate.keeps_up
-        return Prediction(latencies_from(ttfts, tpots), self._estimate, keeps_up, len(traces), self._share)
+        return Prediction(latencies, self._estimate, keeps_up, len(traces), self._share)
+
+    def _of_the_trace(self, simulated: list[float], replayed: list[float]) -> tuple[float, float]:
+        """The median TTFT and the 99th percentile, given a stretch's times both ways, in order of size."""
+        # A stretch has few requests, which may be lucky at one percentile.
+        least = max(fmean(simulated) / fmean(replayed), 1)
+
+        def corrected(percent: float) -> float:
+            factor = max(percentile(simulated, percent) / percentile(replayed, percent), least)
+            return factor * percentile(self._replay_of_the_trace, percent)
+
+        return corrected(50), max(corrected(50), corrected(99))
+
+    @cached_property
+    def _replay_of_the_trace(self) -> list[float]:
+        return sorted(self._replay(self._deployment.counts, self._load.stretch(max(_MOST_REPLAYED, self._requests))))
+
+    def _replay(self, counts: Mapping[Role, int], arrivals: Sequence[Arrival]) -> list[float]:
+        """The TTFT of each."""
+        deployment = self._deployment
+        rest = deployment.router_costs.request + 2 * self._estimate.latencies.tpot_p50  # as in the estimate
+        return [seconds + rest for seconds in reading_seconds(deployment, counts[deployment.reader], arrivals)]
 
     def _arrivals(self) -> list[Arrival]:
         """The roles' shares differ by rounding. Answers are stretched by as much, so that each role has its load."""

@@ -88,7 +88,7 @@ def _prediction_json(report: Report, prediction: Prediction) -> dict[str, Any]:
 
 def as_text(report: Report) -> str:
     demand = report.demand
-    load = f"{demand.rate:.3g} requests/s of {demand.input:,.0f} tokens in and {demand.output:,.0f} out"
+    load = f"{_rate(demand.rate)} requests/s of {demand.input:,.0f} tokens in and {demand.output:,.0f} out"
     blocks = [f"{report.launch.model} on {report.device.name}, at {load}", _table(report)]
     best = report.layouts[0]
     blocks.append(report.line_for(best))
@@ -135,7 +135,7 @@ def _plot(report: Report) -> str:
     lines = [f"Latency against rate, on {count(report.layouts[0].deployment.devices, 'device')}"]
     lines.append(f"Requests/s  {'TTFT p99':<{len(ttfts[0])}}  TPOT p99")
     for point, ttft, tpot in zip(report.curve, ttfts, tpots, strict=True):
-        lines.append(f"{point.rate:>10.3g}  {ttft}  {tpot}  {_remark(report, point.prediction)}".rstrip())
+        lines.append(f"{_rate(point.rate):>10}  {ttft}  {tpot}  {_remark(report, point.prediction)}".rstrip())
     return "\n".join(lines)
 
 
@@ -148,6 +148,10 @@ def _bars(values: list[float], limit: float) -> list[str]:
             cells[int(_BAR * limit / full)] = "|"
         bars.append(f"{duration(value):>8} {''.join(cells)}")
     return bars
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def duration(seconds: float) -> str:

@@ -64,13 +64,13 @@ class Effort:
             return _corrected(run.estimated(), corrections)
         self.left -= run.effort
         prediction = run.simulated()
-        pairs = zip(prediction.latencies, prediction.estimate.latencies, strict=True)
+        pairs = zip(prediction.latencies, run.estimated().latencies, strict=True)
         corrections.append([simulated / guess if guess else 1.0 for simulated, guess in pairs])
         return prediction
 
 
 def _corrected(guess: Prediction, corrections: list[list[float]]) -> Prediction:
-    """The formulas miss a trace's bursts, and would pass layouts like those that have just failed."""
+    """An estimate leaves much out, and would pass layouts like those that have just failed."""
     if not corrections:
         return guess
     factors = [max(median(column), 1.0) for column in zip(*corrections, strict=True)]
@@ -95,7 +95,7 @@ class Search:
         self._most_devices, self._effort = most_devices, effort
         self._is_cpu = planner.profile.device.kind == "cpu"
         self.tried: list[Candidate] = []
-        self.obstacle: UserError | None = None  # why the last shape that did not fit did not
+        self.obstacles: dict[int, UserError] = {}  # why a colocated pipeline did not fit, by its devices
         self.was_cut_short = False  # so a layout with fewer pipelines than the best may do
 
     def run(self) -> list[Candidate]:
@@ -119,12 +119,19 @@ class Search:
         tp = self._planner.profile.ranks[0].tp
         for prefill in (None, Shape(tp, 1), Shape(tp, 2)):
             if fitted := self._fit(Shape(tp, 1), prefill, on_one_host=True):
-                run = Run(fitted[1], self._load)
-                is_hopeless = max(run.estimated().estimate.busy.values()) > _HOPEFUL and self._load.requests == math.inf
-                prediction = run.estimated() if is_hopeless else self._effort.predict(fitted[1], self._load)
-                self.tried.append(Candidate(*fitted, prediction))
+                options, deployment = fitted
+                prediction = Run(deployment, self._load).estimated()
+                if not self._is_hopeless(prediction):
+                    prediction = self._effort.predict(deployment, self._load)
+                self.tried.append(Candidate(options, deployment, prediction))
                 if prediction.meets(self._targets):
                     yield self.tried[-1]
+
+    def _is_hopeless(self, guess: Prediction) -> bool:
+        """A trace ends, so it may be served in time even if it comes faster than it can be."""
+        if self._load.requests == math.inf:
+            return max(guess.estimate.busy.values()) > _HOPEFUL
+        return guess.latencies.ttft_p99 > _HOPEFUL * self._targets.ttft
 
     # By estimate
 
@@ -194,7 +201,8 @@ class Search:
             options = self._planner.resolve(with_flags(self._given, **layout))
             return options, deploy_for(self._planner, options, self._load, on_one_host=on_one_host)
         except UserError as error:
-            self.obstacle = self.obstacle or error
+            if not prefill:
+                self.obstacles[decode.tp * decode.pp] = error
             return None
 
     # By simulation
@@ -207,18 +215,37 @@ class Search:
             options = _with_replicas(options, "decode", max(options.decode_replicas, 2))
         if shard_count(options) > self._most_devices:
             return None
-        best, step = self._try(options), 1
+        best, step = self._try(self._with_enough_readers(options)), 1
         while not best.prediction.meets(self._targets):
             role = self._at_fault(best)
             too_few[role] = count = best.options.replicas(role)
-            room = (self._most_devices - best.deployment.devices) // best.deployment.specs[role].devices
-            more = min(max(step, count // 8), room, MOST_REPLICAS - count)
+            more = min(max(step, count // 8), self._room(best.deployment, role))
             if more < 1:
                 return None
             best, step = self._try(_with_replicas(best.options, role, count + more), keep), 2 * step
         for role in too_few:
             best = self._shrink(best, role, too_few[role], keep)
         return best
+
+    def _with_enough_readers(self, options: ResolvedOptions) -> ResolvedOptions:
+        """For a trace's bursts. Simulations are too few to spend on layouts that its replay already rules out."""
+        if self._load.requests == math.inf:
+            return options
+        deployment = deploy_for(self._planner, options, self._load, on_one_host=False)
+        role = deployment.reader
+
+        def is_enough(count: int) -> bool:
+            guess = Run(deployment.with_count(role, count), self._load).estimated()
+            return guess.latencies.ttft_p99 <= self._targets.ttft
+
+        fewest = deployment.counts[role]
+        counts = range(fewest, fewest + self._room(deployment, role))
+        return _with_replicas(options, role, fewest + bisect_left(counts, True, key=is_enough))
+
+    def _room(self, deployment: Deployment, role: Role) -> int:
+        """How many more pipelines that role may have."""
+        fitting = (self._most_devices - deployment.devices) // deployment.specs[role].devices
+        return min(fitting, MOST_REPLICAS - deployment.counts[role])
 
     def _shrink(self, best: Candidate, role: Role, too_few: int, keep: float) -> Candidate:
         """In steps that double, and then by bisection."""

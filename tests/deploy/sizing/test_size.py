@@ -15,8 +15,9 @@ from baton.deploy.sizing import command, prediction, processes
 from baton.deploy.sizing import profile as p
 from baton.deploy.sizing.deployment import Planner
 from baton.deploy.sizing.estimate import capacity, estimate
-from baton.deploy.sizing.loads import Arrival, SteadyLoad, TraceLoad
+from baton.deploy.sizing.loads import Arrival, SteadyLoad, TraceLoad, uncached_tokens
 from baton.deploy.sizing.prediction import Run
+from baton.deploy.sizing.replay import reading_seconds
 from baton.deploy.sizing.search import Effort
 from baton.deploy.sizing.times import StageTimes
 from tests.support.shapes import write_shape
@@ -165,6 +166,59 @@ def test_a_trace_keeps_its_shared_prefixes_and_says_what_it_leaves_out(size, pat
         return answer["layouts"][0]["ttft_p50_s"]
 
     assert ttft([1, 2]) < 0.6 * ttft([3, 4])
+
+
+def write_trace(path, rows):
+    lines = [{"timestamp": 1000 * at, "input_length": tokens, "output_length": 2} for at, tokens in rows]
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def test_a_long_trace_is_judged_by_its_own_99th_percentile_and_not_by_its_worst_request(size, path, tmp_path):
+    trace = write_trace(tmp_path / "trace", [(10 * number, 600 if number == 150 else 20) for number in range(300)])
+    (layout, *_) = size(f"--profile {path} --trace {trace} --ttft 0.5 --devices 1 --json")["layouts"]
+    assert 0 < layout["simulated_requests"] < 100
+    assert layout["ttft_p99_s"] == pytest.approx(layout["ttft_p50_s"], rel=0.3)
+
+
+def test_the_one_simulation_goes_to_a_layout_that_can_take_the_traces_bursts(size, path, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "_SEARCH_EFFORT", 0.03)
+    trace = write_trace(tmp_path / "trace", [(100 * (number // 6), 200) for number in range(12)])
+    (layout, *_) = size(f"--profile {path} --trace {trace} --ttft 1 --devices 8 --json")["layouts"]
+    assert layout["simulated_requests"] == 12 and layout["devices"] >= 6
+
+
+def test_a_replay_shares_a_pipeline_among_the_prompts_that_meet_there(model, profile):
+    deployment = deploy(model, profile, prefill_replicas=0)
+    arrivals = [Arrival(time, 256, 1, [number]) for number, time in enumerate([0, 0, 100])]
+    *together, alone = reading_seconds(deployment, 1, arrivals)
+    assert together == pytest.approx([2 * alone] * 2)
+    assert reading_seconds(deployment, 2, arrivals) == pytest.approx([alone] * 3)
+
+
+def test_a_cache_forgets_a_prefix_after_as_many_new_tokens_as_it_holds():
+    arrivals = [Arrival(0, 600, 1, blocks) for blocks in ([1, 2], [3, 4], [1, 5])]
+    assert [uncached_tokens(arrivals, remembered)[-1] for remembered in (600, 601)] == [600, 88]
+
+
+def test_a_trace_that_arrives_at_once_is_not_predicted_at_other_rates(size, path, tmp_path):
+    question = f"--profile {path} --trace {write_trace(tmp_path / 'trace', [(5, 9), (5, 9)])} --prefill-replicas 0"
+    assert "arrive at once" in size(f"{question} --rate 0.1")
+    assert len(size(f"{question} --json")["curve"]) == 1
+
+
+def test_when_nothing_fits_the_reason_is_that_of_the_largest_pipeline(size, path):
+    assert "On 3 devices: Stage" in size(f"--profile {path} {LOAD} --devices 3 --mem-fraction-static 0.001")
+
+
+def test_the_limits_of_a_config_file_count_unless_a_flag_replaces_them(size, path, tmp_path):
+    (tmp_path / "serve.yaml").write_text("{prefill-replicas: 0, max-decode-replicas: 2, ttft: 3, tpot: 50ms}")
+    answer = size(f"--profile {path} {LOAD} --config {tmp_path / 'serve.yaml'} --ttft 2 --json")
+    assert answer["limits"] == {"ttft_s": 2, "tpot_s": 0.05}
+
+
+def test_a_high_rate_is_printed_in_full(size, path):
+    assert "at 2,500 requests/s" in size(f"--profile {path} {LOAD} --rate 2500 --prefill-replicas 0")
 
 
 def test_a_profile_of_another_model_or_of_other_flags_is_refused(size, path, tmp_path):
