@@ -55,13 +55,17 @@ def repack_by_output(words: Tensor) -> Tensor:
     return qweight.flatten(0, 1)
 
 
-def repack_for_tensor_cores(qweight: Tensor, span: int) -> Tensor:
-    """A `qweight` to int32 [inputs / span, outputs, span / 8], as `kernels/cuda/awq.py` describes it."""
+def repack_for_tensor_cores(qweight: Tensor, span: int, device: torch.device) -> Tensor:
+    """A `qweight` to int32 [inputs / span, outputs, span / 8], as `kernels/cuda/awq.py` describes it.
+
+    It goes to the device a band at a time, so that the device never holds it twice.
+    """
     inputs, outputs, lanes = len(qweight), 8 * qweight.shape[1], span // 8
-    words = qweight.new_empty(inputs // span, outputs, lanes)
+    words = torch.empty(inputs // span, outputs, lanes, dtype=torch.int32, device=device)
     step = max(BAND_WORDS // (outputs * lanes), 1)
     for start in range(0, len(words), step):
-        levels = unpack(qweight[start * span : (start + step) * span]).view(-1, 4, lanes, 2, outputs)
+        band = qweight[start * span : (start + step) * span].to(device)
+        levels = unpack(band).view(-1, 4, lanes, 2, outputs)
         words[start : start + step] = pack(levels.permute(0, 4, 2, 1, 3)).view(-1, outputs, lanes)
     return words
 
@@ -112,7 +116,7 @@ class AwqWeight(Quantized):
 
         if (group := len(self.qweight) // len(self.scales)) % MIN_DEPTH:
             raise ValueError(f"The Triton kernels need AWQ groups of a multiple of {MIN_DEPTH}, not {group}.")
-        words = repack_for_tensor_cores(self.qweight.to(device), math.gcd(group, SPAN.value))
+        words = repack_for_tensor_cores(self.qweight, math.gcd(group, SPAN.value), device)
         zeros = torch.cat([self.qzeros.new_tensor(SHIFTS), self.qzeros.flatten()]).to(device)
         scales = self.scales.half().contiguous().to(device)
         return Tiles(load_tile, words, zeros, scales.view(torch.int32), group)

@@ -174,7 +174,8 @@ def test_awq_matches_its_dequantized_weight(kernels, rows, inputs, outputs, grou
     close(kernels.linear(x, packed), plain.linear(x.float(), plain.pack(weight, bias)))
 
 
-def test_every_4_bit_level_and_zero_point_is_unpacked_exactly(kernels):
+def test_every_4_bit_level_and_zero_point_is_unpacked_exactly(kernels, monkeypatch):
+    monkeypatch.setattr("baton.kernels.quantized.awq.BAND_WORDS", 1)
     weight = synthetic.awq(128, 256, 128)
     weight.scales.fill_(1)
     packed, expected = kernels.pack(weight), weight.dequantize().to(kernels.device, kernels.dtype)
