@@ -54,6 +54,7 @@ class Broadcasts:
         self._stores = stores
         self._groups: dict[str, Receivers] = {}
         self._incoming: _Incoming | None = None
+        self._failed: set[str] = set()  # the tensors of an update that failed, whose later buckets may still come
 
     async def join(self, wish: JoinGroup) -> int:
         """Returns how many ranks Baton has. A group of the same name is left first."""
@@ -85,7 +86,7 @@ class Broadcasts:
 
     def discard(self) -> set[str]:
         """Throws away the update that is arriving, if any. Returns the tensors that it lacked."""
-        incoming, self._incoming = self._incoming, None
+        incoming, self._incoming, self._failed = self._incoming, None, set()
         if incoming is None:
             return set()
         self._state.pinned_versions.discard(incoming.store)
@@ -99,7 +100,11 @@ class Broadcasts:
         try:
             return await self._receive(group, bucket, check)
         except BaseException:
+            failed = self._failed | {each.name for each in bucket.tensors}
+            if self._incoming:
+                failed |= self._incoming.arrival.tensors.keys()
             self.discard()
+            self._failed = failed
             raise
 
     async def _receive(self, group: Receivers, bucket: ReceiveBucket, check: Callable[[], None]) -> Whole | None:
@@ -139,8 +144,10 @@ class Broadcasts:
         return Whole(version, checkpoint, incoming.weight_version)
 
     def _incoming_for(self, group: Receivers, bucket: ReceiveBucket) -> _Incoming:
-        if not (self._incoming and self._incoming.is_continued_by(bucket)):
+        repeats_a_failure = any(each.name in self._failed for each in bucket.tensors)
+        if repeats_a_failure or (self._incoming and not self._incoming.is_continued_by(bucket)):
             self.discard()
+        if not self._incoming:
             room = self._state.shares.room_for_update(self._state.groups.values())
             self._incoming = _Incoming(Arrival(self._state.current.checkpoint), None, group.nodes, room)
             self._state.pinned_versions.add(self._incoming.store)

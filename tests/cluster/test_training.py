@@ -129,6 +129,16 @@ def test_an_update_that_fails_or_is_left_unfinished_leaves_the_old_weights(serve
     assert assert_serves(server, models[1], "1") == before
 
 
+def test_the_rest_of_a_failed_update_never_completes_the_next_one(server, trainer, models):
+    before, others = assert_serves(server, models[1], "1"), load_file(models[0] / WEIGHTS)
+    succeed(server, "/pause_generation")
+    assert not trainer.send({NORM: others[NORM][1:]}, None)["success"]
+    assert trainer.send({name: each for name, each in others.items() if name != NORM}, None)["success"]
+    assert trainer.send({NORM: load_file(models[1] / WEIGHTS)[NORM]}, None)["message"] == "The bucket is received."
+    assert "old weights" in post(server, "/continue_generation")["message"]
+    assert assert_serves(server, models[1], "1") == before
+
+
 def test_broadcast_weights_outlive_a_stage_and_so_does_the_group(server, trainer, models):
     trainer.update(load_file(models[0] / WEIGHTS), "2")
     before = assert_serves(server, models[0], "2")
