@@ -86,7 +86,10 @@ class StepGraphs:
         device = self._inputs.device
         if device.type != "cuda":
             return
-        gc.collect()  # a dead graph that was collected in mid-capture would spoil it
+        # As a graph dies, torch frees its stream's cuBLAS workspace, which all the graphs of that stream use.
+        # So the old ones must be gone before the first new one is made.
+        assert not self._graphs, "new graphs would use the workspace that these free"
+        gc.collect()
         pool = torch.cuda.graph_pool_handle()
         stream = _capture_stream(device)
         stream.wait_stream(torch.cuda.current_stream(device))

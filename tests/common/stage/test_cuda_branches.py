@@ -1,5 +1,6 @@
 """The branches of the loader, the runner and the sampler that only CUDA takes, on a pretended GPU."""
 
+import weakref
 from collections import Counter
 from types import SimpleNamespace
 
@@ -142,9 +143,15 @@ def test_warm_up_launches_every_kernel(gpu, tiny_model, tmp_path, role):
     assert set(gpu.launches) == KERNELS
 
 
-def test_capturing_again_takes_no_other_stream(gpu, tiny_model):
+def test_capturing_again_needs_the_old_graphs_gone_and_takes_no_other_stream(gpu, tiny_model):
     (runner,) = start(tiny_model).runners
     streams, graphs = gpu.cuda.Stream.call_count, gpu.cuda.graph.call_count
+    with pytest.raises(AssertionError, match="workspace"):
+        runner.capture_graphs()
+    weights, old_graphs = runner.weights, weakref.ref(runner._graphs)
+    runner.drop_weights()
+    assert old_graphs() is None
+    runner.take_weights(weights, None, runner.fingerprint)
     runner.capture_graphs()
     assert (gpu.cuda.Stream.call_count, gpu.cuda.graph.call_count) == (streams, 2 * graphs)
 
