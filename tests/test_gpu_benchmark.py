@@ -4,11 +4,13 @@ import io
 import os
 import signal
 import time
+import weakref
 from contextlib import suppress
 
 import psutil
 import pytest
 
+from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import jobs
 from benchmarks.gpu.table import Table
 from benchmarks.gpu.targets import JOBS, Job, Target, with_needs
@@ -38,6 +40,17 @@ def hanging(settings):
     yield "early", lambda: 0.003
     (settings.scratch / "pid").write_text(str(psutil.Popen(["sleep", "60"]).pid))
     time.sleep(60)
+
+
+def of_two_models(settings):
+    def first():
+        return 0.003
+
+    held = weakref.ref(first)
+    yield "baseline", first
+    del first
+    is_gone = held() is None
+    yield "second", lambda: 0.001 if is_gone else 1.0
 
 
 def job(function, *figures):
@@ -87,6 +100,21 @@ def test_jobs_that_hang_keep_what_they_measured_and_the_whole_ends_in_time(run, 
     pid = int((tmp_path / "pid").read_text())
     with suppress(psutil.NoSuchProcess):
         wait_for(lambda: not is_alive(psutil.Process(pid)), "the job's child to end", timeout=20)
+
+
+def test_a_job_lets_go_of_a_model_before_it_builds_the_next(run):
+    rows, _ = run(job(of_two_models, "second"))
+    assert rows["second"][-1] == "met"
+
+
+def test_a_second_run_keeps_the_table_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["gpu"])
+    for figure in "fast", "slow":
+        monkeypatch.setattr(command, "with_needs", lambda names, figure=figure: [job(sound, figure)])
+        command.main()
+    first, second = (tmp_path / "gpu.md").read_text().split("\n\n")
+    assert "| fast |" in first and "| slow |" in second
 
 
 def test_a_job_brings_those_that_it_is_held_against():

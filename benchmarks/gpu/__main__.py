@@ -26,16 +26,18 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="JOB", help=", ".join(names))
     parser.add_argument("--layers", type=int, default=32, choices=range(1, 33), metavar="N", help="8 for under 48 GB")
     parser.add_argument("--seconds", type=int, default=BUDGET_SECONDS, help="the most that the whole may take")
-    parser.add_argument("--output", type=Path, default=Path("gpu.md"), help="default: %(default)s")
+    parser.add_argument("--output", type=Path, default=Path("gpu.md"), help="is added to; default: %(default)s")
     arguments = parser.parse_args()
     try:
-        output = arguments.output.open("w")
+        output = arguments.output.open("a")
     except OSError as error:
         parser.error(f"cannot write {arguments.output}: {error.strerror}")
 
     import torch  # noqa: F401  # once for all the jobs, which are forks. This process never starts CUDA.
 
     with output, tempfile.TemporaryDirectory(prefix="baton-gpu-") as scratch:
+        if arguments.output.stat().st_size:
+            print(file=output)  # which ends an earlier run's table
         settings = Settings(arguments.layers, Path(scratch))
         table = Table([sys.stdout, output], rehearsal=settings.is_rehearsal)
         run_jobs(with_needs(arguments.only), settings, table, deadline=began + arguments.seconds)

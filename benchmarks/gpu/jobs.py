@@ -91,6 +91,7 @@ def _work(job: Job, settings: Settings, sender: Connection) -> None:
         with closing(pkgutil.resolve_name(job.function)(settings)) as measurements:
             for name, measure in measurements:
                 sender.send((name, _attempt(measure)))
+                del measure  # it may hold a model, which must leave the card before the job builds its next
 
     sender.send((None, _attempt(measure_all)))
 
