@@ -1,8 +1,8 @@
 """Checks drafts against the sampler's own draws.
 
-A draw depends only on its row of logits, its position and the tokens before it. A row is drawn from only once all the
-draft before it has equalled the draws, so each draw is the one that a step without a draft would make. The sampler
-never sees a rejected token, and its penalties and grammars have nothing to roll back.
+A draw depends only on its row of logits, its position and the tokens before it. A row's draw counts only if all the
+draft before it has equalled the draws, so each is the one that a step without a draft would make. No rejected token
+enters a request's history, so its penalties and grammars have nothing to roll back.
 """
 
 from collections.abc import Callable, Sequence

@@ -3,11 +3,13 @@
 from collections import Counter
 from itertools import cycle
 
+import msgspec
 import pytest
 import torch
 
 from baton.common import messages as m
 from baton.common.grammar.protocol import Source
+from baton.common.stage.model import Forward
 from baton.decode.sampling.grammar import Grammar
 from benchmarks.harness.checkpoints import EOS, Oracle, random_prompt, write_checkpoint
 from benchmarks.harness.eagle3 import Head
@@ -35,10 +37,10 @@ LOOKUP = {"speculative_algorithm": "ngram", "speculative_num_draft_tokens": 3}
 slow = pytest.mark.slow
 
 
-def generator(folder, *, lookahead, **flags):
+def generator(folder, *, lookahead, kind=Generator, **flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("baton.common.plan.limits.can_overlap", lambda options: lookahead)
-        return Generator(LocalPipeline(folder, kernels="native", page_size=4, **flags), lookahead=lookahead)
+        return kind(LocalPipeline(folder, kernels="native", page_size=4, **flags), lookahead=lookahead)
 
 
 @pytest.fixture
@@ -99,6 +101,56 @@ def test_drafts_that_are_verified_at_once_count_their_own_penalties(tiny_model):
     penalized = [sample for works, samples in run.settled for sample in samples_of(3, works, samples)]
     assert sum(len(sample.accepted) for sample in penalized) > 5
     assert run.counters["preemptions"]
+
+
+class Unlucky(Generator):
+    """Now and then a step fails after its layers have run, or a request is preempted with a work in flight."""
+
+    FAILED = Forward()
+
+    def __init__(self, pipeline, **changes):
+        super().__init__(pipeline, **changes)
+        self._fails, self._preempts = cycle([False] * 10 + [True]), cycle([False] * 12 + [True])
+        vocabulary = pipeline.stages[-1][0]._vocabulary
+        self._logits, vocabulary.logits = vocabulary.logits, self._logits_or_error
+        self._step, pipeline.step = pipeline.step, self._step_or_failure
+
+    def _logits_or_error(self, hidden):
+        if next(self._fails):
+            raise MemoryError
+        return self._logits(hidden)
+
+    def _step_or_failure(self, works):
+        try:
+            return self._step(works)
+        except MemoryError:
+            return self.FAILED
+
+    def _settle(self, step, result):
+        running = [each for each in self.scheduler._sequences.values() if each.unreturned]
+        if running and next(self._preempts):
+            self.scheduler._preempt(running[-1])
+        if result is self.FAILED:
+            self.scheduler.message(m.StepDone(step.number, 0, m.StepError("no memory"), (), 0), 0.0)
+        else:
+            super()._settle(step, result)
+
+
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=slow)])
+def test_failures_and_preemptions_with_a_step_in_flight_change_no_bit_and_leak_nothing(tmp_path, late_masks, stages):
+    folder, texts = WRITERS["qwen3.5"](tmp_path), msgspec.msgpack.encode({9: "</", 10: "think>"})
+    budget = m.ThinkingBudget(12, "<think>", "</think>", True, (9, 10), texts)
+    asks = [*ASKS, ask(6, PROMPT[:7], temperature=0.7, thinking_budget=budget, processed_logprobs=True)]
+    expected = generator(folder, lookahead=False).generate(*asks)
+    assert [token for token, _ in expected[-1][12:14]] == [9, 10]
+
+    run = generator(folder, lookahead=True, kind=Unlucky, pp=stages, **LOOKUP)
+    last = run.pipeline.stages[-1][0]
+    last.speculator.drafter = Knowing(asks, expected, period=7)
+    assert run.generate(*asks) == expected
+    assert run.counters["steps_failed"] and run.counters["preemptions"]
+    assert any(work.request == 6 and work.drafted for work in run.ahead)
+    assert not (last._sampler._sequences or last.speculator._acceptance)
 
 
 def test_an_answer_that_was_drafted_ahead_leaves_its_last_snapshot_in_the_cache(tmp_path):
