@@ -34,6 +34,7 @@ _DTYPE_NAMES = {
     "fp8_e4m3": "fp8",
 }
 _NEED_AUTOSCALING = ("ttft", "tpot", "min_prefill_replicas", "min_decode_replicas", "scale_down_delay")
+AUTOSCALING = frozenset({"max_prefill_replicas", "max_decode_replicas", "fixed_devices", *_NEED_AUTOSCALING})
 _MULTIPLES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as in vLLM
 
 

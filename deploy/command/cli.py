@@ -16,7 +16,7 @@ from baton.deploy.bench.command import bench
 from baton.deploy.command import sizing
 from baton.deploy.command.flags import with_config_flags
 from baton.deploy.command.launch_line import LaunchCommand
-from baton.deploy.config import Config
+from baton.deploy.config import AUTOSCALING, Config
 from baton.deploy.keys import first_key
 from baton.deploy.merging import ENVIRONMENT
 
@@ -238,7 +238,7 @@ def stop(config: Config) -> None:
 
 app.command()(bench)
 app.command(cls=LaunchCommand)(with_config_flags(sizing.profile))
-app.command(cls=LaunchCommand)(with_config_flags(sizing.size))
+app.command(cls=LaunchCommand)(with_config_flags(sizing.size, unused=AUTOSCALING))
 
 
 def _show(state: dict[str, Any], as_json: bool) -> None:

@@ -3,7 +3,8 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -24,7 +25,7 @@ from baton.deploy.merging import (
     build_config,
     environment_settings,
 )
-from baton.deploy.setting import Setting
+from baton.deploy.setting import Setting, plain_name
 from baton.deploy.speculative_config import SPECULATIVE_CONFIG
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,14 @@ def _set_up_process(config: Config, notes: list[str]) -> None:
 
 
 def with_config_flags(
-    command: Callable[..., object], set_up: Callable[[Config, list[str]], None] = _set_up_process
+    command: Callable[..., object],
+    set_up: Callable[[Config, list[str]], None] = _set_up_process,
+    unused: Collection[str] = (),
 ) -> Callable[..., object]:
-    """Give a `LaunchCommand` every serve flag, beside its own, and call it with the resulting Config first."""
+    """Give a `LaunchCommand` every serve flag, beside its own, and call it with the resulting Config first.
+
+    `unused` settings stay out of the Config. If the command has its own flag of that name, the file is its default.
+    """
     _config, *declared = inspect.signature(command).parameters.values()
     own = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in declared]
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
@@ -61,7 +67,15 @@ def with_config_flags(
         from_file = read_settings(config_file) if config_file else []
         from_flags += context.meta[TAKEN]
         notes: list[str] = []
-        config = build_config(from_file, environment_settings(os.environ), from_flags, note=notes.append)
+        sources = from_file, environment_settings(os.environ), from_flags
+        for setting in chain(*sources):
+            name = plain_name(setting.name)
+            if name in unused and name in own_names:
+                own_arguments[name] = own_arguments[name] or setting.text
+            elif name in unused:
+                notes.append(f"{setting.where} is left out, since `baton {command.__name__}` has no use for it.")
+        used = ([each for each in source if plain_name(each.name) not in unused] for source in sources)
+        config = build_config(*used, note=notes.append)
         set_up(config, notes)
         return command(config, **own_arguments)
 

@@ -68,19 +68,17 @@ def size(
     """
     if rate is not None and not _RATES[0] <= rate <= _RATES[1]:
         raise UserError("--rate should be from {:g} to {:g} requests a second.".format(*_RATES))
-    ttft_limit, tpot_limit = _limit("ttft", ttft, config.ttft), _limit("tpot", tpot, config.tpot)
+    limits = _limit("ttft", ttft), _limit("tpot", tpot)
     from baton.deploy.sizing.command import Question, size
     from baton.deploy.sizing.prediction import Targets
 
-    targets = Targets(ttft_limit, tpot_limit)
-    question = Question(profile, card, input_len, output_len, rate, trace, targets, devices, requests)
+    question = Question(profile, card, input_len, output_len, rate, trace, Targets(*limits), devices, requests)
     size(config, question, plot, as_json)
 
 
-def _limit(flag: str, text: str | None, configured: float | None) -> float:
-    """The config file of a server that autoscales has its limits."""
+def _limit(flag: str, text: str | None) -> float:
     if text is None:
-        return configured or math.inf
+        return math.inf
     try:
         return parse_seconds(text)
     except ValueError as error:

@@ -217,6 +217,12 @@ def test_the_limits_of_a_config_file_count_unless_a_flag_replaces_them(size, pat
     assert answer["limits"] == {"ttft_s": 2, "tpot_s": 0.05}
 
 
+@pytest.mark.parametrize("flags", ["--max-prefill-replicas 2", "--min-decode-replicas 3 --max-decode-replicas 4"])
+def test_the_bounds_of_autoscaling_neither_choose_the_layout_nor_spoil_its_launch_line(size, path, flags):
+    question = f"--profile {path} {LOAD} --ttft 2 --tpot 1 --json"
+    assert size(f"{question} {flags}")["layouts"] == size(question)["layouts"]
+
+
 def test_a_high_rate_is_printed_in_full(size, path):
     assert "at 2,500 requests/s" in size(f"--profile {path} {LOAD} --rate 2500 --prefill-replicas 0")
 
