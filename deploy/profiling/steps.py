@@ -149,7 +149,7 @@ class _Timer:
         for stream in range(self.layers.streams):
             self._sampler.begin(m.Open(stream, 0, [0], 1, m.Sampling(1, temperature=0)), lambda: None)
         self._device = kernels.device
-        self._payloads = Payloads(kernels.device, through_host=False)
+        self._payloads = Payloads(kernels.device, through_host=options.kv_transport == "zmq")
         self._has_graphs = options.device == "cuda" and kernels.name == "triton" and not options.enforce_eager
         self._compiled: set[StepShape] = set()
 

@@ -9,6 +9,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.formats.rounded import with_quantization
 from baton.common.options import Options
 from baton.common.plan.resolve import resolve
+from baton.common.stage.payloads import Payloads
 from baton.deploy.profiling import random_weights, steps
 from baton.deploy.profiling.layers import RandomLayers, works_of
 from baton.deploy.profiling.python_speed import Yardstick
@@ -77,6 +78,16 @@ def test_a_model_larger_than_the_device_is_timed_by_one_layer_of_each_kind(tmp_p
     assert progress.tasks[0].completed == len(kinds) + 1  # with the head
     assert progress.finished
     assert all(seconds > 0 for kind in times.kinds for curve in kind.chunks + kind.streams for seconds in curve.seconds)
+
+
+@pytest.mark.parametrize(("transport", "is_folded"), [("zmq", False), ("torch", True)])
+def test_moves_are_timed_with_the_checksum_that_the_transport_gets(tmp_path, monkeypatch, transport, is_folded):
+    config, options, kernels = tiny(tmp_path, DENSE)
+    folded, fold = [], Payloads._fold
+    monkeypatch.setattr(Payloads, "_fold", lambda *given: folded.append(1) or fold(*given))
+    options = options.model_copy(update={"kv_transport": transport})
+    steps._Timer(config, options, kernels, [[0]], 1, lambda: None).move_rates(4)
+    assert bool(folded) == is_folded
 
 
 def test_steps_beyond_a_slow_one_are_not_run_but_later_contexts_still_are():
