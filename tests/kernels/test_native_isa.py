@@ -51,6 +51,21 @@ def products(kernels):
     experts = synthetic.RandomExperts(5, 288, 20, lambda *shape: synthetic.dense(*shape, torch.bfloat16))
     yield kernels.experts(torch.randn(9, 288), experts.pack(kernels), Routing(2))
     yield from (kernels.sigmoid_gate(x.clone(), torch.randn(19, gates)) for gates in (24, 288))
+    yield from extreme_products(kernels)
+
+
+def extreme_products(kernels):
+    """Inputs and weights at the ends of their integers, where Winograd's additions come nearest to overflowing."""
+    signs = torch.randn(40, 256).sign()
+    few = signs * (torch.rand(40, 256) < 0.04)  # so that no norm scales them down
+    peaks = few.clone()
+    peaks[:, ::128] = 1000 * signs[:, :2]  # these take all 16 bits
+    largest = (few * (2 - 2**-10)).half()
+    quantized = [synthetic.awq(256, 40, 32), synthetic.int8(256, 40, 32), synthetic.fp8(256, 40, 128)]
+    for weight in (largest, few.bfloat16(), peaks.half(), *quantized, synthetic.mxfp4(256, 40)):
+        packed = kernels.pack(weight)
+        for x in (few, -few, peaks, torch.cat([few, peaks, signs] * 2)[torch.randperm(240)]):
+            yield kernels.linear(x, packed)
 
 
 def layers(kernels):
@@ -110,7 +125,8 @@ def build_avx512_on_avx2(folder):
     files = sorted(folder.glob("*.cpp"), key=lambda file: file.name.startswith("isa_"))
     (folder / "all.cc").write_text("".join(f'#include "{file.name}"\n' for file in files))
     flags = ["-std=c++17", "-w", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden"]
-    flags += ["-D__builtin_cpu_supports(name)=1", "-Dalways_inline=", f"-I{HERE}", f"-I{sysconfig.get_path('include')}"]
+    flags += ["-D__builtin_cpu_supports(name)=1", "-D__builtin_cpu_is(name)=0", "-Dalways_inline="]
+    flags += [f"-I{HERE}", f"-I{sysconfig.get_path('include')}"]
     built = subprocess.run(["g++", *flags, "all.cc", "-o", "_native.so"], cwd=folder, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     spec = importlib.util.spec_from_file_location("_native", folder / "_native.so")
@@ -123,8 +139,9 @@ def test_the_avx512_sources_give_the_portable_bits(expected, tmp_path, monkeypat
     extension = build_avx512_on_avx2(tmp_path)
     for user in ("kernels", "program"):
         monkeypatch.setattr(f"baton.kernels.cpu.{user}._native", extension)
-    assert isas()[:2] == ["avx512-vnni", "avx512"]
+    assert isas()[:3] == ["avx512-vnni", "avx512-winograd", "avx512"]
     assert differing(results("avx512-vnni"), expected) == []
-    with quiet_torch():  # only the integer products differ without VNNI
-        found = [*products(NativeKernels(2, isa="avx512", arithmetic="int16"))]
-    assert differing(found, expected[: len(found)]) == []
+    for isa in ("avx512-winograd", "avx512"):  # only their integer products differ
+        with quiet_torch():
+            found = [*products(NativeKernels(2, isa=isa, arithmetic="int16"))]
+        assert differing(found, expected[: len(found)]) == []

@@ -9,7 +9,11 @@ std::vector<const Ops*> supported_isas() {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl")) {
-        if (__builtin_cpu_supports("avx512vnni")) isas.push_back(&avx512::vnni_ops);
+        if (__builtin_cpu_supports("avx512vnni")) {
+            // Winograd's sums gain only where adders would stand idle. Intel's share their ports with the multipliers.
+            if (__builtin_cpu_is("amd")) isas.insert(isas.end(), {&avx512::winograd_ops, &avx512::vnni_ops});
+            else isas.insert(isas.end(), {&avx512::vnni_ops, &avx512::winograd_ops});
+        }
         isas.push_back(&avx512::ops);
     }
     // Every processor with these two has F16C, which older compilers cannot ask about.

@@ -8,6 +8,8 @@
 // The integers of 4-bit weights are exact, and well within that norm.
 
 constexpr float WEIGHT_NORM = 32767, INPUT_NORM = 65000;
+// Inputs leave a bit spare for winograd.h. Where one input is most of its block's norm, the others need that bit.
+constexpr float INPUT_PEAK = 16383, OUTLIER_NORM = 1.25f * INPUT_PEAK;
 constexpr float NORM_SLACK = 10;  // for the rounding of entries, and for the float32 in which a norm is measured
 static_assert(BLOCK <= 256, "rounding adds at most 8 to a norm, and measuring errs by less than 1");
 static_assert((double(WEIGHT_NORM) + NORM_SLACK) * (double(INPUT_NORM) + NORM_SLACK) <= INT32_MAX);
@@ -26,20 +28,31 @@ INLINE Ints larger_magnitude(Ints peak, Vec v) {
 // To the nearest integer, or the even one of two. The sum's last place is 1.
 INLINE Ints rounded(Vec v) { return Ints(v + 0x1.8p23f) - Ints(splat(0x1.8p23f)); }
 
-// The largest factor that keeps the entries of x within `most` and its norm within `norm`, or 0 if one is not finite.
+// The factor that takes the largest entry of x to `most`, or 0 if one is not finite.
 // Here and below, `count` is a multiple of 16.
-INLINE float fitting_factor(const float* x, Index count, float most, float norm = INFINITY) {
+INLINE float fitting_factor(const float* x, Index count, float most) {
     Ints peaks = Ints{} + LEAST_PEAK_BITS;
     for (Index i = 0; i < count; i += LANES) peaks = larger_magnitude(peaks, load(x + i));
-    const float peak = largest_lane(Vec(peaks < INFINITE_BITS ? peaks : Ints{} + INFINITE_BITS)), factor = most / peak;
-    if (norm == INFINITY || factor == 0) return factor;
+    return most / largest_lane(Vec(peaks < INFINITE_BITS ? peaks : Ints{} + INFINITE_BITS));
+}
+
+INLINE float scaled_norm(const float* x, Index count, float factor) {
     Chains<16> squares{};
     for (Index i = 0; i < count; i += 16)
         UNROLLED for (int v = 0; v < 16 / LANES; ++v) {
             const Vec scaled = load(x + i + v * LANES) * factor;
             squares.sums[v] += scaled * scaled;
         }
-    return factor * (norm / std::max(norm, __builtin_sqrtf(squares.total())));
+    return __builtin_sqrtf(squares.total());
+}
+
+// What takes a norm within `most`. It is 1 for NaN.
+INLINE float shrink_to(float most, float norm) { return most / std::max(most, norm); }
+
+// The largest factor that also keeps the norm of x within `norm`.
+INLINE float fitting_factor(const float* x, Index count, float most, float norm) {
+    const float factor = fitting_factor(x, count, most);
+    return factor * shrink_to(norm, scaled_norm(x, count, factor));
 }
 
 // Rounds x times `factor`, and returns the scale that takes it back. A factor of 0 gives zeros, with NaN for a scale.
@@ -57,7 +70,8 @@ INLINE float round_inputs(const float* x, Index inputs, int16_t* to) {
         std::fill(std::copy_n(x, inputs, padded), padded + count, 0.f);
         x = padded;
     }
-    return round_scaled(x, count, fitting_factor(x, count, INT16_MAX, INPUT_NORM), to);
+    const float factor = fitting_factor(x, count, INPUT_PEAK), norm = scaled_norm(x, count, factor);
+    return round_scaled(x, count, factor * (norm < OUTLIER_NORM ? 2 : shrink_to(INPUT_NORM, norm)), to);
 }
 
 // For each lane, the largest power of two that keeps its weights below 2 to the 14 and their norm within WEIGHT_NORM.

@@ -28,9 +28,10 @@ INLINE Vec widen_shorts(const void* from) { return Vec(_mm512_cvtepu16_epi32(_mm
 INLINE __m256i widen_bytes(const void* from) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)); }
 INLINE void narrow_halves(void* to, Vec v) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
-// In assembly, so that the compiler is not free to use VNNI anywhere else.
-INLINE Ints add_with_vnni(Ints sums, Ints x, Ints weights) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+// Adds each lane's two products. VNNI is in assembly, so that the compiler is not free to use it anywhere else.
+template <bool VNNI> INLINE Ints add_products(Ints sums, Ints x, Ints weights) {
+    if constexpr (VNNI) asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
+    else sums += Ints(_mm512_madd_epi16(__m512i(x), __m512i(weights)));
     return sums;
 }
 
@@ -38,14 +39,8 @@ INLINE Ints add_with_vnni(Ints sums, Ints x, Ints weights) {
 template <bool VNNI> INLINE void add_pairs(const int16_t* x, Ints first, Ints second, Ints& first_sums, Ints& second_sums) {
     int32_t both;
     std::memcpy(&both, x, sizeof both);
-    const Ints pair = Ints{} + both;
-    if constexpr (VNNI) {
-        first_sums = add_with_vnni(first_sums, pair, first);
-        second_sums = add_with_vnni(second_sums, pair, second);
-    } else {
-        first_sums += Ints(_mm512_madd_epi16(__m512i(pair), __m512i(first)));
-        second_sums += Ints(_mm512_madd_epi16(__m512i(pair), __m512i(second)));
-    }
+    first_sums = add_products<VNNI>(first_sums, Ints{} + both, first);
+    second_sums = add_products<VNNI>(second_sums, Ints{} + both, second);
 }
 
 // Sixteen floats times a factor, which takes them within 16 bits.
@@ -69,7 +64,7 @@ INLINE Halves times_powers(Ints bytes, Ints nibbles) {
 
 #include "kernels.h"
 
-const Ops vnni_ops = table<true>("avx512-vnni");
+const Ops vnni_ops = table<true>("avx512-vnni"), winograd_ops = table<true, true>("avx512-winograd");
 
 }  // namespace baton::avx512
 

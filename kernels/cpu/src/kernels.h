@@ -1,5 +1,7 @@
 // The kernels, compiled once for each instruction set inside that set's namespace. The order matters.
 
+template <bool VNNI> Ints add_products(Ints sums, Ints x, Ints weights);  // for winograd.h, which only AVX-512 uses
+
 namespace {
 #include "vec.h"
 #include "layouts.h"
@@ -9,6 +11,7 @@ namespace {
 #include "gates.h"
 #include "joint_norm.h"
 #include "matmul.h"
+#include "winograd.h"
 #include "integer_matmul.h"
 #include "integer_kv.h"
 #include "kv.h"
@@ -23,14 +26,14 @@ namespace {
 #include "convolution.h"
 #include "recurrence.h"
 
-template <bool VNNI> void matmul(Team& team, const std::vector<Product>& products, bool add) {
+template <bool VNNI, bool WINOGRAD> void matmul(Team& team, const std::vector<Product>& products, bool add) {
     if (products.empty()) return;
-    (products[0].matrix->integer ? integer_matmul<VNNI> : float_matmul)(team, products, add);
+    (products[0].matrix->integer ? integer_matmul<VNNI, WINOGRAD> : float_matmul)(team, products, add);
 }
 
 // VNNI multiplies and adds integers in one instruction.
-template <bool VNNI> constexpr Ops table(const char* name) {
-    return {name, LANES, pack, embed, matmul<VNNI>, sigmoid_gate, joint_squares, joint_norm,
+template <bool VNNI, bool WINOGRAD = false> constexpr Ops table(const char* name) {
+    return {name, LANES, pack, embed, matmul<VNNI, WINOGRAD>, sigmoid_gate, joint_squares, joint_norm,
             rms_norm, rope_write, attention<VNNI>, short_conv, recur, gated_norm,
             store_row, score_tokens<VNNI>, attend_to_latents<VNNI>, copy_piece, multiply_adds};
 }

@@ -159,7 +159,7 @@ struct Ops {
     float (*multiply_adds)(Index rounds);
 };
 
-namespace avx512 { extern const Ops ops, vnni_ops; }
+namespace avx512 { extern const Ops ops, vnni_ops, winograd_ops; }
 namespace avx2 { extern const Ops ops; }
 namespace portable { extern const Ops ops; }
 

@@ -74,12 +74,16 @@ template <int MANTISSA> INLINE void store(Float8<MANTISSA>* to, Vec v) {
     std::memcpy(to, &bytes, sizeof bytes);
 }
 
-INLINE float sum_lanes(Vec v) {
-    float lanes[LANES];
-    store(lanes, v);
-    UNROLLED for (int half = LANES / 2; half; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
-    return lanes[0];
+// Adds the upper half of the lanes to the lower half, until one lane is left.
+template <class V> INLINE auto sum_lanes(V v) {
+    using Lane = std::decay_t<decltype(v[0])>;
+    if constexpr (sizeof v == 2 * sizeof(Lane)) {
+        return v[0] + v[1];
+    } else {
+        typedef Lane Half __attribute__((vector_size(sizeof(V) / 2)));
+        const char* const bytes = reinterpret_cast<const char*>(&v);
+        return sum_lanes(load_as<Half>(bytes) + load_as<Half>(bytes + sizeof(Half)));
+    }
 }
 
 // A sum in COUNT chains, however many vectors they fill. Term i belongs to chain i % COUNT.
