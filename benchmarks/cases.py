@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from baton.common.errors import UserError
 
-PEERS = ("llama.cpp", "vllm")
+PEERS = ("llama.cpp", "vllm", "zentorch", "pace")
+"""zentorch is vLLM with AMD's plugin of that name."""
 OURS = ("baton", "colocated")
 TOKENS_PER_TRACE_REQUEST = 250
 """The trace arrives at llama.cpp's prefill rate divided by this, so that its load follows the machine."""
@@ -18,7 +19,7 @@ class Weights:
     name: str
     model: str  # small, large or moe
     label: str = ""
-    gguf_type: str = "F16"  # llama.cpp's weights of the same width
+    gguf_type: str = "F16"  # llama.cpp's weights of the same width; F16 is BF16 where the processor has that
     copy_format: str | None = None  # Baton serves a copy of the checkpoint in this format
     baton_flags: tuple[str, ...] = ()
 

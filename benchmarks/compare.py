@@ -3,7 +3,7 @@
 python -m benchmarks.compare --llama-server PATH --vllm PATH --weights FOLDER --prompts FILE --trace FILE
 
 Build llama.cpp with -DGGML_NATIVE=ON, since it is several times slower without AVX2, and give it F16 GGUF weights.
-Install vLLM's CPU build in an environment of its own. `cases.py` has the cases and their targets, and `launches.py`
+Install each other peer in an environment of its own. `cases.py` has the cases and their targets, and `launches.py`
 the command that starts each server.
 
 A server is frozen between its turns, so each has all the cores. The trace's rate follows llama.cpp's prefill speed,
@@ -35,6 +35,8 @@ from benchmarks.targets import Report, figure_of, tables
 
 MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ANSWER_TOKENS = 160
+STREAM_TOKENS = 1280  # so that on a fast processor the streams still last until both long prompts have come
+PROGRAM_FLAGS = {"llama.cpp": "llama-server", "vllm": "vllm", "zentorch": "zentorch", "pace": "pace"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,6 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--large-gguf", type=Path, help="the large model, likewise")
     add("--vllm", type=Path, help="the vllm program")
     add("--vllm-flags", default="", help="added to --dtype, which is the faster one on this processor")
+    add("--zentorch", type=Path, help="the vllm program of an environment that has zentorch too")
+    add("--pace", type=Path, help="the pace-server program, for a processor with instructions for bfloat16")
+    add("--pace-flags", default="", help="for example its --op_config")
     add("--baton-flags", default="", help="for example --baton-flags='--prefill-pp 1'; the targets are for none")
     add("--prompts", type=Path, help="real prompts for the text case, as in `baton bench text`")
     add("--prompt-count", type=int, default=24, help="how many to send, evenly spread over the file (default: 24)")
@@ -90,15 +95,14 @@ def _chosen_cases(arguments: argparse.Namespace) -> list[Case]:
 def parse_arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = _parser()
     arguments = parser.parse_args(words)
-    given = {"llama.cpp": arguments.llama_server, "vllm": arguments.vllm, "baton": True}
-    chosen = arguments.servers or [name for name, path in given.items() if path]
+    given = {peer: getattr(arguments, flag.replace("-", "_")) for peer, flag in PROGRAM_FLAGS.items()}
+    chosen = arguments.servers or ["baton", *(peer for peer, path in given.items() if path)]
     arguments.servers = [name for name in PEERS + OURS if name in chosen]
     arguments.cases = _chosen_cases(arguments)
     names = [case.name for case in arguments.cases]
-    if "llama.cpp" in chosen and not arguments.llama_server:
-        parser.error("llama.cpp needs --llama-server")
-    if "vllm" in chosen and not arguments.vllm:
-        parser.error("vllm needs --vllm")
+    for peer, path in given.items():
+        if peer in chosen and not path:
+            parser.error(f"{peer} needs --{PROGRAM_FLAGS[peer]}")
     if arguments.weights and not arguments.weights.is_dir():
         parser.error(f"--weights must be a folder, and {arguments.weights} is not")
     for case in arguments.cases:
@@ -220,7 +224,9 @@ class Comparison:
             for entrant in reversed(entrants) if number % 2 else entrants:
                 if entrant.server:
                     with self._surviving(entrant.label, title), entrant.turn() as server:
-                        done[entrant].append(run(Client(server.url), workload, self._make.warm_up()))
+                        done[entrant].append(
+                            run(Client(server.url, entrant.launch.model), workload, self._make.warm_up())
+                        )
                         _check_requests(done[entrant][-1])
         for entrant, results in done.items():
             if len(results) < len(rounds):
@@ -258,6 +264,8 @@ class Comparison:
             case "text":
                 shares = [self._prompts[number :: arguments.rounds] for number in rounds]
                 return [make.text(prompts, ANSWER_TOKENS, temperature=0) for prompts in shares if prompts]
+            case "interference":
+                return [make.interference(STREAM_TOKENS) for _ in rounds]
             case "long":
                 return [make.prompt_and_stream(prompt_tokens=7680, output_tokens=64) for _ in rounds]
             case "prompt":

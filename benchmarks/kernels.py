@@ -144,7 +144,7 @@ def seconds(run: Run) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--isa", type=lambda name: name.removesuffix("-paired"), choices=isas(), default=isas()[0])
+    parser.add_argument("--isa", choices=isas(), default=isas()[0])
     parser.add_argument("--only", default="", metavar="TEXT", help="the cases whose names hold this text")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

@@ -34,8 +34,11 @@ def launch_of(server: str, case: Case, arguments: Namespace) -> servers.Launch:
     """Downloads or makes the weights if need be. Cases share a server where its command is the same."""
     if server == "llama.cpp":
         return _llama_cpp(case, arguments)
-    if server == "vllm":
-        return _vllm(case, arguments)
+    if server in ("vllm", "zentorch"):
+        return _vllm(getattr(arguments, server), case, arguments)
+    if server == "pace":
+        folder, flags = _checkpoint(case.weights, arguments), shlex.split(arguments.pace_flags)
+        return servers.pace(arguments.pace, folder, flags, _pool_gib(case))
     layout = ["--prefill-replicas", "0"] if server == "colocated" else []
     return _baton(case, arguments, layout)
 
@@ -51,11 +54,15 @@ def _llama_cpp(case: Case, arguments: Namespace) -> servers.Launch:
     return servers.llama_cpp(program, gguf, slots=8, slot_tokens=768)
 
 
-def _vllm(case: Case, arguments: Namespace) -> servers.Launch:
-    folder, flags = _checkpoint(case.weights, arguments), shlex.split(arguments.vllm_flags)
-    if case.weights == SMALL:
-        return servers.vllm(arguments.vllm, folder, flags, pool_gib=4)
-    return servers.vllm(arguments.vllm, folder, ["--max-model-len", "2048", *flags], pool_gib=1)
+def _vllm(program: Path, case: Case, arguments: Namespace) -> servers.Launch:
+    context = [] if case.weights == SMALL else ["--max-model-len", "2048"]
+    flags = [*context, *shlex.split(arguments.vllm_flags)]
+    return servers.vllm(program, _checkpoint(case.weights, arguments), flags, _pool_gib(case))
+
+
+def _pool_gib(case: Case) -> int:
+    """Enough for every request of the case, with all the peers in memory at once."""
+    return 2 if case.weights == SMALL else 1
 
 
 def _baton(case: Case, arguments: Namespace, layout: list[str]) -> servers.Launch:
@@ -69,20 +76,22 @@ def _baton(case: Case, arguments: Namespace, layout: list[str]) -> servers.Launc
 
 
 def _kept(weights: Weights, arguments: Namespace, ending: str) -> Path:
-    return arguments.weights / f"{Path(model_of(weights, arguments)).name}-{ending}"
+    folder = arguments.weights or f16_gguf(weights, arguments).parent
+    return folder / f"{Path(model_of(weights, arguments)).name}-{ending}"
 
 
 def _gguf(weights: Weights, arguments: Namespace) -> Path:
     original = f16_gguf(weights, arguments)
     if not original.is_file():
         raise UserError(f"llama.cpp needs {model_of(weights, arguments)} as F16 GGUF in {original}.")
-    if weights.gguf_type == "F16":
+    gguf_type = "BF16" if weights.gguf_type == "F16" and servers.has_bfloat16() else weights.gguf_type
+    if gguf_type == "F16":
         return original
     program = arguments.llama_server.with_name("llama-quantize")
 
     def quantize(path: Path) -> None:
         environment = os.environ | servers.llama_environment(program)
-        command = [program, original, path, weights.gguf_type]
+        command = [program, original, path, gguf_type]
         try:
             subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=True)
         except OSError as error:
@@ -90,7 +99,7 @@ def _gguf(weights: Weights, arguments: Namespace) -> Path:
         except subprocess.CalledProcessError as error:
             raise UserError(f"{program} failed on {original}: {error.stderr[-300:].strip()}") from None
 
-    return _made(_kept(weights, arguments, f"{weights.gguf_type}.gguf"), quantize)
+    return _made(_kept(weights, arguments, f"{gguf_type}.gguf"), quantize)
 
 
 def _checkpoint(weights: Weights, arguments: Namespace) -> Path:

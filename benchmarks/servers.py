@@ -30,11 +30,13 @@ _STOP_SECONDS = 20
 
 @dataclass(frozen=True)
 class Launch:
-    """A command that also takes `--host` and `--port`."""
+    """A command, and the flags that tell it where to listen."""
 
     command: list[str]
     ready_path: str
     environment: dict[str, str] = field(default_factory=dict)
+    address_flags: str = "--host {host} --port {port}"
+    model: str | None = None  # what requests must call it, unless it is the first that the server lists
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,14 @@ def vllm(program: Path, folder: Path, flags: Sequence[str], pool_gib: int) -> La
     return Launch([str(program), "serve", str(folder), "--dtype", dtype, *flags], "/health", environment)
 
 
+def pace(program: Path, folder: Path, flags: Sequence[str], pool_gib: int) -> Launch:
+    """AMD's server, which needs instructions for bfloat16. Its engine listens on a port of its own."""
+    command = [str(program), "--server_model", str(folder), "--serve_type", "continuous_batch"]
+    command += ["--kv_cache_type", "SLAB_POOL", "--kv_cache_memory_gb", str(pool_gib), *flags]
+    address_flags = "--router_host {host} --router_port {port} --server_host {host} --server_port {inner_port}"
+    return Launch(command, "/v1/health", {"HF_HUB_OFFLINE": "1"}, address_flags, model=str(folder))
+
+
 def model_folder(model: str) -> Path:
     """Downloads the model if need be, so that no server is timed doing it."""
     from huggingface_hub import snapshot_download
@@ -154,10 +164,9 @@ def get(port: int, path: str) -> bytes | None:
 @contextmanager
 def serving(launch: Launch) -> Iterator[Server]:
     """Yields once the server is ready, and leaves none of its processes behind. Its log is kept on a failure."""
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        port = probe.getsockname()[1]
-    command = [*launch.command, "--host", HOST, "--port", str(port)]
+    with socket.create_server((HOST, 0)) as outer, socket.create_server((HOST, 0)) as inner:
+        port, inner_port = outer.getsockname()[1], inner.getsockname()[1]
+    command = [*launch.command, *launch.address_flags.format(host=HOST, port=port, inner_port=inner_port).split()]
     with tempfile.NamedTemporaryFile(prefix="baton-benchmark-", suffix=".log", delete=False) as log:
         began = time.perf_counter()
         try:

@@ -75,7 +75,7 @@ def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(servers, "serving", bench.serving)
     monkeypatch.setattr(servers, "THAW_SECONDS", 0)
     monkeypatch.setattr(servers, "has_bfloat16", lambda: False)
-    monkeypatch.setattr(compare, "Client", str)
+    monkeypatch.setattr(compare, "Client", lambda url, model: url)
     monkeypatch.setattr(compare, "run", bench.run)
     monkeypatch.setattr(compare, "print_pipelines", lambda *_: None)
     return bench
@@ -96,6 +96,15 @@ def test_one_command_runs_every_case_and_starts_no_server_twice(bench):
     assert cells(report, "Trace at 0.4 requests/s") == ["100%", "100%", "100%", "", "≥ 90%", "met"]
     assert cells(report, "Real text") == ["100", "", "200", "2.00", "≥ 2.60", "MISSED"]
     assert cells(report, "Start to ready")[:3] == ["2.0"] * 3
+
+
+def test_with_bfloat16_instructions_baton_is_held_to_the_best_of_four_peers(bench, monkeypatch):
+    monkeypatch.setattr(servers, "has_bfloat16", lambda: True)
+    bench.speed = lambda command: {"baton": 200, "pace-server": 160}.get(command.split()[0], 100)
+    report = bench.compare("--vllm vllm --zentorch zen/vllm --pace pace-server --cases prefill --rounds 1")
+    assert [command.split()[0] for command in bench.started][1:] == ["vllm", "zen/vllm", "pace-server", "baton"]
+    assert "-BF16.gguf" in bench.started[0]
+    assert cells(report, "Prefill") == ["100", "100", "100", "160", "200", "1.25", "≥ 1.50", "MISSED"]
 
 
 def test_cases_of_one_width_share_llama_cpps_turns_in_alternating_order(bench):
@@ -196,6 +205,7 @@ def test_without_a_folder_of_weights_the_cases_are_those_whose_files_are_given()
         ("--cases text", "text needs --prompts"),
         ("--cases awq", "awq-prefill needs --weights"),
         ("--llama-server l", "prefill needs --weights or --gguf"),
+        ("--servers pace baton", "pace needs --pace"),
         ("--workloads trace --trace t", "needs --trace-rate"),
     ],
 )

@@ -156,13 +156,16 @@ class Workloads:
                 requests = self._requests(2 * at_once, prompt_tokens=256, output_tokens=128)
                 return Workload(name, requests, _throughput_figures, concurrency=at_once)
             case "interference":
-                streams = self._requests(4, prompt_tokens=64, output_tokens=384)
-                prompts = [self._request(prompt_tokens=2048, output_tokens=1, arrival=time) for time in (2.0, 4.0)]
-                return Workload(name, streams + prompts, _interference_figures)
+                return self.interference(stream_tokens=384)
             case "control-plane":
                 requests = self._requests(self._concurrency or 256, prompt_tokens=16, output_tokens=256)
                 return Workload(name, requests, _throughput_figures)
         raise ValueError(name)
+
+    def interference(self, stream_tokens: int) -> Workload:
+        streams = self._requests(4, prompt_tokens=64, output_tokens=stream_tokens)
+        prompts = [self._request(prompt_tokens=2048, output_tokens=1, arrival=time) for time in (2.0, 4.0)]
+        return Workload("interference", streams + prompts, _interference_figures)
 
     def prompt_and_stream(self, prompt_tokens: int, output_tokens: int) -> Workload:
         """One request, which times its prompt and, apart from that, the stream at that context."""
