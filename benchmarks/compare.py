@@ -53,10 +53,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=int, default=3, help="requests in a round of prefill and single (default: 3)")
     add("--llama-server", type=Path, help="llama.cpp's llama-server program, with llama-quantize beside it")
     add("--weights", type=Path, help="a folder with MODEL-F16.gguf for each model, where other widths are made")
-    add("--gguf", type=Path, help="the small model as F16 GGUF, if it is not in that folder")
+    add(
+        "--gguf",
+        type=Path,
+        help="the small model as F16 GGUF, if it is not in that folder; a BF16 copy may be made beside it",
+    )
     add("--large-gguf", type=Path, help="the large model, likewise")
     add("--vllm", type=Path, help="the vllm program")
-    add("--vllm-flags", default="", help="added to --dtype, which is the faster one on this processor")
+    add(
+        "--vllm-flags", default="", help="for zentorch too; added to --dtype, which is the faster one on this processor"
+    )
     add("--zentorch", type=Path, help="the vllm program of an environment that has zentorch too")
     add("--pace", type=Path, help="the pace-server program, for a processor with instructions for bfloat16")
     add("--pace-flags", default="", help="for example its --op_config")

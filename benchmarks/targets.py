@@ -77,7 +77,7 @@ def _beside_the_best_width(results: Results, case: Case, row: Row) -> Line:
     for other in CASES:
         figure = figure_of(results, "llama.cpp", other.name, row.figure)
         if figure and (other.weights.model, other.workload) == (case.weights.model, case.workload):
-            by_width[other.weights.gguf_type] = figure
+            by_width[other.weights.gguf_type.replace("F16", "16 bits")] = figure
     ours = figure_of(results, "baton", case.name, row.figure)
     if len(by_width) < 2 or not ours:
         return {}

@@ -27,6 +27,7 @@ template <class Half, class Whole> Half part(Whole whole, int number) {
 #define _mm512_fmadd_ps(a, b, c) BY_HALVES(__m512, _mm256_fmadd_ps(H(__m256, a), H(__m256, b), H(__m256, c)))
 #define _mm512_max_ps(a, b) FLOATS(_mm256_max_ps, a, b)
 #define _mm512_min_ps(a, b) FLOATS(_mm256_min_ps, a, b)
+#define _mm512_add_epi32(a, b) INTEGERS(_mm256_add_epi32, a, b)
 #define _mm512_madd_epi16(a, b) INTEGERS(_mm256_madd_epi16, a, b)
 #define _mm512_maddubs_epi16(a, b) INTEGERS(_mm256_maddubs_epi16, a, b)
 #define _mm512_shuffle_epi8(a, b) INTEGERS(_mm256_shuffle_epi8, a, b)

@@ -72,6 +72,13 @@ def test_the_error_follows_each_blocks_own_size_beside_outliers(kernels, weight_
     assert_near(kernels, x, weight.bfloat16())
 
 
+def test_the_inputs_beside_an_outlier_are_rounded_to_sixteen_bits(kernels):
+    x = torch.randn(20, BLOCK)
+    x[:, 3] = 1000
+    error = kernels.linear(x, kernels.pack(torch.eye(BLOCK).bfloat16())) - x
+    assert error.abs().max() <= 0.51 * 1000 / 2**15
+
+
 def test_the_ends_of_float32s_range_are_scaled_without_overflow(kernels):
     huge, tiny = torch.rand(4, 200) * 3e38, torch.rand(4, 200) * 1e-29
     assert_near(kernels, huge, (torch.randn(8, 200) * 1e-20).bfloat16())

@@ -42,7 +42,7 @@ def products(kernels):
         for gate in Gate:
             yield kernels.linear(x, kernels.pack(weight, torch.randn(88), gate=gate))
     for weight in (synthetic.awq(288, 88, 96), synthetic.mxfp4(288, 88), synthetic.nvfp4(288, 88), *dense):
-        yield from (kernels.linear(rows, kernels.pack(weight)) for rows in (x[:1], x[:8]))
+        yield from (kernels.linear(rows, kernels.pack(weight)) for rows in (x[:1], x[:8], x))
     yield kernels.linear(x[:2], kernels.pack(synthetic.fp8(288, 88, 32)))
     yield from (kernels.linear(rows, kernels.pack(synthetic.int8(288, 88, 32))) for rows in (x[:1], x))
     for table in dense:
@@ -50,6 +50,10 @@ def products(kernels):
     yield kernels.rms_norm(x, torch.randn(288), 1e-5)
     experts = synthetic.RandomExperts(5, 288, 20, lambda *shape: synthetic.dense(*shape, torch.bfloat16))
     yield kernels.experts(torch.randn(9, 288), experts.pack(kernels), Routing(2))
+    experts = synthetic.RandomExperts(2, 288, 32, lambda *shape: synthetic.dense(*shape, torch.bfloat16))
+    experts.gate_up[1], experts.down[1] = synthetic.nvfp4(288, 64), synthetic.nvfp4(32, 288)  # with shorter runs
+    yield kernels.experts(torch.randn(19, 288), experts.pack(kernels), Routing(2))
+    yield kernels.linear(torch.randn(19, 100), kernels.pack(synthetic.dense(100, 88, torch.bfloat16)))
     yield from (kernels.sigmoid_gate(x.clone(), torch.randn(19, gates)) for gates in (24, 288))
     yield from extreme_products(kernels)
 
@@ -118,7 +122,7 @@ def build_avx512_on_avx2(folder):
     source = (folder / "isa_avx512.cpp").read_text()
     source = re.sub(r"avx512f,[\w,]+", "avx2,fma,f16c", source)
     source = source.replace("namespace baton::avx512 {", '#include "avx512_in_halves.h"\nnamespace baton::avx512 {')
-    source = re.sub(r'asm\("vpdpwssd.*\);', "sums += Ints(_mm512_madd_epi16(x, weights));", source)
+    source = re.sub(r'asm\("vpdpwssd.*\);', "return add_products<false>(sums, x, weights);", source)
     (folder / "isa_avx512.cpp").write_text(source)
     for name in ("avx2", "portable"):
         (folder / f"isa_{name}.cpp").write_text(f'const baton::Ops baton::{name}::ops{{"{name}"}};')

@@ -39,7 +39,8 @@ struct PanelBlock {
 template <class Layout, int ROWS, bool VNNI, Tile TILE, bool WINOGRAD = false>
 INLINE const char* add_block(const int16_t* x, const float* x_scales, const RowExcesses* x_excesses, const Matrix& m,
                              PanelBlock block, Vec (*totals)[2]) {
-    constexpr bool FINDS_EXCESSES = WINOGRAD && TILE == Tile::WIDENING, USES_EXCESSES = WINOGRAD && TILE == Tile::SHARING;
+    constexpr bool FINDS_EXCESSES = WINOGRAD && TILE == Tile::WIDENING;
+    constexpr bool USES_EXCESSES = WINOGRAD && TILE == Tile::SHARING;
     const char *from = block.start, *next_rows = reinterpret_cast<const char*>(x + ROWS * BLOCK);
     const int16_t* const block_end = x + block.quads * 4;
     Index run = 0;
@@ -85,13 +86,13 @@ INLINE const char* add_block(const int16_t* x, const float* x_scales, const RowE
     return from;
 }
 
-// Up to GROUP_ROWS rows of one product. Their integers lie as [block][row][BLOCK], and their scales as [block][row].
+// Up to GROUP_ROWS rows of one product. Their integers lie as [block][row][BLOCK], and the rest as [block][row].
 struct RowGroup {
     Product product;
     Index rows_before;  // in the earlier groups of the call
     int16_t* integers;
     float* scales;
-    RowExcesses* excesses;  // likewise
+    RowExcesses* excesses;
 };
 
 INLINE void prefetch_results(const Matrix& m, Index panel, Index rows, const float* out) {
@@ -147,7 +148,8 @@ template <class Layout, bool VNNI, bool WINOGRAD> void multiply_many(const RowGr
             float* out = group.product.out + row * results;
             if (last) prefetch_results(m, panel, count, out);
             if (widening) {
-                if constexpr (WIDENS) integer_tile<Layout, WIDENING_ROWS, VNNI, Tile::WIDENING, WINOGRAD>(group, place, block, totals);
+                if constexpr (WIDENS)
+                    integer_tile<Layout, WIDENING_ROWS, VNNI, Tile::WIDENING, WINOGRAD>(group, place, block, totals);
                 block.start = reinterpret_cast<const char*>(widened);
             } else {
                 with_count<INTEGER_ROWS>(count, [&](auto size) {
@@ -164,7 +166,8 @@ template <class Layout, bool VNNI, bool WINOGRAD> void multiply_many(const RowGr
     }
 }
 
-template <bool VNNI, bool WINOGRAD, class Layout> void multiply_group(Tag<Layout>, const RowGroup& group, Index panel, bool add) {
+template <bool VNNI, bool WINOGRAD, class Layout>
+void multiply_group(Tag<Layout>, const RowGroup& group, Index panel, bool add) {
     if (group.product.rows > FEW_ROWS) return multiply_many<Layout, VNNI, WINOGRAD>(group, panel, add);
     with_count<FEW_ROWS>(group.product.rows, [&](auto size) {
         multiply_few<Layout, decltype(size)::value, VNNI>(group, panel, add);
@@ -181,7 +184,8 @@ template <bool VNNI> INLINE void find_row_excesses(const RowGroup& group, Index 
 
 template <bool VNNI, bool WINOGRAD> void integer_matmul(Team& team, const std::vector<Product>& products, bool add) {
     const Matrix& shape = *products[0].matrix;
-    if (WINOGRAD && !suits_winograd(shape)) return integer_matmul<VNNI, false>(team, products, add);
+    auto suits = [](const Product& product) { return suits_winograd(*product.matrix); };
+    if (WINOGRAD && !std::all_of(products.begin(), products.end(), suits)) return integer_matmul<VNNI, false>(team, products, add);
     const Index inputs = shape.inputs, blocks = shape.blocks(), panels = shape.panels(LANES);
     Index rows = 0;
     for (const Product& product : products) rows += product.rows;
@@ -196,7 +200,8 @@ template <bool VNNI, bool WINOGRAD> void integer_matmul(Team& team, const std::v
         for (Index i = 0, count = ceil_div(product.rows, GROUP_ROWS); i < count; ++i) {
             const Index first = product.rows * i / count, size = product.rows * (i + 1) / count - first;
             const Product part{product.x + first * inputs, size, product.matrix, product.out + first * shape.results()};
-            groups.push_back({part, before, integers + before * blocks * BLOCK, scales + before * blocks, excesses + before * blocks});
+            const Index place = before * blocks;
+            groups.push_back({part, before, integers + place * BLOCK, scales + place, excesses + place});
             before += size;
         }
 
@@ -216,6 +221,8 @@ template <bool VNNI, bool WINOGRAD> void integer_matmul(Team& team, const std::v
     });
     team.run(groups.size() * panels, [&](Index task) {
         const RowGroup& group = groups[task / panels];
-        with_layout(*group.product.matrix, [&](auto layout) { multiply_group<VNNI, WINOGRAD>(layout, group, task % panels, add); });
+        with_layout(*group.product.matrix, [&](auto layout) {
+            multiply_group<VNNI, WINOGRAD>(layout, group, task % panels, add);
+        });
     });
 }

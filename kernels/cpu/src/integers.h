@@ -8,7 +8,8 @@
 // The integers of 4-bit weights are exact, and well within that norm.
 
 constexpr float WEIGHT_NORM = 32767, INPUT_NORM = 65000;
-// Inputs leave a bit spare for winograd.h. Where one input is most of its block's norm, the others need that bit.
+// Inputs take 15 bits, so that winograd.h can add a weight to one. A block that one input dominates is doubled to take
+// all 16, or its other inputs would be too coarse. Its tile is then multiplied plainly.
 constexpr float INPUT_PEAK = 16383, OUTLIER_NORM = 1.25f * INPUT_PEAK;
 constexpr float NORM_SLACK = 10;  // for the rounding of entries, and for the float32 in which a norm is measured
 static_assert(BLOCK <= 256, "rounding adds at most 8 to a norm, and measuring errs by less than 1");

@@ -31,7 +31,7 @@ INLINE void narrow_halves(void* to, Vec v) { _mm256_storeu_si256((__m256i*)to, _
 // Adds each lane's two products. VNNI is in assembly, so that the compiler is not free to use it anywhere else.
 template <bool VNNI> INLINE Ints add_products(Ints sums, Ints x, Ints weights) {
     if constexpr (VNNI) asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
-    else sums += Ints(_mm512_madd_epi16(__m512i(x), __m512i(weights)));
+    else sums = Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(x), __m512i(weights))));
     return sums;
 }
 

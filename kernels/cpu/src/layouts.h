@@ -3,7 +3,8 @@
 // A panel is a list of runs (`Matrix::run`). A run opens with a header, which holds its columns' scales, and goes on with
 // its quads. A layout is made from a header, and widens either pair of a quad's inputs to a vector for each half of the
 // panel. A 32-bit lane is one column's pair, and a weight is its integer times its run's scale.
-// The integers of a column's run have a norm of at most WEIGHT_NORM: see integers.h.
+// The integers of a column's run have a norm of at most WEIGHT_NORM, for integers.h. None exceeds 2 to the 14, for
+// winograd.h.
 
 using Pairs = int16_t __attribute__((vector_size(LANES * 4)));
 

@@ -6,7 +6,7 @@
 // only on the row, and w v only on the column, so each is found once for many sums. A sum may wrap on the way, but ends
 // as the same integer as a plain one.
 
-// Shorter runs would lose more to their excesses than they gain.
+// Shorter runs would lose more to their excesses than they gain. `row_excesses` reads a whole short run at once.
 constexpr Index WINOGRAD_RUN = 32, WINOGRAD_RUNS = BLOCK / WINOGRAD_RUN;
 INLINE bool suits_winograd(const Matrix& m) { return m.run() >= WINOGRAD_RUN && m.inputs % WINOGRAD_RUN == 0; }
 
