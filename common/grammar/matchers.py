@@ -11,6 +11,8 @@ from baton.common.grammar.protocol import Job, Mask, Refusal, Source, Vocabulary
 
 _ERROR_CHARACTERS = 400
 _PATTERN_RULE = re.compile(r"^(\w+): %pattern (.*)$", re.MULTILINE)  # a client's regex as a JSON string, within Lark
+# An error begins with a place in our Lark and ends with the lines around it. The client never saw either.
+_ABOUT_LARK = re.compile(r"\Aat \d+\(\d+\): |\n *\d+ \| .*", re.DOTALL)
 _LIMITS = LLParserLimits(
     # Copies of a matcher share one lexer, which builds its states as it meets them. What a mask adds to it
     # depends on other requests, so it must not decide an answer. The worker's limits bound it instead.
@@ -110,8 +112,7 @@ class Matchers:
     def _next_mask(self, matcher: LLMatcher) -> Mask | Refusal:
         bits = matcher.compute_bitmask()
         if matcher.is_error():
-            # The rest quotes our Lark, which the client never saw.
-            cause = matcher.get_error().partition("\n   1 | ")[0]
+            cause = _ABOUT_LARK.sub("", matcher.get_error())
             return Refusal(" ".join(cause.split())[:_ERROR_CHARACTERS])
         # The end token and all after it are unknown to the model's tokenizer.
         whole_bytes, spare_bits = divmod(self._tokenizer.eos_token, 8)
