@@ -20,7 +20,7 @@ from baton.deploy.cluster.tasks import run_all
 from baton.deploy.library.background import Background
 from baton.deploy.library.inputs import Conversation, PromptType, SamplingParams, as_python_errors
 from baton.deploy.library.outputs import RequestOutput
-from baton.deploy.library.requests import Request, Template, as_conversations, as_prompts, running
+from baton.deploy.library.requests import Request, Template, as_conversations, as_prompts, check_grammars, running
 from baton.deploy.library.settings import config_of
 from baton.router.generate.generation import Delta
 from baton.router.generate.service import Service
@@ -186,8 +186,12 @@ class LLM(_Model):
                             answers.add(delta)
                 finished.put(answers.so_far())
 
-        workers = min(len(waiting), background.most_requests)
-        call = background.submit(lambda: run_all(work() for _ in range(workers)))
+        async def run() -> None:
+            await check_grammars(service, waiting)
+            workers = min(len(waiting), background.most_requests)
+            await run_all(work() for _ in range(workers))
+
+        call = background.submit(run)
         try:
             call.add_done_callback(lambda _: finished.put(None))
             with _progress_bar(len(outputs), shown=use_tqdm) as bar:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,7 +16,8 @@ from baton.router.front.chat import NOT_IN_CHAT, ChatRequest
 from baton.router.generate.generation import Generation
 from baton.router.generate.service import Service
 from baton.router.grammars.grammar import only_one
-from baton.router.intake.params import CacheSalt, GenerationRequest
+from baton.router.intake.errors import RequestError
+from baton.router.intake.params import CacheSalt, Constraint, GenerationRequest
 
 
 class _Prompt(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,6 +58,8 @@ class Template:
         )
 
     def of_prompt(self, request_id: str, given: object) -> Request:
+        if isinstance(given, bytes | bytearray):
+            raise RequestError("A prompt cannot be bytes; decode it first.")
         if isinstance(given, str):
             given = {"prompt": given}
         elif not isinstance(given, Mapping):
@@ -80,7 +84,7 @@ class Template:
 
 def as_prompts(given: Any) -> Sequence[object]:
     """A call takes one prompt or several, and a list of token ids is one."""
-    if isinstance(given, str | Mapping):
+    if isinstance(given, str | bytes | bytearray | Mapping):
         return [given]
     items = given.tolist() if hasattr(given, "tolist") else list(given)
     return [items] if items and hasattr(items[0], "__index__") and not isinstance(items[0], Iterable) else items
@@ -89,6 +93,22 @@ def as_prompts(given: Any) -> Sequence[object]:
 def as_conversations(given: Iterable[object]) -> Sequence[object]:
     items = list(given)
     return [items] if items and isinstance(items[0], Mapping) else items
+
+
+async def check_grammars(service: Service, requests: Iterable[Request]) -> None:
+    """Admission compiles a grammar, but a late prompt's comes only after the work of the earlier ones."""
+
+    async def admit(request: Request) -> None:
+        async with service.admit(request.generation):
+            pass
+
+    checked: set[Constraint] = set()
+    for index, request in enumerate(requests):
+        grammar = request.generation.constraints[0]
+        if grammar and grammar not in checked:
+            with as_python_errors(f"Prompt {index}: "):
+                await patiently(partial(admit, request))
+            checked.add(grammar)
 
 
 @asynccontextmanager

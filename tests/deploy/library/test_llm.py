@@ -186,6 +186,19 @@ def test_a_bad_prompt_is_named_before_any_runs(llm, echo, bad, cause):
     assert echo.prompts == []
 
 
+@pytest.mark.parametrize("prompts", [b"Hi", [b"Hi"], bytearray(b"Hi"), [bytearray(b"Hi")]])
+def test_bytes_are_not_taken_for_token_ids(llm, prompts):
+    with pytest.raises(ValueError, match=r"Prompt 0: .*decode"):
+        llm.generate(prompts)
+
+
+def test_a_prompt_with_a_bad_grammar_is_named_before_any_runs(llm, echo):
+    bad = SamplingParams(structured_outputs=StructuredOutputsParams(regex="("))
+    with pytest.raises(ValueError, match=r"Prompt 40: structured_outputs\.regex cannot be compiled"):
+        llm.generate(["Hi"] * 42, [SamplingParams()] * 40 + [bad] * 2)
+    assert echo.prompts == []
+
+
 def test_ctrl_c_aborts_the_call_and_the_next_one_works(llm, echo):
     def interrupt():
         until(lambda: len(echo.running) == 16)
