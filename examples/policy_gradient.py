@@ -1,6 +1,7 @@
 """Teaches SmolLM2-135M to prefer words with an "e", by REINFORCE on a CPU. Baton draws the samples.
 
 baton serve HuggingFaceTB/SmolLM2-135M-Instruct --prefill-replicas 0 &
+until curl -sf http://127.0.0.1:8000/ready; do sleep 1; done
 python examples/policy_gradient.py http://127.0.0.1:8000
 """
 
