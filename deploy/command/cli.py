@@ -1,6 +1,7 @@
 """The `baton` command. Each command imports its work when it runs, so that help and mistakes are answered at once."""
 
 import json
+import math
 import os
 import re
 import sys
@@ -193,6 +194,8 @@ def rollout(
     It returns once the new weights serve. If they cannot be loaded, the old ones go on serving. To cancel a rollout,
     roll out the old weights.
     """
+    if drain_timeout == math.inf:  # JSON cannot carry it
+        raise UserError("--drain-timeout should be a finite number of seconds.")
     from baton.deploy.command.remote import Server
 
     if os.path.isdir(model):  # the server has another working directory

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import ssl
 import urllib.error
 import urllib.request
 from dataclasses import dataclass, field
@@ -55,8 +56,7 @@ class Server:
             with error:
                 raise UserError(_refusal(base, error)) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            reason = getattr(error, "reason", error)
-            raise UserError(f"No answer from {base} ({reason}); check --url, and that `baton serve` runs.") from None
+            raise UserError(_no_answer(base, error)) from None
         if not {"pipelines", "requests", "chunks", "page_size"} <= state.keys():
             raise UserError(f"{base} answers, but not as a Baton server; check --url.")
         return state
@@ -117,6 +117,21 @@ def _wanted(wanted: dict[str, Any]) -> str:
 def _stage(stage: dict[str, Any]) -> str:
     first, end = stage["layers"]
     return f"[{first},{end}) {stage['host']}"
+
+
+def _no_answer(base: str, error: Exception) -> str:
+    reason = error.reason if isinstance(error, urllib.error.URLError) else error
+    if isinstance(reason, ssl.SSLCertVerificationError):
+        return (
+            f"The certificate of {base} is not trusted ({reason.verify_message.rstrip('.')}); "
+            "give --url a host that it names, and put a private authority's certificate in SSL_CERT_FILE."
+        )
+    cure = "check --url, and that `baton serve` runs"
+    if isinstance(reason, ssl.SSLError):
+        cure = "if the server has no --ssl-certfile, give --url with http://"
+    elif isinstance(reason, ConnectionResetError) and base.startswith("http://"):  # as a TLS server does to plain HTTP
+        cure += ". A server with --ssl-certfile needs https://"
+    return f"No answer from {base} ({reason}); {cure}."
 
 
 def _refusal(base: str, error: urllib.error.HTTPError) -> str:

@@ -1,8 +1,10 @@
 import json
 import socket
+import ssl
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -12,6 +14,7 @@ from baton.common.errors import UserError
 from baton.deploy.command.cli import main, parse_size
 from baton.deploy.config import Config
 from baton.deploy.merging import ENVIRONMENT
+from tests.support.tls import certificate
 
 STATE = {
     "pipelines": [
@@ -44,6 +47,12 @@ def no_secrets_in_the_environment(monkeypatch):
 
 @pytest.fixture
 def server():
+    with serving() as stub:
+        yield stub
+
+
+@contextmanager
+def serving(tls=None):
     """Records what it is asked, and answers with `status` and `body`."""
     stub = SimpleNamespace(status=200, body=json.dumps(STATE), calls=[])
 
@@ -59,10 +68,14 @@ def server():
             self.do_GET()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
+        if tls:
+            http.socket = tls.wrap_socket(http.socket, server_side=True)
         stub.url = f"http://127.0.0.1:{http.server_port}"
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield stub
-        http.shutdown()
+        try:
+            yield stub
+        finally:
+            http.shutdown()
 
 
 def baton(*args):
@@ -123,6 +136,7 @@ def calls(monkeypatch):
         ("serve --disable-radix-cache --enable-prefix-caching", "keep one"),
         ("plan org/name --device-memory 24", "with its unit"),
         ("scale", "--prefill N, --decode M"),
+        ("rollout org/name --drain-timeout inf", "--drain-timeout should be a finite number"),
         ("status --url file:///nothing", "http://HOST:PORT"),
     ],
 )
@@ -238,3 +252,17 @@ def test_a_server_that_is_not_running_is_named():
         unheard.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
         assert f"No answer from {url}" in baton("status", "--url", url)
+
+
+def test_a_mistake_about_tls_is_given_its_cure(server, tmp_path, monkeypatch):
+    assert "give --url with http://" in baton("status", "--url", server.url.replace("http", "https"))
+
+    certfile, keyfile = certificate(tmp_path, "server")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certfile, keyfile)
+    with serving(context) as secure:
+        assert "needs https://" in baton("status", "--url", secure.url)
+        url = secure.url.replace("http", "https")
+        assert "SSL_CERT_FILE" in baton("status", "--url", url)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certfile))
+        assert baton("status", "--url", url) == 0

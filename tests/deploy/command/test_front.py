@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import ssl
-import subprocess
 from contextlib import ExitStack
 from unittest import mock
 
@@ -29,16 +28,9 @@ from baton.router.ops.routes import add_routes
 from tests.router.front import fake
 from tests.router.ops.exposition import samples
 from tests.support.schedulers import resolved
+from tests.support.tls import certificate
 
 SITE = "https://app.example"
-
-
-def certificate(folder, name, *protection):
-    files = folder / f"{name}.pem", folder / f"{name}.key"
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-subj", "/CN=test"]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1]]
-    subprocess.run([*command, *(protection or ["-nodes"])], check=True, capture_output=True)
-    return files
 
 
 def make_service(model, *flags):
