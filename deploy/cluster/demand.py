@@ -88,9 +88,13 @@ class Demand:
 
     def _for_prompts(self, factor: float) -> Need:
         busy = factor * self._reading
-        counts = itertools.count(max(math.ceil(busy / _MOST_UTILIZATION), 1))
+        for_work = max(math.ceil(busy / _MOST_UTILIZATION), 1)
+        counts = itertools.count(for_work)
         pipelines = next(count for count in counts if self._late_share(busy / count, count) <= _LATE_PROMPTS)
-        return Need(pipelines, f"prompts keep {self._reading:.1f} pipelines busy")
+        reason = f"prompts keep {self._reading:.1f} pipelines busy"
+        if pipelines > for_work:
+            reason += " and --ttft leaves them little time to wait"
+        return Need(pipelines, reason)
 
     def _late_share(self, utilization: float, pipelines: int) -> float:
         """Not counting the prompts that would be late even alone.

@@ -81,6 +81,11 @@ def test_a_step_in_the_load_is_met_within_two_minutes_and_the_slow_start_causes_
     assert "prefill from 2 to" in next(each.reason for each in cluster.decisions if "prefill" in each.reason)
 
 
+def test_a_pipeline_that_is_added_for_the_limit_and_not_for_the_work_names_the_limit():
+    decision = Cluster(**ELASTIC | {"ttft": 0.5}).run(HOUR, 1).decisions[0]
+    assert decision.prefill > 1 and "--ttft" in decision.reason
+
+
 def test_bursts_that_come_again_within_the_delay_keep_their_pipelines():
     cluster = Cluster(**ELASTIC)
     for _ in range(8):
