@@ -201,7 +201,17 @@ def _curve(layout: Candidate, load: Load, requests: int | None, deadline: float)
     for rate in (share * most for share in _CURVE):
         if abs(rate - load.demand.rate) > 0.05 * most:
             points.append(report.Point(rate, effort.predict(layout.deployment, load.at_rate(rate))))
-    return sorted(points, key=lambda point: point.rate)
+    asked, *others = points
+    kept = [asked, *(point for point in others if not _is_refuted(point, points))]
+    return sorted(kept, key=lambda point: point.rate)
+
+
+def _is_refuted(point: report.Point, points: list[report.Point]) -> bool:
+    """An estimate is corrected by the simulations so far, and one near the capacity can inflate it tenfold."""
+    if point.prediction.requests:
+        return False
+    busier = [each.prediction for each in points if each.rate > point.rate and each.prediction.requests]
+    return any(point.prediction.latencies.ttft_p99 > each.latencies.ttft_p99 for each in busier)
 
 
 def _why_none(search: Search, question: Question) -> str:

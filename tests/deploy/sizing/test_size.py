@@ -1,6 +1,7 @@
 import json
 import math
 import shlex
+from dataclasses import replace
 
 import msgspec
 import pytest
@@ -205,6 +206,20 @@ def test_a_trace_that_arrives_at_once_is_not_predicted_at_other_rates(size, path
     question = f"--profile {path} --trace {write_trace(tmp_path / 'trace', [(5, 9), (5, 9)])} --prefill-replicas 0"
     assert "arrive at once" in size(f"{question} --rate 0.1")
     assert len(size(f"{question} --json")["curve"]) == 1
+
+
+def test_the_plot_has_no_estimate_that_a_simulation_at_a_higher_rate_refutes(size, path, monkeypatch):
+    def predict(effort, deployment, load):
+        guess = Run(deployment, load).estimated()
+        if max(guess.estimate.busy.values()) < 0.3:  # as if corrected by a simulation near the capacity
+            return replace(guess, latencies=guess.latencies._replace(ttft_p99=1000.0))
+        return replace(guess, requests=100) if max(guess.estimate.busy.values()) < 0.9 else guess
+
+    monkeypatch.setattr(Effort, "predict", predict)
+    question = f"--profile {path} {LOAD} --prefill-replicas 0 --json"
+    rate = 0.65 / size(question)["layouts"][0]["utilization"]
+    curve = size(f"{question} --rate {rate}")["curve"]
+    assert [round(point["utilization"], 2) for point in curve] == [0.5, 0.65, 0.8, 0.95]
 
 
 def test_when_nothing_fits_the_reason_is_that_of_the_largest_pipeline(size, path):
