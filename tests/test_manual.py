@@ -72,3 +72,8 @@ def test_every_public_name_can_be_found_in_the_manual(kind):
     names = {re.split(r"[ .]", entry)[-1].partition("{")[0] for entry in released}
     missing = [name for name in names if not re.search(rf"(?<!\w){re.escape(name)}(?!(?<=\w)\w)", MANUAL)]
     assert missing == []
+
+
+def test_a_query_counts_each_pipeline_once_however_many_routers_report_it():
+    queries = "".join(re.findall(r"(?ms)^```promql\n(.*?)^```", MANUAL))
+    assert queries.count("max by (pipeline) (baton_pipeline_up") == queries.count("baton_pipeline_up") > 0
