@@ -264,6 +264,7 @@ class ChangeChecks:
         self._versions = Versions("v0", frozenset())
         self.missed_versions = set()  # a forgotten router may come back with calls on these
         self._closed_at = {}  # by version
+        self._timed_out = set()  # versions whose calls have had their time, and which have not served since
         self._held_since = math.inf
 
     def step(self, versions, infos):
@@ -272,15 +273,18 @@ class ChangeChecks:
         hold_is_over = now >= self._held_since + LONGEST_HOLD_SECONDS
         if versions.serving != before.serving:
             self._closed_at[before.serving], self._held_since = now, math.inf
+            self._timed_out.discard(versions.serving)
             assert versions.serving or self.has_met_obstacle, "calls wait although there is room"
             seen["calls wait for a rollout" if versions.serving is None else "another version serves"] += 1
         for version, role in before.listed - versions.listed:
             if role != "decode":
                 continue
             is_due = hold_is_over if timeout is None else now >= self._closed_at.get(version, now + 1) + timeout
+            if is_due:
+                self._timed_out.add(version)
             has_calls = any(version in each.versions for each in infos)
             if has_calls:
-                assert is_due or version in self.missed_versions, (
+                assert version in self._timed_out | self.missed_versions, (
                     "promise 3: calls lose their version before their time"
                 )
                 seen["calls cut after their time"] += 1

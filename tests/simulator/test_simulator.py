@@ -110,6 +110,10 @@ def test_a_call_whose_version_has_one_decode_pipeline_behind_a_cut_link_gets_an_
     assert seen["call kept on an old version"] and seen["ended: error, failed three times"]
 
 
+def test_calls_that_have_had_their_time_get_no_more_from_a_cancel_that_finds_no_room():
+    assert world.simulate(8138)["calls cut after their time"] == 2
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 
