@@ -72,6 +72,11 @@ class PinnedCheckpoint:
         if _stamps(self.folder) != self.stamps:
             raise UserError(f"{self.folder} changed while Baton was reading it; start again once it is complete.")
 
+    def check_has_tokenizer(self) -> None:
+        """Trainers often save none."""
+        if self.files.keys() <= set(CONFIG_FILES):
+            raise UserError(f"{self.hub_id or self.folder} has no tokenizer; name one with --tokenizer.")
+
     def on_this_host(self, *, is_draft: bool = False) -> Self:
         """Each host keeps a hub model in a cache of its own, and downloads the same commit if that lacks it."""
         draft = self.draft and self.draft.on_this_host(is_draft=True)

@@ -177,6 +177,7 @@ class Joining:
         read = partial(pin_checkpoint, *names, mtp=config.drafts_with_mtp, quantization=config.quantization)
         checkpoint = read() if is_folder(config.model) else download(read)
         if config.tokenizer in (None, config.model):
+            checkpoint.check_has_tokenizer()
             return checkpoint
         return with_tokenizer(checkpoint, str(config.tokenizer))
 

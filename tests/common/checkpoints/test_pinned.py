@@ -138,6 +138,15 @@ def test_the_fingerprint_follows_the_context_length_only_where_that_changes_the_
     assert shorter == original != longer
 
 
+def test_a_folder_without_a_tokenizer_names_the_flag_that_supplies_one(folder):
+    checkpoint = pin_checkpoint(str(folder))
+    checkpoint.check_has_tokenizer()
+    for name in checkpoint.files.keys() - {"config.json", "generation_config.json"}:
+        (folder / name).unlink()
+    with pytest.raises(UserError, match="has no tokenizer; name one with --tokenizer"):
+        pin_checkpoint(str(folder)).check_has_tokenizer()
+
+
 def test_another_tokenizer_replaces_all_of_the_models_own_and_none_of_its_configs(folder, tmp_path):
     (folder / "chat_template.jinja").write_text("the model's")
     other = tmp_path / "other"
