@@ -26,10 +26,9 @@ log = logging.getLogger(__name__)
 
 def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
     """Both files are checked before the model loads, and a batch that is complete starts no engine."""
-    model = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
     with (
         open_input(input_path) as requests,
-        open_output(output_path, requests, f"{model}@{config.revision or 'main'} {config.quantization}") as results,
+        open_output(output_path, requests, _model_name(config)) as results,
         redirect_stdout(sys.stderr),  # the results may be going there
     ):
         if requests.unfinished:
@@ -37,6 +36,13 @@ def run_batch(config: Config, input_path: Path, output_path: Path) -> None:
         elif requests.requests:  # or the old results would pass for those of a model that was trained again
             results.begin(pin_checkpoint(config.model, config.revision).weights_digest())
     log.info("%s has the results of all %d lines; %d are errors", output_path, requests.requests, results.errors)
+
+
+def _model_name(config: Config) -> str:
+    """Its digest is in each result's id, so its form is part of the output's format."""
+    model = os.path.abspath(config.model) if os.path.isdir(config.model) else config.model
+    rounding = f" {config.quantization}" if config.quantization else ""
+    return f"{model}@{config.revision or 'main'}{rounding}"
 
 
 def _colocated_by_default(config: Config) -> Config:
