@@ -14,7 +14,6 @@ from baton.common.transfer.nccl import DeviceLock
 from baton.common.transfer.streams import own_stream
 from baton.common.transfer.torch_mailbox import TorchMailbox
 from benchmarks.harness.cluster import wait_for
-from tests.support.kills import kill_at_every_line
 from tests.support.post import Post, piece, shard
 
 pytestmark = pytest.mark.gpu
@@ -78,6 +77,9 @@ def test_a_mailbox_sends_a_payload_only_once_compute_has_written_it(request, dev
 @pytest.mark.parametrize("role", ["sender", "receiver"])
 def test_a_killed_peer_on_the_same_gpu_leaves_no_memory_and_no_wrong_bit(gpu, monkeypatch, role, allocator):
     """Run it on a GPU that nothing else uses. `allocator` is the peer's."""
+    pytest.importorskip("zmq")  # which no other test here needs
+    from tests.support.kills import kill_at_every_line
+
     torch.zeros(1, device=gpu)  # so that this process has read the variable already
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
 

@@ -21,6 +21,8 @@ NEED_A_GPU = {
     "test_a_runner_goes_on_after_the_gpu_ran_out_of_memory",
     "test_a_draw_and_its_logprobs_do_not_depend_on_the_other_rows",
     "test_a_long_sum_keeps_its_precision_in_every_tiling",
+    "test_a_killed_peer_on_the_same_gpu_leaves_no_memory_and_no_wrong_bit",
+    "test_links_have_streams_that_torch_gives_to_nobody_else",
 }
 
 
@@ -42,6 +44,10 @@ def interpreted(tmp_path):
         return finished.stdout
 
     return run
+
+
+def test_the_gpu_tests_load_without_ray_or_zeromq(interpreted):
+    assert "test_transfer.py" in interpreted(*GPU_TESTS, "--collect-only")
 
 
 @pytest.mark.slow
