@@ -72,9 +72,14 @@ class PinnedCheckpoint:
         if _stamps(self.folder) != self.stamps:
             raise UserError(f"{self.folder} changed while Baton was reading it; start again once it is complete.")
 
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """With the chat templates."""
+        return {name: content for name, content in self.files.items() if name not in CONFIG_FILES}
+
     def check_has_tokenizer(self) -> None:
         """Trainers often save none."""
-        if self.files.keys() <= set(CONFIG_FILES):
+        if not self.tokenizer_files:
             raise UserError(f"{self.hub_id or self.folder} has no tokenizer; name one with --tokenizer.")
 
     def on_this_host(self, *, is_draft: bool = False) -> Self:

@@ -44,10 +44,10 @@ def take_successor(serving: PinnedCheckpoint, model: str, revision: str | None) 
     new = replace(new, files=_with_servers_sampling(serving, new, model))
     if not serving.has_own_tokenizer:
         configs = {name: content for name, content in new.files.items() if name in CONFIG_FILES}
-        new = replace(new, files=configs | _tokenizer_files(serving))
+        new = replace(new, files=configs | serving.tokenizer_files)
     elif new.files.keys().isdisjoint(VOCABULARY_FILES):  # trainers may save none
-        new = replace(new, files={**_tokenizer_files(serving), **new.files})
-    if _tokenizer_files(new) != _tokenizer_files(serving):  # saving a tokenizer again changes its files
+        new = replace(new, files={**serving.tokenizer_files, **new.files})
+    if new.tokenizer_files != serving.tokenizer_files:  # saving a tokenizer again changes its files
         ours, theirs = _meaning(serving.files), _meaning(new.files)
         for part in ours:
             if ours[part] != theirs[part]:
@@ -116,10 +116,6 @@ def _with_servers_sampling(serving: PinnedCheckpoint, new: PinnedCheckpoint, mod
     if GENERATION_CONFIG in serving.files:
         files[GENERATION_CONFIG] = serving.files[GENERATION_CONFIG]
     return files
-
-
-def _tokenizer_files(checkpoint: PinnedCheckpoint) -> dict[str, bytes]:
-    return {name: data for name, data in checkpoint.files.items() if name not in CONFIG_FILES}
 
 
 def _meaning(files: Mapping[str, bytes]) -> dict[str, object]:

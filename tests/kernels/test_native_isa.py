@@ -122,7 +122,7 @@ def build_avx512_on_avx2(folder):
     source = (folder / "isa_avx512.cpp").read_text()
     source = re.sub(r"avx512f,[\w,]+", "avx2,fma,f16c", source)
     source = source.replace("namespace baton::avx512 {", '#include "avx512_in_halves.h"\nnamespace baton::avx512 {')
-    source = re.sub(r'asm\("vpdpwssd.*\);', "return add_products<false>(sums, x, weights);", source)
+    source = re.sub(r'asm\("vpdpwssd.*\);', "return add_lane_products<false>(sums, x, weights);", source)
     (folder / "isa_avx512.cpp").write_text(source)
     for name in ("avx2", "portable"):
         (folder / f"isa_{name}.cpp").write_text(f'const baton::Ops baton::{name}::ops{{"{name}"}};')

@@ -29,7 +29,7 @@ INLINE __m256i widen_bytes(const void* from) { return _mm256_cvtepi8_epi16(_mm_l
 INLINE void narrow_halves(void* to, Vec v) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 // Adds each lane's two products. VNNI is in assembly, so that the compiler is not free to use it anywhere else.
-template <bool VNNI> INLINE Ints add_products(Ints sums, Ints x, Ints weights) {
+template <bool VNNI> INLINE Ints add_lane_products(Ints sums, Ints x, Ints weights) {
     if constexpr (VNNI) asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(x), "v"(weights));
     else sums = Ints(_mm512_add_epi32(__m512i(sums), _mm512_madd_epi16(__m512i(x), __m512i(weights))));
     return sums;
@@ -39,8 +39,8 @@ template <bool VNNI> INLINE Ints add_products(Ints sums, Ints x, Ints weights) {
 template <bool VNNI> INLINE void add_pairs(const int16_t* x, Ints first, Ints second, Ints& first_sums, Ints& second_sums) {
     int32_t both;
     std::memcpy(&both, x, sizeof both);
-    first_sums = add_products<VNNI>(first_sums, Ints{} + both, first);
-    second_sums = add_products<VNNI>(second_sums, Ints{} + both, second);
+    first_sums = add_lane_products<VNNI>(first_sums, Ints{} + both, first);
+    second_sums = add_lane_products<VNNI>(second_sums, Ints{} + both, second);
 }
 
 // Sixteen floats times a factor, which takes them within 16 bits.

@@ -1,6 +1,6 @@
 // The kernels, compiled once for each instruction set inside that set's namespace. The order matters.
 
-template <bool VNNI> Ints add_products(Ints sums, Ints x, Ints weights);  // for winograd.h, which only AVX-512 uses
+template <bool VNNI> Ints add_lane_products(Ints sums, Ints x, Ints weights);  // for winograd.h, which only AVX-512 uses
 
 namespace {
 #include "vec.h"

@@ -28,8 +28,8 @@ template <int ROWS, bool VNNI> INLINE void add_winograd_quad(const int16_t* quad
         PairSums &first = sums[row][0], &second = sums[row][1];
         if (is_winograd_row(row)) {
             const Pairs x = everywhere(quad), y = everywhere(quad + 2);
-            first = add_products<VNNI>(first, Ints(x + Pairs(v.first)), Ints(y + Pairs(w.first)));
-            second = add_products<VNNI>(second, Ints(x + Pairs(v.second)), Ints(y + Pairs(w.second)));
+            first = add_lane_products<VNNI>(first, Ints(x + Pairs(v.first)), Ints(y + Pairs(w.first)));
+            second = add_lane_products<VNNI>(second, Ints(x + Pairs(v.second)), Ints(y + Pairs(w.second)));
         } else {
             add_pairs<VNNI>(quad, w.first, w.second, first, second);
             add_pairs<VNNI>(quad + 2, v.first, v.second, first, second);
@@ -47,8 +47,8 @@ template <int ROWS> INLINE void subtract_excesses(const RowExcesses* rows, Index
 }
 
 template <bool VNNI> INLINE void add_column_excesses(Halves w, Halves v, Halves& excesses) {
-    excesses.first = add_products<VNNI>(excesses.first, w.first, v.first);
-    excesses.second = add_products<VNNI>(excesses.second, w.second, v.second);
+    excesses.first = add_lane_products<VNNI>(excesses.first, w.first, v.first);
+    excesses.second = add_lane_products<VNNI>(excesses.second, w.second, v.second);
 }
 
 template <bool VNNI> INLINE RowExcesses row_excesses(const int16_t* x, Index count, Index run) {
@@ -59,7 +59,7 @@ template <bool VNNI> INLINE RowExcesses row_excesses(const int16_t* x, Index cou
         Ints sums{};
         for (Index i = first; i < std::min(first + run, count); i += 2 * LANES) {
             const Pairs inputs = load_as<Pairs>(x + i);
-            sums = add_products<VNNI>(sums, Ints(inputs), Ints(Quads(inputs) >> 32));
+            sums = add_lane_products<VNNI>(sums, Ints(inputs), Ints(Quads(inputs) >> 32));
             too_large |= inputs ^ (inputs << 1);  // in the sign bit, if the two highest bits differ
         }
         excesses.runs[number] = int32_t(sum_lanes(Bits(sums)));
