@@ -4,13 +4,14 @@ The small files travel with it. The weights stay on disk, and it holds digests o
 against which `Stored` checks every byte that a stage reads.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import xxhash
 
@@ -18,6 +19,7 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
 from baton.common.checkpoints.files import INDEX, held_open, weight_files
 from baton.common.checkpoints.formats.rounded import rounded_like, with_quantization
+from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.checkpoints.progress import Progress
 from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
@@ -50,7 +52,9 @@ class PinnedCheckpoint:
         numbers = (options.dtype, options.kv_cache_dtype, options.arithmetic, options.enable_expert_parallel)
         arithmetic = (PROTOCOL_VERSION, self.config, numbers, any(long_rope))
         digest = xxhash.xxh3_128(repr(arithmetic).encode())
-        for name, content in sorted(self.files.items()):
+        # A rollout keeps the server's generation config, so only its meaning counts. Its EOS ids are in the config.
+        files = {**self.files, GENERATION_CONFIG: repr(self.sampling_defaults).encode()}
+        for name, content in sorted(files.items()):
             digest.update(repr((name, len(content))).encode())
             digest.update(content)
         for name, stored in sorted(self.tensors.items()):
@@ -71,6 +75,10 @@ class PinnedCheckpoint:
         """For those who read the folder during start-up: what they read belongs to this checkpoint."""
         if _stamps(self.folder) != self.stamps:
             raise UserError(f"{self.folder} changed while Baton was reading it; start again once it is complete.")
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        return sampling_defaults(json.loads(self.files.get(GENERATION_CONFIG, b"{}")))
 
     @property
     def tokenizer_files(self) -> dict[str, bytes]:

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shutil
@@ -7,6 +8,7 @@ import pytest
 from baton.common.checkpoints import grid
 from baton.common.checkpoints import pinned as module
 from baton.common.checkpoints.files import WEIGHTS
+from baton.common.checkpoints.generation import GENERATION_CONFIG
 from baton.common.checkpoints.pinned import pin_checkpoint, with_tokenizer
 from baton.common.errors import UserError
 from baton.common.options import Options
@@ -68,7 +70,10 @@ def test_the_tokenizer_the_templates_and_the_configs_are_in_the_checkpoint_and_i
     assert checkpoint.files == {path.name: path.read_bytes() for path in folder.iterdir() if path.name != WEIGHTS}
     seen = {fingerprint(folder)}
     for name, content in checkpoint.files.items():
-        (folder / name).write_bytes(content + b" ")
+        if name == GENERATION_CONFIG:  # of which the meaning counts
+            (folder / name).write_text(json.dumps(json.loads(content) | {"top_k": 7}))
+        else:
+            (folder / name).write_bytes(content + b" ")
         seen.add(fingerprint(folder))
     assert len(seen) == 1 + len(checkpoint.files)
 

@@ -79,6 +79,13 @@ def test_other_sampling_defaults_are_refused_since_they_would_not_apply(serving,
         take_successor(serving, str(folder), None)
 
 
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json", "tokenizer_config.json"])
+def test_a_folder_has_the_same_version_after_a_rollout_as_after_a_restart(serving, folder, file):
+    set_last_weight(folder, 7.0)
+    edit(folder / file, transformers_version="9.0")
+    assert version(take_successor(serving, str(folder), None)) == version(pin_checkpoint(str(folder)))
+
+
 def test_shards_that_were_saved_beside_the_serving_file_are_refused(folder):
     serving = pin_checkpoint(str(folder))
     write_checkpoint(folder, seed=1, max_shard_size="600KB")
