@@ -114,6 +114,11 @@ def test_calls_that_have_had_their_time_get_no_more_from_a_cancel_that_finds_no_
     assert world.simulate(8138)["calls cut after their time"] == 2
 
 
+def test_a_lost_request_that_is_retried_during_a_roll_call_is_found_by_the_next():
+    seen = world.simulate(207411)
+    assert seen["roll called again"] == 1 and seen["recovery: found missing"] == 2
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 

@@ -265,6 +265,22 @@ class World:
 
     def run(self):
         supervisor = self.supervisor
+        self._run_to_rest()
+        swallowed = self.seen["fault: command swallowed"] + self.seen["fault: ending swallowed"]
+        if swallowed:
+            self._call_the_next_roll()
+        for part in (*supervisor.routers, *supervisor.nodes):
+            part.assert_drained()
+        supervisor.assert_done()
+        if self.shares_prefixes:
+            self.check_indexes()
+        assert self.seen["recovery: found missing"] <= swallowed, "promise 6: a roll call retried a sound request"
+        for node in supervisor.nodes:
+            node.end(None)
+        return self.seen
+
+    def _run_to_rest(self):
+        supervisor = self.supervisor
         for _ in range(MAX_EVENTS):
             if not self._queue:
                 break
@@ -277,16 +293,14 @@ class World:
                 router.flush()
             supervisor.hear_routers()
         assert not self._queue, "the cluster never comes to rest"
-        for part in (*supervisor.routers, *supervisor.nodes):
-            part.assert_drained()
-        supervisor.assert_done()
-        if self.shares_prefixes:
-            self.check_indexes()
-        swallowed = self.seen["fault: command swallowed"] + self.seen["fault: ending swallowed"]
-        assert self.seen["recovery: found missing"] <= swallowed, "promise 6: a roll call retried a sound request"
-        for node in supervisor.nodes:
-            node.end(None)
-        return self.seen
+
+    def _call_the_next_roll(self):
+        """As a real router does while it has requests. A retry may have overtaken the call after a loss."""
+        for router in self.supervisor.routers:
+            if not router.dispatcher.idle:
+                self.seen["roll called again"] += 1
+                self.at(self.now, router.call_roll)
+        self._run_to_rest()
 
     def check_indexes(self):
         """After the news that a tick would bring."""
