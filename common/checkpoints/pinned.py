@@ -4,14 +4,14 @@ The small files travel with it. The weights stay on disk, and it holds digests o
 against which `Stored` checks every byte that a stage reads.
 """
 
-import json
+import fnmatch
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import xxhash
 
@@ -19,10 +19,17 @@ from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.draft import check_vocabulary, read_draft_config
 from baton.common.checkpoints.files import INDEX, held_open, weight_files
 from baton.common.checkpoints.formats.rounded import rounded_like, with_quantization
-from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
+from baton.common.checkpoints.generation import GENERATION_CONFIG
 from baton.common.checkpoints.mtp import read_mtp_config
 from baton.common.checkpoints.progress import Progress
-from baton.common.checkpoints.source import CONFIG_FILES, TOKENIZER_FILES, is_folder, locate, locate_tokenizer
+from baton.common.checkpoints.source import (
+    CONFIG_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    is_folder,
+    locate,
+    locate_tokenizer,
+)
 from baton.common.checkpoints.stored import Stored
 from baton.common.checkpoints.tensors import checked_tensors
 from baton.common.errors import UserError
@@ -47,16 +54,18 @@ class PinnedCheckpoint:
     received_end: int = 0  # if a trainer has sent the tensors, they lie in each host's store, up to this offset
 
     def fingerprint(self, options: ResolvedOptions) -> str:
-        """Equal for two stages only if they can share KV. How the tensors are divided into files does not count."""
+        """Equal for two stages only if they can share KV. How the tensors are divided into files does not count.
+
+        A rollout keeps the server's generation config and default dtype. They do not count either, so that a restart
+        on the same folder finds its cache. The EOS ids are in `config`.
+        """
         long_rope = [rope.uses_long_factors(options.context_length) for rope in self.config.ropes]
         numbers = (options.dtype, options.kv_cache_dtype, options.arithmetic, options.enable_expert_parallel)
-        arithmetic = (PROTOCOL_VERSION, self.config, numbers, any(long_rope))
+        arithmetic = (PROTOCOL_VERSION, replace(self.config, dtype=options.dtype), numbers, any(long_rope))
         digest = xxhash.xxh3_128(repr(arithmetic).encode())
-        # A rollout keeps the server's generation config, so only its meaning counts. Its EOS ids are in the config.
-        files = {**self.files, GENERATION_CONFIG: repr(self.sampling_defaults).encode()}
-        for name, content in sorted(files.items()):
-            digest.update(repr((name, len(content))).encode())
-            digest.update(content)
+        for name in sorted(self.files.keys() - {GENERATION_CONFIG}):
+            digest.update(repr((name, len(self.files[name]))).encode())
+            digest.update(self.files[name])
         for name, stored in sorted(self.tensors.items()):
             digest.update(repr((name, stored.dtype, stored.shape)).encode())
             digest.update(stored.digests or b"")
@@ -77,17 +86,13 @@ class PinnedCheckpoint:
             raise UserError(f"{self.folder} changed while Baton was reading it; start again once it is complete.")
 
     @property
-    def sampling_defaults(self) -> dict[str, Any]:
-        return sampling_defaults(json.loads(self.files.get(GENERATION_CONFIG, b"{}")))
-
-    @property
     def tokenizer_files(self) -> dict[str, bytes]:
         """With the chat templates."""
         return {name: content for name, content in self.files.items() if name not in CONFIG_FILES}
 
     def check_has_tokenizer(self) -> None:
         """Trainers often save none."""
-        if not self.tokenizer_files:
+        if not any(fnmatch.filter(self.files, pattern) for pattern in [*VOCABULARY_FILES, *_OTHER_VOCABULARIES]):
             raise UserError(f"{self.hub_id or self.folder} has no tokenizer; name one with --tokenizer.")
 
     def on_this_host(self, *, is_draft: bool = False) -> Self:

@@ -10,7 +10,7 @@ from pathlib import Path
 from baton.common.checkpoints.config import read_config
 from baton.common.checkpoints.files import WEIGHTS, listing
 from baton.common.checkpoints.formats.rounded import rounded_like
-from baton.common.checkpoints.generation import GENERATION_CONFIG
+from baton.common.checkpoints.generation import GENERATION_CONFIG, sampling_defaults
 from baton.common.checkpoints.pinned import PinnedCheckpoint, pin_checkpoint, pin_own_mtp
 from baton.common.checkpoints.source import CONFIG_FILES, VOCABULARY_FILES, fetch_configs, is_folder
 from baton.common.checkpoints.stored import Stored
@@ -108,8 +108,8 @@ def _check_saved_whole(serving: PinnedCheckpoint, new: PinnedCheckpoint) -> None
 
 def _with_servers_sampling(serving: PinnedCheckpoint, new: PinnedCheckpoint, model: str) -> dict[str, bytes]:
     """The new one's files. Routers read the sampling defaults at their start, and one that joins must agree."""
-    ours = serving.sampling_defaults
-    for name, value in new.sampling_defaults.items():
+    ours, theirs = (sampling_defaults(json.loads(each.files.get(GENERATION_CONFIG, b"{}"))) for each in (serving, new))
+    for name, value in theirs.items():
         if value != ours.get(name):
             raise UserError(f"{model} differs from the serving model in its {GENERATION_CONFIG}'s {name}; {_CURE}.")
     files = {name: content for name, content in new.files.items() if name != GENERATION_CONFIG}

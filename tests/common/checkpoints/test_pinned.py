@@ -70,8 +70,8 @@ def test_the_tokenizer_the_templates_and_the_configs_are_in_the_checkpoint_and_i
     assert checkpoint.files == {path.name: path.read_bytes() for path in folder.iterdir() if path.name != WEIGHTS}
     seen = {fingerprint(folder)}
     for name, content in checkpoint.files.items():
-        if name == GENERATION_CONFIG:  # of which the meaning counts
-            (folder / name).write_text(json.dumps(json.loads(content) | {"top_k": 7}))
+        if name == GENERATION_CONFIG:  # of which only the EOS ids count
+            (folder / name).write_text(json.dumps(json.loads(content) | {"eos_token_id": 7}))
         else:
             (folder / name).write_bytes(content + b" ")
         seen.add(fingerprint(folder))
@@ -143,10 +143,11 @@ def test_the_fingerprint_follows_the_context_length_only_where_that_changes_the_
     assert shorter == original != longer
 
 
-def test_a_folder_without_a_tokenizer_names_the_flag_that_supplies_one(folder):
+@pytest.mark.parametrize("kept", ["config.json", "tokenizer_config.json"])
+def test_a_folder_without_a_tokenizer_names_the_flag_that_supplies_one(folder, kept):
     checkpoint = pin_checkpoint(str(folder))
     checkpoint.check_has_tokenizer()
-    for name in checkpoint.files.keys() - {"config.json", "generation_config.json"}:
+    for name in checkpoint.files.keys() - {"config.json", "generation_config.json", kept}:
         (folder / name).unlink()
     with pytest.raises(UserError, match="has no tokenizer; name one with --tokenizer"):
         pin_checkpoint(str(folder)).check_has_tokenizer()
