@@ -21,6 +21,8 @@ SETTINGS = {
     "temperature": 0,
     "extra_headers": {"anthropic-version": "2023-06-01"},  # under a later one, pydantic-ai drops the temperature
 }
+# pydantic-ai announces a withdrawn tool. If it does so in a system message, SmolLM2 ignores the results before that.
+PROFILE = {"supports_inline_system_prompts": False}
 
 
 class Facts(BaseModel):
@@ -59,7 +61,8 @@ def run(model):
             answer = error
     for message in messages:
         for part in message.parts:
-            print(f"  {part.part_kind}:", getattr(part, "tool_name", ""), getattr(part, "args", None) or part.content)
+            said = [getattr(part, name) for name in ("tool_name", "args", "content") if hasattr(part, name)]
+            print(f"  {part.part_kind}:", *said)
     print(f"  answer: {answer}", flush=True)
     return called == {"get_temperature", "get_population"} and answer == PARIS
 
@@ -69,8 +72,9 @@ def main():
     parser.add_argument("url")
     url = parser.parse_args().url.rstrip("/")
     Agent.instrument_all(False)
+    openai = OpenAIProvider(base_url=f"{url}/v1", api_key="none")
     models = {
-        "/v1/responses": OpenAIResponsesModel("default", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="none")),
+        "/v1/responses": OpenAIResponsesModel("default", provider=openai, profile=PROFILE),
         "/v1/messages": AnthropicModel("default", provider=AnthropicProvider(base_url=url, api_key="none")),
     }
     failed = []
