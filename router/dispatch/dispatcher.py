@@ -10,6 +10,7 @@ from baton.common.scheduler.keys import digest_salt
 from baton.common.tokens import SharedPrompt, Tokens
 from baton.router.backend import Prompt
 from baton.router.dispatch import holding, roll_call
+from baton.router.dispatch.departures import Departures
 from baton.router.dispatch.fleet import VERSION_GONE, Fleet, Versions
 from baton.router.dispatch.flushes import Flushes
 from baton.router.dispatch.lifecycle import Lifecycle
@@ -35,6 +36,7 @@ class Dispatcher:
         self.prefixes = lifecycle.sharing.index
         self._reports = ReportHandler(settings, lifecycle)
         self.flushes = Flushes(self.fleet, lifecycle.send)
+        self._departures = Departures(self.fleet, lifecycle.send)
         self._router, self._routers = settings.router, {settings.router}
         self._numbers = RequestNumbers(settings.router, settings.most_routers)
 
@@ -123,6 +125,7 @@ class Dispatcher:
         self.prefixes.add(pipeline)
         self.totals.follow(pipeline)
         self.flushes.greet(pipeline)
+        self._departures.greet(pipeline)
         pipeline.unanswered_roll_calls = 0
         self._lifecycle.may_advance = True
 
@@ -130,11 +133,7 @@ class Dispatcher:
         """Its epoch is over. Without a `failure` it was retired on purpose, and nobody is to blame."""
         self.stream_down(pipeline, now, failure)
         self.totals.retire(pipeline)
-        peers = self.pipelines["decode" if pipeline.role == "prefill" else "prefill"]
-        if pipeline.role == "decode" and pipeline.has_links:  # they may have fetched from each other
-            peers = [*peers, *self.pipelines["decode"]]
-        for peer in peers:
-            self.send(peer, m.Forget(pipeline.layout))
+        self._departures.announce(pipeline)
 
     def stream_down(self, pipeline: Pipeline, now: float, failure: str | None) -> None:
         """Move its requests elsewhere. It may still serve other routers, and come up here again."""

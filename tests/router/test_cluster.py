@@ -68,6 +68,21 @@ def test_a_stream_is_given_up_only_once_it_has_gone_silent():
     assert stream.left == 0 < len(stream.swallowed)
 
 
+def test_a_stream_that_is_opened_again_repeats_which_peers_have_ended():
+    async def serve():
+        cluster, first, second = Cluster(resolved(), 8), Stream(1), Stream(1)
+        streams = {"": [first, second], "prefill": [Stream(0)]}
+        follow(cluster, lambda address: streams[address].pop(0), DECODE, PREFILL)
+        await until(lambda: cluster.live["decode-0"].status)
+        follow(cluster, None, DECODE)
+        await until(lambda: m.Forget(PREFILL.layout) in first.swallowed)
+        first.reports.put_nowait(ConnectionError("broken"))
+        await until(lambda: second.swallowed)
+        assert second.swallowed == [m.Forget(PREFILL.layout)]
+
+    asyncio.run(serve())
+
+
 def test_a_stream_that_ends_is_opened_again_with_its_requests_and_no_pipeline_is_forgotten():
     async def serve():
         cluster, first, second, prefill = Cluster(resolved(), 8), Stream(1), Stream(1), Stream(0)

@@ -119,6 +119,12 @@ def test_a_lost_request_that_is_retried_during_a_roll_call_is_found_by_the_next(
     assert seen["roll called again"] == 1 and seen["recovery: found missing"] == 2
 
 
+@pytest.mark.parametrize(("seed", "role"), [(497711, "prefill"), (660185, "decode")])
+def test_a_peer_that_died_while_a_pipelines_stream_was_down_keeps_none_of_its_room(seed, role):
+    seen = world.simulate(seed)
+    assert seen[f"fault: crash, {role}"] and seen["recovery: stream opened again"]
+
+
 def test_a_seed_replays_exactly():
     assert world.simulate(7) == world.simulate(7) != world.simulate(8)
 
