@@ -56,12 +56,12 @@ class PinnedCheckpoint:
     def fingerprint(self, options: ResolvedOptions) -> str:
         """Equal for two stages only if they can share KV. How the tensors are divided into files does not count.
 
-        A rollout keeps the server's generation config and default dtype. They do not count either, so that a restart
-        on the same folder finds its cache. The EOS ids are in `config`.
+        Nor does the generation config, whose EOS ids are in `config`. A rollout keeps the server's, and a restart on
+        the same folder should find its cache.
         """
         long_rope = [rope.uses_long_factors(options.context_length) for rope in self.config.ropes]
         numbers = (options.dtype, options.kv_cache_dtype, options.arithmetic, options.enable_expert_parallel)
-        arithmetic = (PROTOCOL_VERSION, replace(self.config, dtype=options.dtype), numbers, any(long_rope))
+        arithmetic = (PROTOCOL_VERSION, self.config, numbers, any(long_rope))
         digest = xxhash.xxh3_128(repr(arithmetic).encode())
         for name in sorted(self.files.keys() - {GENERATION_CONFIG}):
             digest.update(repr((name, len(self.files[name]))).encode())

@@ -23,12 +23,12 @@ class Departures:
 
     def announce(self, ended: Pipeline) -> None:
         self._notices.pop(ended, None)
-        notice = m.Forget(ended.layout)
-        for role in _peer_roles(ended):
+        notice, roles = m.Forget(ended.layout), _peer_roles(ended)
+        for role in roles:
             for peer in self._fleet.pipelines[role]:
                 self._send(peer, notice)
-        for peer, notices in self._notices.items():
-            if peer.role in _peer_roles(ended):
+        for peer, notices in self._notices.items():  # also those whose stream is down
+            if peer.role in roles:
                 notices.append(notice)
 
 

@@ -86,16 +86,19 @@ def test_a_folder_has_the_same_version_after_a_rollout_as_after_a_restart(servin
     assert version(take_successor(serving, str(folder), None)) == version(pin_checkpoint(str(folder)))
 
 
-def test_the_servers_dtype_and_sampling_defaults_do_not_follow_a_folder_into_its_version(folder):
+def test_the_servers_sampling_defaults_do_not_follow_a_folder_into_its_version(folder):
     edit(folder / "generation_config.json", temperature=0.6)
     serving = pin_checkpoint(str(folder))
-    options = resolve(Options(dtype="bfloat16"), serving.config, gpus=0)
-    set_last_weight(folder, 7.0, torch.float32)
-    edit(folder / "config.json", dtype="float32")
+    set_last_weight(folder, 7.0)
     edit(folder / "generation_config.json", temperature=None)
+    assert version(take_successor(serving, str(folder), None)) == version(pin_checkpoint(str(folder)))
+
+
+def test_the_servers_stated_dtype_does_since_gemma_rounds_its_embedding_scale_to_it(serving, folder):
+    edit(folder / "config.json", dtype="float32")
+    options = resolve(Options(dtype="bfloat16"), serving.config, gpus=0)
     rolled_out, restarted = take_successor(serving, str(folder), None), pin_checkpoint(str(folder))
-    assert rolled_out.config.dtype != restarted.config.dtype
-    assert rolled_out.fingerprint(options) == restarted.fingerprint(options)
+    assert rolled_out.fingerprint(options) != restarted.fingerprint(options)
 
 
 def test_shards_that_were_saved_beside_the_serving_file_are_refused(folder):
