@@ -94,7 +94,8 @@ def test_the_servers_sampling_defaults_do_not_follow_a_folder_into_its_version(f
     assert version(take_successor(serving, str(folder), None)) == version(pin_checkpoint(str(folder)))
 
 
-def test_the_dtype_of_the_first_weights_stays_in_the_version_since_gemmas_embedding_scale_is_rounded_to_it(serving, folder):
+def test_the_dtype_of_the_first_weights_stays_in_the_version(serving, folder):
+    """Gemma rounds its embedding scale to it."""
     set_last_weight(folder, 7.0, torch.float32)
     options = resolve(Options(dtype="bfloat16"), serving.config, gpus=0)
     rolled_out, restarted = take_successor(serving, str(folder), None), pin_checkpoint(str(folder))
