@@ -38,7 +38,7 @@ from baton.common.models.config import ModelConfig
 from baton.common.options import ResolvedOptions
 
 _READERS = 8  # enough to fill a network disk's bandwidth
-_OTHER_VOCABULARIES = ["tekken.json", "tiktoken.model", "tokenizer.model.*"]  # transformers falls back on these
+_OTHER_VOCABULARIES = ["tokenizer.model.*"]  # transformers falls back on these
 
 
 @dataclass(frozen=True)
